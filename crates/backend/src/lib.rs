@@ -1,0 +1,1 @@
+//! Tensors, matrix products, parameters and the optimizer kernel of Flashover, on the CPU and CUDA.

@@ -1,0 +1,1 @@
+//! Flashover's plugin framework.

@@ -1,0 +1,1 @@
+//! Device memory, NVRTC kernels and cuBLASLt for Flashover.

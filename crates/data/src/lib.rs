@@ -1,0 +1,1 @@
+//! Files to text to tokens and labels to batches, for Flashover.

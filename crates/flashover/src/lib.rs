@@ -1,0 +1,1 @@
+//! Fine-tunes mixture-of-experts language models.

@@ -1,0 +1,1 @@
+//! Hugging Face Hub downloads and users' text files for Flashover.

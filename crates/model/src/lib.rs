@@ -1,0 +1,1 @@
+//! Flashover's decoder, its model families, and Hugging Face weights in and out.

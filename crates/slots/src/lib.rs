@@ -1,0 +1,1 @@
+//! The replaceable parts of Flashover's decoder, and their plain implementations in burn.

@@ -1,0 +1,1 @@
+//! Flashover's training step, schedules, evaluation, checkpoints and logs.

@@ -1,0 +1,1 @@
+//! Flashover plugin: fused norm, rotary embedding, activation and loss.

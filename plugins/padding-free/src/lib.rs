@@ -1,0 +1,1 @@
+//! Flashover plugin: flattened batches and variable-length flash attention.

@@ -1,0 +1,1 @@
+//! Flashover plugin: grouped expert products over tokens sorted by expert.
