@@ -1,0 +1,1 @@
+//! Models and data sets by folder or by Hugging Face Hub name.

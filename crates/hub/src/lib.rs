@@ -1,1 +1,0 @@
-//! Hugging Face Hub downloads and users' text files for Flashover.
