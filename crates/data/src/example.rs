@@ -1,0 +1,83 @@
+//! One row of training data, as tokens and labels.
+
+/// The label of a token that the model is not asked to predict.
+pub const IGNORED: i32 = -100;
+
+/// The examples that the job puts through the model at once.
+pub type MicroBatch = Vec<Example>;
+
+/// Token ids and labels: one sequence, or several after packing.
+///
+/// Labels are not shifted: `labels[i]` is what the model should predict from the tokens before `i`, or [`IGNORED`].
+/// The first label of every sequence is [`IGNORED`], since nothing comes before it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Example {
+    ids: Vec<u32>,
+    labels: Vec<i32>,
+    bounds: Vec<usize>,
+}
+
+/// Tokens that attend to each other and to nothing else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequence<'a> {
+    /// The tokens.
+    pub ids: &'a [u32],
+    /// One label for each token, not shifted.
+    pub labels: &'a [i32],
+}
+
+impl Example {
+    /// One sequence.
+    ///
+    /// # Panics
+    /// If there is not one label for each id.
+    pub fn new(ids: Vec<u32>, mut labels: Vec<i32>) -> Self {
+        assert_eq!(ids.len(), labels.len(), "an example needs one label for each token");
+        if let Some(first) = labels.first_mut() {
+            *first = IGNORED;
+        }
+        Self { bounds: vec![0, ids.len()], ids, labels }
+    }
+
+    /// Joins examples into one row, in which each keeps its boundaries and labels.
+    pub fn packed(examples: impl IntoIterator<Item = Example>) -> Self {
+        let mut row = Self { ids: Vec::new(), labels: Vec::new(), bounds: vec![0] };
+        for example in examples {
+            let start = row.ids.len();
+            row.bounds.extend(example.bounds[1..].iter().map(|end| start + end));
+            row.ids.extend(example.ids);
+            row.labels.extend(example.labels);
+        }
+        row
+    }
+
+    /// The tokens of all its sequences.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// One label for each token.
+    pub fn labels(&self) -> &[i32] {
+        &self.labels
+    }
+
+    /// Where each sequence starts, then the length: `[0, len]` unless packed.
+    pub fn bounds(&self) -> &[usize] {
+        &self.bounds
+    }
+
+    /// Its sequences, in order.
+    pub fn sequences(&self) -> impl Iterator<Item = Sequence<'_>> {
+        self.bounds.windows(2).map(|at| Sequence { ids: &self.ids[at[0]..at[1]], labels: &self.labels[at[0]..at[1]] })
+    }
+
+    /// How many tokens it has.
+    pub fn token_count(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// How many tokens the model is asked to predict.
+    pub fn target_count(&self) -> usize {
+        self.labels.iter().filter(|&&label| label != IGNORED).count()
+    }
+}

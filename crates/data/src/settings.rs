@@ -1,0 +1,99 @@
+//! What a job says about its data.
+
+use std::path::PathBuf;
+
+use chrono::{Local, NaiveDateTime};
+use serde::{Deserialize, Serialize};
+
+/// The job's data keys, under their own names and as the user wrote them: [`prepare`](crate::prepare) unescapes the
+/// templates and refuses keys that contradict each other.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DataSettings {
+    /// A file, folder, glob or Hub data set.
+    pub training_data_path: Option<String>,
+    /// The same, for evaluation.
+    pub validation_data_path: Option<String>,
+    /// A `data_config` file, in place of the two paths.
+    pub data_config_path: Option<PathBuf>,
+    /// The column that holds the whole text.
+    pub dataset_text_field: Option<String>,
+    /// The column that holds a chat.
+    pub dataset_conversation_field: Option<String>,
+    /// A Jinja template that makes the text from the columns.
+    pub data_formatter_template: Option<String>,
+    /// The marker after which tokens are targets.
+    pub response_template: Option<String>,
+    /// The marker at which they stop being targets.
+    pub instruction_template: Option<String>,
+    /// Replaces the tokenizer's chat template.
+    pub chat_template: Option<String>,
+    /// Longer examples are cut to this many tokens.
+    pub max_seq_length: usize,
+    /// Whether training examples are binned into rows of `max_seq_length`.
+    pub packing: bool,
+    /// Whether the job names the padding-free plugin. As with `packing`, a text field then needs no response marker.
+    pub padding_free: bool,
+    /// The job's `max_steps`, if positive. Streaming needs it.
+    pub max_steps: Option<usize>,
+    /// The job's `cache_dir`, for Hub data sets.
+    pub cache_dir: Option<PathBuf>,
+    /// Where tokens that outgrow memory go, in a nameless file. By default the system's temporary folder.
+    pub scratch_dir: Option<PathBuf>,
+    /// What `strftime_now` sees. A resumed run must pass the first run's.
+    pub template_date: TemplateDate,
+    /// Whether to draw progress bars, when standard error is a terminal.
+    pub show_progress: bool,
+}
+
+impl Default for DataSettings {
+    fn default() -> Self {
+        Self {
+            training_data_path: None,
+            validation_data_path: None,
+            data_config_path: None,
+            dataset_text_field: None,
+            dataset_conversation_field: None,
+            data_formatter_template: None,
+            response_template: None,
+            instruction_template: None,
+            chat_template: None,
+            max_seq_length: 4096,
+            packing: false,
+            padding_free: false,
+            max_steps: None,
+            cache_dir: None,
+            scratch_dir: None,
+            template_date: TemplateDate::now(),
+            show_progress: true,
+        }
+    }
+}
+
+/// The local time that templates take for the present. It serializes as `"2026-01-31T12:00:00"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct TemplateDate(pub(crate) NaiveDateTime);
+
+impl TemplateDate {
+    const FORMAT: &str = "%Y-%m-%dT%H:%M:%S";
+
+    /// The present, to the second, so that it survives serializing.
+    pub fn now() -> Self {
+        Self(chrono::SubsecRound::trunc_subsecs(Local::now().naive_local(), 0))
+    }
+}
+
+impl TryFrom<String> for TemplateDate {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> anyhow::Result<Self> {
+        Ok(Self(NaiveDateTime::parse_from_str(&text, Self::FORMAT)?))
+    }
+}
+
+impl From<TemplateDate> for String {
+    fn from(date: TemplateDate) -> Self {
+        date.0.format(TemplateDate::FORMAT).to_string()
+    }
+}
