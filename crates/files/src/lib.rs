@@ -1,6 +1,16 @@
 //! How Flashover finds, reads and writes users' files, and reports their mistakes.
 
+mod atomic;
+mod document;
 pub mod hub;
 mod mistake;
+mod spelling;
+mod text;
+mod typed;
 
+pub use atomic::{PARTIAL_PREFIX, write_atomically, write_atomically_with};
+pub use document::{parse_document, read_document, to_yaml};
 pub use mistake::{Blame, Mistake, is_mistake};
+pub use spelling::{did_you_mean, nearest};
+pub use text::{decode, read_text};
+pub use typed::{from_value, from_value_closed, parse_bool};
