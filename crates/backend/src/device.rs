@@ -1,0 +1,71 @@
+//! Where tensors live.
+
+use std::fmt;
+
+use anyhow::Result;
+use flashover_cuda::Gpu;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use crate::DType;
+
+/// The CPU or a GPU. Code that differs between them matches on this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    /// The host's cores.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda(&'static Gpu),
+}
+
+impl Device {
+    /// The first visible GPU, or an error that says what the machine lacks.
+    pub fn cuda() -> Result<Self> {
+        Gpu::open(0).map(Self::Cuda)
+    }
+
+    /// The format of weights, activations and gradients here.
+    pub fn compute_dtype(self) -> DType {
+        match self {
+            Self::Cpu => DType::F32,
+            Self::Cuda(_) => DType::BF16,
+        }
+    }
+
+    /// The bytes that could be allocated now.
+    pub fn available_bytes(self) -> Result<usize> {
+        match self {
+            Self::Cpu => {
+                let memory = MemoryRefreshKind::nothing().with_ram();
+                let system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
+                let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+                Ok(system.available_memory().min(container.unwrap_or(u64::MAX)) as usize)
+            }
+            Self::Cuda(gpu) => gpu.memory().map(|memory| memory.free + memory.reserved - memory.allocated),
+        }
+    }
+
+    /// The most bytes that tensors have taken at once.
+    pub fn peak_bytes(self) -> Result<usize> {
+        match self {
+            Self::Cpu => Ok(crate::tensor::peak_host_bytes()),
+            Self::Cuda(gpu) => Ok(gpu.memory()?.peak_allocated),
+        }
+    }
+
+    /// Waits for all queued work.
+    pub fn synchronize(self) -> Result<()> {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(gpu) => gpu.synchronize(),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(formatter, "CPU ({} threads)", rayon::current_num_threads()),
+            Self::Cuda(gpu) => write!(formatter, "{gpu:?}"),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! AdamW with clipping by the global norm, fused so that each value crosses memory once.
+
+mod cpu;
+mod cuda;
+
+use anyhow::{Context, Result};
+
+use crate::parameter::rounding_seed;
+use crate::{Device, Parameter, Tensor};
+
+/// The settings of [`AdamW`]. The defaults are transformers'.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct AdamWSettings {
+    /// The decay of the first moment.
+    pub beta1: f64,
+    /// The decay of the second moment.
+    pub beta2: f64,
+    /// Added to the denominator.
+    pub epsilon: f64,
+    /// Decoupled weight decay, for the parameters that take it.
+    pub weight_decay: f64,
+    /// Gradients are scaled down together to this norm; `None` leaves them.
+    pub max_grad_norm: Option<f64>,
+    /// For stochastic rounding.
+    pub seed: u64,
+}
+
+impl Default for AdamWSettings {
+    fn default() -> Self {
+        Self { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, max_grad_norm: Some(1.0), seed: 42 }
+    }
+}
+
+/// One parameter's optimizer state, in the format of its exact weight. Write to the tensors to restore it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Moments {
+    /// Whose they are.
+    pub parameter: Parameter,
+    /// The running mean of the gradient.
+    pub first: Tensor,
+    /// The running mean of its square.
+    pub second: Tensor,
+}
+
+/// PyTorch's AdamW. bf16 weights and moments are rounded stochastically, since to nearest most updates would be lost.
+#[derive(Debug)]
+pub struct AdamW {
+    settings: AdamWSettings,
+    moments: Vec<Moments>,
+    device: Device,
+    steps: u64,
+}
+
+/// One step's constants, laid out as `Step` in `adamw.cu`.
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[repr(C)]
+struct Step {
+    /// `1 - beta` for both moments.
+    rates: [f32; 2],
+    /// The learning rate over the first moment's bias correction.
+    step_size: f32,
+    /// One over the root of the second moment's bias correction.
+    root_correction: f32,
+    epsilon: f32,
+    /// What weight decay multiplies a weight by.
+    kept_share: f32,
+    /// Infinite if clipping is off.
+    max_norm: f32,
+    seed: u32,
+}
+
+impl AdamW {
+    /// Zero moments for the trainable ones of `parameters`, which are on one device and each listed once.
+    pub fn new<'a>(parameters: impl IntoIterator<Item = &'a Parameter>, settings: AdamWSettings) -> Result<Self> {
+        let zero_moments = |parameter: &Parameter| {
+            let exact = parameter.exact()?;
+            Ok(Moments { parameter: parameter.clone(), first: exact.zeros_like()?, second: exact.zeros_like()? })
+        };
+        let trainable = parameters.into_iter().filter(|parameter| parameter.is_trainable());
+        let moments = trainable.map(zero_moments).collect::<Result<Vec<_>>>()?;
+        let device = moments.first().context("no parameter is trainable")?.first.device();
+        Ok(Self { settings, moments, device, steps: 0 })
+    }
+
+    /// Updates the weights and resets the gradients, without waiting for the device.
+    ///
+    /// Returns the gradients' norm before clipping, as one float32. If that is not finite, no weight or moment changed.
+    pub fn step(&mut self, learning_rate: f64) -> Result<Tensor> {
+        self.steps += 1;
+        let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed } = self.settings;
+        let correction = |beta: f64| 1.0 - beta.powf(self.steps as f64);
+        let step = Step {
+            rates: [(1.0 - beta1) as f32, (1.0 - beta2) as f32],
+            step_size: (learning_rate / correction(beta1)) as f32,
+            root_correction: correction(beta2).sqrt().recip() as f32,
+            epsilon: epsilon as f32,
+            kept_share: (1.0 - learning_rate * weight_decay) as f32,
+            max_norm: max_grad_norm.map_or(f32::INFINITY, |norm| norm as f32),
+            seed: rounding_seed(&[seed, self.steps]),
+        };
+        let gradient_of = |moments: &Moments| moments.parameter.summed_gradient()?.context("a frozen parameter");
+        let gradients = self.moments.iter().map(gradient_of).collect::<Result<Vec<_>>>()?;
+        let norm = match self.device {
+            Device::Cpu => cpu::update(&self.moments, &gradients, step),
+            Device::Cuda(gpu) => cuda::update(gpu, &self.moments, &gradients, step),
+        };
+        self.moments.iter().for_each(|moments| moments.parameter.reset_gradient());
+        norm
+    }
+
+    /// The state of each trainable parameter.
+    pub fn moments(&self) -> &[Moments] {
+        &self.moments
+    }
+
+    /// Continues a run that has taken `steps` steps.
+    pub fn set_steps(&mut self, steps: u64) {
+        self.steps = steps;
+    }
+}

@@ -1,0 +1,133 @@
+//! Matrix products of tensors: faer on the CPU, cuBLASLt on the GPU.
+
+use anyhow::Result;
+use flashover_cuda::{Gemm, GemmMatrix};
+
+use crate::host::{Matrix, MatrixMut};
+use crate::{DType, Device, Tensor};
+
+/// A matrix or a batch of matrices, as stored (`&tensor`) or transposed (`tensor.t()`).
+#[derive(Debug, Clone, Copy)]
+pub struct Factor<'a> {
+    tensor: &'a Tensor,
+    transposed: bool,
+}
+
+impl<'a> From<&'a Tensor> for Factor<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        Self { tensor, transposed: false }
+    }
+}
+
+impl Tensor {
+    /// Itself with the last two dimensions swapped, as a factor of a [`product`].
+    pub fn t(&self) -> Factor<'_> {
+        Factor { tensor: self, transposed: true }
+    }
+
+    /// The batch's shape (empty for one matrix), and each matrix's.
+    fn split_matrices(&self) -> (&[usize], [usize; 2]) {
+        let (batch, &matrix) = self.shape().split_last_chunk().unwrap_or_else(|| panic!("{self:?} is no matrix"));
+        (batch, matrix)
+    }
+
+    fn gemm_matrix(&self) -> GemmMatrix {
+        GemmMatrix { start: self.pointer(), element: self.dtype().element(), shape: self.split_matrices().1 }
+    }
+}
+
+impl Factor<'_> {
+    fn dims(self) -> [usize; 2] {
+        let [rows, columns] = self.tensor.split_matrices().1;
+        if self.transposed { [columns, rows] } else { [rows, columns] }
+    }
+
+    fn host_matrix(self, values: &[f32], index: usize) -> Matrix<'_> {
+        let [rows, columns] = self.tensor.split_matrices().1;
+        let matrix = Matrix::new(&values[index * rows * columns..], rows, columns);
+        if self.transposed { matrix.t() } else { matrix }
+    }
+}
+
+/// A product that has yet to be computed. Sums are in float32, whatever the formats.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Product<'a> {
+    left: Factor<'a>,
+    right: Factor<'a>,
+    scale: f32,
+    name: &'static str,
+}
+
+/// `left * right`: `[.., m, k]` by `[.., k, n]`, with equal leading dimensions, format and device.
+#[track_caller]
+pub fn product<'a>(left: impl Into<Factor<'a>>, right: impl Into<Factor<'a>>) -> Product<'a> {
+    let (left, right) = (left.into(), right.into());
+    let kind = |factor: Factor<'a>| (factor.tensor.split_matrices().0, factor.tensor.dtype(), factor.tensor.device());
+    assert!(left.dims()[1] == right.dims()[0] && kind(left) == kind(right), "cannot multiply {left:?} by {right:?}");
+    Product { left, right, scale: 1.0, name: "product" }
+}
+
+impl Product<'_> {
+    /// Multiplies it by `scale`, at no cost.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale: self.scale * scale, ..self }
+    }
+
+    /// Names it in the profile.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// Computes it in the factors' format.
+    pub fn compute(self) -> Result<Tensor> {
+        self.compute_as(self.left.tensor.dtype())
+    }
+
+    /// Computes it in the factors' format or float32.
+    pub fn compute_as(self, dtype: DType) -> Result<Tensor> {
+        let output = Tensor::empty(self.left.tensor.device(), &self.shape(), dtype)?;
+        self.store(&output, false)?;
+        Ok(output)
+    }
+
+    /// Overwrites `output`, or with `accumulate` adds to it. It must not share storage with a factor.
+    #[track_caller]
+    pub fn store(self, output: &Tensor, accumulate: bool) -> Result<()> {
+        let Self { left, right, scale, name } = self;
+        assert!(output.shape() == self.shape() && output.device() == left.tensor.device(), "{output:?} ≠ {self:?}");
+        if output.is_empty() || left.tensor.is_empty() {
+            return if accumulate { Ok(()) } else { output.clear() };
+        }
+        let (batch, [rows, columns]) = output.split_matrices();
+        match output.device() {
+            Device::Cpu => {
+                let (left_values, right_values) = (left.tensor.read(), right.tensor.read());
+                for (index, output) in output.write().chunks_mut(rows * columns).enumerate() {
+                    let (left, right) =
+                        (left.host_matrix(&left_values, index), right.host_matrix(&right_values, index));
+                    MatrixMut::new(output, rows, columns).parallel().product(left, right, scale, accumulate);
+                }
+                Ok(())
+            }
+            Device::Cuda(gpu) => {
+                let gemm = Gemm {
+                    name: &format!("{name} (cuBLASLt)"),
+                    left: left.tensor.gemm_matrix(),
+                    right: right.tensor.gemm_matrix(),
+                    transposed: [left.transposed, right.transposed],
+                    output: output.gemm_matrix(),
+                    batch: batch.iter().product(),
+                    scale,
+                    accumulate,
+                };
+                // SAFETY: the operands are live tensors whose shapes were asserted to agree.
+                unsafe { gpu.gemm(&gemm) }
+            }
+        }
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        [self.left.tensor.split_matrices().0, &[self.left.dims()[0], self.right.dims()[1]]].concat()
+    }
+}

@@ -1,0 +1,170 @@
+//! The process's GPU: its context, its stream and what it can do.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cudarc::driver::{CudaContext, CudaStream, sys};
+
+use crate::blas::Blas;
+use crate::launch::LoadedModule;
+use crate::profile::Span;
+
+/// The A100's: the first with bf16 tensor cores and asynchronous copies.
+const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
+const HOPPER: (u32, u32) = (9, 0);
+/// CUDA 12.8, in the driver's encoding.
+const OLDEST_DRIVER: i32 = 12080;
+const PORTABLE_VARIABLE: &str = "FLASHOVER_PORTABLE_KERNELS";
+
+/// One NVIDIA GPU. A process uses at most one, and keeps it until it exits.
+pub struct Gpu {
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
+    name: String,
+    capability: (u32, u32),
+    multiprocessors: usize,
+    portable_only: AtomicBool,
+    pub(crate) modules: Mutex<HashMap<usize, LoadedModule>>,
+    pub(crate) blas: Mutex<Option<Blas>>,
+    pub(crate) spans: Mutex<Option<Vec<Span>>>,
+}
+
+impl Gpu {
+    /// Opens the visible GPU numbered `ordinal`, or says what the machine lacks.
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static GPU: OnceLock<Result<Gpu>> = OnceLock::new();
+        let gpu = GPU.get_or_init(|| Self::connect(ordinal)).as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        ensure!(gpu.ordinal() == ordinal, "this process already uses GPU {}", gpu.ordinal());
+        Ok(gpu)
+    }
+
+    fn connect(ordinal: usize) -> Result<Self> {
+        // SAFETY: these only try to load NVIDIA's libraries.
+        let (driver, blas) = unsafe { (sys::is_culib_present(), cudarc::cublaslt::sys::is_culib_present()) };
+        ensure!(driver, "no NVIDIA driver was found (libcuda)");
+        let mut version = 0;
+        // SAFETY: the driver is loaded and writes one integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+        ensure!(
+            version >= OLDEST_DRIVER,
+            "the NVIDIA driver supports CUDA {}.{}; install one for CUDA 12.8 or later (release 570 on)",
+            version / 1000,
+            version % 1000 / 10
+        );
+        let context =
+            CudaContext::new(ordinal).with_context(|| format!("the NVIDIA driver cannot open GPU {ordinal}"))?;
+        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        let capability = (major as u32, minor as u32);
+        refuse_old_card(&name, capability)?;
+        crate::module::nvrtc_version()?;
+        ensure!(
+            blas,
+            "cuBLASLt was not found (libcublasLt): install the CUDA toolkit, 12.8 or later, and put its libraries on \
+             the library path"
+        );
+        let gpu = Self {
+            stream: context.new_stream()?,
+            multiprocessors: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as usize,
+            context,
+            name,
+            capability,
+            portable_only: AtomicBool::new(std::env::var_os(PORTABLE_VARIABLE).is_some_and(|value| value == "1")),
+            modules: Mutex::default(),
+            blas: Mutex::default(),
+            spans: Mutex::default(),
+        };
+        gpu.keep_freed_memory()?;
+        Ok(gpu)
+    }
+
+    /// The card's number among the visible ones.
+    pub fn ordinal(&self) -> usize {
+        self.context.ordinal()
+    }
+
+    /// The card's model name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The compute capability, such as `(9, 0)` for an H100.
+    pub fn capability(&self) -> (u32, u32) {
+        self.capability
+    }
+
+    /// How many streaming multiprocessors the card has.
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    /// Whether a slot with two sets of kernels should use those written for Hopper.
+    pub fn use_hopper_kernels(&self) -> bool {
+        self.capability == HOPPER && !self.portable_only.load(Ordering::Relaxed)
+    }
+
+    /// Makes a Hopper card run the portable kernels, as `FLASHOVER_PORTABLE_KERNELS=1` does from the start.
+    pub fn set_portable_only(&self, portable_only: bool) {
+        self.portable_only.store(portable_only, Ordering::Relaxed);
+    }
+
+    /// Waits for all work on the card, burn's included, and reports a kernel that failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.context.synchronize().context("the GPU reported a fault")
+    }
+
+    /// The stream, with its context made current on the calling thread.
+    pub(crate) fn stream(&self) -> Result<sys::CUstream> {
+        self.context.bind_to_thread()?;
+        Ok(self.stream.cu_stream())
+    }
+
+    pub(crate) fn safe_stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        &self.context
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "GPU {} ({})", self.ordinal(), self.name)
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Gpu {}
+
+fn refuse_old_card(name: &str, capability: (u32, u32)) -> Result<()> {
+    ensure!(
+        capability >= OLDEST_CAPABILITY,
+        "{name} has compute capability {}.{}, and the kernels need 8.0 or later (A100, RTX 30 series and newer)",
+        capability.0,
+        capability.1
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::refuse_old_card;
+
+    #[test]
+    fn cards_before_the_a100_are_refused_by_name() {
+        let message = refuse_old_card("Tesla T4", (7, 5)).unwrap_err().to_string();
+        assert!(message.contains("Tesla T4 has compute capability 7.5") && message.contains("8.0"), "{message}");
+        for capability in [(8, 0), (8, 6), (9, 0), (12, 0)] {
+            refuse_old_card("card", capability).unwrap();
+        }
+    }
+}

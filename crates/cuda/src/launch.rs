@@ -1,0 +1,241 @@
+//! Launching a kernel.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::{CString, c_void};
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::{result as driver, sys};
+
+use crate::{Gpu, Module};
+
+/// What consumer cards from Ampere on allow a block. Portable kernels are held to it on every card.
+const PORTABLE_SHARED_BYTES: usize = 99 << 10;
+
+/// A value that a kernel takes as a parameter.
+pub trait Argument {
+    /// The bytes of the parameter.
+    fn bytes(&self) -> &[u8];
+}
+
+macro_rules! plain_arguments {
+    ($($type:ty),*) => {$(
+        impl Argument for $type {
+            fn bytes(&self) -> &[u8] {
+                bytemuck::bytes_of(self)
+            }
+        }
+    )*};
+}
+plain_arguments!(i32, u32, i64, u64, f32);
+
+impl<T: Argument + ?Sized> Argument for &T {
+    fn bytes(&self) -> &[u8] {
+        (**self).bytes()
+    }
+}
+
+/// An optional pointer: `None` is null.
+impl<T: Argument> Argument for Option<T> {
+    fn bytes(&self) -> &[u8] {
+        self.as_ref().map_or(0u64.bytes(), Argument::bytes)
+    }
+}
+
+/// Blocks along x, y and z; made from a count or from an array of two or three.
+#[derive(Debug, Clone, Copy)]
+pub struct Grid([usize; 3]);
+
+impl From<usize> for Grid {
+    fn from(x: usize) -> Self {
+        Self([x, 1, 1])
+    }
+}
+
+impl From<[usize; 2]> for Grid {
+    fn from([x, y]: [usize; 2]) -> Self {
+        Self([x, y, 1])
+    }
+}
+
+impl From<[usize; 3]> for Grid {
+    fn from(blocks: [usize; 3]) -> Self {
+        Self(blocks)
+    }
+}
+
+/// The shape of a launch, and the work that the profile credits it with.
+#[derive(Debug, Clone, Copy)]
+pub struct Launch {
+    grid: Grid,
+    threads: usize,
+    shared_bytes: usize,
+    cluster: usize,
+    flops: usize,
+    bytes: usize,
+}
+
+impl Launch {
+    /// A grid of blocks of `threads` each. An empty grid launches nothing.
+    pub fn new(grid: impl Into<Grid>, threads: usize) -> Self {
+        Self { grid: grid.into(), threads, shared_bytes: 0, cluster: 1, flops: 0, bytes: 0 }
+    }
+
+    /// One thread for each of `count` items, rounded up to whole blocks.
+    pub fn over(count: usize) -> Self {
+        const THREADS: usize = 256;
+        Self::new(count.div_ceil(THREADS), THREADS)
+    }
+
+    /// Dynamic shared memory for each block.
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// Groups this many blocks along x into a cluster (Hopper and later).
+    pub fn cluster(self, cluster: usize) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// The useful floating-point operations.
+    pub fn flops(self, flops: usize) -> Self {
+        Self { flops, ..self }
+    }
+
+    /// The bytes that must cross device memory.
+    pub fn bytes(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+}
+
+pub(crate) struct LoadedModule {
+    handle: sys::CUmodule,
+    kernels: HashMap<&'static str, Kernel>,
+}
+
+// SAFETY: the driver's handles belong to the context, not to a thread.
+unsafe impl Send for LoadedModule {}
+
+struct Kernel {
+    handle: sys::CUfunction,
+    parameter_sizes: Vec<usize>,
+    static_shared_bytes: usize,
+    allowed_shared_bytes: usize,
+}
+
+impl Kernel {
+    fn find(module: sys::CUmodule, name: &str) -> Result<Self> {
+        // SAFETY: modules are never unloaded, and each query writes only the integers given to it.
+        unsafe {
+            let handle = driver::module::get_function(module, CString::new(name)?)?;
+            let size_of_parameter = |index| {
+                let (mut offset, mut size) = (0, 0);
+                sys::cuFuncGetParamInfo(handle, index, &mut offset, &mut size).result().ok().map(|()| size)
+            };
+            let (attribute, mut shared) = (sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 0);
+            sys::cuFuncGetAttribute(&mut shared, attribute, handle).result()?;
+            Ok(Self {
+                handle,
+                parameter_sizes: (0..).map_while(size_of_parameter).collect(),
+                static_shared_bytes: shared as usize,
+                allowed_shared_bytes: 0,
+            })
+        }
+    }
+
+    fn allow_shared_bytes(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.allowed_shared_bytes {
+            let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the handle is live.
+            unsafe { sys::cuFuncSetAttribute(self.handle, attribute, bytes as i32) }.result()?;
+            self.allowed_shared_bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
+impl Gpu {
+    /// Queues the `extern "C"` kernel `name`. The number and sizes of `arguments` are checked against its signature.
+    ///
+    /// # Safety
+    /// With these arguments and this grid, the kernel stays within live allocations.
+    pub unsafe fn launch(
+        &self,
+        module: &'static Module,
+        name: &'static str,
+        launch: Launch,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let Grid([x, y, z]) = launch.grid;
+        if x * y * z == 0 {
+            return Ok(());
+        }
+        let queue = || {
+            let stream = self.stream()?;
+            let function = self.function(module, name, &launch, arguments)?;
+            let mut parameters: Vec<*mut c_void> =
+                arguments.iter().map(|argument| argument.bytes().as_ptr().cast_mut().cast()).collect();
+            let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: launch.cluster.try_into()?, y: 1, z: 1 };
+            let mut cluster = sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue { clusterDim: size },
+            };
+            let config = sys::CUlaunchConfig {
+                gridDimX: x.try_into()?,
+                gridDimY: y.try_into()?,
+                gridDimZ: z.try_into()?,
+                blockDimX: launch.threads.try_into()?,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: launch.shared_bytes.try_into()?,
+                hStream: stream,
+                attrs: &mut cluster,
+                numAttrs: u32::from(launch.cluster > 1),
+            };
+            self.timed(name, launch.flops, launch.bytes, || {
+                // SAFETY: the parameters have the kernel's sizes and are copied; the caller vouches for their meaning.
+                Ok(unsafe { sys::cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()) }
+                    .result()?)
+            })
+        };
+        queue().with_context(|| format!("launching the kernel {name} of {}", module.name()))
+    }
+
+    fn function(
+        &self,
+        module: &'static Module,
+        name: &'static str,
+        launch: &Launch,
+        arguments: &[&dyn Argument],
+    ) -> Result<sys::CUfunction> {
+        let mut modules = self.modules.lock().expect("no launch panics");
+        let loaded = match modules.entry(std::ptr::from_ref(module).addr()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let binary = module.binary(self.capability())?;
+                // SAFETY: the image is NVRTC's output, and the driver copies it.
+                let handle = unsafe { driver::module::load_data(binary.as_ptr().cast()) }?;
+                entry.insert(LoadedModule { handle, kernels: HashMap::new() })
+            }
+        };
+        let kernel = match loaded.kernels.entry(name) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Kernel::find(loaded.handle, name)?),
+        };
+        let sizes = || arguments.iter().map(|argument| argument.bytes().len());
+        ensure!(
+            sizes().eq(kernel.parameter_sizes.iter().copied()),
+            "it takes parameters of {:?} bytes but was given {:?}",
+            kernel.parameter_sizes,
+            sizes().collect::<Vec<_>>()
+        );
+        let shared_bytes = kernel.static_shared_bytes + launch.shared_bytes;
+        ensure!(
+            !module.supports((8, 6)) || shared_bytes <= PORTABLE_SHARED_BYTES,
+            "{shared_bytes} bytes of shared memory are more than consumer cards have"
+        );
+        kernel.allow_shared_bytes(launch.shared_bytes)?;
+        Ok(kernel.handle)
+    }
+}

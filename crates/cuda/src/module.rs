@@ -1,0 +1,208 @@
+//! CUDA source files, compiled by NVRTC at first use and cached on disk.
+
+use std::ffi::{CStr, CString, c_char};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cudarc::nvrtc::{result as nvrtc, sys};
+use rayon::prelude::*;
+use xxhash_rust::xxh3::xxh3_128;
+
+/// The compute capabilities that every portable module must compile for.
+pub const ARCHITECTURES: [(u32, u32); 5] = [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)];
+
+/// Headers that any module may include.
+const SHARED_HEADERS: [(&str, &str); 3] = [
+    ("prelude.cuh", include_str!("../kernels/prelude.cuh")),
+    ("mma.cuh", include_str!("../kernels/mma.cuh")),
+    ("hopper.cuh", include_str!("../kernels/hopper.cuh")),
+];
+
+/// One CUDA source file with its `extern "C"` kernels. Declare it with [`kernel_module!`](crate::kernel_module).
+#[derive(Debug)]
+pub struct Module {
+    name: &'static str,
+    source: &'static str,
+    headers: &'static [(&'static str, &'static str)],
+    defines: &'static [&'static str],
+    hopper_only: bool,
+}
+
+/// Declares a [`Module`] as a static and registers it, so that it is compiled ahead of the first step and by
+/// `flashover selftest --compile_only`: `kernel_module!(static NORM = Module::new("norm", include_str!("norm.cu")));`
+#[macro_export]
+macro_rules! kernel_module {
+    ($(#[$attribute:meta])* $visibility:vis static $name:ident = $module:expr $(;)?) => {
+        $(#[$attribute])*
+        $visibility static $name: $crate::Module = $module;
+        $crate::inventory::submit!($crate::Registered(&$name));
+    };
+}
+
+#[doc(hidden)]
+pub struct Registered(pub &'static Module);
+inventory::collect!(Registered);
+
+/// Every module linked into the program, by name.
+pub fn registered_modules() -> Vec<&'static Module> {
+    let mut modules: Vec<_> = inventory::iter::<Registered>().map(|registered| registered.0).collect();
+    modules.sort_by_key(|module| module.name);
+    modules
+}
+
+impl Module {
+    /// A module for every supported card. `name` appears in messages.
+    pub const fn new(name: &'static str, source: &'static str) -> Self {
+        Self { name, source, headers: &[], defines: &[], hopper_only: false }
+    }
+
+    /// Adds files that the source includes, as `(name, text)`.
+    pub const fn with_headers(self, headers: &'static [(&'static str, &'static str)]) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// Adds macro definitions such as `"HEAD_SIZE=64"`.
+    pub const fn with_defines(self, defines: &'static [&'static str]) -> Self {
+        Self { defines, ..self }
+    }
+
+    /// Marks a module that uses instructions of compute capability 9.0 alone, such as `wgmma`.
+    pub const fn hopper_only(self) -> Self {
+        Self { hopper_only: true, ..self }
+    }
+
+    /// The name given to [`Module::new`].
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Whether cards of this compute capability can run it.
+    pub fn supports(&self, capability: (u32, u32)) -> bool {
+        !self.hopper_only || capability == (9, 0)
+    }
+
+    /// Compiles it for a compute capability, bypassing the cache. Needs NVRTC but no GPU.
+    pub fn compile(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
+        nvrtc_version()?;
+        let options = self.options(capability);
+        let program = Program::new(self)?;
+        program.compile(&options).with_context(|| format!("compiling the {} kernels with {}", self.name, options[0]))
+    }
+
+    /// The machine code, from the cache if it is there.
+    pub(crate) fn binary(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
+        static COMPILED_ALL: OnceLock<()> = OnceLock::new();
+        if let Some(binary) = self.cached(capability)? {
+            return Ok(binary);
+        }
+        COMPILED_ALL.get_or_init(|| fill_cache(capability));
+        self.cached(capability)?.map_or_else(|| self.compile(capability), Ok)
+    }
+
+    fn options(&self, (major, minor): (u32, u32)) -> Vec<String> {
+        let suffix = if self.hopper_only { "a" } else { "" };
+        let fixed = [format!("--gpu-architecture=sm_{major}{minor}{suffix}"), "--std=c++17".into()];
+        fixed.into_iter().chain(self.defines.iter().map(|define| format!("-D{define}"))).collect()
+    }
+
+    fn cache_file(&self, capability: (u32, u32)) -> Result<PathBuf> {
+        let inputs = (nvrtc_version()?, self.options(capability), self.source, self.headers, SHARED_HEADERS);
+        let folder = std::env::var_os("FLASHOVER_KERNEL_CACHE")
+            .map_or_else(|| dirs::cache_dir().unwrap_or_default().join("flashover").join("kernels"), PathBuf::from);
+        Ok(folder.join(format!("{:032x}.cubin", xxh3_128(format!("{inputs:?}").as_bytes()))))
+    }
+
+    /// A cache file is the machine code followed by its hash, so that a damaged one counts as absent.
+    fn cached(&self, capability: (u32, u32)) -> Result<Option<Vec<u8>>> {
+        let stored = std::fs::read(self.cache_file(capability)?).unwrap_or_default();
+        let intact = stored.split_last_chunk().filter(|(binary, hash)| xxh3_128(binary).to_le_bytes() == **hash);
+        Ok(intact.map(|(binary, _)| binary.to_vec()))
+    }
+}
+
+/// Compiles all missing modules side by side: sooner than one at a time, and none is left to compile in a later step.
+fn fill_cache(capability: (u32, u32)) {
+    let began = Instant::now();
+    registered_modules().into_par_iter().filter(|module| module.supports(capability)).for_each(|module| {
+        let fill = || match module.cached(capability)? {
+            Some(_) => Ok(()),
+            None => store(&module.cache_file(capability)?, &module.compile(capability)?),
+        };
+        if let Err(error) = fill() {
+            tracing::warn!("the {} kernels were not cached: {error:#}", module.name);
+        }
+    });
+    tracing::info!("compiled the GPU kernels in {:.1} s; later runs reuse them", began.elapsed().as_secs_f32());
+}
+
+fn store(path: &Path, binary: &[u8]) -> Result<()> {
+    let write = || -> Result<()> {
+        let folder = path.parent().context("no folder")?;
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&[binary, &xxh3_128(binary).to_le_bytes()].concat())?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("writing {}; set FLASHOVER_KERNEL_CACHE to a writable folder", path.display()))
+}
+
+pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
+    static PRESENT: OnceLock<bool> = OnceLock::new();
+    ensure!(
+        // SAFETY: this only tries to load the library.
+        *PRESENT.get_or_init(|| unsafe { sys::is_culib_present() }),
+        "NVRTC was not found (libnvrtc): install the CUDA toolkit, 12.8 or later, and put its libraries on the library \
+         path"
+    );
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the library is loaded and writes two integers.
+    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+    Ok((major, minor))
+}
+
+/// cudarc's own wrapper takes no headers from memory and returns only PTX.
+struct Program(sys::nvrtcProgram);
+
+impl Program {
+    fn new(module: &Module) -> Result<Self> {
+        let (source, name) = (CString::new(module.source)?, CString::new(module.name)?);
+        let headers = || SHARED_HEADERS.iter().chain(module.headers);
+        let names = headers().map(|header| CString::new(header.0)).collect::<Result<Vec<_>, _>>()?;
+        let texts = headers().map(|header| CString::new(header.1)).collect::<Result<Vec<_>, _>>()?;
+        let pointers = |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
+        let mut program = std::ptr::null_mut();
+        // SAFETY: NVRTC copies the strings, and both lists have the stated length.
+        unsafe {
+            let (count, texts, names) = (names.len() as i32, pointers(&texts), pointers(&names));
+            sys::nvrtcCreateProgram(&mut program, source.as_ptr(), name.as_ptr(), count, texts.as_ptr(), names.as_ptr())
+        }
+        .result()?;
+        Ok(Self(program))
+    }
+
+    fn compile(&self, options: &[String]) -> Result<Vec<u8>> {
+        // SAFETY: the program lives as long as `self`, and each buffer has the size that NVRTC asked for.
+        unsafe {
+            if let Err(error) = nvrtc::compile_program(self.0, options) {
+                let log = nvrtc::get_program_log(self.0)?;
+                return Err(anyhow!("{}", CStr::from_ptr(log.as_ptr()).to_string_lossy()).context(error));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(self.0, &mut size).result()?;
+            let mut binary = vec![0u8; size];
+            sys::nvrtcGetCUBIN(self.0, binary.as_mut_ptr().cast()).result()?;
+            Ok(binary)
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is destroyed once.
+        let _ = unsafe { nvrtc::destroy_program(self.0) };
+    }
+}
