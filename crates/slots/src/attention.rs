@@ -1,0 +1,105 @@
+//! The slots that see positions: the rotary embedding and attention.
+//!
+//! Both take `qkv`, `[tokens, (query + 2 * key_value) * size]`: each row holds its query heads, then its key heads,
+//! then its value heads.
+
+use std::any::Any;
+
+use anyhow::Result;
+use flashover_backend::{DType, Tensor};
+
+use crate::{Sequences, Traced};
+
+/// The heads in a row of `qkv`. Query head `h` uses key and value head `h / group()`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Heads {
+    /// How many query heads.
+    pub query: usize,
+    /// How many key heads, and as many value heads.
+    pub key_value: usize,
+    /// Values in each head.
+    pub size: usize,
+}
+
+impl Heads {
+    /// `key_value` must divide `query`.
+    pub fn new(query: usize, key_value: usize, size: usize) -> Self {
+        assert!(key_value > 0 && query.is_multiple_of(key_value), "{query} query heads cannot share {key_value}");
+        Self { query, key_value, size }
+    }
+
+    /// How many query heads share one key and value head.
+    pub fn group(&self) -> usize {
+        self.query / self.key_value
+    }
+
+    /// The columns of all query heads, which is also the width of attention's output.
+    pub fn query_width(&self) -> usize {
+        self.query * self.size
+    }
+
+    /// The columns of all key heads, or of all value heads.
+    pub fn key_width(&self) -> usize {
+        self.key_value * self.size
+    }
+
+    /// The columns of `qkv`.
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+}
+
+/// The cosine and sine of every position's angles, each float32 `[positions, pairs]`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct RotaryTable {
+    /// The cosines.
+    pub cos: Tensor,
+    /// The sines.
+    pub sin: Tensor,
+}
+
+impl RotaryTable {
+    /// The table must cover every position that it is used with.
+    pub fn new(cos: Tensor, sin: Tensor) -> Self {
+        assert!(cos.shape() == sin.shape() && [cos.dtype(), sin.dtype()] == [DType::F32; 2], "{cos:?} and {sin:?}");
+        Self { cos, sin }
+    }
+}
+
+/// The rotary position embedding.
+pub trait Rotary: Any + Send + Sync {
+    /// `qkv` with values `i` and `i + pairs` of each query and key head rotated by the token's angle `i`, for every
+    /// `i < pairs`. The rest of a head, and the value heads, are unchanged.
+    fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>>;
+}
+
+/// How attention scores and masks.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct AttentionOptions {
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+    /// A token sees at most this many, itself included.
+    pub sliding_window: Option<usize>,
+}
+
+impl AttentionOptions {
+    /// Causal attention, over the whole sequence unless `sliding_window` is given.
+    pub fn new(scale: f32, sliding_window: Option<usize>) -> Self {
+        Self { scale, sliding_window }
+    }
+}
+
+/// Causal attention within each sequence.
+pub trait Attention: Any + Send + Sync {
+    /// `qkv` to `[tokens, query * size]`.
+    fn forward(
+        &self,
+        qkv: Tensor,
+        heads: &Heads,
+        options: &AttentionOptions,
+        sequences: &Sequences,
+    ) -> Result<Traced<1, 1>>;
+}

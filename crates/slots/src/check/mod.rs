@@ -1,0 +1,264 @@
+//! Compares a slot's outputs and gradients with [`Plain`]'s, on ragged, empty and odd-sized inputs.
+//!
+//! In a test: `assert_passed(&check::norm(&MyNorm, Device::Cpu)?)`.
+
+mod harness;
+
+use anyhow::Result;
+pub use flashover_backend::check::{Finding, assert_passed};
+use flashover_backend::{DType, Device, Tensor};
+
+use self::harness::compare;
+use crate::{
+    Activation, Attention, AttentionOptions, ExpertWeights, Experts, Head, HeadWeights, Heads, Linear, Norm,
+    NormWeights, Plain, Projection, Rotary, RotaryTable, Sequences, Targets,
+};
+
+fn each<Case>(
+    cases: impl IntoIterator<Item = Case>,
+    check: impl Fn(Case) -> Result<Vec<Finding>>,
+) -> Result<Vec<Finding>> {
+    Ok(cases.into_iter().map(check).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn sequences(device: Device, lengths: &[usize]) -> Result<Sequences> {
+    Sequences::new(device, &Vec::from_iter((0..=lengths.len()).map(|count| lengths[..count].iter().sum())))
+}
+
+/// The deviation of weights that keep a unit input at unit size.
+fn fan_in(inputs: usize) -> f32 {
+    (inputs as f32).sqrt().recip()
+}
+
+/// Checks projections, with and without a bias and a float32 output.
+pub fn linear(slot: &dyn Linear, device: Device) -> Result<Vec<Finding>> {
+    let cases =
+        [(0, 64, 32, true, false), (1, 37, 19, true, false), (131, 128, 40, false, true), (77, 72, 136, true, false)];
+    each(cases, |(tokens, inputs, outputs, bias, float32)| {
+        let label = format!("linear, {tokens} tokens, {inputs} to {outputs}");
+        compare(&label, [slot, &Plain], device, |slot, trial| {
+            let bias = bias.then(|| trial.parameter("bias", &[outputs], 1.0)).transpose()?;
+            let projection = Projection::new(trial.parameter("weight", &[outputs, inputs], fan_in(inputs))?, bias);
+            let projection = if float32 { projection.with_float32_output() } else { projection };
+            let traced = slot.forward(trial.random(&[tokens, inputs], 1.0)?, &projection)?;
+            trial.trace(["input"], traced)
+        })
+    })
+}
+
+/// Checks a norm, alone and with the residual add.
+pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
+    let cases = [
+        (0, 64, 1.0),
+        (1, 8, 1.0),
+        (9, 37, 0.5),
+        (1201, 576, 1.0),
+        (67, 1536, 0.22),
+        (35, 5128, 0.22),
+        (3, 16384, 1.0),
+    ];
+    each(cases, |(tokens, hidden, branch_scale)| {
+        compare(&format!("norm, {tokens} tokens of {hidden}"), [slot, &Plain], device, |slot, trial| {
+            // Small inputs, so that epsilon matters.
+            let weights = NormWeights::new(trial.parameter("weight", &[hidden], 1.0)?, 1e-3);
+            let traced = slot.rms(trial.random(&[tokens, hidden], 0.05)?, &weights)?;
+            trial.trace(["input"], traced)?;
+            let (residual, branch) = (trial.random(&[tokens, hidden], 0.05)?, trial.random(&[tokens, hidden], 0.1)?);
+            trial.trace(["residual", "branch"], slot.add_rms(residual, branch, branch_scale, &weights)?)
+        })
+    })
+}
+
+/// Checks an activation.
+pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>> {
+    each([(0, 64, 1.0), (1, 8, 1.0), (13, 37, 3.0), (131, 1544, 3.0), (5, 64, 60.0)], |(tokens, width, deviation)| {
+        compare(&format!("swiglu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
+            let traced = slot.swiglu(trial.random(&[tokens, 2 * width], deviation)?)?;
+            trial.trace(["input"], traced)
+        })
+    })
+}
+
+/// Checks a rotary embedding, of whole heads and of their first part.
+pub fn rotary(slot: &dyn Rotary, device: Device) -> Result<Vec<Finding>> {
+    let cases: [(&[usize], _, _); 5] = [
+        (&[], Heads::new(2, 1, 64), 32),
+        (&[1, 300, 17], Heads::new(6, 2, 64), 32),
+        (&[33, 5], Heads::new(3, 3, 128), 64),
+        (&[9, 2], Heads::new(2, 1, 64), 8),
+        (&[7, 4], Heads::new(3, 1, 10), 5),
+    ];
+    each(cases, |(lengths, heads, pairs)| {
+        compare(
+            &format!("rotary, lengths {lengths:?}, {heads:?}, {pairs} pairs"),
+            [slot, &Plain],
+            device,
+            |slot, trial| {
+                let sequences = sequences(trial.device, lengths)?;
+                let mut half = || trial.random(&[300, pairs], 0.7)?.cast(DType::F32);
+                let table = RotaryTable::new(half()?, half()?);
+                let qkv = trial.random(&[sequences.tokens(), heads.qkv_width()], 1.0)?;
+                // The clone must survive a slot that works in place.
+                trial.trace(["qkv"], slot.forward(qkv.clone(), &heads, &table, &sequences)?)?;
+                trial.record("shared input", &qkv)
+            },
+        )
+    })
+}
+
+/// Checks attention, with grouped heads and sliding windows.
+pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
+    let cases: [(&[usize], _, _); 9] = [
+        (&[], Heads::new(2, 1, 64), None),
+        (&[1, 2, 63, 64, 65, 0, 127, 128, 129, 7], Heads::new(6, 2, 64), None),
+        (&[531], Heads::new(2, 2, 64), None),
+        (&[400, 3, 90], Heads::new(4, 1, 64), Some(70)),
+        (&[37, 150], Heads::new(7, 1, 64), Some(2)),
+        (&[1, 193, 64, 17], Heads::new(4, 2, 128), None),
+        (&[389, 40], Heads::new(8, 1, 128), Some(129)),
+        (&[257], Heads::new(1, 1, 128), Some(4096)),
+        (&[9, 30], Heads::new(3, 1, 10), Some(5)),
+    ];
+    each(cases, |(lengths, heads, window)| {
+        let label = format!("attention, lengths {lengths:?}, {heads:?}, window {window:?}");
+        compare(&label, [slot, &Plain], device, |slot, trial| {
+            let (sequences, options) =
+                (sequences(trial.device, lengths)?, AttentionOptions::new(2.0 * fan_in(heads.size), window));
+            let qkv = trial.random(&[sequences.tokens(), heads.qkv_width()], 1.0)?;
+            let [gradient] = trial.backward(slot.forward(qkv, &heads, &options, &sequences)?)?;
+            let (keys, values) = (heads.query_width(), heads.query_width() + heads.key_width());
+            for (name, columns) in [("queries", 0..keys), ("keys", keys..values), ("values", values..heads.qkv_width())]
+            {
+                let part = Tensor::empty(trial.device, &[sequences.tokens(), columns.len()], gradient.dtype())?;
+                part.copy_columns(0, &gradient, columns)?;
+                trial.record(format!("gradient of {name}"), &part)?;
+            }
+            Ok(())
+        })
+    })
+}
+
+/// Checks experts, with tied logits, idle experts and one that takes every token.
+pub fn experts(slot: &dyn Experts, device: Device) -> Result<Vec<Finding>> {
+    // Tokens, [experts, hidden, intermediate], top_k, renormalize, skewed.
+    let cases = [
+        (0, [4, 128, 128], 2, true, false),
+        (1, [8, 128, 64], 2, true, false),
+        (301, [5, 256, 128], 2, true, false),
+        (523, [6, 384, 256], 3, false, true),
+        (130, [40, 128, 64], 8, true, false),
+        (97, [130, 64, 32], 1, false, false),
+        (129, [3, 200, 72], 3, true, false),
+        (17, [4, 37, 19], 2, true, true),
+    ];
+    each(cases, |(tokens, [experts, hidden, intermediate], top_k, renormalize, skewed)| {
+        let label = format!("experts, {tokens} tokens, top {top_k} of {experts}, {hidden} by {intermediate}");
+        compare(&label, [slot, &Plain], device, |slot, trial| {
+            let gate_up = trial.parameter("gate_up", &[experts, 2 * intermediate, hidden], fan_in(hidden))?;
+            let down = trial.parameter("down", &[experts, hidden, intermediate], fan_in(intermediate))?;
+            let mut logits = trial.random(&[tokens, experts], 1.0)?.to_vec::<f32>()?;
+            for (token, row) in logits.chunks_mut(experts).enumerate() {
+                if skewed {
+                    (row[0], row[2]) = (-9.0, 2.0);
+                }
+                match token % 11 {
+                    3 => row[1..].fill(0.5),
+                    // Equal in bf16, but not in float32.
+                    7 => row
+                        .iter_mut()
+                        .zip(0u8..)
+                        .skip(1)
+                        .for_each(|(logit, rank)| *logit = 2.0 + 1e-5 * f32::from(rank)),
+                    _ => {}
+                }
+            }
+            let logits = Tensor::from_slice(trial.device, &[tokens, experts], &logits)?;
+            let weights = ExpertWeights::new(gate_up, down, top_k, renormalize);
+            let traced = slot.forward(trial.random(&[tokens, hidden], 1.0)?, logits, &weights)?;
+            trial.trace(["hidden", "router logits"], traced)
+        })
+    })
+}
+
+/// Checks a head, with unlabelled rows, unequal target weights, scaled logits and a padded vocabulary.
+pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
+    // Tokens, of which every how-manyth is unlabelled, hidden, vocabulary, its padded size, logit scale.
+    let cases = [
+        (0, 2, 64, 100, 128, 1.0),
+        (5, 1, 64, 100, 128, 1.0),
+        (4, 4, 8, 11, 11, 0.125),
+        (203, 3, 72, 515, 640, 1.0 / 6.0),
+        (37, 99, 37, 20_011, 20_096, 1.0),
+    ];
+    each(cases, |(tokens, unlabelled, hidden, vocabulary, padded, scale)| {
+        compare(
+            &format!("head, {tokens} tokens of {hidden}, vocabulary {vocabulary}"),
+            [slot, &Plain],
+            device,
+            |slot, trial| {
+                let weight = trial.parameter("weight", &[padded, hidden], fan_in(hidden) / scale)?;
+                let (weights, states) =
+                    (HeadWeights::new(weight, vocabulary, scale), trial.random(&[tokens, hidden], 1.0)?);
+                let rows: Vec<usize> = (0..tokens).filter(|row| row % unlabelled != 0).collect();
+                let ids: Vec<u32> =
+                    (0..rows.len()).map(|index| (vocabulary - 1 - index * 7919 % vocabulary) as u32).collect();
+                let targets = Targets::new(trial.device, &rows, &ids)?;
+                trial.record("losses without gradients", &slot.loss(states.clone(), &weights, &targets)?.losses)?;
+                let target_weights = trial.random(&[rows.len()], 0.01)?.to_vec()?;
+                let loss = slot.loss(states, &weights, &targets.with_weights(&target_weights)?)?;
+                trial.record("losses", &loss.losses)?;
+                trial.record("correct predictions", &loss.correct)?;
+                loss.hidden_gradient.iter().try_for_each(|gradient| trial.record("gradient of hidden", gradient))
+            },
+        )
+    })
+}
+
+/// Checks the plain slots on `device` against themselves on the CPU.
+pub fn plain(device: Device) -> Result<Vec<Finding>> {
+    let checks = [
+        linear(&Plain, device),
+        norm(&Plain, device),
+        activation(&Plain, device),
+        rotary(&Plain, device),
+        attention(&Plain, device),
+        experts(&Plain, device),
+        head(&Plain, device),
+    ];
+    each(checks, |findings| findings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Traced;
+
+    /// Right in the forward pass, and 0.1% off in the backward.
+    struct Slipshod;
+
+    impl Activation for Slipshod {
+        fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+            let Traced { outputs, backward } = Plain.swiglu(gate_up)?;
+            Ok(Traced::new(outputs, |[upstream]| backward([upstream.scaled(1.001)?])))
+        }
+    }
+
+    #[test]
+    fn a_slightly_wrong_gradient_is_found() {
+        let findings = activation(&Slipshod, Device::Cpu).unwrap();
+        let failures: Vec<_> = findings.iter().filter(|finding| !finding.passed()).collect();
+        assert!(failures.len() == 4 && failures.iter().all(|finding| finding.name.ends_with("gradient of input")));
+    }
+
+    /// A NaN left in a gradient, or a case that cannot run, would fail even against itself.
+    #[test]
+    fn the_plain_slots_take_every_case() {
+        assert_passed(&plain(Device::Cpu).unwrap());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_plain_slots_agree_across_devices() {
+        assert_passed(&plain(Device::cuda().unwrap()).unwrap());
+    }
+}

@@ -1,0 +1,85 @@
+//! The slots that treat every token alike: projections, norms and activations.
+
+use std::any::Any;
+
+use anyhow::Result;
+use flashover_backend::{Parameter, Tensor};
+
+use crate::Traced;
+
+/// A dense projection's parameters.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Projection {
+    /// `[outputs, inputs]`.
+    pub weight: Parameter,
+    /// `[outputs]`.
+    pub bias: Option<Parameter>,
+    /// Whether the output stays in float32, as a router's must: bf16 would change which experts win.
+    pub float32_output: bool,
+}
+
+impl Projection {
+    /// A projection whose output is in the compute format.
+    pub fn new(weight: Parameter, bias: Option<Parameter>) -> Self {
+        Self { weight, bias, float32_output: false }
+    }
+
+    /// Keeps the output in float32.
+    pub fn with_float32_output(self) -> Self {
+        Self { float32_output: true, ..self }
+    }
+}
+
+/// Dense projections.
+pub trait Linear: Any + Send + Sync {
+    /// `input * weightᵀ + bias`: `[tokens, inputs]` to `[tokens, outputs]`.
+    fn forward(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>>;
+}
+
+/// A norm's parameters.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct NormWeights {
+    /// `[hidden]`.
+    pub weight: Parameter,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+impl NormWeights {
+    /// A norm without a bias.
+    pub fn new(weight: Parameter, epsilon: f32) -> Self {
+        Self { weight, epsilon }
+    }
+}
+
+/// Normalization of `[tokens, hidden]` rows.
+pub trait Norm: Any + Send + Sync {
+    /// `weight * input / sqrt(mean(input²) + epsilon)`.
+    fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>>;
+
+    /// `[sum, rms(sum)]`, where `sum = residual + branch_scale * branch`. Override it to fuse the two.
+    fn add_rms(
+        &self,
+        residual: Tensor,
+        branch: Tensor,
+        branch_scale: f32,
+        weights: &NormWeights,
+    ) -> Result<Traced<2, 2>> {
+        let sum = residual.add_scaled(&branch, branch_scale)?;
+        let Traced { outputs: [normed], backward } = self.rms(sum.clone(), weights)?;
+        Ok(Traced::new([sum, normed], move |[sum_gradient, normed_gradient]| {
+            let [through_norm] = backward([normed_gradient])?;
+            let gradient = sum_gradient.add_scaled(&through_norm, 1.0)?;
+            let branch_gradient = if branch_scale == 1.0 { gradient.clone() } else { gradient.scaled(branch_scale)? };
+            Ok([gradient, branch_gradient])
+        }))
+    }
+}
+
+/// The activation between the two projections of a dense feed-forward block.
+pub trait Activation: Any + Send + Sync {
+    /// `silu(gate) * up`: `[tokens, 2 * intermediate]`, the gate half first, to `[tokens, intermediate]`.
+    fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>>;
+}

@@ -1,0 +1,112 @@
+//! The slot for the output head with its loss.
+
+use std::any::Any;
+
+use anyhow::Result;
+use flashover_backend::{Device, Parameter, Tensor};
+
+/// The output head's parameters.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct HeadWeights {
+    /// `[rows, hidden]`. Rows past the vocabulary only align the products: they take no part, and get zero gradient.
+    pub weight: Parameter,
+    /// How many tokens there are.
+    pub vocabulary: usize,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+}
+
+impl HeadWeights {
+    /// `weight` has at least `vocabulary` rows.
+    pub fn new(weight: Parameter, vocabulary: usize, logit_scale: f32) -> Self {
+        assert!(vocabulary <= weight.shape()[0], "{} has fewer than {vocabulary} rows", weight.name());
+        Self { weight, vocabulary, logit_scale }
+    }
+}
+
+/// The tokens that a batch must predict.
+#[derive(Debug, Clone)]
+pub struct Targets {
+    rows: Vec<usize>,
+    ids: Vec<u32>,
+    /// I32 `[2, targets]`: the rows, then the ids.
+    on_device: Tensor,
+    weights: Option<Tensor>,
+}
+
+impl Targets {
+    /// Row `rows[i]` of the hidden states predicts the token `ids[i]`. The rows must increase.
+    pub fn new(device: Device, rows: &[usize], ids: &[u32]) -> Result<Self> {
+        assert!(rows.len() == ids.len() && rows.is_sorted_by(|a, b| a < b), "each row has at most one target");
+        let both = rows.iter().copied().chain(ids.iter().map(|&id| id as usize));
+        let both = both.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
+        let on_device = Tensor::from_slice(device, &[2, rows.len()], &both)?;
+        Ok(Self { rows: rows.to_vec(), ids: ids.to_vec(), on_device, weights: None })
+    }
+
+    /// Asks for the gradients of the sum of each target's loss times its weight.
+    pub fn with_weights(self, weights: &[f32]) -> Result<Self> {
+        Ok(Self { weights: Some(Tensor::from_slice(self.on_device.device(), &[self.len()], weights)?), ..self })
+    }
+
+    /// How many there are.
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    /// The predicting rows.
+    pub fn rows(&self) -> &[usize] {
+        &self.rows
+    }
+
+    /// The tokens to predict.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The rows as an I32 tensor.
+    pub fn device_rows(&self) -> Tensor {
+        self.on_device.entry(0)
+    }
+
+    /// The ids as an I32 tensor.
+    pub fn device_ids(&self) -> Tensor {
+        self.on_device.entry(1)
+    }
+
+    /// Float32 `[targets]`, if gradients are wanted.
+    pub fn weights(&self) -> Option<&Tensor> {
+        self.weights.as_ref()
+    }
+}
+
+/// What [`Head::loss`] found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct HeadLoss {
+    /// Float32 `[targets]`: each target's cross-entropy, unweighted.
+    pub losses: Tensor,
+    /// Float32 `[targets]`: one where the target has the largest logit, else zero.
+    pub correct: Tensor,
+    /// `[tokens, hidden]`, if the targets have weights.
+    pub hidden_gradient: Option<Tensor>,
+}
+
+impl HeadLoss {
+    /// See the fields.
+    pub fn new(losses: Tensor, correct: Tensor, hidden_gradient: Option<Tensor>) -> Self {
+        Self { losses, correct, hidden_gradient }
+    }
+}
+
+/// The output head and cross-entropy. Forward and backward are one call, so that no logits need be kept between them.
+pub trait Head: Any + Send + Sync {
+    /// `hidden` is `[tokens, hidden]`. If the targets have weights, the head's own gradient is added too.
+    fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss>;
+}

@@ -1,0 +1,87 @@
+//! Plain projections, norms and activations.
+
+use anyhow::Result;
+use burn::tensor::activation::silu;
+use flashover_backend::{DType, Tensor, product};
+
+use super::Plain;
+use super::bridge::Bridge;
+use super::formula::{Formula, Node, differentiate, evaluate, gradient_for};
+use crate::{Activation, Linear, Norm, NormWeights, Projection, Traced};
+
+/// Nothing but the backend's products, so every configuration uses it.
+impl Linear for Plain {
+    fn forward(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>> {
+        let Projection { weight, bias, float32_output } = projection.clone();
+        let (device, tokens, outputs) = (input.device(), input.shape()[0], weight.shape()[0]);
+        let [forward_name, input_name, weight_name] = match float32_output {
+            true => ["router", "router, input gradient", "router, weight gradient"],
+            false => ["projection", "projection, input gradient", "projection, weight gradient"],
+        };
+        let output =
+            Tensor::empty(device, &[tokens, outputs], if float32_output { DType::F32 } else { input.dtype() })?;
+        // The bias is the weight of an input that is always one.
+        let ones = || Tensor::from_slice(device, &[tokens, 1], &vec![1f32; tokens])?.cast(input.dtype());
+        let bias = bias.map(|bias| ones().map(|ones| (bias, ones))).transpose()?;
+        if let Some((bias, ones)) = &bias {
+            product(ones, &bias.value()?.reshape(&[1, outputs])).named("bias").store(&output, false)?;
+        }
+        product(&input, weight.value()?.t()).named(forward_name).store(&output, bias.is_some())?;
+        Ok(Traced::new([output], move |[upstream]| {
+            let upstream = upstream.cast(input.dtype())?;
+            weight.add_gradient_product(product(upstream.t(), &input).named(weight_name))?;
+            if let Some((bias, ones)) = bias.filter(|(bias, _)| bias.is_trainable()) {
+                bias.add_gradient(&product(ones.t(), &upstream).named("bias").compute_as(DType::F32)?)?;
+            }
+            Ok([product(&upstream, &weight.value()?).named(input_name).compute()?])
+        }))
+    }
+}
+
+/// Of `[input, weight]`.
+struct RmsNorm {
+    epsilon: f32,
+}
+
+impl Formula for RmsNorm {
+    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+        let (input, weight) = (inputs[0].clone(), inputs[1].clone());
+        let mean_square = (input.clone() * input.clone()).mean_dim(1);
+        input / (mean_square + self.epsilon).sqrt() * weight
+    }
+}
+
+impl Norm for Plain {
+    fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+        let (formula, weight, [_, hidden]) =
+            (RmsNorm { epsilon: weights.epsilon }, weights.weight.clone(), input.dims());
+        let inputs = [input, weight.value()?.reshape(&[1, hidden])];
+        Ok(Traced::new([evaluate(&formula, &inputs, hidden)?], move |[upstream]| {
+            let mut gradients = differentiate(&formula, &inputs, &[true, weight.is_trainable()], &upstream)?;
+            gradients[1].iter().try_for_each(|gradient| weight.add_gradient(gradient))?;
+            Ok([gradient_for(&inputs[0], &mut gradients[0])?])
+        }))
+    }
+}
+
+pub(super) fn swiglu<B: Bridge>(gate_up: Node<B>) -> Node<B> {
+    let half = gate_up.dims()[1] / 2;
+    silu(gate_up.clone().narrow(1, 0, half)) * gate_up.narrow(1, half, half)
+}
+
+struct SwiGlu;
+
+impl Formula for SwiGlu {
+    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+        swiglu(inputs[0].clone())
+    }
+}
+
+impl Activation for Plain {
+    fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+        let (columns, inputs) = (gate_up.shape()[1] / 2, [gate_up]);
+        Ok(Traced::new([evaluate(&SwiGlu, &inputs, columns)?], move |[upstream]| {
+            Ok([gradient_for(&inputs[0], &mut differentiate(&SwiGlu, &inputs, &[true], &upstream)?[0])?])
+        }))
+    }
+}

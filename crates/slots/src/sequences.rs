@@ -1,0 +1,90 @@
+//! Where a batch's sequences start and end.
+
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use flashover_backend::{Device, Tensor};
+
+type Cache = HashMap<(TypeId, u64), Arc<dyn Any + Send + Sync>>;
+
+/// Divides a batch's tokens into sequences. Padding is the tail of a sequence: causal attention keeps it from mattering.
+#[derive(Debug, Clone)]
+pub struct Sequences {
+    bounds: Arc<[usize]>,
+    position_count: usize,
+    /// I32: the bounds, then every token's position.
+    on_device: Tensor,
+    cache: Arc<Mutex<Cache>>,
+}
+
+impl Sequences {
+    /// Sequence `i` is the tokens `bounds[i]..bounds[i + 1]`, and the first bound is zero. Positions restart in each.
+    pub fn new(device: Device, bounds: &[usize]) -> Result<Self> {
+        Self::with_first_position(device, bounds, 0)
+    }
+
+    /// One sequence of `tokens` that follow `past` earlier ones, for the rotary embedding during generation.
+    pub fn continuing(device: Device, past: usize, tokens: usize) -> Result<Self> {
+        Self::with_first_position(device, &[0, tokens], past)
+    }
+
+    fn with_first_position(device: Device, bounds: &[usize], first: usize) -> Result<Self> {
+        assert!(bounds.first() == Some(&0) && bounds.is_sorted(), "{bounds:?} are no sequence bounds");
+        let lengths = || bounds.windows(2).map(|pair| pair[1] - pair[0]);
+        let values = bounds.iter().copied().chain(lengths().flat_map(|length| first..first + length));
+        let values = values.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self {
+            bounds: bounds.into(),
+            position_count: first + lengths().max().unwrap_or(0),
+            on_device: Tensor::from_slice(device, &[values.len()], &values)?,
+            cache: Arc::default(),
+        })
+    }
+
+    /// One more than there are sequences.
+    pub fn bounds(&self) -> &[usize] {
+        &self.bounds
+    }
+
+    /// Each sequence's tokens.
+    pub fn ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+        self.bounds.windows(2).map(|pair| pair[0]..pair[1])
+    }
+
+    /// The tokens of all sequences.
+    pub fn tokens(&self) -> usize {
+        self.bounds[self.bounds.len() - 1]
+    }
+
+    /// One more than the largest position.
+    pub fn position_count(&self) -> usize {
+        self.position_count
+    }
+
+    /// The bounds as an I32 tensor.
+    pub fn device_bounds(&self) -> Tensor {
+        self.on_device.rows(0..self.bounds.len())
+    }
+
+    /// I32 `[tokens]`: each token's position in its sequence.
+    pub fn positions(&self) -> Tensor {
+        self.on_device.rows(self.bounds.len()..self.on_device.len())
+    }
+
+    /// Builds something once for all layers, such as a kernel's schedule of tiles. `key` holds all else that it
+    /// depends on.
+    pub fn cached<T: Any + Send + Sync>(&self, key: impl Hash, build: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let cache = || self.cache.lock().expect("looking up does not panic");
+        let key = (TypeId::of::<T>(), cache().hasher().hash_one(key));
+        if let Some(value) = cache().get(&key) {
+            return Ok(value.clone().downcast().expect("the key holds the type"));
+        }
+        let value = Arc::new(build()?);
+        cache().insert(key, value.clone());
+        Ok(value)
+    }
+}
