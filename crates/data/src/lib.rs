@@ -1,14 +1,47 @@
-//! Files to text to tokens and labels to batches, for Flashover.
+//! Files to text to tokens and labels to batches, for Flashover. It knows nothing of tensors.
+//!
+//! [`prepare`] takes a job's [`DataSettings`] through these stages:
+//!
+//! 1. `plan` and `locate` find the files, and `read` cuts them into rows;
+//! 2. `handlers` and `forms` turn each row into an [`Example`], on all cores (`dataset`);
+//! 3. `mixing` and `packing` combine them, and `store` keeps them, unless they are streamed.
+//!
+//! [`TrainingData::steps`] then orders them with a [`Sampling`], and a [`Batching`] makes each step's [`Batch`]es.
 
 mod batch;
+mod chat;
+mod config;
+mod dataset;
+mod encoder;
+mod escapes;
 mod example;
+mod export;
+mod forms;
+mod handlers;
+mod locate;
+mod masking;
+mod mixing;
+mod packing;
+mod plan;
+mod prepare;
+mod preview;
 mod random;
+mod read;
+mod row;
 mod sampling;
 mod settings;
+mod steps;
+mod store;
+mod template;
 #[cfg(test)]
 mod testing;
+mod tokenizer;
 
 pub use batch::{Batch, BatchLimits, Batching, PaddedBatching};
 pub use example::{Example, IGNORED, MicroBatch, Sequence};
+pub use prepare::{PreparedData, Purpose, ValidationSet, prepare};
 pub use sampling::{RandomSampling, Sampling, SequentialSampling};
 pub use settings::{DataSettings, TemplateDate};
+pub use steps::{Step, StepSize, Steps, TrainingData};
+pub use store::Counts;
+pub use tokenizer::Tokenizer;

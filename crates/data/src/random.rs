@@ -11,6 +11,21 @@ impl Generator {
         Self(Self(Self(seed).next() ^ stream).next())
     }
 
+    /// For splitting a data set. Epochs count their streams up from zero, so this and the next are from the top.
+    pub(crate) fn splitting(seed: u64) -> Self {
+        Self::new(seed, u64::MAX)
+    }
+
+    /// For drawing among data sets.
+    pub(crate) fn mixing(seed: u64) -> Self {
+        Self::new(seed, u64::MAX - 1)
+    }
+
+    /// Uniform in `[0, 1)`.
+    pub(crate) fn fraction(&mut self) -> f64 {
+        (self.next() >> 11) as f64 / (1u64 << 53) as f64
+    }
+
     fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);

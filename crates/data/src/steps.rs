@@ -1,0 +1,186 @@
+//! The training data as optimizer steps.
+
+use std::iter::Peekable;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::dataset::{Examples, Source};
+use crate::example::{Example, MicroBatch};
+use crate::packing::next_window;
+use crate::sampling::Sampling;
+use crate::store::{Counts, Store};
+
+/// Streamed examples are shuffled among this many neighbours.
+pub(crate) const STREAM_WINDOW: usize = 4096;
+
+/// How many examples an optimizer step takes.
+#[derive(Clone, Copy, Debug)]
+pub struct StepSize {
+    batch_size: usize,
+    accumulation: usize,
+}
+
+impl StepSize {
+    /// `accumulation` micro-batches of `batch_size` examples. Zero counts as one.
+    pub fn new(batch_size: usize, accumulation: usize) -> Self {
+        Self { batch_size: batch_size.max(1), accumulation: accumulation.max(1) }
+    }
+
+    fn examples(self) -> usize {
+        self.batch_size.saturating_mul(self.accumulation)
+    }
+}
+
+/// The examples of one optimizer step. An epoch's last step takes what is left, so it may have fewer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// None is empty.
+    pub micro_batches: Vec<MicroBatch>,
+    /// Epochs done after this step. A stream's length is unknown, so within a pass it advances by `1 / max_steps`.
+    pub epoch: f64,
+    /// Whether the next step starts a new epoch.
+    pub ends_epoch: bool,
+}
+
+/// The training examples, stored or streamed. Clones share them.
+#[derive(Clone)]
+pub struct TrainingData {
+    pub(crate) origin: Origin,
+    pub(crate) fingerprint: u128,
+}
+
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Stored(Arc<Store>),
+    Streamed { source: Source, max_steps: usize, max_tokens: usize },
+}
+
+impl TrainingData {
+    /// `None` for streamed data, which is not read ahead.
+    pub fn counts(&self) -> Option<Counts> {
+        match &self.origin {
+            Origin::Stored(store) => Some(store.counts),
+            Origin::Streamed { .. } => None,
+        }
+    }
+
+    /// The tokens of the longest example; for streamed data, of the longest that there can be.
+    pub fn longest(&self) -> usize {
+        match &self.origin {
+            Origin::Stored(store) => store.counts.longest,
+            Origin::Streamed { max_tokens, .. } => *max_tokens,
+        }
+    }
+
+    /// Changes with any token, label or order, and not with the files' names or formats. For streamed data it covers
+    /// the first examples, the files' sizes and how they are mixed.
+    pub fn fingerprint(&self) -> String {
+        format!("v1-{:032x}", self.fingerprint)
+    }
+
+    /// The last, partial step included. `None` for streamed data.
+    pub fn steps_per_epoch(&self, size: StepSize) -> Option<usize> {
+        Some(self.counts()?.examples.div_ceil(size.examples()))
+    }
+
+    /// The steps that follow the first `steps_done`, without end. Stored data starts there at once; a stream reads its
+    /// way there when the first step is asked for.
+    pub fn steps(&self, size: StepSize, sampling: Arc<dyn Sampling>, steps_done: usize) -> Steps {
+        let (epoch, step, to_skip) = match self.steps_per_epoch(size) {
+            Some(per_epoch) => (steps_done / per_epoch, steps_done % per_epoch, 0),
+            None => (0, 0, steps_done),
+        };
+        Steps { origin: self.origin.clone(), size, sampling, examples: None, epoch, step, to_skip }
+    }
+
+    /// One pass, in the order of the files.
+    pub(crate) fn in_order(&self) -> Examples {
+        match &self.origin {
+            Origin::Stored(store) => stored(store, 0..store.counts.examples),
+            Origin::Streamed { source, .. } => source(),
+        }
+    }
+}
+
+pub(crate) fn stored(store: &Arc<Store>, numbers: impl Iterator<Item = usize> + Send + 'static) -> Examples {
+    let store = store.clone();
+    Box::new(numbers.map(move |number| store.get(number)))
+}
+
+/// Optimizer steps, epoch after epoch. Stop at the first error.
+pub struct Steps {
+    origin: Origin,
+    size: StepSize,
+    sampling: Arc<dyn Sampling>,
+    /// The rest of the current epoch, once it has started.
+    examples: Option<Peekable<Examples>>,
+    epoch: usize,
+    /// Steps done in this epoch.
+    step: usize,
+    to_skip: usize,
+}
+
+impl Steps {
+    fn rest_of_epoch(&self) -> Result<Examples> {
+        let (sampling, epoch) = (self.sampling.clone(), self.epoch as u64);
+        match &self.origin {
+            Origin::Stored(store) => {
+                let order = checked_order(&*sampling, store.counts.examples, epoch)?;
+                Ok(stored(store, order.into_iter().skip(self.step * self.size.examples())))
+            }
+            Origin::Streamed { source, .. } => {
+                let mut examples = source().fuse();
+                let windows = (epoch << 32..).map_while(move |round| {
+                    let ordered = |window: Vec<Example>| {
+                        let order = checked_order(&*sampling, window.len(), round)?;
+                        Ok(order.into_iter().map(|number| Ok(window[number].clone())).collect())
+                    };
+                    let window = next_window(&mut examples, STREAM_WINDOW).transpose()?;
+                    Some(window.and_then(ordered).unwrap_or_else(|error| vec![Err(error)]))
+                });
+                Ok(Box::new(windows.flatten()))
+            }
+        }
+    }
+
+    fn next_step(&mut self) -> Result<Step> {
+        let mut examples = self.examples.take().map_or_else(|| self.rest_of_epoch().map(Iterator::peekable), Ok)?;
+        let mut micro_batches = Vec::new();
+        while micro_batches.len() < self.size.accumulation && examples.peek().is_some() {
+            micro_batches.push(examples.by_ref().take(self.size.batch_size).collect::<Result<_>>()?);
+        }
+        let ends_epoch = examples.peek().is_none();
+        if ends_epoch {
+            (self.epoch, self.step) = (self.epoch + 1, 0);
+        } else {
+            (self.examples, self.step) = (Some(examples), self.step + 1);
+        }
+        // As in transformers, the share of an epoch is that of its micro-batches.
+        let share = match &self.origin {
+            Origin::Stored(store) => {
+                (self.step * self.size.accumulation) as f64
+                    / store.counts.examples.div_ceil(self.size.batch_size) as f64
+            }
+            Origin::Streamed { max_steps, .. } => self.step as f64 / *max_steps as f64,
+        };
+        Ok(Step { micro_batches, epoch: self.epoch as f64 + share, ends_epoch })
+    }
+}
+
+impl Iterator for Steps {
+    type Item = Result<Step>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let skipped = (0..std::mem::take(&mut self.to_skip)).try_for_each(|_| self.next_step().map(drop));
+        Some(skipped.and_then(|()| self.next_step()))
+    }
+}
+
+fn checked_order(sampling: &dyn Sampling, count: usize, round: u64) -> Result<Vec<usize>> {
+    let order = sampling.order(count, round);
+    let is_valid = order.len() == count && order.iter().all(|&number| number < count);
+    ensure!(is_valid, "the sampling plugin must give {count} indices below {count}");
+    Ok(order)
+}
