@@ -1,1 +1,23 @@
-//! Flashover's plugin framework.
+//! Flashover's jobs and its plugin framework.
+//!
+//! A [`Job`] holds every key of a run. A plugin implements [`AccelerationPlugin`] and calls [`register_plugin!`]; the
+//! [`Framework`] builds those that a job selects and calls their hooks.
+
+mod callback;
+mod framework;
+mod job;
+mod plugin;
+mod registry;
+#[cfg(test)]
+mod testing;
+
+pub use callback::{Callback, Metrics, Progress};
+pub use framework::{ActivePlugin, Framework};
+#[doc(hidden)]
+pub use inventory;
+pub use job::{
+    Acceleration, DeviceChoice, Interval, Job, Key, LayerSet, LogLevel, PluginFlag, Resume, SamplingStrategy,
+    Scheduler, Shape, Steps, TorchDtype, Tracker,
+};
+pub use plugin::{AccelerationPlugin, ModelLoader, Setup};
+pub use registry::Registration;

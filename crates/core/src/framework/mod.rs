@@ -1,0 +1,163 @@
+//! Turns a job's framework file and flags into active plugins, and calls their hooks in order.
+
+mod claims;
+pub(crate) mod sections;
+mod selection;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use flashover_backend::Device;
+use flashover_data::{DataSettings, PaddedBatching, RandomSampling, Sampling, SequentialSampling};
+use flashover_files::refuse;
+use flashover_model::{Checkpoint, Config, LoadOptions, Model};
+use flashover_slots::Slots;
+use serde::Serialize;
+use tracing::info;
+
+use self::claims::Claims;
+use self::sections::{PADDING_FREE, Sections};
+use self::selection::Selected;
+use crate::{Callback, Job, ModelLoader, Registration, SamplingStrategy, Setup};
+
+/// The active plugins of one run, and the slots as they have filled them.
+pub struct Framework {
+    setup: Setup,
+    plugins: Vec<Selected>,
+    active: Vec<ActivePlugin>,
+    loader: Option<Box<dyn ModelLoader>>,
+    names_padding_free: bool,
+}
+
+/// What one plugin does in a run. It displays as its line of the start-up log.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ActivePlugin {
+    /// Its registered name.
+    pub name: &'static str,
+    /// Whether the framework file or a flag asks for it.
+    pub named: bool,
+    /// The slots that it holds, by the names of [`Setup`]'s and [`Slots`]' fields.
+    pub slots: Vec<&'static str>,
+}
+
+impl Framework {
+    /// Selects and checks the job's plugins, lets them fill the slots, and logs the outcome. It loads no weights.
+    pub fn new(job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
+        Self::among(&Registration::all()?, job, config, device, ranks)
+    }
+
+    fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
+        let sections = Sections::of(job, registered)?;
+        let mut setup = plain_setup(job, config, device, ranks);
+        let plugins = fitting_plugins(registered, &sections, &setup)?;
+        let loader = only_loader(&plugins, &setup)?;
+
+        let mut claims = Claims::default();
+        for selected in &plugins {
+            let before = setup.clone();
+            selected.plugin.augmentation(&mut setup).with_context(|| failure_of(selected))?;
+            claims.settle(selected, before, &mut setup)?;
+        }
+
+        let describe = |Selected { registration: Registration { name, .. }, named, .. }: &Selected| ActivePlugin {
+            name,
+            named: *named,
+            slots: claims.held_by(name),
+        };
+        let active: Vec<_> = plugins.iter().map(describe).collect();
+        active.iter().for_each(|plugin| info!("{plugin}"));
+        if active.is_empty() {
+            info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration_mode());
+        }
+        Ok(Self { setup, plugins, active, loader, names_padding_free: sections.has(PADDING_FREE) })
+    }
+
+    /// The job, slots, batching and sampling as the plugins left them. Use this job from here on.
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    /// The active plugins, in order.
+    pub fn active(&self) -> &[ActivePlugin] {
+        &self.active
+    }
+
+    /// What the data crate needs of the job.
+    pub fn data_settings(&self) -> DataSettings {
+        let mut settings = self.setup.job.data_settings();
+        settings.padding_free = self.names_padding_free;
+        settings
+    }
+
+    /// Loads the weights, through a plugin's loader if there is one, and installs the slots.
+    pub fn load_model(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model> {
+        let mut model = match &self.loader {
+            Some(loader) => loader.load(checkpoint, options)?,
+            None => Model::load(checkpoint, options)?,
+        };
+        model.slots = self.setup.slots.clone();
+        Ok(model)
+    }
+
+    /// Shows every plugin the model that will be trained, and gathers their callbacks in order.
+    pub fn callbacks_and_ready_for_train(&self, model: &Model) -> Result<Vec<Box<dyn Callback>>> {
+        let mut callbacks = Vec::new();
+        for selected in &self.plugins {
+            let own = selected.plugin.callbacks_and_ready_for_train(&self.setup, model);
+            callbacks.extend(own.with_context(|| failure_of(selected))?);
+        }
+        Ok(callbacks)
+    }
+}
+
+impl fmt::Display for ActivePlugin {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "plugin {} is active ({})", self.name, if self.named { "named" } else { "automatic" })?;
+        match self.slots.as_slice() {
+            [] => formatter.write_str(" and holds no slot"),
+            slots => write!(formatter, " and replaces the plain {}", slots.join(", ")),
+        }
+    }
+}
+
+fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setup {
+    let sampling: Arc<dyn Sampling> = match job.train_sampling_strategy {
+        SamplingStrategy::Random => Arc::new(RandomSampling { seed: job.data_seed.unwrap_or(job.seed) }),
+        SamplingStrategy::Sequential => Arc::new(SequentialSampling),
+    };
+    let (job, config) = (job.clone(), config.clone());
+    Setup { job, config, device, ranks, slots: Slots::default(), batching: Arc::new(PaddedBatching), sampling }
+}
+
+fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Setup) -> Result<Vec<Selected>> {
+    let mut plugins = Vec::new();
+    for registration in registered {
+        let Some(selected) = Selected::from_job(*registration, sections, &setup.job)? else { continue };
+        match selected.check(setup) {
+            Ok(()) => plugins.push(selected),
+            Err(reason) if selected.named => {
+                return Err(reason.context(format!("the plugin {} does not fit this job", registration.name)));
+            }
+            Err(reason) => info!("plugin {} stays off: {reason:#}", registration.name),
+        }
+    }
+    Ok(plugins)
+}
+
+fn only_loader(plugins: &[Selected], setup: &Setup) -> Result<Option<Box<dyn ModelLoader>>> {
+    let mut loaders = plugins.iter().filter_map(|it| Some((it.registration.name, it.plugin.model_loader(setup)?)));
+    match (loaders.next(), loaders.next()) {
+        (Some((first, _)), Some((second, _))) => {
+            refuse!("the plugins {first} and {second} both load the model; name only one of them")
+        }
+        (only, _) => Ok(only.map(|(_, loader)| loader)),
+    }
+}
+
+fn failure_of(selected: &Selected) -> String {
+    format!("the plugin {} failed", selected.registration.name)
+}

@@ -1,0 +1,177 @@
+//! Reads the framework file and the acceleration flags into one section for each plugin path.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use flashover_files::{did_you_mean, from_value, nearest, read_document, refuse};
+use serde_json::{Map, Value, json};
+use tracing::warn;
+
+use crate::job::upstream::SEE_MIGRATION;
+use crate::registry::is_within;
+use crate::{Job, Registration};
+
+pub(super) const PADDING_FREE: &str = "training.attention.padding_free";
+const SCATTERMOE: &str = "training.moe.scattermoe";
+const FUSED_OPS: &str = "training.fused_ops_and_kernels";
+
+/// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
+pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[
+    ("peft.quantization.bitsandbytes", "4-bit quantization"),
+    ("peft.quantization.auto_gptq", "GPTQ quantization"),
+    ("training.dataloader.multipack", "multipack"),
+    ("training.odm.odm", "online data mixing"),
+    ("training.mamba.cp", "Mamba context parallelism"),
+];
+
+/// What stands at a plugin's path.
+pub(super) struct Section {
+    /// `None` where the job says `false`, which also keeps a default-on plugin off.
+    pub(super) settings: Option<Map<String, Value>>,
+    /// The file and path, or the flag, for errors.
+    pub(super) origin: String,
+}
+
+#[derive(Default)]
+pub(super) struct Sections {
+    by_path: BTreeMap<String, Section>,
+    /// Paths written as `{}` on the way to plugins' paths, which can satisfy an all-of.
+    empty_groups: BTreeSet<String>,
+}
+
+impl Sections {
+    /// The job's framework file, if any, with its flags replacing the sections that they stand for.
+    pub(super) fn of(job: &Job, plugins: &[Registration]) -> Result<Self> {
+        let mut sections = Self::default();
+        if let Some(path) = &job.acceleration_framework_config_file {
+            sections.add_file(&read_document(path)?, &path.display().to_string(), plugins)?;
+        }
+        type Reader = fn(&[Value]) -> Option<Value>;
+        let flags: [(_, _, _, Reader, _); 3] = [
+            ("fast_moe", &job.fast_moe, SCATTERMOE, fast_moe, "an ep_degree, true or false"),
+            ("padding_free", &job.padding_free, PADDING_FREE, padding_free, "huggingface or false"),
+            ("fast_kernels", &job.fast_kernels, FUSED_OPS, fast_kernels, "up to three booleans"),
+        ];
+        for (key, flag, path, read, expected) in flags {
+            let Some(flag) = flag else { continue };
+            let Some(value) = read(&flag.0) else { refuse!("{key} takes {expected}, but is {}", json!(flag)) };
+            let Some(plugin) = plugins.iter().find(|plugin| plugin.paths().any(|own| own == path)) else {
+                refuse!("{key} needs a plugin at `{path}`, and none is linked into this program");
+            };
+            sections.by_path.retain(|written, _| plugin.paths().all(|own| own != written));
+            sections.insert(path, &value, key.to_owned())?;
+        }
+        Ok(sections)
+    }
+
+    pub(super) fn get(&self, path: &str) -> Option<&Section> {
+        self.by_path.get(path)
+    }
+
+    /// Whether anything is turned on at or under `path`.
+    pub(super) fn has(&self, path: &str) -> bool {
+        let on = self.by_path.iter().filter(|(_, section)| section.settings.is_some()).map(|(path, _)| path);
+        on.chain(&self.empty_groups).any(|written| is_within(written, path))
+    }
+
+    fn add_file(&mut self, document: &Value, file: &str, plugins: &[Registration]) -> Result<()> {
+        if let Some(key) = document.as_object().and_then(|root| root.keys().find(|key| *key != "plugins")) {
+            refuse!("{file}: unknown key `{key}`{}", did_you_mean(key, ["plugins"]));
+        }
+        self.add_group("", &document["plugins"], file, plugins)?;
+        if self.by_path.is_empty() {
+            refuse!("{file}: `plugins` is missing or empty; name a plugin there (`flashover plugins` lists them)");
+        }
+        Ok(())
+    }
+
+    fn add_group(&mut self, parent: &str, group: &Value, file: &str, plugins: &[Registration]) -> Result<()> {
+        let children = match group {
+            Value::Null => return Ok(()),
+            Value::Object(children) => children,
+            _ => refuse!("{file}: `{}` must be a mapping", if parent.is_empty() { "plugins" } else { parent }),
+        };
+        if children.is_empty() {
+            self.empty_groups.insert(parent.to_owned());
+        }
+        let registered = plugins.iter().flat_map(|plugin| plugin.all_of.iter().chain(plugin.any_of)).copied();
+        let known: Vec<&str> = registered.chain(UNSUPPORTED_PATHS.iter().map(|(path, _)| *path)).collect();
+        for (key, value) in children {
+            let path = if parent.is_empty() { key.clone() } else { format!("{parent}.{key}") };
+            let unsupported = UNSUPPORTED_PATHS.iter().find(|(lacking, _)| *lacking == path && !value.is_null());
+            if plugins.iter().flat_map(Registration::paths).any(|own| own == path) {
+                self.insert(&path, value, format!("{file}: {path}"))?;
+            } else if let Some((_, feature)) = unsupported {
+                refuse!("{file}: `{path}` asks for {feature}, which is not supported ({SEE_MIGRATION})");
+            } else if known.iter().any(|known| is_within(known, &path)) {
+                self.add_group(&path, value, file, plugins)?;
+            } else {
+                refuse!("{file}: unknown plugin path `{path}`{}", suggest_path(parent, key, &known));
+            }
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, path: &str, value: &Value, origin: String) -> Result<()> {
+        let settings = match value {
+            Value::Null => {
+                warn!("{origin} is null, which counts as absent; write `{{}}` to turn the plugin on");
+                return Ok(());
+            }
+            Value::Object(settings) => Some(settings.clone().into_iter().filter(|(_, it)| !it.is_null()).collect()),
+            switch => {
+                let on =
+                    from_value::<bool>(switch, "").with_context(|| format!("{origin} must hold settings or a switch"));
+                on?.then(Map::new)
+            }
+        };
+        if let Some(earlier) = self.by_path.insert(path.to_owned(), Section { settings, origin }) {
+            refuse!("{} is given twice", earlier.origin);
+        }
+        Ok(())
+    }
+}
+
+/// Finds a misspelt key among its siblings, or else a misplaced one anywhere.
+fn suggest_path(parent: &str, key: &str, known: &[&str]) -> String {
+    let prefixes = known.iter().flat_map(|path| path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([*path]));
+    let mut places: Vec<_> = prefixes.map(|path| (path.rsplit_once('.').unwrap_or(("", path)), path)).collect();
+    places.sort_by_key(|((group, _), _)| *group != parent);
+    let last = key.rsplit('.').next().unwrap_or(key);
+    let meant = nearest(last, places.iter().map(|((_, name), _)| *name));
+    match places.iter().find(|((_, name), _)| Some(*name) == meant) {
+        Some((_, path)) => format!("; did you mean `{path}`?"),
+        None => {
+            "; `flashover plugins` lists the paths. A plugin's crate is linked only if the program mentions it".into()
+        }
+    }
+}
+
+fn fast_moe(values: &[Value]) -> Option<Value> {
+    match values {
+        [Value::Bool(false)] => Some(false.into()),
+        [Value::Bool(true)] => Some(json!({"ep_degree": 1, "disable_distributed": true})),
+        [degree @ Value::Number(_)] => Some(json!({"ep_degree": degree})),
+        [degree @ Value::Number(_), disable] => Some(json!({"ep_degree": degree, "disable_distributed": disable})),
+        _ => None,
+    }
+}
+
+fn padding_free(values: &[Value]) -> Option<Value> {
+    match values {
+        [Value::Bool(false)] => Some(false.into()),
+        [Value::Bool(true)] => Some(json!({"method": "huggingface"})),
+        [method] => Some(json!({"method": method})),
+        _ => None,
+    }
+}
+
+fn fast_kernels(values: &[Value]) -> Option<Value> {
+    let keys = ["fast_loss", "fast_rms_layernorm", "fast_rope_embeddings"];
+    let switches: Vec<bool> = from_value(&values.into(), "").ok()?;
+    if switches.len() > keys.len() {
+        return None;
+    }
+    let settings = keys.into_iter().zip(switches.iter().copied().chain([false; 3]));
+    Some(if switches.contains(&true) { settings.collect() } else { false.into() })
+}

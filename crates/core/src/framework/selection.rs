@@ -1,0 +1,71 @@
+//! Decides which plugins a job turns on, and builds them from their settings.
+
+use anyhow::{Context, Result};
+use flashover_files::{Blame, parse_document, refuse};
+use serde_json::Map;
+
+use super::sections::Sections;
+use crate::{Acceleration, AccelerationPlugin, Job, Registration, Setup};
+
+/// A plugin that the job turns on, not yet checked against the model.
+pub(super) struct Selected {
+    pub(super) registration: Registration,
+    pub(super) plugin: Box<dyn AccelerationPlugin>,
+    /// Whether the framework file or a flag asks for it.
+    pub(super) named: bool,
+}
+
+impl Selected {
+    pub(super) fn from_job(registration: Registration, sections: &Sections, job: &Job) -> Result<Option<Self>> {
+        // Built even for `acceleration: none`, so that a mistake in the settings does not wait to be found.
+        let named = build_named(&registration, sections)?;
+        let mode = job.acceleration_mode();
+        if mode == Acceleration::None {
+            return Ok(None);
+        }
+        if let Some(plugin) = named {
+            return Ok(Some(Self { registration, plugin, named: true }));
+        }
+        let turned_off = registration.paths().any(|path| sections.get(path).is_some());
+        let by_default = mode == Acceleration::Auto && registration.default_settings.is_some();
+        if turned_off || !(by_default || registration.implied_by.is_some_and(|wanted| wanted(job))) {
+            return Ok(None);
+        }
+        let origin = format!("the default settings of {}", registration.name);
+        let settings = parse_document(registration.default_settings.unwrap_or("{}"), &origin)?;
+        Ok(Some(Self { registration, plugin: (registration.build)(&settings, &origin)?, named: false }))
+    }
+
+    /// Says why the plugin does not fit `setup`.
+    pub(super) fn check(&self, setup: &Setup) -> Result<()> {
+        let (accepted, architecture) = (self.registration.architectures, setup.config.architecture());
+        if !accepted.is_empty() && !accepted.contains(&architecture) {
+            refuse!("it takes only {}, and the model is {architecture}", accepted.join(", "));
+        }
+        self.plugin.check(setup).users_mistake()
+    }
+}
+
+fn build_named(registration: &Registration, sections: &Sections) -> Result<Option<Box<dyn AccelerationPlugin>>> {
+    let mut merged = Map::new();
+    let mut origins = Vec::new();
+    for path in registration.paths() {
+        let Some(section) = sections.get(path) else { continue };
+        let Some(settings) = &section.settings else { continue };
+        let missing = registration.all_of.iter().find(|needed| !sections.has(needed));
+        if let Some(missing) = missing.filter(|_| !registration.any_of.iter().any(|path| sections.has(path))) {
+            refuse!("{} also needs `{missing}`", section.origin);
+        }
+        origins.push(section.origin.as_str());
+        for (key, value) in settings {
+            if merged.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != *value) {
+                refuse!("{} disagree about `{key}`; keep one of the sections", origins.join(" and "));
+            }
+        }
+    }
+    if origins.is_empty() {
+        return Ok(None);
+    }
+    let plugin = (registration.build)(&merged.into(), &origins.join(" and "));
+    plugin.with_context(|| format!("bad settings for the plugin {}", registration.name)).map(Some)
+}

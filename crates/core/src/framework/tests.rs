@@ -1,0 +1,189 @@
+use proptest::prelude::*;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::*;
+use crate::registry::in_order;
+use crate::testing::{assert_refused, job};
+use crate::{AccelerationPlugin, LayerSet};
+
+/// Does what its settings say.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Probe {
+    /// Fills the sampling slot with an order that starts at this.
+    first: Option<usize>,
+    loads: bool,
+    unfit: bool,
+    freezes: Option<LayerSet>,
+    ep_degree: usize,
+    disable_distributed: bool,
+}
+
+struct StartingAt(usize);
+
+impl Sampling for StartingAt {
+    fn order(&self, count: usize, _: u64) -> Vec<usize> {
+        (self.0..count).chain(0..self.0).collect()
+    }
+}
+
+struct NoWeights;
+
+impl ModelLoader for NoWeights {
+    fn load(&self, _: &Checkpoint, _: &LoadOptions) -> Result<Model> {
+        anyhow::bail!("not loaded by these tests")
+    }
+}
+
+impl AccelerationPlugin for Probe {
+    fn check(&self, _: &Setup) -> Result<()> {
+        anyhow::ensure!(!self.unfit, "it is unfit");
+        Ok(())
+    }
+
+    fn model_loader(&self, _: &Setup) -> Option<Box<dyn ModelLoader>> {
+        self.loads.then(|| Box::new(NoWeights) as _)
+    }
+
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        if let Some(first) = self.first {
+            setup.sampling = Arc::new(StartingAt(first));
+        }
+        setup.job.trainable_layers = self.freezes.clone();
+        setup.job.run_name = Some(format!("{} {}", self.ep_degree, self.disable_distributed));
+        Ok(())
+    }
+}
+
+const A: Registration = Registration::new::<Probe>("a").any_of(&["training.alpha", "peft.alpha"]);
+const B: Registration = Registration::new::<Probe>("b").any_of(&["training.group.beta"]);
+const MOE: Registration = Registration::new::<Probe>("moe").any_of(&["training.moe.scattermoe"]).on_by_default("{}");
+
+/// `plugins` is the YAML under that key of a framework file, or empty for no file.
+fn framework(registered: &[Registration], plugins: &str, keys: &str) -> Result<Framework> {
+    let mut job = job(keys)?;
+    let file = tempfile::NamedTempFile::new()?;
+    if !plugins.is_empty() {
+        std::fs::write(&file, format!("plugins: {plugins}"))?;
+        job.acceleration_framework_config_file = Some(file.path().into());
+    }
+    let config = json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 8, "hidden_size": 8,
+        "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
+    });
+    Framework::among(&in_order(registered.to_vec())?, &job, &Config::from_json(config, "config")?, Device::Cpu, 1)
+}
+
+fn active(registered: &[Registration], plugins: &str, keys: &str) -> Vec<&'static str> {
+    framework(registered, plugins, keys).unwrap().active().iter().map(|plugin| plugin.name).collect()
+}
+
+#[test]
+fn any_of_activates_once_and_reads_every_form() {
+    let both = "{training: {alpha: {first: 2}}, peft: {alpha: {freezes: 0}}}";
+    let framework = framework(&[A, B], both, "").unwrap();
+    let [only] = framework.active() else { panic!("{:?}", framework.active()) };
+    assert_eq!(only.to_string(), "plugin a is active (named) and replaces the plain sampling");
+    assert_eq!(framework.setup().sampling.order(3, 0), [2, 0, 1]);
+    assert_eq!(framework.setup().job.trainable_layers, "0".parse().ok());
+}
+
+#[test]
+fn all_of_needs_every_path() {
+    let needy = Registration::new::<Probe>("needy").all_of(&["training.needy", "training.group"]);
+    assert_eq!(active(&[needy, B], "{training: {needy: {}, group: {beta: {}}}}", ""), ["b", "needy"]);
+    assert_eq!(active(&[needy, B], "{training: {group: {beta: {}}}}", ""), ["b"]);
+    assert_refused(framework(&[needy, B], "{training: {needy: {}}}", ""), "also needs `training.group`");
+}
+
+#[test]
+fn acceleration_decides_which_unnamed_plugins_run() {
+    let registered = [A, B.implied_by(|job| job.use_flash_attn), MOE];
+    let file = "{training: {alpha: {}}}";
+    assert_eq!(active(&registered, "", ""), ["b", "moe"]);
+    assert_eq!(active(&registered, "", "fast_moe: false"), ["b"]);
+    assert_eq!(active(&registered, file, ""), ["a", "b"]);
+    assert_eq!(active(&registered, file, "use_flash_attn: false"), ["a"]);
+    assert_eq!(active(&registered, file, "acceleration: auto"), ["a", "b", "moe"]);
+    assert!(active(&registered, file, "acceleration: none").is_empty());
+}
+
+#[test]
+fn fast_moe_tells_a_degree_from_a_switch_and_overrides_the_file() {
+    let file = "{training: {moe: {scattermoe: {ep_degree: 8}}}}";
+    for (value, seen) in [("1", "1 false"), ("['2']", "2 false"), ("0", "0 false"), ("'True'", "1 true")] {
+        let framework = framework(&[MOE], file, &format!("fast_moe: {value}")).unwrap();
+        assert_eq!(framework.setup().job.run_name.as_deref(), Some(seen));
+    }
+    assert!(active(&[MOE], file, "fast_moe: false").is_empty());
+}
+
+#[test]
+fn a_named_plugin_displaces_an_automatic_one_before_or_after_it() {
+    for (named, automatic) in [(A.after(&["b"]), B), (A, B.after(&["a"]))] {
+        let registered = [named, automatic.on_by_default("{first: 1}")];
+        let framework = framework(&registered, "{training: {alpha: {first: 2}}}", "acceleration: auto").unwrap();
+        assert_eq!(framework.setup().sampling.order(3, 0)[0], 2);
+        assert!(framework.active().iter().all(|plugin| plugin.slots.is_empty() != plugin.named));
+    }
+}
+
+#[test]
+fn a_misfit_is_refused_when_named_and_skipped_when_automatic() {
+    let mixtral_only = A.restricted_to(&["MixtralForCausalLM"]).on_by_default("{}");
+    assert!(active(&[mixtral_only, B.on_by_default("{unfit: true}")], "", "").is_empty());
+    assert_refused(framework(&[mixtral_only], "{peft: {alpha: {}}}", ""), "the model is LlamaForCausalLM");
+    assert_refused(framework(&[A], "{peft: {alpha: {unfit: yes}}}", ""), "plugin a does not fit this job: it is unfit");
+}
+
+#[test]
+fn mistakes_in_the_file_name_the_path_and_the_remedy() {
+    for (plugins, expected) in [
+        ("null", "`plugins` is missing or empty"),
+        ("{}", "`plugins` is missing or empty"),
+        ("{training: {alpha: null}}", "`plugins` is missing or empty"),
+        ("[alpha]", "`plugins` must be a mapping"),
+        ("{}\nplugin: {}", "did you mean `plugins`?"),
+        ("{training: {alhpa: {}}}", "unknown plugin path `training.alhpa`; did you mean `training.alpha`?"),
+        ("{peft: {alhpa: {}}}", "did you mean `peft.alpha`?"),
+        ("{training: {beta: {}}}", "did you mean `training.group.beta`?"),
+        ("{training: {alpha: {frist: 1}}}", "training.alpha: unknown key `frist`; did you mean `first`?"),
+        ("{training: {alpha: 3}}", "must hold settings"),
+        ("{training: {alpha: {}}, training.alpha: {}}", "given twice"),
+        ("{training: {alpha: {first: 1}}, peft: {alpha: {first: 2}}}", "disagree about `first`"),
+        ("{training: {mamba: {cp: {degree: 2}}}}", "Mamba context parallelism, which is not supported"),
+        ("{training: {alpha: {first: 1}, group: {beta: {first: 2}}}}", "a and b both fill the sampling slot"),
+        ("{training: {alpha: {loads: true}, group: {beta: {loads: true}}}}", "a and b both load the model"),
+    ] {
+        assert_refused(framework(&[A, B], plugins, ""), expected);
+    }
+    assert_refused(framework(&[A], "", "fast_moe: 1"), "none is linked");
+}
+
+#[test]
+fn contradicting_registrations_are_diagnosed() {
+    for (registered, expected) in [
+        (vec![Registration::new::<Probe>("pathless")], "pathless registers no path"),
+        (vec![A, A.any_of(&["other"])], "two plugins are named a"),
+        (vec![A, B.any_of(&["peft.alpha"])], "a and b both register `peft.alpha`"),
+        (vec![A, B.any_of(&["peft.alpha.inner"])], "both register"),
+        (vec![A.after(&["b"]), B.after(&["a"])], "cycle (a after b; b after a)"),
+    ] {
+        let message = in_order(registered).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    #[test]
+    fn the_order_is_the_declared_one_however_plugins_are_linked_or_written(
+        registered in Just(vec![A.after(&["moe", "unlinked"]), B, MOE]).prop_shuffle(),
+        sections in Just(vec!["alpha: {}", "group: {beta: {}}", "moe: {scattermoe: {}}"]).prop_shuffle(),
+    ) {
+        let file = format!("{{training: {{{}}}}}", sections.join(", "));
+        prop_assert_eq!(active(&registered, &file, ""), ["b", "moe", "a"]);
+    }
+}

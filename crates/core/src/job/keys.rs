@@ -1,0 +1,211 @@
+//! Every key of a job, with its type, default and help. Flags, `--help` and `docs/jobs.md` derive from this list.
+
+use std::path::PathBuf;
+
+use serde_json::{Map, Value};
+
+use super::LayerSet;
+use super::declare::job;
+use super::values::{
+    Acceleration, DeviceChoice, Interval, LogLevel, PluginFlag, Resume, SamplingStrategy, Scheduler, Steps, TorchDtype,
+    Tracker, mapping_or_json,
+};
+
+job! {
+    "Model" {
+        /// A Hugging Face model folder, or a name on the Hub. Required.
+        model_name_or_path: String,
+        /// The tokenizer's folder or Hub name, if it is not the model's.
+        tokenizer_name_or_path: Option<String>,
+        /// Where Hub downloads are kept, in place of the cache under `HF_HOME`.
+        cache_dir: Option<PathBuf>,
+        /// The dtype of saved weights; unset or `auto`, each tensor keeps its source's. On a GPU, `float32` also keeps
+        /// float32 master weights and moments. The CPU always computes in float32.
+        torch_dtype: Option<TorchDtype>,
+        /// Where to run. `auto` takes a GPU if there is a usable one, and otherwise says why not.
+        device: DeviceChoice = DeviceChoice::Auto,
+    }
+    "Data" {
+        /// A file, folder, glob or Hub data set to train on.
+        training_data_path: Option<String>,
+        /// A file, folder, glob or Hub data set to evaluate on.
+        validation_data_path: Option<String>,
+        /// A `data_config` file with data sets, splits, weights and handlers, in place of the two paths.
+        data_config_path: Option<PathBuf>,
+        /// The column that holds an example's whole text.
+        dataset_text_field: Option<String>,
+        /// The column that holds a chat. A `messages` or ShareGPT column is found without it.
+        dataset_conversation_field: Option<String>,
+        /// A Jinja template that makes the text from a row's columns.
+        data_formatter_template: Option<String>,
+        /// The marker after which tokens are targets.
+        response_template: Option<String>,
+        /// In a chat, the marker at which tokens stop being targets.
+        instruction_template: Option<String>,
+        /// A Jinja chat template that replaces the tokenizer's.
+        chat_template: Option<String>,
+        /// Special tokens to add to the tokenizer. The embeddings grow if they have no spare rows.
+        add_special_tokens: Vec<String>,
+        /// Rounds the number of embedding rows up to a multiple of this.
+        embedding_size_multiple_of: usize = 1,
+        /// Longer examples are cut to this many tokens.
+        max_seq_length: usize = 4096,
+        /// Bins whole examples into rows of `max_seq_length` tokens, keeping their masks and boundaries.
+        packing: bool,
+        /// The order of training examples: shuffled each epoch, or as in the files.
+        train_sampling_strategy: SamplingStrategy = SamplingStrategy::Random,
+        /// The seed of that shuffle, if it is not `seed`.
+        data_seed: Option<u64>,
+        /// Writes the tokenized data as Parquet under `output_dir` and stops.
+        do_dataprocessing_only: bool,
+    }
+    "Training" {
+        /// Passes over the data; a fraction stops partway through one.
+        num_train_epochs: f64 = 3.0,
+        /// If positive, the number of optimizer steps, in place of `num_train_epochs`.
+        max_steps: i64 = -1,
+        /// Examples in a micro-batch.
+        per_device_train_batch_size: usize = 8,
+        /// Micro-batches in an optimizer step.
+        gradient_accumulation_steps: usize = 1,
+        /// Decoder layers to train, such as `9`, `9-13` or `4-8,14-16`: zero-based and inclusive. Everything else is
+        /// then frozen, the embeddings and the output head too.
+        trainable_layers: Option<LayerSet>,
+        /// The optimizer: AdamW, under any of transformers' names for it at full precision.
+        optim: String = "adamw_torch".to_owned(),
+        /// The peak learning rate.
+        learning_rate: f64 = 5e-5,
+        /// How the learning rate changes, by transformers' name.
+        lr_scheduler_type: Scheduler = Scheduler::Linear,
+        /// The schedule's own settings, by transformers' names, such as `{"min_lr": 1e-6}`.
+        #[serde(deserialize_with = "mapping_or_json")]
+        lr_scheduler_kwargs: Map<String, Value>,
+        /// Steps over which the learning rate rises from zero.
+        warmup_steps: Steps = Steps(0.0),
+        /// The same as a fraction of all steps, used when `warmup_steps` is 0.
+        warmup_ratio: f64,
+        /// AdamW's decoupled weight decay. Norms and biases take none.
+        weight_decay: f64,
+        /// The decay of AdamW's first moment.
+        adam_beta1: f64 = 0.9,
+        /// The decay of AdamW's second moment.
+        adam_beta2: f64 = 0.999,
+        /// Added to the root of AdamW's second moment.
+        adam_epsilon: f64 = 1e-8,
+        /// Clips the norm of all gradients together to this; 0 turns clipping off.
+        max_grad_norm: f64 = 1.0,
+        /// Sums the loss over a step's targets instead of averaging it.
+        enable_reduce_loss_sum: bool,
+        /// The seed of the data order and of stochastic rounding.
+        seed: u64 = 42,
+        /// Accepted either way: a GPU always computes in bfloat16, and the CPU in float32.
+        bf16: bool,
+        /// Runs as `bf16`, with a notice.
+        fp16: bool,
+    }
+    "Acceleration" {
+        /// Which plugins run. `auto`: those named, and every default-on plugin that fits the model. `listed`: only
+        /// those named, and flash attention. `none`: the plain loop. Unset, it is `listed` with a framework file and
+        /// `auto` without.
+        acceleration: Option<Acceleration>,
+        /// The framework file, whose `plugins` section names plugins and their settings.
+        /// `ACCELERATION_FRAMEWORK_CONFIG_FILE` also names it.
+        acceleration_framework_config_file: Option<PathBuf>,
+        /// ScatterMoE (`training.moe.scattermoe`): its `ep_degree`, `true` for degree 1, or `false` for off.
+        fast_moe: Option<PluginFlag>,
+        /// Batches without padding (`training.attention.padding_free`): `huggingface`, or `false` for off.
+        padding_free: Option<PluginFlag>,
+        /// Fused operations (`training.fused_ops_and_kernels`): up to three booleans, for `fast_loss`,
+        /// `fast_rms_layernorm` and `fast_rope_embeddings`. Those left out are false.
+        fast_kernels: Option<PluginFlag>,
+        /// Flash attention, for padded batches too. Padding-free needs it.
+        use_flash_attn: bool = true,
+    }
+    "Memory" {
+        /// Recomputes each layer's activations in the backward pass. Unset, only as many layers are recomputed as
+        /// memory demands.
+        gradient_checkpointing: Option<bool>,
+        /// The memory that the token budget and recomputation are fitted to, in GiB. Unset, it is the free memory.
+        memory_limit_gib: Option<f64>,
+        /// The most tokens that padding-free puts through the model at once. Unset, it is fitted to memory.
+        token_budget: Option<usize>,
+    }
+    "Evaluation" {
+        /// When to evaluate during training. It needs validation data.
+        eval_strategy: Interval = Interval::No,
+        /// Steps between evaluations under `eval_strategy: steps`. Unset, it is `logging_steps`.
+        eval_steps: Option<Steps>,
+        /// Also evaluates before the first step.
+        eval_on_start: bool,
+        /// Examples in an evaluation batch.
+        per_device_eval_batch_size: usize = 8,
+        /// Stops after this many evaluations in a row that do not improve `eval_loss`.
+        early_stopping_patience: Option<usize>,
+        /// How far `eval_loss` must fall below its best to count as an improvement.
+        early_stopping_threshold: f64,
+        /// Keeps the checkpoint with the lowest `eval_loss`, and ends with its weights. Every save must fall on an
+        /// evaluation.
+        load_best_model_at_end: bool,
+    }
+    "Saving" {
+        /// The folder for checkpoints, logs and `trainer_state.json`.
+        output_dir: PathBuf = "trainer_output".into(),
+        /// A folder for the final model and tokenizer. It may be `output_dir`.
+        save_model_dir: Option<PathBuf>,
+        /// When to write `output_dir/checkpoint-STEP`.
+        save_strategy: Interval = Interval::Epoch,
+        /// Steps between checkpoints under `save_strategy: steps`.
+        save_steps: Steps = Steps(500.0),
+        /// Keeps only this many checkpoints, deleting the oldest but never the best.
+        save_total_limit: Option<usize>,
+        /// Leaves the optimizer's state out of checkpoints, so that they cannot be resumed.
+        save_only_model: bool,
+        /// `true` continues from the last checkpoint in `output_dir`, if there is one; `false` starts afresh; anything
+        /// else is a checkpoint's folder.
+        resume_from_checkpoint: Resume = Resume::Latest,
+    }
+    "Logging" {
+        /// When to log the loss.
+        logging_strategy: Interval = Interval::Epoch,
+        /// Steps between logs under `logging_strategy: steps`.
+        logging_steps: Steps = Steps(500.0),
+        /// Also logs the first step.
+        logging_first_step: bool,
+        /// How much goes to standard error. `passive` leaves it to `LOG_LEVEL`, and is `info` without that.
+        log_level: LogLevel = LogLevel::Passive,
+        /// Hides the progress bars.
+        disable_tqdm: bool,
+        /// Shows a full-screen dashboard in place of the progress bar.
+        dashboard: bool,
+        /// Where metrics go. The file logger is always on.
+        trackers: Vec<Tracker> = vec![Tracker::FileLogger],
+        /// More trackers, under transformers' key.
+        report_to: Vec<Tracker> = vec![Tracker::None],
+        /// The file logger's file, in `output_dir`.
+        training_logs_filename: String = "training_logs.jsonl".to_owned(),
+        /// The folder for TensorBoard's event files. Unset, it is under `output_dir/runs`.
+        logging_dir: Option<PathBuf>,
+        /// The MLflow server's address. Unset, it is `MLFLOW_TRACKING_URI`.
+        mlflow_tracking_uri: Option<String>,
+        /// The MLflow experiment, which is created if need be.
+        mlflow_experiment: String = "fms-hf-tuning".to_owned(),
+        /// The folder for `mlflow_tracker.json`, which holds the run's address. Unset, it is `output_dir`.
+        mlflow_run_uri_export_path: Option<PathBuf>,
+        /// The run's name in MLflow.
+        run_name: Option<String>,
+        /// Keys and values of your own, recorded with the run in MLflow.
+        #[serde(deserialize_with = "mapping_or_json")]
+        exp_metadata: Map<String, Value>,
+        /// The file for the time and memory that `hf_resource_scanner` reports, in `output_dir`.
+        scanner_output_filename: String = "scanner_output.json".to_owned(),
+    }
+    "Inspection" {
+        /// Loads no weights; shows the plugins, the data's counts, a few examples with their targets marked, and the
+        /// memory estimate.
+        dry_run: bool,
+        /// A safetensors file for the first step's raw gradients, under the checkpoint's tensor names.
+        dump_gradients: Option<PathBuf>,
+        /// Prints where a step's time goes, by kernel, with the rate that each achieves.
+        profile: bool,
+    }
+}

@@ -1,0 +1,128 @@
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use flashover_files::{is_mistake, parse_document};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::testing::{assert_refused, job};
+
+#[test]
+fn exponents_are_numbers_however_yaml_reads_them() {
+    for rate in ["1e-5", "1.0e-5", "\"1e-5\"", "1E-05", ".00001"] {
+        assert_eq!(job(&format!("learning_rate: {rate}")).unwrap().learning_rate, 0.00001, "{rate}");
+    }
+}
+
+#[test]
+fn defaults_are_those_of_sft_trainer() {
+    let job = job("").unwrap();
+    assert_eq!((job.max_seq_length, job.per_device_train_batch_size, job.step_limit()), (4096, 8, None));
+    assert_eq!((job.save_strategy, job.logging_strategy), (Interval::Epoch, Interval::Epoch));
+    assert_eq!((job.learning_rate, job.num_train_epochs, job.use_flash_attn), (5e-5, 3.0, true));
+    assert_eq!((job.acceleration_mode(), job.notices().len()), (Acceleration::Auto, 0));
+    assert_eq!(job.resume_from_checkpoint, Resume::Latest);
+}
+
+#[test]
+fn null_and_empty_text_leave_the_default() {
+    assert_eq!(job("learning_rate: null\nvalidation_data_path: ''").unwrap(), job("").unwrap());
+}
+
+#[test]
+fn warm_up_is_in_steps_or_a_fraction_rounded_up() {
+    for (keys, steps) in [("warmup_ratio: 0.11", 2), ("warmup_steps: 0.25", 3), ("warmup_steps: 4\nwarmup_ratio: 1", 4)]
+    {
+        assert_eq!(job(keys).unwrap().warmup(10), steps, "{keys}");
+    }
+}
+
+#[test]
+fn upstreams_other_names_are_read() {
+    let job = job("use_cpu: yes\nmax_length: 64\nreport_to: tensorboard\nexp_metadata: '{\"a\": 1}'").unwrap();
+    assert_eq!((job.device, job.max_seq_length, &job.exp_metadata["a"]), (DeviceChoice::Cpu, 64, &json!(1)));
+    assert!(job.tracks(Tracker::TensorBoard) && job.tracks(Tracker::FileLogger) && !job.tracks(Tracker::Mlflow));
+}
+
+#[test]
+fn harmless_keys_share_one_notice() {
+    let job = job("dataloader_num_workers: 4\npeft_method: None\nr: 8\nlabel_smoothing_factor: 0.0").unwrap();
+    let [notice] = job.notices() else { panic!("{:?}", job.notices()) };
+    assert!(notice.ends_with("dataloader_num_workers, peft_method, r, label_smoothing_factor"), "{notice}");
+}
+
+#[test]
+fn steps_without_their_strategy_and_fp16_get_a_notice() {
+    assert!(job("logging_steps: 1").unwrap().notices()[0].contains("logging_strategy is `epoch`"));
+    assert!(job("logging_steps: 1\nlogging_strategy: epoch").unwrap().notices().is_empty());
+    assert!(job("fp16: true").unwrap().notices()[0].contains("bf16"));
+}
+
+#[test]
+fn mistakes_name_the_key_and_the_remedy() {
+    let evaluating = "validation_data_path: v\nload_best_model_at_end: true\neval_strategy: steps\n";
+    for (keys, expected) in [
+        ("lerning_rate: 1", "job.yaml: unknown key `lerning_rate`; did you mean `learning_rate`?"),
+        ("learning_rate: fast", "job.yaml: learning_rate: expected a number, found \"fast\""),
+        ("learning_rate: -1", "learning_rate must not be negative"),
+        ("num_train_epochs: 0", "num_train_epochs must be above 0"),
+        ("gradient_accumulation_steps: 0", "gradient_accumulation_steps must be from 1"),
+        ("gradient_accumulation_steps: -1", "gradient_accumulation_steps: expected a whole number"),
+        ("adam_beta2: 1", "below 1"),
+        ("torch_dtype: bfloat8", "did you mean `bfloat16`?"),
+        ("save_steps: 2.5", "save_steps: expected a whole number of steps"),
+        ("save_strategy: steps\nsave_steps: 0", "save_steps must be above 0"),
+        ("eval_strategy: epoch", "set validation_data_path"),
+        ("early_stopping_patience: 2", "set eval_strategy"),
+        (evaluating, "they are steps and epoch"),
+        (&format!("{evaluating}save_strategy: steps\nsave_steps: 3\neval_steps: 2"), "multiple of eval_steps"),
+        ("fast_moe: []", "fast_moe: expected at least one value"),
+        ("trainable_layers: 5-2", "trainable_layers: the range 5-2 runs backwards"),
+        ("max_length: 1\nmax_seq_length: 2", "given twice"),
+        ("plugins: {}", "acceleration_framework_config_file"),
+        ("peft_method: LORA", "`peft_method: LORA` asks for LoRA"),
+        ("multipack: [16]", "asks for multipack"),
+        ("accelerate_launch_args: {num_processes: 8}", "several GPUs"),
+        ("trackers: [file_logger, aim]", "`trackers: aim` is not supported"),
+        ("optim: adamw_8bit", "`optim: adamw_8bit` is not supported"),
+    ] {
+        assert_refused(job(keys), expected);
+    }
+    assert_refused(Job::from_document(&json!({}), ""), "model_name_or_path is required");
+    assert_refused(Job::from_document(&Value::Null, "job.yaml"), "job.yaml is empty");
+}
+
+#[test]
+fn no_name_has_two_meanings() {
+    let mut seen = BTreeSet::new();
+    for name in Job::KEYS.iter().map(|key| key.name).chain(Job::other_names()) {
+        assert!(!name.is_empty() && seen.insert(name), "{name}");
+    }
+}
+
+fn any_value() -> impl Strategy<Value = Value> {
+    let written =
+        ["0", "1", "-1", "0.5", "1e300", "true", "no", "steps", "x", "3-4", "[]", "[1, yes]", "{a: 1}", "null"];
+    prop::sample::select(written.to_vec()).prop_map(|text| parse_document(text, "").unwrap())
+}
+
+fn read_back(job: &Job) -> Result<Job> {
+    Job::from_document(&serde_json::to_value(job)?, "checkpoint")
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, ..crate::testing::seeded() })]
+
+    #[test]
+    fn any_job_is_a_mistake_or_survives_a_checkpoint(keys in prop::collection::vec((0..Job::KEYS.len(), any_value()), 1..3)) {
+        let mut document = json!({"model_name_or_path": "m"});
+        for (key, value) in keys {
+            document[Job::KEYS[key].name] = value;
+        }
+        match Job::from_document(&document, "job.yaml") {
+            Ok(job) => prop_assert_eq!(json!(read_back(&job).unwrap()), json!(job)),
+            Err(error) => prop_assert!(is_mistake(&error)),
+        }
+    }
+}

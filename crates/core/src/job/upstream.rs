@@ -1,0 +1,153 @@
+//! Keys of `sft_trainer`, transformers and TRL that are not keys of ours: renamed, harmless, or not supported.
+
+use anyhow::Result;
+use flashover_files::{parse_bool, refuse};
+use serde_json::Value;
+
+/// Other names for our keys.
+pub(super) const ALIASES: &[(&str, &str)] = &[
+    ("evaluation_strategy", "eval_strategy"),
+    ("max_length", "max_seq_length"),
+    ("dtype", "torch_dtype"),
+    ("experiment", "mlflow_experiment"),
+    ("run_uri_export_path", "mlflow_run_uri_export_path"),
+];
+
+/// Keys that mean `device: cpu` when true.
+pub(super) const CPU_SWITCHES: &[&str] = &["use_cpu", "no_cuda"];
+
+/// Keys that cannot matter here, by the reason why, separated by spaces.
+pub(super) const HARMLESS: &[(&str, &str)] = &[
+    (
+        "They tune PyTorch or its data loader",
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor \
+         dataloader_multiprocessing_context dataloader_in_order dataset_num_proc remove_unused_columns label_names \
+         length_column_name pad_to_multiple_of torch_compile torch_compile_backend torch_compile_mode \
+         torch_empty_cache_steps tf32 use_liger_kernel liger_kernel_config use_cache gradient_checkpointing_kwargs \
+         activation_offloading auto_find_batch_size half_precision_backend fp16_backend fp16_opt_level bf16_full_eval \
+         fp16_full_eval full_determinism skip_memory_metrics debug trust_remote_code flash_attn_implementation",
+    ),
+    (
+        "They arrange several processes, and there is one",
+        "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap deepspeed accelerator_config \
+         accelerate_launch_args parallelism_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters \
+         ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph average_tokens_across_devices log_on_each_node \
+         log_level_replica save_on_each_node",
+    ),
+    (
+        "The command decides, or it is always so",
+        "do_train do_eval do_predict overwrite_output_dir save_safetensors enable_jit_checkpoint \
+         restore_callback_states_from_checkpoint include_tokens_per_second include_num_input_tokens_seen \
+         logging_nan_inf_filter prediction_loss_only eval_accumulation_steps eval_do_concat_batches \
+         eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics include_inputs_for_metrics",
+    ),
+    (
+        "They act only with a key that is refused",
+        "r lora_alpha lora_dropout target_modules modules_to_save target_parameters bias use_rslora use_dora \
+         init_lora_weights task_type lora_post_process_for_vllm invocation_string prompt_tuning_init \
+         prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo aim_remote_server_ip \
+         aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task hub_token hub_model_id \
+         hub_private_repo hub_strategy hub_always_push hub_revision project trackio_space_id trackio_bucket_id \
+         trackio_static_space_id",
+    ),
+];
+
+/// A key that asks for something that we lack, unless it is null or holds one of the `neutral` values.
+pub(super) struct Unsupported {
+    pub(super) key: &'static str,
+    pub(super) neutral: &'static [&'static str],
+    pub(super) feature: &'static str,
+}
+
+const fn lacking(key: &'static str, neutral: &'static [&'static str], feature: &'static str) -> Unsupported {
+    Unsupported { key, neutral, feature }
+}
+
+const SEVERAL_GPUS: &str = "training on several GPUs";
+
+pub(super) const UNSUPPORTED: &[Unsupported] = &[
+    lacking("peft_method", &["none"], "LoRA, aLoRA or prompt tuning"),
+    lacking("bnb_qlora", &["false"], "quantization"),
+    lacking("auto_gptq", &["false"], "quantization"),
+    lacking("fused_lora", &["false"], "LoRA on quantized weights"),
+    lacking("quantization_method", &["none"], "quantization"),
+    lacking("multipack", &["false"], "multipack"),
+    lacking("num_processes", &["1"], SEVERAL_GPUS),
+    lacking("odm", &["false"], "online data mixing"),
+    lacking("trainer_controller_config_file", &[], "the trainer controller"),
+    lacking("push_to_hub", &["false"], "uploading to the Hub"),
+    lacking("dataset_image_field", &[], "training on images"),
+    lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),
+    lacking("num_eval_dataset_shards", &["1"], "writing tokenized data in several shards"),
+    lacking("label_smoothing_factor", &["0"], "label smoothing"),
+    lacking("neftune_noise_alpha", &["0"], "noise on the embeddings"),
+    lacking("optim_args", &[], "settings for other optimizers"),
+    lacking("optim_target_modules", &[], "settings for other optimizers"),
+    lacking("adafactor", &["false"], "Adafactor"),
+    lacking("group_by_length", &["false"], "grouping examples by length"),
+    lacking("dataloader_drop_last", &["false"], "dropping an epoch's last batch"),
+    lacking("ignore_data_skip", &["false"], "resuming at the start of the data"),
+    lacking("eval_delay", &["0"], "delaying the first evaluation"),
+    lacking("metric_for_best_model", &["loss", "eval_loss"], "choosing the best checkpoint by another metric"),
+    lacking("greater_is_better", &["false"], "choosing the best checkpoint by another metric"),
+    lacking("packing_strategy", &["ffd", "bfd"], "packing that splits examples"),
+    lacking("completion_only_loss", &["true"], "changing which tokens are targets with this key"),
+    lacking("assistant_only_loss", &["true"], "changing which tokens are targets with this key"),
+    lacking("eos_token", &[], "replacing the tokenizer's special tokens"),
+    lacking("pad_token", &[], "replacing the tokenizer's special tokens"),
+    lacking("chat_template_path", &[], "a template file outside `data_config`"),
+    lacking("model_init_kwargs", &[], "overriding the model's config"),
+    lacking("dataset_kwargs", &[], "TRL's own data preparation"),
+];
+
+/// Values of our own keys that upstream takes and we do not.
+pub(super) const UNSUPPORTED_VALUES: &[(&str, &[&str])] = &[
+    ("trackers", &["aim", "clearml"]),
+    ("report_to", &["all", "aim", "clearml", "wandb", "comet_ml", "neptune", "trackio"]),
+    ("lr_scheduler_type", &["reduce_lr_on_plateau", "greedy"]),
+    ("save_strategy", &["best"]),
+    ("train_sampling_strategy", &["group_by_length"]),
+];
+
+/// transformers' names for AdamW with unquantized moments.
+pub(super) const ADAMW_NAMES: &[&str] =
+    &["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"];
+
+/// Ends every refusal of something that upstream has.
+pub(crate) const SEE_MIGRATION: &str = "docs/migrating.md lists what is supported";
+
+/// Keys that are accepted and not read.
+pub(super) fn ignored_names() -> impl Iterator<Item = &'static str> {
+    let harmless = HARMLESS.iter().flat_map(|(_, names)| names.split(' '));
+    harmless.chain(UNSUPPORTED.iter().map(|unsupported| unsupported.key))
+}
+
+/// Refuses `key` if its value asks for something that we lack.
+pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
+    if key == "accelerate_launch_args" {
+        return refuse_unsupported("num_processes", &value["num_processes"]);
+    }
+    for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+        if value.is_null() || value == "" || value.as_object().is_some_and(|map| map.is_empty()) {
+            continue;
+        }
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let among = |names: &[&str]| names.iter().any(|name| means(&text, name));
+        if let Some(Unsupported { feature, .. }) = UNSUPPORTED.iter().find(|it| it.key == key && !among(it.neutral)) {
+            refuse!("`{key}: {text}` asks for {feature}, which is not supported; remove the key ({SEE_MIGRATION})");
+        }
+        let other_optimizer = key == "optim" && !among(ADAMW_NAMES);
+        if other_optimizer || UNSUPPORTED_VALUES.iter().any(|(name, values)| *name == key && among(values)) {
+            refuse!("`{key}: {text}` is not supported ({SEE_MIGRATION})");
+        }
+    }
+    Ok(())
+}
+
+fn means(text: &str, name: &str) -> bool {
+    match (name.parse::<f64>(), name.parse::<bool>()) {
+        (Ok(number), _) => text.parse() == Ok(number),
+        (_, Ok(boolean)) => parse_bool(text) == Some(boolean),
+        _ => text.eq_ignore_ascii_case(name),
+    }
+}

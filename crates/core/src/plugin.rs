@@ -1,0 +1,82 @@
+//! What a plugin implements.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashover_backend::Device;
+use flashover_backend::check::Finding;
+use flashover_data::{Batching, Sampling};
+use flashover_model::{Checkpoint, Config, LoadOptions, Model};
+use flashover_slots::Slots;
+
+use crate::{Callback, Job};
+
+/// Swaps faster parts into a run. The type's fields are its settings, read from its section of the framework file.
+///
+/// Every hook does nothing by default. Each is called on all active plugins, in their order, before the next:
+///
+/// 1. [`check`](Self::check), [`model_loader`](Self::model_loader) and [`augmentation`](Self::augmentation), before
+///    any weight loads. `dry_run` stops after these.
+/// 2. [`callbacks_and_ready_for_train`](Self::callbacks_and_ready_for_train), with the loaded model, when training.
+///
+/// A plugin leaves the loss and gradients unchanged, up to rounding, unless changing them is its purpose.
+/// [`register_plugin!`](crate::register_plugin) makes it available.
+#[expect(unused_variables, reason = "the defaults name their arguments for the documentation")]
+pub trait AccelerationPlugin: Send + Sync + 'static {
+    /// Says why the plugin cannot serve this job or model. If the job names the plugin, that refuses the job; if the
+    /// plugin is only on by default, it stays off and the log gives the reason.
+    fn check(&self, setup: &Setup) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes over loading the weights. At most one active plugin may.
+    fn model_loader(&self, setup: &Setup) -> Option<Box<dyn ModelLoader>> {
+        None
+    }
+
+    /// Assigns to `setup`'s slots, which hold what earlier plugins left there, and may adjust its job.
+    ///
+    /// A plugin that the job names displaces one that is on by default. Two named plugins in one slot are an error.
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sees the model as it will be trained, and returns callbacks.
+    fn callbacks_and_ready_for_train(&self, setup: &Setup, model: &Model) -> Result<Vec<Box<dyn Callback>>> {
+        Ok(Vec::new())
+    }
+
+    /// Compares the plugin's slots with the plain ones on `device`, for `flashover selftest`.
+    fn self_test(device: Device) -> Result<Vec<Finding>>
+    where
+        Self: Sized,
+    {
+        Ok(Vec::new())
+    }
+}
+
+/// A run as it stands before its weights load: what plugins look at, and the slots that they fill.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Setup {
+    /// The job.
+    pub job: Job,
+    /// The model's config.
+    pub config: Config,
+    /// Where the model runs.
+    pub device: Device,
+    /// How many processes share the job.
+    pub ranks: usize,
+    /// The decoder's replaceable parts.
+    pub slots: Slots,
+    /// How a step's examples become batches.
+    pub batching: Arc<dyn Batching>,
+    /// The order of an epoch's examples.
+    pub sampling: Arc<dyn Sampling>,
+}
+
+/// Loads a model in place of [`Model::load`].
+pub trait ModelLoader: Send + Sync {
+    /// Reads the weights. The framework installs the slots afterwards.
+    fn load(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model>;
+}
