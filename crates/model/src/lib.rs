@@ -1,1 +1,27 @@
 //! Flashover's decoder, its model families, and Hugging Face weights in and out.
+//!
+//! A model is opened in stages, each of which refuses what it can before the next one's slower work:
+//! [`ModelSource`] reads the [`Config`], [`Checkpoint`] checks the weight files, and [`Model::load`] loads them.
+
+mod config;
+mod decoder;
+mod families;
+mod generation;
+mod layout;
+mod memory;
+mod model;
+mod ops;
+mod pass;
+mod sampling;
+mod source;
+mod weights;
+
+pub use config::{AttentionConfig, Config, ExpertsConfig, LayerConfig};
+pub use generation::GenerationOptions;
+pub use layout::ParameterSpec;
+pub use memory::ActivationMemory;
+pub use model::{LoadOptions, Model};
+pub use ops::check_kernels;
+pub use pass::{Batch, PassOptions, PassOutput};
+pub use source::ModelSource;
+pub use weights::{Checkpoint, Precision, SaveOptions, is_weights_file};

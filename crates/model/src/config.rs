@@ -1,0 +1,273 @@
+//! A model's shape and arithmetic, from its `config.json` as transformers 4 or 5 writes it.
+
+mod keys;
+mod rope;
+
+use std::path::Path;
+
+use anyhow::Result;
+use flashover_files::{read_document, refuse};
+use serde_json::{Map, Value};
+
+use crate::families::{self, Family};
+use crate::layout::{ParameterSpec, Weights};
+pub(crate) use keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
+use keys::{MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_VOCABULARY};
+pub(crate) use rope::Rope;
+
+/// In memory the vocabulary is padded to a multiple of this, so that the head's products are aligned.
+const VOCABULARY_ALIGNMENT: usize = 128;
+
+/// Everything about a model but its weights.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// The width of the hidden states.
+    pub hidden: usize,
+    /// The longest sequence that the model was made for.
+    pub max_positions: usize,
+    /// The ids that end a text.
+    pub eos_token_ids: Vec<u32>,
+    /// Whether the output head is the embedding matrix.
+    pub tied: bool,
+    /// What every layer's attention has in common.
+    pub attention: AttentionConfig,
+    /// The layers, from the bottom.
+    pub layers: Vec<LayerConfig>,
+    /// The width of a dense layer's MLP.
+    pub intermediate: usize,
+    /// The experts of each sparse layer; `None` if no layer is sparse.
+    pub experts: Option<ExpertsConfig>,
+    pub(crate) mlp_bias: bool,
+    pub(crate) norm_epsilon: f32,
+    pub(crate) rope: Rope,
+    pub(crate) embedding_scale: f32,
+    pub(crate) branch_scale: f32,
+    pub(crate) logit_scale: f32,
+    /// As in PyTorch, looking this id up gives its embedding no gradient.
+    pub(crate) padding_id: Option<u32>,
+    pub(crate) family: &'static Family,
+    keys: Keys,
+}
+
+/// The shape of attention.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttentionConfig {
+    /// The number of query heads.
+    pub query_heads: usize,
+    /// The number of key heads, and of value heads.
+    pub key_value_heads: usize,
+    /// The width of one head.
+    pub head_size: usize,
+    pub(crate) scale: f32,
+    pub(crate) qkv_bias: bool,
+    pub(crate) output_bias: bool,
+    pub(crate) qk_norm: Option<QkNorm>,
+}
+
+/// What an RMS norm of the queries and keys spans.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum QkNorm {
+    EachHead,
+    AllHeads,
+}
+
+/// What sets one layer apart.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LayerConfig {
+    /// How many positions a token attends to, its own included; `None` for all before it.
+    pub sliding_window: Option<usize>,
+    /// Whether it has experts in place of an MLP.
+    pub sparse: bool,
+}
+
+/// The shape of a mixture of experts.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ExpertsConfig {
+    /// The number of experts in a layer.
+    pub count: usize,
+    /// How many of them each token visits.
+    pub top_k: usize,
+    /// The width of one expert.
+    pub intermediate: usize,
+    /// The width of the expert that every token visits besides, if there is one.
+    pub shared_intermediate: Option<usize>,
+    /// `router_aux_loss_coef`. It counts only if [`Config::balance_coefficient`] says so.
+    pub balance_coefficient: f32,
+    pub(crate) balanced: bool,
+    pub(crate) renormalize: bool,
+}
+
+impl Config {
+    /// Reads `config.json` in `folder`.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        Self::from_json(read_document(&path)?, &path.display().to_string())
+    }
+
+    /// Reads the contents of a `config.json`. Errors name `origin`.
+    pub fn from_json(json: Value, origin: &str) -> Result<Self> {
+        let keys = Keys::new(json, origin)?;
+        let family = families::identify(&keys)?;
+        let keys = keys.with_defaults(family.defaults);
+        let mut config = Self::common(keys.clone(), family)?;
+        (family.configure)(&keys, &mut config)?;
+        Ok(config)
+    }
+
+    /// The values of `architectures` that Flashover trains.
+    pub fn architectures() -> impl Iterator<Item = &'static str> {
+        families::ALL.iter().map(|family| family.architecture)
+    }
+
+    /// Reads the keys that every family has: a dense model without biases, for the family to amend.
+    fn common(keys: Keys, family: &'static Family) -> Result<Self> {
+        keys.require("hidden_act", &["silu".into(), "swish".into()])?;
+        keys.require("is_causal", &[true.into()])?;
+        if keys.get::<Value>("quantization_config")?.is_some() {
+            return Err(keys.fault("quantization_config", "marks quantized weights; use the unquantized model"));
+        }
+        let vocabulary = keys.size("vocab_size", MAX_VOCABULARY)?;
+        let hidden = keys.size("hidden_size", MAX_HIDDEN)?;
+        let attention = AttentionConfig::read(&keys, hidden)?;
+        let max_positions = keys.size("max_position_embeddings", i32::MAX as usize)?;
+        // As in PyTorch, a negative id counts from the end.
+        let padding_id = keys.get::<i64>("pad_token_id")?.map(|id| if id < 0 { id + vocabulary as i64 } else { id });
+        Ok(Self {
+            vocabulary,
+            hidden,
+            max_positions,
+            eos_token_ids: keys.get("eos_token_id")?.unwrap_or_default(),
+            tied: keys.flag("tie_word_embeddings")?,
+            layers: vec![LayerConfig::default(); keys.size("num_hidden_layers", MAX_LAYERS)?],
+            intermediate: keys.size("intermediate_size", MAX_INTERMEDIATE)?,
+            experts: None,
+            mlp_bias: false,
+            norm_epsilon: keys.positive("rms_norm_eps")? as f32,
+            rope: Rope::read(&keys, attention.head_size, max_positions)?,
+            embedding_scale: 1.0,
+            branch_scale: 1.0,
+            logit_scale: 1.0,
+            padding_id: padding_id.and_then(|id| id.try_into().ok()),
+            attention,
+            family,
+            keys,
+        })
+    }
+
+    /// The name of transformers' class for this model, such as `MixtralForCausalLM`.
+    pub fn architecture(&self) -> &'static str {
+        self.family.architecture
+    }
+
+    /// The weight of the router's load-balancing loss. As in transformers, it needs `output_router_logits`.
+    pub fn balance_coefficient(&self) -> Option<f32> {
+        let experts = self.experts.as_ref().filter(|experts| experts.balanced)?;
+        Some(experts.balance_coefficient).filter(|&coefficient| coefficient > 0.0)
+    }
+
+    /// Refuses the random noise that transformers would add in training, and Flashover does not.
+    pub fn check_trainable(&self) -> Result<()> {
+        for key in ["attention_dropout", "router_jitter_noise"] {
+            if let Some(rate) = self.keys.get::<f64>(key)?.filter(|&rate| rate != 0.0) {
+                let problem = format!("is {rate}, and Flashover trains without it; set it to 0 in a copy of the model");
+                return Err(self.keys.fault(key, &problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// The parameters, in the order in which a [`Model`](crate::Model) holds them.
+    pub fn parameters(&self) -> Vec<ParameterSpec> {
+        let mut specs = Vec::new();
+        let collected = Weights::build(self, &mut |spec| {
+            specs.push(spec);
+            Ok(())
+        });
+        collected.expect("collecting cannot fail");
+        specs
+    }
+
+    /// The number of weights, as transformers counts them.
+    pub fn parameter_count(&self) -> usize {
+        self.parameters().iter().map(ParameterSpec::count).sum()
+    }
+
+    pub(crate) fn padded_vocabulary(&self) -> usize {
+        self.vocabulary.next_multiple_of(VOCABULARY_ALIGNMENT)
+    }
+
+    pub(crate) fn sparse_layer_count(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.sparse).count()
+    }
+
+    /// Makes room for `tokens` ids, rounded up to a multiple of `multiple_of`. Never shrinks.
+    pub(crate) fn grow_vocabulary(&mut self, tokens: usize, multiple_of: usize) -> Result<()> {
+        match tokens.max(self.vocabulary).checked_next_multiple_of(multiple_of) {
+            Some(size) if size <= MAX_VOCABULARY => self.vocabulary = size,
+            _ => refuse!(
+                "embedding_size_multiple_of is {multiple_of}; it must be positive and leave at most {MAX_VOCABULARY} ids"
+            ),
+        }
+        Ok(())
+    }
+
+    /// The `config.json` to save: the one that was read, in the spelling that transformers 4 and 5 share.
+    pub(crate) fn to_json(&self, dtype: &str) -> Map<String, Value> {
+        let mut json = self.keys.as_written();
+        json.insert("architectures".into(), [self.family.architecture].into());
+        json.insert("model_type".into(), self.family.model_type.into());
+        json.insert("vocab_size".into(), self.vocabulary.into());
+        json.insert("dtype".into(), dtype.into());
+        json.insert("torch_dtype".into(), dtype.into());
+        self.rope.write(&mut json);
+        if let Some((experts, names)) = self.experts.as_ref().zip(self.family.moe) {
+            json.retain(|key, _| !families::EXPERT_COUNT_KEYS.contains(&key.as_str()));
+            json.insert(names.count_key.into(), experts.count.into());
+        }
+        json
+    }
+}
+
+impl AttentionConfig {
+    fn read(keys: &Keys, hidden: usize) -> Result<Self> {
+        let query_heads = keys.size("num_attention_heads", MAX_HEADS)?;
+        let key_value_heads = keys.optional_size("num_key_value_heads", MAX_HEADS)?.unwrap_or(query_heads);
+        if !query_heads.is_multiple_of(key_value_heads) {
+            let problem = format!("is {key_value_heads}, which does not divide the {query_heads} attention heads");
+            return Err(keys.fault("num_key_value_heads", &problem));
+        }
+        let head_size = keys.optional_size("head_dim", MAX_HEAD_SIZE)?.unwrap_or(hidden / query_heads);
+        if !(2..=MAX_HEAD_SIZE).contains(&head_size) || !head_size.is_multiple_of(2) {
+            let problem = format!("comes to {head_size}; it must be an even number from 2 to {MAX_HEAD_SIZE}");
+            return Err(keys.fault("head_dim", &problem));
+        }
+        let scale = (head_size as f64).powf(-0.5) as f32;
+        Ok(Self { query_heads, key_value_heads, head_size, scale, qkv_bias: false, output_bias: false, qk_norm: None })
+    }
+
+    pub(crate) fn query_width(&self) -> usize {
+        self.query_heads * self.head_size
+    }
+
+    pub(crate) fn key_width(&self) -> usize {
+        self.key_value_heads * self.head_size
+    }
+
+    pub(crate) fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+
+    /// How many columns one norm spans among the queries, and among the keys.
+    pub(crate) fn qk_norm_widths(&self) -> Option<[usize; 2]> {
+        self.qk_norm.map(|norm| match norm {
+            QkNorm::EachHead => [self.head_size; 2],
+            QkNorm::AllHeads => [self.query_width(), self.key_width()],
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! Checked access to the keys of a JSON object, with errors that name the file and the key.
+
+use anyhow::Result;
+use flashover_files::{from_value, mistake, refuse};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+// Far beyond any published model, and small enough that no count of bytes overflows.
+pub(crate) const MAX_VOCABULARY: usize = 1 << 24;
+pub(crate) const MAX_HIDDEN: usize = 1 << 16;
+pub(crate) const MAX_INTERMEDIATE: usize = 1 << 18;
+pub(crate) const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_HEADS: usize = 1024;
+pub(crate) const MAX_HEAD_SIZE: usize = 1024;
+pub(crate) const MAX_EXPERTS: usize = 1024;
+
+/// As in transformers, a key that is absent takes the family's default, while `null` means "none".
+#[derive(Clone, Debug)]
+pub(crate) struct Keys {
+    written: Map<String, Value>,
+    defaults: Map<String, Value>,
+    origin: String,
+}
+
+impl Keys {
+    pub(crate) fn new(json: Value, origin: &str) -> Result<Self> {
+        let Value::Object(written) = json else { refuse!("{origin} must hold a JSON object") };
+        Ok(Self { written, defaults: Map::new(), origin: origin.to_owned() })
+    }
+
+    pub(crate) fn with_defaults(self, defaults: &str) -> Self {
+        Self { defaults: serde_json::from_str(defaults).expect("a family's defaults are a JSON object"), ..self }
+    }
+
+    pub(crate) fn as_written(&self) -> Map<String, Value> {
+        self.written.clone()
+    }
+
+    /// The object under `key`, if it has any keys.
+    pub(crate) fn nested(&self, key: &str) -> Result<Option<Self>> {
+        let nested = self.get(key)?.map(|json| Self::new(json, &format!("{}: {key}", self.origin))).transpose()?;
+        Ok(nested.filter(|nested| !nested.written.is_empty()))
+    }
+
+    pub(crate) fn fault(&self, key: &str, problem: &str) -> anyhow::Error {
+        mistake!("{}: {key} {problem}", self.origin)
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.written.get(key).or(self.defaults.get(key)).filter(|value| !value.is_null());
+        value.map(|value| from_value(value, &format!("{}: {key}", self.origin))).transpose()
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    pub(crate) fn optional_size(&self, key: &str, limit: usize) -> Result<Option<usize>> {
+        match self.get(key)? {
+            Some(size) if !(1..=limit).contains(&size) => {
+                Err(self.fault(key, &format!("is {size}; it must be from 1 to {limit}")))
+            }
+            size => Ok(size),
+        }
+    }
+
+    pub(crate) fn size(&self, key: &str, limit: usize) -> Result<usize> {
+        self.optional_size(key, limit)?.ok_or_else(|| self.fault(key, "is missing"))
+    }
+
+    pub(crate) fn optional_positive(&self, key: &str) -> Result<Option<f64>> {
+        match self.get::<f64>(key)? {
+            Some(number) if !(number > 0.0 && (number as f32).is_normal()) => {
+                Err(self.fault(key, &format!("is {number:?}; it must be a positive number that float32 can hold")))
+            }
+            number => Ok(number),
+        }
+    }
+
+    pub(crate) fn positive(&self, key: &str) -> Result<f64> {
+        self.optional_positive(key)?.ok_or_else(|| self.fault(key, "is missing"))
+    }
+
+    /// As [`Keys::optional_positive`], for a key where 0 means "none".
+    pub(crate) fn positive_unless_zero(&self, key: &str) -> Result<Option<f64>> {
+        if self.get(key)? == Some(0.0) { Ok(None) } else { self.optional_positive(key) }
+    }
+
+    /// Refuses any value of `key` but `null` and the `implemented` ones.
+    pub(crate) fn require(&self, key: &str, implemented: &[Value]) -> Result<()> {
+        match self.get::<Value>(key)? {
+            Some(value) if !implemented.contains(&value) => {
+                let first = implemented.first().unwrap_or(&Value::Null);
+                Err(self.fault(key, &format!("is {value}; Flashover implements only {first}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The rotary embedding's frequencies, rounded at the steps where transformers rounds them.
+
+use std::f64::consts::TAU;
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use super::Keys;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rope {
+    /// The angle per position of each pair of channels.
+    frequencies: Vec<f32>,
+    /// Multiplies the cosines and sines.
+    amplitude: f32,
+    theta: f64,
+    /// `rope_scaling` as transformers 4 spells it.
+    scaling: Value,
+}
+
+impl Rope {
+    /// transformers 4 writes `rope_theta` beside `rope_scaling`; 5 writes all of it under `rope_parameters`.
+    pub(crate) fn read(keys: &Keys, head_size: usize, max_positions: usize) -> Result<Self> {
+        let nested = keys.nested("rope_scaling")?.or(keys.nested("rope_parameters")?);
+        for keys in nested.iter().chain([keys]) {
+            keys.require("partial_rotary_factor", &[1.0.into(), 1.into()])?;
+        }
+        let nested_theta = nested.as_ref().map(|nested| nested.optional_positive("rope_theta")).transpose()?.flatten();
+        let theta = nested_theta.or(keys.optional_positive("rope_theta")?).unwrap_or(10_000.0);
+        if theta <= 1.0 {
+            return Err(keys.fault("rope_theta", &format!("is {theta}; it must be above 1")));
+        }
+        let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / head_size as f32)) as f32;
+        let frequencies = (0..head_size / 2).map(|pair| 1.0 / power(pair)).collect();
+        let mut rope = Self { frequencies, amplitude: 1.0, theta, scaling: Value::Null };
+        if let Some(nested) = nested {
+            rope.scale(&nested, keys, max_positions as f64)?;
+        }
+        Ok(rope)
+    }
+
+    fn scale(&mut self, keys: &Keys, outer: &Keys, max_positions: f64) -> Result<()> {
+        const ORIGINAL: &str = "original_max_position_embeddings";
+        let mut scaling = keys.as_written();
+        if let Some((layer_type, _)) = scaling.iter().find(|(_, value)| value.is_object()) {
+            return Err(keys.fault(layer_type, "gives some layers a rotation of their own, which Flashover lacks"));
+        }
+        let original =
+            outer.optional_positive(ORIGINAL)?.or(keys.optional_positive(ORIGINAL)?).unwrap_or(max_positions);
+        let kind = keys.get::<String>("rope_type")?.or(keys.get("type")?).unwrap_or_else(|| "default".to_owned());
+        match kind.as_str() {
+            "default" => return Ok(()),
+            "linear" => self.interpolate(keys.positive("factor")?, |_, _| 1.0),
+            "llama3" => self.llama3(keys, original)?,
+            "yarn" => {
+                let factor = keys.optional_positive("factor")?.unwrap_or(max_positions / original);
+                self.yarn(keys, factor, original)?;
+                scaling.insert("factor".into(), factor.into());
+            }
+            _ => {
+                return Err(
+                    keys.fault("rope_type", &format!("is {kind}; Flashover has default, linear, llama3 and yarn"))
+                );
+            }
+        }
+        if kind != "linear" {
+            scaling.insert(ORIGINAL.into(), (original as u64).into());
+        }
+        scaling.shift_remove("rope_theta");
+        scaling.insert("rope_type".into(), kind.into());
+        self.scaling = scaling.into();
+        Ok(())
+    }
+
+    /// Moves each frequency towards itself over `factor`, by `share(pair, frequency)` of the way.
+    fn interpolate(&mut self, factor: f64, share: impl Fn(usize, f32) -> f32) {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let share = share(pair, *frequency).clamp(0.0, 1.0);
+            *frequency = share * *frequency / factor as f32 + (1.0 - share) * *frequency;
+        }
+    }
+
+    /// Slows the pairs that turn few times over the original context.
+    fn llama3(&mut self, keys: &Keys, original: f64) -> Result<()> {
+        let (low, high) = (keys.positive("low_freq_factor")? as f32, keys.positive("high_freq_factor")? as f32);
+        if high <= low {
+            return Err(keys.fault("high_freq_factor", "must be above low_freq_factor"));
+        }
+        let turns = |frequency: f32| original as f32 / (TAU as f32 / frequency);
+        self.interpolate(keys.positive("factor")?, |_, frequency| 1.0 - (turns(frequency) - low) / (high - low));
+        Ok(())
+    }
+
+    /// As [`Rope::llama3`], but the ramp is over the pairs' indices, and attention is sharpened to make up.
+    fn yarn(&mut self, keys: &Keys, factor: f64, original: f64) -> Result<()> {
+        let pairs = self.frequencies.len() as f64;
+        let pair_that_turns = |times: f64| pairs * (original / (times * TAU)).ln() / self.theta.ln();
+        let mut first = pair_that_turns(keys.positive_unless_zero("beta_fast")?.unwrap_or(32.0));
+        let mut last = pair_that_turns(keys.positive_unless_zero("beta_slow")?.unwrap_or(1.0));
+        if keys.get("truncate")?.unwrap_or(true) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let span = if first == last { 0.001 } else { last - first };
+        self.interpolate(factor, |pair, _| (pair as f32 - first as f32) / span as f32);
+
+        let magnitude = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
+        let implied = match (keys.positive_unless_zero("mscale")?, keys.positive_unless_zero("mscale_all_dim")?) {
+            (Some(rotated), Some(all)) => magnitude(rotated) / magnitude(all),
+            _ => magnitude(1.0),
+        };
+        self.amplitude = keys.optional_positive("attention_factor")?.unwrap_or(implied) as f32;
+        Ok(())
+    }
+
+    /// Writes transformers 4's spelling, which 5 reads too. Given only 5's, 4 silently uses its default theta.
+    pub(crate) fn write(&self, json: &mut Map<String, Value>) {
+        json.shift_remove("rope_parameters");
+        json.insert("rope_theta".into(), self.theta.into());
+        json.insert("rope_scaling".into(), self.scaling.clone());
+    }
+
+    /// The cosines and the sines, each `[positions, head size / 2]`.
+    pub(crate) fn tables(&self, positions: usize) -> (Vec<f32>, Vec<f32>) {
+        let angles =
+            (0..positions).flat_map(|position| self.frequencies.iter().map(move |step| position as f32 * step));
+        angles.map(|angle| (angle.cos() * self.amplitude, angle.sin() * self.amplitude)).unzip()
+    }
+}

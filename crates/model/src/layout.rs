@@ -1,0 +1,270 @@
+//! The decoder's parameters, and where each lies in a Hugging Face checkpoint.
+//!
+//! A parameter is its checkpoint tensors end to end, then any padding: queries, keys and values make one matrix, as do
+//! the gate and up projections of all experts. So loading and saving only ever copy ranges.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use crate::config::{Config, ExpertsConfig};
+use crate::families::MlpNames;
+
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
+
+const DENSE_MLP: MlpNames =
+    MlpNames { gate_up: &["mlp.gate_proj.weight", "mlp.up_proj.weight"], down: "mlp.down_proj.weight" };
+
+/// What is known of a parameter before any weight is read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ParameterSpec {
+    /// Its name in memory, the same in every family, such as `layers.3.experts.gate_up`.
+    pub name: String,
+    /// Its shape in memory, with any padding.
+    pub shape: Vec<usize>,
+    /// Its layer; `None` for the embedding, the final norm and the head.
+    pub layer: Option<usize>,
+    /// Whether it is a stack of routed experts, one for each index of its first axis. All else is shared.
+    pub expert: bool,
+    /// The ways in which a checkpoint may hold it. We write the first.
+    pub(crate) spellings: Vec<Spelling>,
+}
+
+/// Named tensors, `repeats` times over with the repeat's index for `*`.
+#[derive(Clone, Debug)]
+pub(crate) struct Spelling {
+    tensors: Vec<(String, Vec<usize>)>,
+    repeats: usize,
+}
+
+/// One checkpoint tensor, and the elements of its parameter that it holds.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) elements: Range<usize>,
+}
+
+impl Spelling {
+    fn of(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
+        Self { tensors: tensors.into_iter().collect(), repeats: 1 }
+    }
+
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> {
+        let tensors = (0..self.repeats).flat_map(|index| self.tensors.iter().map(move |tensor| (index, tensor)));
+        tensors.scan(0, |end, (index, (name, shape))| {
+            let start = *end;
+            *end += shape.iter().product::<usize>();
+            Some(Piece { name: name.replace('*', &index.to_string()), shape: shape.clone(), elements: start..*end })
+        })
+    }
+}
+
+impl ParameterSpec {
+    /// The number of its weights, without padding.
+    pub fn count(&self) -> usize {
+        let Spelling { tensors, repeats } = &self.spellings[0];
+        repeats * tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>()
+    }
+
+    /// Whether weight decay applies. As in transformers, it spares norms and biases.
+    pub fn decayed(&self) -> bool {
+        self.shape.len() > 1
+    }
+
+    /// Whether it trains when only `trainable_layers` do; `None` stands for the whole model.
+    pub fn is_trainable(&self, trainable_layers: Option<&BTreeSet<usize>>) -> bool {
+        trainable_layers.is_none_or(|layers| self.layer.is_some_and(|layer| layers.contains(&layer)))
+    }
+
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.spellings[0].pieces()
+    }
+
+    pub(crate) fn has_a_row_per_token(&self) -> bool {
+        self.layer.is_none() && self.shape.len() == 2
+    }
+}
+
+/// The decoder's parameters, each as a `P`.
+pub(crate) struct Weights<P> {
+    pub(crate) embedding: P,
+    pub(crate) layers: Vec<Layer<P>>,
+    pub(crate) final_norm: P,
+    /// `None` when the embedding serves.
+    pub(crate) head: Option<P>,
+}
+
+pub(crate) struct Layer<P> {
+    pub(crate) attention_norm: P,
+    pub(crate) qkv: Dense<P>,
+    pub(crate) qk_norm: Option<[P; 2]>,
+    pub(crate) attention_output: Dense<P>,
+    pub(crate) mlp_norm: P,
+    pub(crate) feed_forward: FeedForward<P>,
+}
+
+pub(crate) struct Dense<P> {
+    pub(crate) weight: P,
+    pub(crate) bias: Option<P>,
+}
+
+pub(crate) enum FeedForward<P> {
+    Dense(Mlp<P>),
+    Sparse(Mixture<P>),
+}
+
+pub(crate) struct Mlp<P> {
+    pub(crate) gate_up: Dense<P>,
+    pub(crate) down: Dense<P>,
+}
+
+pub(crate) struct Mixture<P> {
+    pub(crate) router: P,
+    pub(crate) gate_up: P,
+    pub(crate) down: P,
+    pub(crate) shared_expert: Option<Mlp<P>>,
+    pub(crate) shared_expert_gate: Option<P>,
+}
+
+type Make<'a, P> = &'a mut dyn FnMut(ParameterSpec) -> Result<P>;
+
+impl<P> Weights<P> {
+    /// Calls `make` for each parameter, from the bottom of the model to the top.
+    pub(crate) fn build(config: &Config, make: Make<P>) -> Result<Self> {
+        let mut builder = Builder { config, make, layer: None };
+        // Some writers keep only the head's name for a tied matrix.
+        let embedding =
+            builder.token_matrix("embedding", if config.tied { &[EMBEDDING, HEAD] } else { &[EMBEDDING] })?;
+        let layers = (0..config.layers.len()).map(|index| builder.layer(index)).collect::<Result<_>>()?;
+        builder.layer = None;
+        let final_norm = builder.whole("final_norm", &["model.norm.weight"], &[config.hidden])?;
+        let head = (!config.tied).then(|| builder.token_matrix("head", &[HEAD])).transpose()?;
+        Ok(Self { embedding, layers, final_norm, head })
+    }
+}
+
+struct Builder<'a, P> {
+    config: &'a Config,
+    make: Make<'a, P>,
+    layer: Option<usize>,
+}
+
+impl<P> Builder<'_, P> {
+    fn layer(&mut self, index: usize) -> Result<Layer<P>> {
+        self.layer = Some(index);
+        let Config { hidden, attention, .. } = self.config;
+        let (queries, keys) = (attention.query_width(), attention.key_width());
+        let qkv = [
+            ("self_attn.q_proj.weight", queries),
+            ("self_attn.k_proj.weight", keys),
+            ("self_attn.v_proj.weight", keys),
+        ];
+        let output = [("self_attn.o_proj.weight", *hidden)];
+        Ok(Layer {
+            attention_norm: self.whole("attention_norm", &["input_layernorm.weight"], &[*hidden])?,
+            qkv: self.dense("qkv", &qkv, *hidden, attention.qkv_bias)?,
+            qk_norm: match attention.qk_norm_widths() {
+                Some([query, key]) => Some([
+                    self.whole("query_norm", &["self_attn.q_norm.weight"], &[query])?,
+                    self.whole("key_norm", &["self_attn.k_norm.weight"], &[key])?,
+                ]),
+                None => None,
+            },
+            attention_output: self.dense("attention_output", &output, queries, attention.output_bias)?,
+            mlp_norm: self.whole("mlp_norm", &["post_attention_layernorm.weight"], &[*hidden])?,
+            feed_forward: match self.config.experts.as_ref().filter(|_| self.config.layers[index].sparse) {
+                Some(experts) => FeedForward::Sparse(self.mixture(experts)?),
+                None => FeedForward::Dense(self.mlp("mlp", &DENSE_MLP, self.config.intermediate)?),
+            },
+        })
+    }
+
+    fn mixture(&mut self, experts: &ExpertsConfig) -> Result<Mixture<P>> {
+        let names = self.config.family.moe.expect("a family with experts names them");
+        let (count, hidden, width) = (experts.count, self.config.hidden, experts.intermediate);
+        let [published, stacked] = &names.experts;
+        let shared = names.shared_expert.as_ref().zip(experts.shared_intermediate);
+        Ok(Mixture {
+            router: self.whole("router", &names.router, &[count, hidden])?,
+            gate_up: self.experts(
+                "experts.gate_up",
+                [published.gate_up, stacked.gate_up],
+                [count, 2 * width, hidden],
+            )?,
+            down: self.experts("experts.down", [&[published.down], &[stacked.down]], [count, hidden, width])?,
+            shared_expert: shared.map(|(names, width)| self.mlp("shared_expert", names, width)).transpose()?,
+            shared_expert_gate: match names.shared_expert_gate {
+                Some(gate) => Some(self.whole("shared_expert_gate", &[gate], &[1, hidden])?),
+                None => None,
+            },
+        })
+    }
+
+    fn experts(&mut self, name: &str, spellings: [&[&str]; 2], shape: [usize; 3]) -> Result<P> {
+        let [count, rows, columns] = shape;
+        let spell = |names: &[&str]| {
+            let tensors = |shape: &[usize]| Spelling::of(names.iter().map(|&name| (name.to_owned(), shape.to_vec())));
+            match names[0].contains('*') {
+                true => Spelling { repeats: count, ..tensors(&[rows / names.len(), columns]) },
+                false => tensors(&shape),
+            }
+        };
+        self.parameter(name, &shape, spellings.map(spell).into())
+    }
+
+    fn mlp(&mut self, name: &str, names: &MlpNames, width: usize) -> Result<Mlp<P>> {
+        let (hidden, bias) = (self.config.hidden, self.config.mlp_bias);
+        let gate_up: Vec<_> = names.gate_up.iter().map(|&part| (part, 2 * width / names.gate_up.len())).collect();
+        Ok(Mlp {
+            gate_up: self.dense(&format!("{name}.gate_up"), &gate_up, hidden, bias)?,
+            down: self.dense(&format!("{name}.down"), &[(names.down, hidden)], width, bias)?,
+        })
+    }
+
+    /// One projection that joins the `parts`, each a weight's name and its number of outputs.
+    fn dense(&mut self, name: &str, parts: &[(&str, usize)], inputs: usize, bias: bool) -> Result<Dense<P>> {
+        let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        let weights = Spelling::of(parts.iter().map(|&(part, outputs)| (part.to_owned(), vec![outputs, inputs])));
+        let biases =
+            Spelling::of(parts.iter().map(|&(part, outputs)| (part.replace(".weight", ".bias"), vec![outputs])));
+        Ok(Dense {
+            weight: self.parameter(&format!("{name}.weight"), &[outputs, inputs], vec![weights])?,
+            bias: bias.then(|| self.parameter(&format!("{name}.bias"), &[outputs], vec![biases])).transpose()?,
+        })
+    }
+
+    fn token_matrix(&mut self, name: &str, aliases: &[&str]) -> Result<P> {
+        let Config { vocabulary, hidden, .. } = *self.config;
+        self.parameter(name, &[self.config.padded_vocabulary(), hidden], single(aliases, &[vocabulary, hidden]))
+    }
+
+    fn whole(&mut self, name: &str, aliases: &[&str], shape: &[usize]) -> Result<P> {
+        self.parameter(name, shape, single(aliases, shape))
+    }
+
+    fn parameter(&mut self, name: &str, shape: &[usize], mut spellings: Vec<Spelling>) -> Result<P> {
+        let mut name = name.to_owned();
+        if let Some(layer) = self.layer {
+            name.insert_str(0, &format!("layers.{layer}."));
+            for (tensor, _) in spellings.iter_mut().flat_map(|spelling| &mut spelling.tensors) {
+                tensor.insert_str(0, &format!("model.layers.{layer}."));
+            }
+        }
+        (self.make)(ParameterSpec {
+            name,
+            shape: shape.to_vec(),
+            layer: self.layer,
+            expert: shape.len() == 3,
+            spellings,
+        })
+    }
+}
+
+/// One tensor under any of several names.
+fn single(aliases: &[&str], shape: &[usize]) -> Vec<Spelling> {
+    aliases.iter().map(|&name| Spelling::of([(name.to_owned(), shape.to_vec())])).collect()
+}

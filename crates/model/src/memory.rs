@@ -1,0 +1,179 @@
+//! Estimates, from the config alone, what a training pass needs beyond weights, gradients and optimizer state.
+
+use flashover_backend::{DType, Device};
+use flashover_slots::Slots;
+use flashover_slots::plain::is_plain;
+
+use crate::config::{Config, LayerConfig};
+use crate::model::LoadOptions;
+
+const FLOAT: usize = size_of::<f32>();
+/// The fused head's logits come in chunks of about this size.
+const FUSED_LOGIT_BYTES: usize = 400_000_000;
+/// The plain head's come in parts of this many, in this many float32 copies.
+const PLAIN_LOGITS: usize = 1 << 27;
+const PLAIN_LOGIT_COPIES: usize = 6;
+/// Plain attention holds this many float32 copies of one sequence's scores.
+const PLAIN_SCORE_COPIES: usize = 5;
+/// Any other plain slot holds about this many float32 copies of its widest tensor while it is differentiated.
+const PLAIN_COPIES: usize = 6;
+
+/// The peak memory of a training pass, as a function of its size. A slot that is not plain is taken to behave as the
+/// bundled plugin's does.
+#[derive(Clone, Debug)]
+pub struct ActivationMemory {
+    /// From the lowest trainable layer up.
+    layers: Vec<LayerMemory>,
+    /// Bytes for each token of one `[T, H]` tensor.
+    stream: usize,
+    head: Scratch,
+    /// Bytes for each token of the head's logits, and the most that it holds at once.
+    logits: (usize, usize),
+    /// Bytes for each pair of tokens in the longest sequence.
+    scores: usize,
+}
+
+#[derive(Clone, Debug)]
+struct LayerMemory {
+    /// Bytes for each token, from the forward pass to the backward.
+    kept: usize,
+    /// What each of its parts takes besides while it runs.
+    scratch: [Scratch; 2],
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Scratch {
+    per_token: usize,
+    fixed: usize,
+}
+
+impl Scratch {
+    fn bytes(self, tokens: usize) -> usize {
+        self.fixed + self.per_token * tokens
+    }
+}
+
+impl ActivationMemory {
+    /// For a model that will be loaded with `options` and given `slots`.
+    pub fn new(config: &Config, slots: &Slots, options: &LoadOptions) -> Self {
+        let lowest =
+            options.trainable_layers.as_ref().map_or(0, |layers| layers.first().copied().unwrap_or(usize::MAX));
+        let sizes = Sizes { config, slots, device: options.device, value: options.device.compute_dtype().bytes() };
+        let (stream, vocabulary) = (sizes.value * config.hidden, config.padded_vocabulary());
+        let matrix = FLOAT * vocabulary * config.hidden;
+        let (head, logits) = if is_plain(&*slots.head) {
+            let per_logit = PLAIN_LOGIT_COPIES * FLOAT;
+            let matrices = if options.trainable_layers.is_none() { 3 } else { 1 };
+            (
+                Scratch { per_token: 4 * FLOAT * config.hidden, fixed: matrices * matrix },
+                (per_logit * vocabulary, per_logit * PLAIN_LOGITS),
+            )
+        } else {
+            (Scratch { per_token: stream, fixed: 0 }, (sizes.value * vocabulary, FUSED_LOGIT_BYTES))
+        };
+        Self {
+            layers: config.layers.iter().skip(lowest).map(|layer| sizes.layer(layer)).collect(),
+            stream,
+            head,
+            logits,
+            scores: if is_plain(&*slots.attention) {
+                PLAIN_SCORE_COPIES * FLOAT * config.attention.query_heads
+            } else {
+                0
+            },
+        }
+    }
+
+    /// How many layers have a backward pass, and so could be recomputed.
+    pub fn recomputable_layers(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// The peak for a pass of `tokens`, padding included, whose longest sequence has `longest`. It never falls as
+    /// `tokens` rises.
+    pub fn bytes(&self, tokens: usize, longest: usize, recomputed_layers: usize) -> usize {
+        let scores = self.scores * longest.min(tokens).pow(2);
+        // The entry's norm keeps one tensor. A layer's peak is at the start of its backward pass, above all below it.
+        let (mut below, mut peak) = (self.stream * tokens, 0);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let [attention, feed_forward] = layer.scratch.map(|scratch| scratch.bytes(tokens));
+            peak = peak.max(below + layer.kept * tokens + feed_forward.max(attention + scores));
+            below += tokens * if index < recomputed_layers { self.stream } else { layer.kept };
+        }
+        let head = self.stream * tokens + self.head.bytes(tokens) + (self.logits.0 * tokens).min(self.logits.1);
+        peak.max(below + head)
+    }
+}
+
+struct Sizes<'a> {
+    config: &'a Config,
+    slots: &'a Slots,
+    device: Device,
+    /// The bytes of one activation.
+    value: usize,
+}
+
+impl Sizes<'_> {
+    fn layer(&self, layer: &LayerConfig) -> LayerMemory {
+        let Config { hidden, intermediate, .. } = *self.config;
+        let (attention_kept, attention) = self.attention();
+        let (feed_forward_kept, feed_forward) = if layer.sparse { self.mixture() } else { self.mlp(intermediate) };
+        // Each of the two norms keeps its input, and the projection after it keeps its output.
+        let kept = 4 * self.value * hidden + attention_kept + feed_forward_kept;
+        // The gradients of the residual stream and of the branch are alive throughout.
+        let stream = 2 * self.value * hidden;
+        let norm = self.plain_copies(is_plain(&*self.slots.norm), hidden);
+        let with_stream = |part: Scratch| Scratch { per_token: stream + part.per_token.max(norm), ..part };
+        LayerMemory { kept, scratch: [attention, feed_forward].map(with_stream) }
+    }
+
+    fn attention(&self) -> (usize, Scratch) {
+        let (shape, plain_rotary) = (&self.config.attention, is_plain(&*self.slots.rotary));
+        let copies = 1 + usize::from(shape.qk_norm.is_some()) + usize::from(plain_rotary);
+        let log_sums = if is_plain(&*self.slots.attention) { 0 } else { FLOAT * shape.query_heads };
+        let kept = self.value * (copies * shape.qkv_width() + shape.query_width()) + log_sums;
+        let gradients = self.value * (shape.qkv_width() + shape.query_width());
+        let per_token = gradients + self.plain_copies(plain_rotary, shape.qkv_width());
+        (kept, Scratch { per_token, fixed: self.float_gradient(shape.qkv_width() * self.config.hidden) })
+    }
+
+    fn mlp(&self, width: usize) -> (usize, Scratch) {
+        let per_token = 2 * self.value * width + self.plain_copies(is_plain(&*self.slots.activation), 2 * width);
+        (3 * self.value * width, Scratch { per_token, fixed: self.float_gradient(2 * width * self.config.hidden) })
+    }
+
+    fn mixture(&self) -> (usize, Scratch) {
+        let (experts, hidden) = (self.config.experts.as_ref().expect("a sparse layer has experts"), self.config.hidden);
+        let (top_k, width) = (experts.top_k, experts.intermediate);
+        let (mut kept, mut scratch) = if is_plain(&*self.slots.experts) {
+            // The graph holds each expert's input, output and activations, and ends in float32 copies of the weights.
+            let per_token = FLOAT * (top_k * (3 * hidden + 6 * width) + 4 * hidden);
+            (0, Scratch { per_token, fixed: FLOAT * experts.count * hidden * width * 8 })
+        } else {
+            let routing = 4 * FLOAT * top_k;
+            (
+                self.value * top_k * 2 * width + routing,
+                Scratch { per_token: self.value * top_k * (hidden + 3 * width), fixed: 0 },
+            )
+        };
+        kept += FLOAT * experts.count;
+        if let Some(width) = experts.shared_intermediate {
+            let (shared_kept, shared) = self.mlp(width);
+            let gated = self.config.family.moe.is_some_and(|names| names.shared_expert_gate.is_some());
+            kept += shared_kept + usize::from(gated) * self.value * hidden;
+            // The shared expert's backward pass comes first, and frees what it kept.
+            let per_token = shared.per_token.max(scratch.per_token.saturating_sub(shared_kept)) + self.value * hidden;
+            scratch = Scratch { per_token, fixed: scratch.fixed.max(shared.fixed) };
+        }
+        (kept, scratch)
+    }
+
+    fn plain_copies(&self, plain: bool, width: usize) -> usize {
+        usize::from(plain) * PLAIN_COPIES * FLOAT * width
+    }
+
+    /// A bf16 gradient is added to by way of a float32 product.
+    fn float_gradient(&self, weights: usize) -> usize {
+        if self.device.compute_dtype() == DType::F32 { 0 } else { FLOAT * weights }
+    }
+}

@@ -1,0 +1,159 @@
+//! A loaded model: its config, its parameters, and the slots that compute with them.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use anyhow::{Result, ensure};
+use flashover_backend::{DType, Device, Parameter, Role, Tensor};
+use flashover_files::refuse;
+use flashover_slots::{RotaryTable, Slots};
+use serde_json::{Map, Value};
+
+use crate::config::Config;
+use crate::layout::{ParameterSpec, Weights};
+use crate::weights::{Checkpoint, Precision};
+
+/// Where a model goes, and what of it trains.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Where the weights go.
+    pub device: Device,
+    /// The zero-based layers that train, with all else frozen; `None` trains everything.
+    pub trainable_layers: Option<BTreeSet<usize>>,
+    /// Whether trainable weights that the device holds in bf16 also have a float32 master copy.
+    pub master_weights: bool,
+}
+
+impl LoadOptions {
+    /// For training every parameter.
+    pub fn new(device: Device) -> Self {
+        Self { device, trainable_layers: None, master_weights: false }
+    }
+
+    /// For evaluation and generation: nothing has a gradient.
+    pub fn frozen(device: Device) -> Self {
+        Self { trainable_layers: Some(BTreeSet::new()), ..Self::new(device) }
+    }
+
+    /// Refuses what cannot be done with this model. Loading checks it too.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        let count = config.layers.len();
+        match self.trainable_layers.as_ref().map(BTreeSet::last) {
+            Some(None) => Ok(()),
+            Some(Some(last)) if *last >= count => {
+                refuse!("trainable_layers has layer {last}, but the model's layers are 0 to {}", count - 1)
+            }
+            _ => config.check_trainable(),
+        }
+    }
+}
+
+/// A decoder with its weights on one device.
+pub struct Model {
+    /// What computes each part of the decoder. All are plain until replaced.
+    pub slots: Slots,
+    config: Config,
+    device: Device,
+    pub(crate) weights: Weights<Parameter>,
+    /// The same parameters as `weights`, in a list.
+    pub(crate) held: Vec<Held>,
+    pub(crate) generation_config: Option<Map<String, Value>>,
+    rotary_table: Mutex<Option<RotaryTable>>,
+}
+
+/// A parameter, with what saving it needs.
+pub(crate) struct Held {
+    pub(crate) spec: ParameterSpec,
+    pub(crate) parameter: Parameter,
+    pub(crate) stored: Precision,
+    /// Where to find a frozen weight that the device holds rounded.
+    pub(crate) unrounded: Option<Checkpoint>,
+}
+
+impl Model {
+    /// Loads every weight.
+    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        Self::load_with(checkpoint, options, |spec| checkpoint.parameter(spec, options))
+    }
+
+    /// Takes each parameter from `load`, which lets a plugin store some its own way and leave the rest to
+    /// [`Checkpoint::parameter`]. Each must have its spec's name and shape.
+    pub fn load_with(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        mut load: impl FnMut(&ParameterSpec) -> Result<Parameter>,
+    ) -> Result<Self> {
+        let (config, device) = (checkpoint.config().clone(), options.device);
+        options.check(&config)?;
+        let computed = if device.compute_dtype() == DType::F32 { Precision::F32 } else { Precision::BF16 };
+        let mut held = Vec::new();
+        let weights = Weights::build(&config, &mut |spec| {
+            let (parameter, stored) = (load(&spec)?, checkpoint.precision(&spec));
+            ensure!(
+                parameter.name() == spec.name && parameter.shape() == spec.shape,
+                "{parameter:?} is not {}",
+                spec.name
+            );
+            let unrounded = (!parameter.is_trainable() && !computed.holds(stored)).then(|| checkpoint.clone());
+            held.push(Held { spec, parameter: parameter.clone(), stored, unrounded });
+            Ok(parameter)
+        })?;
+        let generation_config = checkpoint.generation_config.clone();
+        Ok(Self {
+            slots: Slots::default(),
+            config,
+            device,
+            weights,
+            held,
+            generation_config,
+            rotary_table: Mutex::default(),
+        })
+    }
+
+    /// Its shape and arithmetic.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Where its weights are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Every parameter once, frozen ones too, from the bottom of the model to the top.
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> + Clone {
+        self.held.iter().map(|held| &held.parameter)
+    }
+
+    /// A table of at least `positions`, which is rebuilt only when a sequence doubles the longest so far.
+    pub(crate) fn rotary_table(&self, positions: usize) -> Result<RotaryTable> {
+        let mut cached = self.rotary_table.lock().expect("building a table does not panic");
+        if let Some(table) = cached.as_ref().filter(|table| table.cos.shape()[0] >= positions) {
+            return Ok(table.clone());
+        }
+        let shape = [positions.next_power_of_two(), self.config.attention.head_size / 2];
+        let (cos, sin) = self.config.rope.tables(shape[0]);
+        let upload = |values: Vec<f32>| Tensor::from_slice(self.device, &shape, &values);
+        Ok(cached.insert(RotaryTable::new(upload(cos)?, upload(sin)?)).clone())
+    }
+}
+
+impl Checkpoint {
+    /// Loads one of [`Config::parameters`] as [`Model::load`] does.
+    pub fn parameter(&self, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
+        let (device, dtype) = (options.device, options.device.compute_dtype());
+        let role = if spec.expert { Role::Expert } else { Role::Shared };
+        let trainable = spec.is_trainable(options.trainable_layers.as_ref());
+        let mut parameter = if trainable && options.master_weights && dtype != DType::F32 {
+            let master = self.read(spec, device, DType::F32)?;
+            Parameter::new(&spec.name, master.cast(dtype)?, role).with_master(master)
+        } else {
+            Parameter::new(&spec.name, self.read(spec, device, dtype)?, role)
+        };
+        if !spec.decayed() {
+            parameter = parameter.without_decay();
+        }
+        if trainable { parameter.trainable() } else { Ok(parameter) }
+    }
+}

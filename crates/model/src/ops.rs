@@ -1,0 +1,25 @@
+//! The decoder's few operations that are not slots. Each has a CPU loop, which is its reference, and a CUDA kernel.
+
+mod balance;
+mod check;
+mod embedding;
+mod gated_sum;
+mod qk_norm;
+
+pub(crate) use balance::{BalanceGradient, RouterStatistics};
+pub use check::check_kernels;
+pub(crate) use embedding::embed;
+pub(crate) use gated_sum::gated_sum;
+pub(crate) use qk_norm::qk_norm;
+
+use anyhow::Result;
+use flashover_backend::{Device, Tensor};
+
+const WARP_SIZE: usize = 32;
+/// The threads of a block that takes one token.
+const ROW_THREADS: usize = 256;
+
+fn integers(device: Device, values: impl IntoIterator<Item = i32>) -> Result<Tensor> {
+    let values: Vec<i32> = values.into_iter().collect();
+    Tensor::from_slice(device, &[values.len()], &values)
+}

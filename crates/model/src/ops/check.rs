@@ -1,0 +1,97 @@
+//! Compares the kernels of this module's operations with their CPU loops.
+
+use anyhow::Result;
+use flashover_backend::check::{Finding, random_tensor, tolerance};
+use flashover_backend::{DType, Device, Parameter, Role, Tensor};
+
+use super::{RouterStatistics, embed, gated_sum, qk_norm};
+
+/// A case's results by name.
+type Results = Vec<(&'static str, Tensor)>;
+
+/// Runs the model's own kernels on `device`, on odd and full-sized shapes, against the CPU.
+pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    let mut compare = |label: String, tolerance: f64, case: &dyn Fn(Device) -> Result<Results>| {
+        for ((name, actual), (_, expected)) in case(device)?.iter().zip(&case(Device::Cpu)?) {
+            findings.push(Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance)?);
+        }
+        anyhow::Ok(())
+    };
+    let rounded = tolerance(device);
+    for (tokens, width) in [(0, 8), (1, 7), (777, 300), (2500, 1536)] {
+        let shape = format!("{tokens} x {width}");
+        compare(format!("embedding, {shape}"), rounded, &|device| embedding_case(device, tokens, width))?;
+        compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
+    }
+    // Tokens, query and key columns, then the width of each weight.
+    for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
+        compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
+    }
+    // Tokens, experts, and how many each token takes. All of this is float32.
+    for shape in [[1, 2, 1], [37, 5, 4], [5000, 40, 8], [300, 1024, 3]] {
+        compare(format!("balance loss, {shape:?}"), 1e-4, &|device| balance_case(device, shape))?;
+    }
+    Ok(findings)
+}
+
+/// Its gradient starts as NaN, which shows a write that leaves something out.
+fn parameter(device: Device, shape: &[usize], seed: u64) -> Result<Parameter> {
+    let value = random_tensor(device, shape, 1.0, seed)?;
+    let parameter = Parameter::new("weight", value.clone(), Role::Shared).trainable()?;
+    parameter.add_gradient(&value.scaled(f32::NAN)?)?;
+    parameter.reset_gradient();
+    Ok(parameter)
+}
+
+fn gradient_of(parameter: &Parameter) -> Result<Tensor> {
+    Ok(parameter.summed_gradient()?.expect("it is trainable"))
+}
+
+/// Two passes, so that the gradient is first overwritten and then added to. Small ids are frequent, as in text.
+fn embedding_case(device: Device, tokens: usize, width: usize) -> Result<Results> {
+    let table = parameter(device, &[128, width], 1)?;
+    let ids: Vec<u32> = (0..tokens).map(|token| 127 / (1 + token * 37 % 127) as u32).collect();
+    let mut results = Vec::new();
+    for (name, seed) in [("output", 2), ("second output", 3)] {
+        let traced = embed(&table, &ids, 12.0, Some(2))?;
+        (traced.backward)([random_tensor(device, &[tokens, width], 1.0, seed)?])?;
+        results.push((name, traced.outputs[0].clone()));
+    }
+    results.push(("gradient", gradient_of(&table)?));
+    Ok(results)
+}
+
+fn gated_sum_case(device: Device, tokens: usize, width: usize) -> Result<Results> {
+    let random = |seed| random_tensor(device, &[tokens, width], 1.0, seed);
+    let traced = gated_sum(random(1)?, random(2)?, random_tensor(device, &[tokens, 1], 2.0, 3)?.cast(DType::F32)?)?;
+    let ([output], [_, shared, gates]) = (traced.outputs, (traced.backward)([random(4)?])?);
+    Ok(vec![("output", output), ("gradient of the shared expert", shared), ("gradient of the gates", gates)])
+}
+
+fn qk_norm_case(device: Device, [tokens, queries, keys, query_width, key_width]: [usize; 5]) -> Result<Results> {
+    let random = |seed| random_tensor(device, &[tokens, queries + 2 * keys], 3.0, seed);
+    let weights = [parameter(device, &[query_width], 1)?, parameter(device, &[key_width], 2)?];
+    let traced = qk_norm(random(3)?, queries, &weights, 0.5)?;
+    let ([output], [input]) = (traced.outputs, (traced.backward)([random(4)?])?);
+    let (query, key) = (gradient_of(&weights[0])?, gradient_of(&weights[1])?);
+    Ok(vec![
+        ("output", output),
+        ("gradient of qkv", input),
+        ("query weight's gradient", query),
+        ("key weight's gradient", key),
+    ])
+}
+
+/// The logits are exact in bf16, so there are ties.
+fn balance_case(device: Device, [tokens, experts, top_k]: [usize; 3]) -> Result<Results> {
+    let random = |deviation, seed| random_tensor(device, &[tokens, experts], deviation, seed)?.cast(DType::F32);
+    let padding: Vec<bool> = (0..tokens).map(|token| token % 7 == 3).collect();
+    let statistics = RouterStatistics::new(device, 2, experts, top_k, &padding)?;
+    let logits = [random(2.0, 1)?, random(1.0, 2)?];
+    logits.iter().enumerate().try_for_each(|(layer, logits)| statistics.observe(layer, logits))?;
+    let (loss, gradient) = statistics.loss(tokens as f32)?;
+    let counts: Vec<f32> = statistics.counts.to_vec::<i32>()?.into_iter().map(|count| count as f32).collect();
+    let counts = Tensor::from_slice(Device::Cpu, &[counts.len()], &counts)?;
+    Ok(vec![("loss", loss), ("counts", counts), ("gradient", gradient.add_to(random(0.01, 3)?, &logits[0])?)])
+}

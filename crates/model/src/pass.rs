@@ -1,0 +1,224 @@
+//! Training and evaluation passes. Training has a tape for each layer, and runs them backward from the top.
+//! Nothing here waits for the device.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use flashover_backend::{Parameter, Tensor};
+use flashover_files::refuse;
+use flashover_slots::{HeadLoss, HeadWeights, Sequences, Tape, Targets, Var, VarId};
+
+use crate::decoder::{Decoder, Stream};
+use crate::model::Model;
+use crate::ops::RouterStatistics;
+
+/// The tokens of one pass, flat: `T` rows in all, of which `N` predict a target.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    /// `[T]` token ids.
+    pub ids: &'a [u32],
+    /// The row where each sequence starts, then `T`.
+    pub bounds: &'a [usize],
+    /// `[T]`: whether the row is padding, which may only end a sequence.
+    pub padding: &'a [bool],
+    /// `[N]` rows whose output is scored, ascending.
+    pub target_rows: &'a [usize],
+    /// `[N]`: the token that each of those should predict.
+    pub target_ids: &'a [u32],
+}
+
+/// What a training pass differentiates, and how.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PassOptions {
+    /// Multiplies each target's loss: one over the targets of the whole step gives the mean.
+    pub target_weight: f32,
+    /// Multiplies the balance loss, if the model has one, on top of its coefficient. One over the step's
+    /// micro-batches keeps it from growing with accumulation.
+    pub balance_weight: f32,
+    /// How many layers, from the lowest trainable one up, keep only their input and run again in the backward pass.
+    pub recomputed_layers: usize,
+    /// Whether to fill [`PassOutput::expert_load`].
+    pub count_expert_load: bool,
+}
+
+impl PassOptions {
+    /// For a pass that is the whole step.
+    pub fn new(target_weight: f32) -> Self {
+        Self { target_weight, balance_weight: 1.0, recomputed_layers: 0, count_expert_load: false }
+    }
+}
+
+/// A pass's results, still on the device.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct PassOutput {
+    /// F32 `[N]`: each target's cross-entropy, unweighted.
+    pub losses: Tensor,
+    /// F32 `[N]`: one where the target has the largest logit, else zero.
+    pub correct: Tensor,
+    /// F32 `[1]`: the balance loss without its coefficient or weight, in training, if the model has one.
+    pub balance_loss: Option<Tensor>,
+    /// I32 `[sparse layers, experts]`: how many tokens, padding aside, each expert took.
+    pub expert_load: Option<Tensor>,
+}
+
+impl Model {
+    /// Scores a batch's targets.
+    pub fn evaluate(&self, batch: &Batch) -> Result<PassOutput> {
+        let (decoder, targets) = self.prepare(batch)?;
+        let stream = decoder.infer(batch.ids, self.config().layers.len(), &mut [])?;
+        let HeadLoss { losses, correct, .. } = self.head_loss(stream, &targets)?;
+        Ok(PassOutput { losses, correct, balance_loss: None, expert_load: None })
+    }
+
+    /// Scores a batch's targets, and adds to the gradient of every trainable parameter.
+    pub fn train_pass(&self, batch: &Batch, options: &PassOptions) -> Result<PassOutput> {
+        let (mut decoder, targets) = self.prepare(batch)?;
+        let targets = targets.with_weights(&vec![options.target_weight; batch.target_ids.len()])?;
+        let (config, coefficient) = (self.config(), self.config().balance_coefficient());
+        if let Some(experts) = config.experts.as_ref().filter(|_| coefficient.is_some() || options.count_expert_load) {
+            let layers = config.sparse_layer_count();
+            decoder.statistics =
+                Some(RouterStatistics::new(self.device(), layers, experts.count, experts.top_k, batch.padding)?);
+            decoder.balance = coefficient.map(|_| Rc::default());
+        }
+
+        let lowest = self.lowest_trainable_layer().context("the model has no trainable parameter")?;
+        let (entry, mut stream) = self.record_entry(&decoder, batch.ids, lowest)?;
+        let mut kept = vec![Kept::Tape(entry)];
+        for index in lowest..config.layers.len() {
+            let layer;
+            (layer, stream) = match index - lowest < options.recomputed_layers {
+                true => run_unrecorded(&decoder, index, stream)?,
+                false => record(&decoder, index, stream).map(|(recording, output)| (Kept::Tape(recording), output))?,
+            };
+            kept.push(layer);
+        }
+
+        // Taking the statistics keeps recomputed layers from counting twice.
+        let (statistics, mut balance_loss) = (decoder.statistics.take(), None);
+        if let (Some(statistics), Some(coefficient), Some(balance)) = (&statistics, coefficient, &decoder.balance) {
+            let (loss, gradient) = statistics.loss(coefficient * options.balance_weight)?;
+            balance.get_or_init(|| gradient);
+            balance_loss = Some(loss);
+        }
+        let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, &targets)?;
+
+        let mut gradients = [None, Some(hidden_gradient.context("the head gave no gradient")?)];
+        for layer in kept.into_iter().rev() {
+            let recording = match layer {
+                Kept::Tape(recording) => recording,
+                Kept::Input { index, residual } => record(&decoder, index, restart(&decoder, index, residual)?)?.0,
+            };
+            gradients = recording.backward(gradients)?;
+        }
+        let expert_load = statistics.filter(|_| options.count_expert_load).map(|statistics| statistics.counts);
+        Ok(PassOutput { losses, correct, balance_loss, expert_load })
+    }
+
+    fn prepare(&self, batch: &Batch) -> Result<(Decoder<'_>, Targets)> {
+        self.check_ids(batch.ids)?;
+        self.check_ids(batch.target_ids)?;
+        let tokens = batch.ids.len();
+        let consistent = batch.bounds.last() == Some(&tokens) && batch.padding.len() == tokens;
+        ensure!(
+            consistent && batch.target_rows.iter().all(|&row| row < tokens),
+            "the parts of a batch disagree on its length"
+        );
+        let decoder = Decoder::new(self, Sequences::new(self.device(), batch.bounds)?)?;
+        Ok((decoder, Targets::new(self.device(), batch.target_rows, batch.target_ids)?))
+    }
+
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        let vocabulary = self.config().vocabulary;
+        match ids.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => refuse!(
+                "the token id {id} is outside the model's vocabulary of {vocabulary}; is the tokenizer its own?"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// 0 if the embedding trains, and the number of layers if only what is above them does.
+    fn lowest_trainable_layer(&self) -> Option<usize> {
+        let lowest = self.held.iter().position(|held| held.parameter.is_trainable())?;
+        Some(self.held[lowest].spec.layer.unwrap_or(if lowest == 0 { 0 } else { self.config().layers.len() }))
+    }
+
+    /// Runs all that is below layer `lowest`, recording only the layer's first norm and a trainable embedding.
+    fn record_entry(&self, decoder: &Decoder, ids: &[u32], lowest: usize) -> Result<(Recording, Stream<Tensor>)> {
+        let mut tape = Tape::recording();
+        let residual = if lowest == 0 {
+            decoder.embed(&mut tape, ids)?
+        } else {
+            let [residual, _] = decoder.infer(ids, lowest, &mut [])?;
+            tape.input(residual)
+        };
+        let output = decoder.enter(&mut tape, lowest, residual)?;
+        Ok(Recording::finish(tape, None, output))
+    }
+
+    pub(crate) fn head(&self) -> &Parameter {
+        self.weights.head.as_ref().unwrap_or(&self.weights.embedding)
+    }
+
+    fn head_loss(&self, [residual, hidden]: Stream<Tensor>, targets: &Targets) -> Result<HeadLoss> {
+        drop(residual);
+        let weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, self.config().logit_scale);
+        self.slots.head.loss(hidden, &weights, targets)
+    }
+}
+
+/// What a layer leaves for its backward pass.
+enum Kept {
+    Tape(Recording),
+    Input { index: usize, residual: Tensor },
+}
+
+/// A tape with the ends that join it to its neighbours.
+struct Recording {
+    tape: Tape,
+    input: Option<Stream<VarId>>,
+    output: Stream<VarId>,
+}
+
+impl Recording {
+    fn finish(tape: Tape, input: Option<Stream<VarId>>, output: Stream) -> (Self, Stream<Tensor>) {
+        (Self { tape, input, output: output.each_ref().map(Var::id) }, output.map(Var::into_value))
+    }
+
+    fn backward(self, upstream: Stream<Option<Tensor>>) -> Result<Stream<Option<Tensor>>> {
+        let seeds = self.output.into_iter().zip(upstream).filter_map(|(id, gradient)| Some((id, gradient?)));
+        let mut gradients = self.tape.backward(seeds)?;
+        Ok(self.input.map_or([None, None], |input| input.map(|id| gradients.take(id))))
+    }
+}
+
+fn record(decoder: &Decoder, index: usize, input: Stream<Tensor>) -> Result<(Recording, Stream<Tensor>)> {
+    let mut tape = Tape::recording();
+    let input = input.map(|tensor| tape.input(tensor));
+    let ids = input.each_ref().map(Var::id);
+    let output = decoder.layer(&mut tape, index, input, None)?;
+    Ok(Recording::finish(tape, Some(ids), output))
+}
+
+/// The first run of a recomputed layer. Like the second, it starts from the residual stream alone: a fused norm may
+/// round differently, and the routers would then choose other experts in the backward pass than in the forward.
+fn run_unrecorded(
+    decoder: &Decoder,
+    index: usize,
+    [residual, normed]: Stream<Tensor>,
+) -> Result<(Kept, Stream<Tensor>)> {
+    drop(normed);
+    let tape = &mut Tape::discarding();
+    let input = restart(decoder, index, residual.clone())?.map(|tensor| tape.input(tensor));
+    Ok((Kept::Input { index, residual }, decoder.layer(tape, index, input, None)?.map(Var::into_value)))
+}
+
+/// A layer's input, again. The norm's backward pass is on the tape of the layer below.
+fn restart(decoder: &Decoder, index: usize, residual: Tensor) -> Result<Stream<Tensor>> {
+    let tape = &mut Tape::discarding();
+    let residual = tape.input(residual);
+    Ok(decoder.enter(tape, index, residual)?.map(Var::into_value))
+}

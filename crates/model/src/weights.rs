@@ -1,0 +1,23 @@
+//! Weights in and out of safetensors files.
+
+mod checkpoint;
+mod precision;
+mod reader;
+mod save;
+mod writer;
+
+pub use checkpoint::Checkpoint;
+pub use precision::Precision;
+pub use save::{SaveOptions, is_weights_file};
+
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+
+/// How many values move at a time, which bounds the memory that a conversion takes.
+const CHUNK: usize = 1 << 24;
+
+/// Cuts a range of values into chunks.
+fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range<usize>> {
+    range.clone().step_by(CHUNK).map(move |start| start..range.end.min(start + CHUNK))
+}
