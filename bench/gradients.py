@@ -1,0 +1,57 @@
+"""Check a trainer's first-step gradients against transformers': python gradients.py DIR DATA FILE
+
+FILE holds a GraniteMoe's raw gradients as safetensors, under the checkpoint's tensor names. Exits 1 if any strays.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+import peer
+from shapes import EXAMPLES_PER_STEP
+
+MIN_COSINE, MAX_NORM_ERROR = 0.99, 0.03
+ON_DISK = {
+    "router.weight": "router.layer.weight",
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+}
+
+
+def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
+    model.gradient_checkpointing_enable()
+    quarter, labelled = len(rows) // 4, peer.count_targets(rows)
+    for at in range(0, len(rows), quarter):
+        (peer.padded_loss(model, rows[at : at + quarter]) / labelled).backward()
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        for in_memory, on_disk in ON_DISK.items():
+            name = name.replace(in_memory, on_disk)
+        gradients[name] = parameter.grad
+    return gradients
+
+
+def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> bool:
+    """Prints the tensors that stray, and a summary."""
+    strays, worst_cosine, worst_norm_error = 0, 1.0, 0.0
+    for name, want in theirs.items():
+        got, want = ours[name].to(want.device).double().flatten(), want.double().flatten()
+        cosine, ratio = float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
+        worst_cosine, worst_norm_error = min(worst_cosine, cosine), max(worst_norm_error, abs(ratio - 1))
+        if not (cosine >= MIN_COSINE and abs(ratio - 1) <= MAX_NORM_ERROR):
+            print(f"{name}: cosine {cosine:.4f}, norm ratio {ratio:.3f}")
+            strays += 1
+    print(
+        f"{len(theirs) - strays} of {len(theirs)} gradients agree;",
+        f"lowest cosine {worst_cosine:.4f}, largest norm error {worst_norm_error:.1%}",
+    )
+    return strays == 0
+
+
+if __name__ == "__main__":
+    root, data = Path(sys.argv[1]), sys.argv[2]
+    first_step = peer.read_rows(root / f"{data}.jsonl")[: EXAMPLES_PER_STEP[data]]
+    sys.exit(not agree(load_file(sys.argv[3]), reference(peer.load(root / "model", "grouped"), first_step)))

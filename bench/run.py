@@ -1,0 +1,196 @@
+"""Run Flashover and a PyTorch peer on the same files and print the table: python run.py DIR [SUITE ...]
+
+Workloads are written to DIR on first use. Rows go to DIR/results.json, and their chart to DIR/benchmark.svg.
+Exits 1 if a run misses one of the benchmark's conditions.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import product
+from report import draw_chart, print_profile, print_table
+from shapes import EXAMPLES_PER_STEP, HEADLINE, SHAPES, STEPS, WARM_STEPS
+
+# The losses of fp32 master weights (`peer.py DIR compiled DATA:MICRO:ckpt:exact`), by step, and the distance allowed.
+EXACT_LOSSES = {"instruct": {1: 10.7746, 12: 10.1484, 24: 10.0346}, "long": {1: 10.7687, 12: 10.1573, 24: 10.0070}}
+LOSS_TOLERANCES = {1: 0.002, 12: 0.01, 24: 0.01}
+# The micro-batches at which the peer is fastest on the headline shape; the other shapes leave it room for larger ones.
+PEER_CASES = {HEADLINE: ["long:2", "instruct:64"]}
+ROOMY_PEER_CASES = ["long:4", "instruct:128"]
+SHORT_RUN = 10
+
+SCATTERMOE: dict[str, Any] = {"moe": {"scattermoe": {}}}
+PADDING_FREE: dict[str, Any] = {"attention": {"padding_free": {"method": "huggingface"}}}
+
+
+class Benchmark:
+    def __init__(self, root: Path, stack: str) -> None:
+        self.root, self.stack = root, stack
+        self.rows: list[dict[str, Any]] = []
+        self.failures: list[str] = []
+
+    def script(self, name: str, *arguments: object, **env: str) -> subprocess.CompletedProcess[str]:
+        command = [sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)]
+        return subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE, text=True, check=False)
+
+    def workload(self, shape: str) -> Path:
+        folder = self.root / shape
+        if not (folder / "long.jsonl").exists():
+            self.script("workload.py", folder, shape).check_returncode()
+        return folder
+
+    def train(self, shape: str, data: str, **keys: Any) -> product.Run:
+        folder = self.workload(shape)
+        return product.train(folder / "model", folder / f"{data}.jsonl", EXAMPLES_PER_STEP[data], **keys)
+
+    def record(self, **row: Any) -> None:
+        self.rows.append(row)
+        print(json.dumps({key: value for key, value in row.items() if not isinstance(value, list)}), flush=True)
+        (self.root / "results.json").write_text(json.dumps(self.rows))
+
+    def ours(self, shape: str, data: str, case: str, **keys: Any) -> None:
+        run = self.train(shape, data, **keys)
+        self.record(shape=shape, data=data, stack="flashover", case=case, **run.summary())
+        for step, exact in EXACT_LOSSES[data].items():
+            if shape == HEADLINE and step <= len(run.steps):
+                loss = run.losses()[step - 1]
+                if not abs(loss - exact) <= LOSS_TOLERANCES[step]:
+                    self.failures.append(f"{data}, {case}: loss {loss:.4f} at step {step}, not {exact}")
+
+    def peer(self, shape: str, steps: int) -> None:
+        cases = PEER_CASES.get(shape, ROOMY_PEER_CASES)
+        done = self.script("peer.py", self.workload(shape), self.stack, *cases, TIMED_STEPS=str(steps - WARM_STEPS))
+        done.check_returncode()
+        for row in map(json.loads, done.stdout.splitlines()):
+            data, micro = row.pop("case").split(":")
+            self.record(shape=shape, data=data, case=f"micro-batches of {micro}", **row)
+
+
+def speed(benchmark: Benchmark) -> None:
+    """The headline shape with no tuning keys, and as a job of batch 8 and accumulation 16."""
+    for data in EXAMPLES_PER_STEP:
+        benchmark.ours(HEADLINE, data, "default")
+    benchmark.ours(HEADLINE, "instruct", "batch 8 x 16", per_device_train_batch_size=8, gradient_accumulation_steps=16)
+
+
+def peer(benchmark: Benchmark) -> None:
+    """The peer on the headline shape."""
+    benchmark.peer(HEADLINE, STEPS)
+
+
+def gradients(benchmark: Benchmark) -> None:
+    """The first step's gradients against transformers'."""
+    dump = (benchmark.root / "gradients.safetensors").resolve()
+    for data in EXAMPLES_PER_STEP:
+        benchmark.train(HEADLINE, data, max_steps=1, dump_gradients=str(dump))
+        checked = benchmark.script("gradients.py", benchmark.workload(HEADLINE), data, dump)
+        dump.unlink()
+        print(f"{data}: {checked.stdout}", end="", flush=True)
+        if checked.returncode:
+            benchmark.failures.append(f"{data}: the gradients stray from transformers'")
+
+
+def memory(benchmark: Benchmark) -> None:
+    """Speed under memory limits, and with recomputation."""
+    cases: dict[str, dict[str, Any]] = {
+        "44 GiB limit": dict(memory_limit_gib=44),
+        "36 GiB limit": dict(memory_limit_gib=36),
+        "recomputing, 30 GiB limit": dict(memory_limit_gib=30, gradient_checkpointing=True),
+    }
+    for case, keys in cases.items():
+        for data in EXAMPLES_PER_STEP:
+            benchmark.ours(HEADLINE, data, case, **keys)
+            if benchmark.rows[-1]["driver_gib"] > keys["memory_limit_gib"]:
+                benchmark.failures.append(f"{data}, {case}: the driver saw {benchmark.rows[-1]['driver_gib']} GiB")
+
+
+def portable(benchmark: Benchmark) -> None:
+    """The kernels for cards other than Hopper."""
+    for data in EXAMPLES_PER_STEP:
+        benchmark.ours(HEADLINE, data, "portable kernels", env={"FLASHOVER_PORTABLE_KERNELS": "1"}, memory_limit_gib=50)
+
+
+def plugins(benchmark: Benchmark) -> None:
+    """The plugins added one by one, to a job of batch 8 and accumulation 16. The first case takes minutes."""
+    cases: dict[str, dict[str, Any]] = {
+        "no plugin": dict(acceleration="none"),
+        "+ ScatterMoE": dict(plugins={"training": SCATTERMOE}),
+        "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
+        "+ fused ops": {},
+    }
+    for case, keys in cases.items():
+        batch = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=WARM_STEPS + 1)
+        benchmark.ours(HEADLINE, "instruct", case, **batch, **keys)
+
+
+def shapes(benchmark: Benchmark) -> None:
+    """The other model shapes, beside the peer."""
+    for shape in SHAPES:
+        if shape not in (HEADLINE, "tiny"):
+            for data in EXAMPLES_PER_STEP:
+                benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
+            benchmark.peer(shape, SHORT_RUN)
+
+
+def kernels(benchmark: Benchmark) -> None:
+    """Each kernel's time in a step, against its ceiling."""
+    for data in EXAMPLES_PER_STEP:
+        print_profile(data, benchmark.train(HEADLINE, data, max_steps=WARM_STEPS + 1, profile=True).output)
+
+
+def startup(benchmark: Benchmark) -> None:
+    """From launch to the end of the first step, with a cold and a warm kernel cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("cold", "warm"):
+            run = benchmark.train(HEADLINE, "long", max_steps=1, env={"FLASHOVER_KERNEL_CACHE": cache})
+            print(f"first step done after {run.seen_at[0]:.1f} s, kernel cache {state}", flush=True)
+
+
+def endurance(benchmark: Benchmark) -> None:
+    """Memory over 500 steps of uneven batches, in random order, from a cold kernel cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        uneven = dict(max_steps=500, per_device_train_batch_size=16, train_sampling_strategy="random")
+        run = benchmark.train(HEADLINE, "instruct", env={"FLASHOVER_KERNEL_CACHE": cache}, **uneven)
+    fifth = len(run.driver_gib) // 5
+    peaks = [max(run.driver_gib[part * fifth : (part + 1) * fifth]) for part in range(5)]
+    print("the driver's GiB in each fifth of 500 steps:", *(f"{peak:.2f}" for peak in peaks), flush=True)
+    if "compiled" in run.output.partition("grad_norm")[2]:
+        benchmark.failures.append("a kernel compiled after the first step")
+
+
+SUITES: dict[str, Callable[[Benchmark], None]] = {
+    suite.__name__: suite
+    for suite in (speed, peer, gradients, memory, portable, plugins, shapes, kernels, startup, endurance)
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:<10} {suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"suites:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("root", type=Path, metavar="DIR")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default: speed, peer and gradients")
+    parser.add_argument("--stack", default="compiled", help="the peer; see peer.py")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+
+    benchmark = Benchmark(arguments.root, arguments.stack)
+    for name in arguments.suites or ["speed", "peer", "gradients"]:
+        SUITES[name](benchmark)
+    if benchmark.rows:
+        print_table(benchmark.rows)
+        draw_chart(benchmark.rows, arguments.root / "benchmark.svg")
+    sys.exit("\n".join(benchmark.failures) or None)
+
+
+if __name__ == "__main__":
+    main()
