@@ -1,1 +1,33 @@
-//! Flashover plugin: fused norm, rotary embedding, activation and loss.
+//! Flashover plugin: RMSNorm with the residual add, the rotary embedding, SwiGLU, and the output head with its loss,
+//! each in one pass over memory.
+
+mod head;
+mod norm;
+mod plugin;
+mod rotary;
+mod swiglu;
+
+use flashover_backend::{Device, Tensor};
+use flashover_slots::notice_once;
+
+/// Fills the norm, rotary, activation and head slots.
+#[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct Fused;
+
+/// The kernels move this many values at a time.
+const VECTOR: usize = 8;
+
+/// Whether `operation` can run fused on `input`, given the sizes that its kernel steps through. If not, says so once.
+fn can_fuse(operation: &str, input: &Tensor, sizes: &[usize]) -> bool {
+    let odd = sizes.iter().find(|size| !size.is_multiple_of(VECTOR)).filter(|_| input.device() != Device::Cpu);
+    odd.inspect(|size| {
+        notice_once(format!("{operation} runs unfused: its kernel needs multiples of {VECTOR}, not {size}"))
+    })
+    .is_none()
+}
+
+/// How many rows of `width` values a parallel task on the CPU takes.
+fn rows_per_task(width: usize) -> usize {
+    flashover_backend::host::GRAIN.div_ceil(width)
+}

@@ -3,12 +3,14 @@
 //! In a test: `assert_passed(&check::norm(&MyNorm, Device::Cpu)?)`.
 
 mod harness;
+mod large;
 
 use anyhow::Result;
 pub use flashover_backend::check::{Finding, assert_passed};
 use flashover_backend::{DType, Device, Tensor};
 
 use self::harness::compare;
+pub use self::large::{LARGE_OFFSETS_BYTES, large_offsets};
 use crate::{
     Activation, Attention, AttentionOptions, ExpertWeights, Experts, Head, HeadWeights, Heads, Linear, Norm,
     NormWeights, Plain, Projection, Rotary, RotaryTable, Sequences, Targets,

@@ -1,0 +1,75 @@
+// Cross-entropy on a chunk of logits, and the moves between all rows and the labelled ones.
+#include "prelude.cuh"
+
+// `packed` row i is `spread` row rows[i]. A thread copies eight values, one way or the other.
+extern "C" __global__ void move_labelled_rows(bf16* spread, bf16* packed, const int* rows, i64 values, int hidden,
+                                              int to_packed) {
+    i64 at = thread_index() * 8;
+    if (at >= values) return;
+    uint4* in_spread = reinterpret_cast<uint4*>(spread + (i64)rows[at / hidden] * hidden + at % hidden);
+    uint4* in_packed = reinterpret_cast<uint4*>(packed + at);
+    if (to_packed) *in_packed = *in_spread;
+    else *in_spread = *in_packed;
+}
+
+constexpr int THREADS = 1024;
+constexpr float LOWEST = -3e38f;  // not infinite, so that the difference of two is zero
+
+DEVICE Float8 load_logits(const bf16* row, int column, int vocabulary) {
+    Float8 logits = load8(row + column);
+    if (column + 8 > vocabulary) {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (column + i >= vocabulary) logits[i] = -INFINITE_FLOAT;
+    }
+    return logits;
+}
+
+DEVICE float block_max(float value) {
+    __shared__ float warp_maxima[THREADS / WARP_SIZE];
+    value = warp_max(value);
+    if (threadIdx.x % WARP_SIZE == 0) warp_maxima[threadIdx.x / WARP_SIZE] = value;
+    __syncthreads();
+    return warp_max(warp_maxima[threadIdx.x % WARP_SIZE]);
+}
+
+// A block takes one row of `logits`, [rows, padded]. With `weights`, it overwrites the row with its gradient.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    cross_entropy(bf16* logits, const int* ids, const float* weights, int vocabulary, int padded, float* losses,
+                  float* correct) {
+    bf16* row = logits + (i64)blockIdx.x * padded;
+    int id = ids[blockIdx.x];
+    float target = to_float(row[id]), maximum = LOWEST, sum = 0.0f;
+    // The prediction is the first of equal logits, as argmax has it.
+    bool tied_earlier = false;
+    for (int column = threadIdx.x * 8; column < vocabulary; column += THREADS * 8) {
+        Float8 values = load_logits(row, column, vocabulary);
+        float next = maximum;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            next = fmaxf(next, values[i]);
+            tied_earlier |= values[i] == target && column + i < id;
+        }
+        sum *= fast_exp2((maximum - next) * LOG2_E);
+        maximum = next;
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum += fast_exp2((values[i] - maximum) * LOG2_E);
+    }
+    float row_maximum = block_max(maximum);
+    float total = block_sum(sum * fast_exp2((maximum - row_maximum) * LOG2_E));
+    tied_earlier = __syncthreads_or(tied_earlier);
+    if (threadIdx.x == 0) {
+        losses[blockIdx.x] = row_maximum - target + logf(total);
+        correct[blockIdx.x] = target == row_maximum && !tied_earlier;
+    }
+    if (!weights) return;
+
+    float weight = weights[blockIdx.x], share = weight / total;
+    for (int column = threadIdx.x * 8; column < padded; column += THREADS * 8) {
+        Float8 values = load_logits(row, column, vocabulary);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            values[i] = fast_exp2((values[i] - row_maximum) * LOG2_E) * share - (column + i == id ? weight : 0.0f);
+        store8(row + column, values);
+    }
+}

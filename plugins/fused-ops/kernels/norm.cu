@@ -1,0 +1,130 @@
+// RMSNorm with the residual add. A block holds a whole row in registers: VECTORS times eight values in each thread.
+#include "prelude.cuh"
+
+DEVICE int column_of(int vector) { return (vector * blockDim.x + threadIdx.x) * 8; }
+
+// `branch` and `sum` are null without the add.
+template <int VECTORS>
+DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, float epsilon,
+                    int hidden, bf16* sum, bf16* normed, float* inverse_roots) {
+    i64 row = (i64)blockIdx.x * hidden;
+    Float8 values[VECTORS] = {};
+    float squares = 0.0f;
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+        int column = column_of(v);
+        if (column >= hidden) continue;
+        values[v] = load8(input + row + column);
+        if (branch) {
+            Float8 addend = load8(branch + row + column);
+#pragma unroll
+            for (int i = 0; i < 8; i++) values[v][i] += branch_scale * addend[i];
+            store8(sum + row + column, values[v]);
+            // The backward pass sees only the rounded sum, so that is what gets normalized.
+            values[v] = unpack8(pack8(values[v]));
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) squares += values[v][i] * values[v][i];
+    }
+    float inverse_root = rsqrtf(block_sum(squares) / hidden + epsilon);
+    if (threadIdx.x == 0) inverse_roots[blockIdx.x] = inverse_root;
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+        int column = column_of(v);
+        if (column >= hidden) continue;
+        Float8 scale = load8(weight + column);
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[v][i] *= inverse_root * scale[i];
+        store8(normed + row + column, values[v]);
+    }
+}
+
+DEVICE uint4 load_or_zero(const bf16* source, i64 at, bool wanted) {
+    return wanted ? *reinterpret_cast<const uint4*>(source + at) : make_uint4(0, 0, 0, 0);
+}
+
+// A block takes every gridDim.x-th row, and leaves its share of the weight's gradient in a row of `weight_partials`.
+// `sum_gradient`, `branch_gradient` and `weight_partials` may each be null.
+template <int VECTORS>
+DEVICE void backward(const bf16* input, const float* inverse_roots, const bf16* weight, const bf16* normed_gradient,
+                     const bf16* sum_gradient, float branch_scale, int tokens, int hidden, bf16* input_gradient,
+                     bf16* branch_gradient, float* weight_partials) {
+    Float8 weight_gradient[VECTORS] = {};
+    for (int token = blockIdx.x; token < tokens; token += gridDim.x) {
+        i64 row = (i64)token * hidden;
+        float inverse_root = inverse_roots[token], projection = 0.0f;
+        uint4 inputs[VECTORS], upstreams[VECTORS], passed[VECTORS], weights[VECTORS];
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            int column = column_of(v);
+            inputs[v] = load_or_zero(input, row + column, column < hidden);
+            upstreams[v] = load_or_zero(normed_gradient, row + column, column < hidden);
+            passed[v] = load_or_zero(sum_gradient, row + column, column < hidden && sum_gradient);
+            weights[v] = load_or_zero(weight, column, column < hidden);
+        }
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            Float8 x = unpack8(inputs[v]), upstream = unpack8(upstreams[v]), scale = unpack8(weights[v]);
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                float term = upstream[i] * x[i] * inverse_root;
+                weight_gradient[v][i] += term;
+                projection += term * scale[i];
+            }
+        }
+        projection = block_sum(projection) / hidden * inverse_root;
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            int column = column_of(v);
+            if (column >= hidden) continue;
+            Float8 x = unpack8(inputs[v]), upstream = unpack8(upstreams[v]), scale = unpack8(weights[v]);
+            Float8 gradient = unpack8(passed[v]);
+#pragma unroll
+            for (int i = 0; i < 8; i++) gradient[i] += inverse_root * (upstream[i] * scale[i] - x[i] * projection);
+            store8(input_gradient + row + column, gradient);
+            if (!branch_gradient) continue;
+#pragma unroll
+            for (int i = 0; i < 8; i++) gradient[i] *= branch_scale;
+            store8(branch_gradient + row + column, gradient);
+        }
+    }
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+        if (weight_partials && column_of(v) < hidden)
+            store8(weight_partials + (i64)blockIdx.x * hidden + column_of(v), weight_gradient[v]);
+}
+
+#define NORM_KERNELS(suffix, VECTORS, MOST_THREADS, BLOCKS)                                                           \
+    extern "C" __global__ void __launch_bounds__(MOST_THREADS)                                                        \
+        rms_norm##suffix(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight,               \
+                         float epsilon, int hidden, bf16* sum, bf16* normed, float* inverse_roots) {                  \
+        forward<VECTORS>(input, branch, branch_scale, weight, epsilon, hidden, sum, normed, inverse_roots);           \
+    }                                                                                                                 \
+    extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS) rms_norm##suffix##_backward(                   \
+        const bf16* input, const float* inverse_roots, const bf16* weight, const bf16* normed_gradient,               \
+        const bf16* sum_gradient, float branch_scale, int tokens, int hidden, bf16* input_gradient,                   \
+        bf16* branch_gradient, float* weight_partials) {                                                              \
+        backward<VECTORS>(input, inverse_roots, weight, normed_gradient, sum_gradient, branch_scale, tokens, hidden,  \
+                          input_gradient, branch_gradient, weight_partials);                                          \
+    }
+
+NORM_KERNELS(, 1, 1024, 1)
+NORM_KERNELS(_wide, 4, 512, 1)
+
+// Adds up the partials in a fixed order. A block of 1024 threads takes 32 columns, a warp for every 32nd row.
+extern "C" __global__ void rms_norm_weight_gradient(const float* partials, int rows, int hidden, bf16* gradient,
+                                                    int accumulate, u32 seed) {
+    __shared__ float sums[WARP_SIZE][WARP_SIZE + 1];
+    int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE, first = blockIdx.x * WARP_SIZE;
+    float sum = 0.0f;
+    if (first + lane < hidden) {
+#pragma unroll 8
+        for (int row = warp; row < rows; row += WARP_SIZE) sum += partials[(i64)row * hidden + first + lane];
+    }
+    sums[warp][lane] = sum;
+    __syncthreads();
+    sum = warp_sum(sums[lane][warp]);
+    int column = first + warp;
+    if (lane == 0 && column < hidden)
+        gradient[column] = accumulate ? to_bf16_stochastic(to_float(gradient[column]) + sum, noise(seed, column)) : to_bf16(sum);
+}

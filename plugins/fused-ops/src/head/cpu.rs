@@ -1,0 +1,59 @@
+//! The head's loops on the CPU.
+
+use flashover_backend::Tensor;
+use flashover_backend::host::{exp, max, sum, vectorized};
+use rayon::prelude::*;
+
+use super::{Chunk, Direction};
+
+pub(super) fn move_rows(spread: &Tensor, packed: &Tensor, rows: &Tensor, direction: Direction) {
+    let ([_, width], packing) = (packed.dims(), direction == Direction::Pack);
+    let (source, target) = if packing { (spread, packed) } else { (packed, spread) };
+    let (source, mut target) = (source.read::<f32>(), target.write::<f32>());
+    for (index, &row) in rows.read::<i32>().iter().enumerate() {
+        let (from, to) = if packing { (row as usize, index) } else { (index, row as usize) };
+        target[to * width..][..width].copy_from_slice(&source[from * width..][..width]);
+    }
+}
+
+pub(super) fn cross_entropy(chunk: &Chunk) {
+    let ([_, padded], vocabulary) = (chunk.logits.dims(), chunk.vocabulary);
+    let weights = chunk.weights.as_ref().map(Tensor::read::<f32>);
+    let weights = weights.as_deref();
+    (
+        chunk.logits.write::<f32>().par_chunks_mut(padded),
+        chunk.ids.read::<i32>().par_iter(),
+        chunk.losses.write::<f32>().par_iter_mut(),
+        chunk.correct.write::<f32>().par_iter_mut(),
+    )
+        .into_par_iter()
+        .enumerate()
+        .for_each(|(index, (row, &id, loss, correct))| {
+            let (logits, padding) = row.split_at_mut(vocabulary);
+            padding.fill(0.0);
+            (*loss, *correct) = score_row(logits, id as usize, weights.map(|weights| weights[index]));
+        });
+}
+
+/// The loss, and one if `id` is the first of the largest logits. With a weight, leaves the gradient in `logits`.
+fn score_row(logits: &mut [f32], id: usize, weight: Option<f32>) -> (f32, f32) {
+    vectorized(
+        #[inline(always)]
+        || {
+            let (target, maximum) = (logits[id], max(logits));
+            let correct = target == maximum && !logits[..id].contains(&maximum);
+            for logit in logits.iter_mut() {
+                *logit = exp(*logit - maximum);
+            }
+            let total = sum(logits);
+            if let Some(weight) = weight {
+                let share = weight / total;
+                for logit in logits.iter_mut() {
+                    *logit *= share;
+                }
+                logits[id] -= weight;
+            }
+            (maximum - target + total.ln(), f32::from(correct))
+        },
+    )
+}

@@ -1,0 +1,38 @@
+//! Launches the head's kernels.
+
+use anyhow::Result;
+use flashover_backend::Tensor;
+use flashover_cuda::{Gpu, Launch, Module, kernel_module};
+
+use super::{Chunk, Direction};
+use crate::VECTOR;
+
+kernel_module!(static HEAD = Module::new("head", include_str!("../../kernels/head.cu")));
+
+/// As in `head.cu`.
+const THREADS: usize = 1024;
+
+pub(super) fn move_rows(
+    gpu: &Gpu,
+    spread: &Tensor,
+    packed: &Tensor,
+    rows: &Tensor,
+    direction: Direction,
+) -> Result<()> {
+    let launch = Launch::over(packed.len() / VECTOR).bytes(2 * packed.byte_len());
+    let (values, width, to_packed) =
+        (packed.len() as i64, packed.shape()[1] as i32, i32::from(direction == Direction::Pack));
+    // SAFETY: `rows` has an entry for each row of `packed`, and the caller asserted that they lie in `spread`.
+    unsafe { gpu.launch(&HEAD, "move_labelled_rows", launch, &[spread, packed, rows, &values, &width, &to_packed]) }
+}
+
+pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
+    let Chunk { logits, vocabulary, ids, weights, losses, correct } = chunk;
+    let [rows, padded] = logits.dims();
+    let launch = Launch::new(rows, THREADS).bytes(logits.byte_len() * if weights.is_some() { 2 } else { 1 });
+    let (vocabulary, padded) = (*vocabulary as i32, padded as i32);
+    // SAFETY: each tensor has an entry for each block, and the caller asserted that the ids are in the vocabulary.
+    unsafe {
+        gpu.launch(&HEAD, "cross_entropy", launch, &[logits, ids, weights, &vocabulary, &padded, losses, correct])
+    }
+}

@@ -1,0 +1,92 @@
+//! The output head with cross-entropy, a chunk of labelled rows at a time, so that whole logits never exist.
+
+mod cpu;
+mod cuda;
+
+use anyhow::Result;
+use flashover_backend::{DType, Device, Tensor, product};
+use flashover_slots::{Head, HeadLoss, HeadWeights, Plain, Targets};
+
+use crate::{Fused, can_fuse};
+
+/// One chunk of targets. Each tensor but the logits has a value for each of them.
+struct Chunk {
+    /// `[targets, padded vocabulary]`. With `weights`, they are replaced by their gradient.
+    logits: Tensor,
+    vocabulary: usize,
+    ids: Tensor,
+    weights: Option<Tensor>,
+    losses: Tensor,
+    correct: Tensor,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    /// From all rows to the labelled ones.
+    Pack,
+    /// And back.
+    Spread,
+}
+
+/// Every chunk passes over the head's weight and its gradient, so chunks are large, and equal.
+fn chunk_rows(device: Device, targets: usize, padded_vocabulary: usize) -> usize {
+    let most_logits = if device == Device::Cpu { 1 << 25 } else { 1 << 29 };
+    let most_rows = (most_logits / padded_vocabulary).clamp(1, 4096);
+    targets.div_ceil(targets.div_ceil(most_rows).max(1)).max(1)
+}
+
+fn move_rows(spread: &Tensor, packed: &Tensor, rows: &Tensor, direction: Direction) -> Result<()> {
+    match spread.device() {
+        Device::Cpu => cpu::move_rows(spread, packed, rows, direction),
+        Device::Cuda(gpu) => cuda::move_rows(gpu, spread, packed, rows, direction)?,
+    }
+    Ok(())
+}
+
+impl Head for Fused {
+    fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
+        let HeadWeights { weight: parameter, vocabulary, logit_scale, .. } = weights;
+        let (device, weight) = (hidden.device(), parameter.value()?);
+        let ([tokens, width], [padded_vocabulary, _]) = (hidden.dims(), weight.dims());
+        if !can_fuse("the output head", &hidden, &[width, padded_vocabulary]) {
+            return Plain.loss(hidden, weights, targets);
+        }
+        assert!(targets.rows().last().is_none_or(|&row| row < tokens), "a target's row is past {hidden:?}");
+        assert!(targets.ids().iter().all(|&id| (id as usize) < *vocabulary), "a target is outside the vocabulary");
+
+        let per_target = || Tensor::empty(device, &[targets.len()], DType::F32);
+        let result =
+            HeadLoss::new(per_target()?, per_target()?, targets.weights().map(|_| hidden.zeros_like()).transpose()?);
+        let size = chunk_rows(device, targets.len(), padded_vocabulary);
+        let all_logits = Tensor::empty(device, &[size, padded_vocabulary], hidden.dtype())?;
+        for start in (0..targets.len()).step_by(size) {
+            let part = start..targets.len().min(start + size);
+            let rows = targets.device_rows().rows(part.clone());
+            let labelled = Tensor::empty(device, &[part.len(), width], hidden.dtype())?;
+            move_rows(&hidden, &labelled, &rows, Direction::Pack)?;
+            let chunk = Chunk {
+                logits: all_logits.rows(0..part.len()),
+                vocabulary: *vocabulary,
+                ids: targets.device_ids().rows(part.clone()),
+                weights: targets.weights().map(|weights| weights.rows(part.clone())),
+                losses: result.losses.rows(part.clone()),
+                correct: result.correct.rows(part),
+            };
+            product(&labelled, weight.t()).scaled(*logit_scale).named("head").store(&chunk.logits, false)?;
+            match device {
+                Device::Cpu => cpu::cross_entropy(&chunk),
+                Device::Cuda(gpu) => cuda::cross_entropy(gpu, &chunk)?,
+            }
+
+            let Some(hidden_gradient) = &result.hidden_gradient else { continue };
+            let weight_gradient = product(chunk.logits.t(), &labelled).scaled(*logit_scale);
+            parameter.add_gradient_product(weight_gradient.named("head, weight gradient"))?;
+            product(&chunk.logits, &weight)
+                .scaled(*logit_scale)
+                .named("head, input gradient")
+                .store(&labelled, false)?;
+            move_rows(hidden_gradient, &labelled, &rows, Direction::Spread)?;
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,81 @@
+//! RMSNorm, alone or with the residual add before it.
+
+mod cpu;
+mod cuda;
+
+use anyhow::Result;
+use flashover_backend::{DType, Device, Tensor};
+use flashover_slots::{Norm, NormWeights, Plain, Traced, notice_once};
+
+use crate::{Fused, can_fuse};
+
+/// What the forward pass keeps.
+struct Kept {
+    /// `[tokens, hidden]`: what was normalized.
+    input: Tensor,
+    /// Float32 `[tokens]`: `1 / sqrt(mean square + epsilon)`.
+    inverse_roots: Tensor,
+    weights: NormWeights,
+}
+
+/// A tensor added to the residual, with its scale.
+type Branch<'a> = Option<(&'a Tensor, f32)>;
+
+fn fits(input: &Tensor) -> bool {
+    let [_, hidden] = input.dims();
+    if input.device() != Device::Cpu && hidden > cuda::WIDEST {
+        notice_once(format!("RMSNorm runs unfused: its kernel takes rows of up to {}, not {hidden}", cuda::WIDEST));
+        return false;
+    }
+    can_fuse("RMSNorm", input, &[hidden])
+}
+
+fn forward(residual: Tensor, branch: Branch, weights: &NormWeights) -> Result<(Tensor, Kept)> {
+    let kept = Kept {
+        input: if branch.is_some() { residual.empty_like()? } else { residual.clone() },
+        inverse_roots: Tensor::empty(residual.device(), &residual.shape()[..1], DType::F32)?,
+        weights: weights.clone(),
+    };
+    let normed = match residual.device() {
+        Device::Cpu => cpu::forward(&residual, branch, &kept),
+        Device::Cuda(gpu) => cuda::forward(gpu, &residual, branch, &kept),
+    }?;
+    Ok((normed, kept))
+}
+
+/// The gradients of the residual and of the branch. `added` holds the sum's own gradient and the branch's scale.
+fn backward(kept: &Kept, normed_gradient: &Tensor, added: Branch) -> Result<[Tensor; 2]> {
+    let gradient = kept.input.empty_like()?;
+    let scaled = added.filter(|&(_, scale)| scale != 1.0).map(|_| gradient.empty_like()).transpose()?;
+    match gradient.device() {
+        Device::Cpu => cpu::backward(kept, normed_gradient, added, &gradient, scaled.as_ref()),
+        Device::Cuda(gpu) => cuda::backward(gpu, kept, normed_gradient, added, &gradient, scaled.as_ref()),
+    }?;
+    Ok([gradient.clone(), scaled.unwrap_or(gradient)])
+}
+
+impl Norm for Fused {
+    fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+        if !fits(&input) {
+            return Plain.rms(input, weights);
+        }
+        let (normed, kept) = forward(input, None, weights)?;
+        Ok(Traced::new([normed], move |[upstream]| backward(&kept, &upstream, None).map(|[gradient, _]| [gradient])))
+    }
+
+    fn add_rms(
+        &self,
+        residual: Tensor,
+        branch: Tensor,
+        branch_scale: f32,
+        weights: &NormWeights,
+    ) -> Result<Traced<2, 2>> {
+        if !fits(&residual) {
+            return Plain.add_rms(residual, branch, branch_scale, weights);
+        }
+        let (normed, kept) = forward(residual, Some((&branch, branch_scale)), weights)?;
+        Ok(Traced::new([kept.input.clone(), normed], move |[sum_gradient, normed_gradient]| {
+            backward(&kept, &normed_gradient, Some((&sum_gradient, branch_scale)))
+        }))
+    }
+}

@@ -1,0 +1,151 @@
+//! The plugin's settings and registration.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use flashover_backend::Device;
+use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
+use flashover_files::parse_bool;
+use flashover_slots::check::{self, Finding};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Fused;
+
+register_plugin!(
+    Registration::new::<FusedOps>("fused_ops_and_kernels")
+        .described_as("RMSNorm with the residual add, RoPE, SwiGLU, and the output head with its loss in chunks")
+        .any_of(&["training.fused_ops_and_kernels", "peft.quantization.fused_ops_and_kernels"])
+        .on_by_default("{fast_loss: true, fast_rms_layernorm: true, fast_rope_embeddings: true}")
+);
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct FusedOps {
+    fast_loss: FastLoss,
+    /// Two of fms-acceleration's samples have the misspelling.
+    #[serde(alias = "fast_rsm_layernorm")]
+    fast_rms_layernorm: bool,
+    fast_rope_embeddings: bool,
+    /// fms-acceleration has no such key, so its files get the fused activation without asking.
+    fast_swiglu: bool,
+    // These two concern quantized models only, and change nothing for others.
+    #[serde(rename = "base_layer")]
+    _base_layer: Option<BaseLayer>,
+    #[serde(rename = "fused_lora")]
+    _fused_lora: bool,
+}
+
+impl Default for FusedOps {
+    fn default() -> Self {
+        Self {
+            fast_loss: FastLoss(false),
+            fast_rms_layernorm: false,
+            fast_rope_embeddings: false,
+            fast_swiglu: true,
+            _base_layer: None,
+            _fused_lora: false,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum BaseLayer {
+    AutoGptq,
+    Bitsandbytes,
+}
+
+/// `true` and `fused_ce_liger` mean the same here: the loss is always fused with the head's product.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct FastLoss(bool);
+
+impl TryFrom<Value> for FastLoss {
+    type Error = anyhow::Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        match parse_bool(&text) {
+            Some(on) => Ok(Self(on)),
+            None if text == "fused_ce_liger" => Ok(Self(true)),
+            None => bail!("expected true, false or fused_ce_liger, not `{text}`"),
+        }
+    }
+}
+
+impl AccelerationPlugin for FusedOps {
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        let (slots, fused) = (&mut setup.slots, Arc::new(Fused));
+        if self.fast_rms_layernorm {
+            slots.norm = fused.clone();
+        }
+        if self.fast_rope_embeddings {
+            slots.rotary = fused.clone();
+        }
+        if self.fast_swiglu {
+            slots.activation = fused.clone();
+        }
+        if self.fast_loss.0 {
+            slots.head = fused;
+        }
+        Ok(())
+    }
+
+    fn self_test(device: Device) -> Result<Vec<Finding>> {
+        let findings = [
+            check::norm(&Fused, device)?,
+            check::rotary(&Fused, device)?,
+            check::activation(&Fused, device)?,
+            check::head(&Fused, device)?,
+        ];
+        Ok(findings.concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flashover_backend::check::{assert_passed, random_tensor, tolerance};
+    use flashover_backend::{Parameter, Role, Tensor};
+    use flashover_slots::{Head, HeadWeights, Plain, Targets};
+
+    use super::*;
+
+    #[test]
+    fn the_cpu_loops_match_the_plain_slots() {
+        assert_passed(&FusedOps::self_test(Device::Cpu).unwrap());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_kernels_match_the_plain_slots() {
+        assert_passed(&FusedOps::self_test(Device::cuda().unwrap()).unwrap());
+    }
+
+    /// 33,488 rows of 128,256 logits: the last lie past 2^32.
+    #[test]
+    fn the_last_rows_of_four_billion_logits_are_right() -> Result<()> {
+        let (tokens, vocabulary, device) = (33_488, 128_256, Device::Cpu);
+        let weight = Parameter::new("head", random_tensor(device, &[vocabulary, 8], 0.5, 1)?, Role::Shared);
+        let (weights, hidden) =
+            (HeadWeights::new(weight, vocabulary, 1.0), random_tensor(device, &[tokens, 8], 1.0, 2)?);
+        let last_rows = |slot: &dyn Head, first: usize| -> Result<[Tensor; 2]> {
+            let rows = Vec::from_iter(first..tokens);
+            let ids = Vec::from_iter(rows.iter().map(|&row| 3 * row as u32));
+            let targets = Targets::new(device, &rows, &ids)?.with_weights(&vec![0.5; rows.len()])?;
+            let loss = slot.loss(hidden.clone(), &weights, &targets)?;
+            Ok([loss.losses.rows(rows.len() - 4..rows.len()), loss.hidden_gradient.unwrap().rows(tokens - 4..tokens)])
+        };
+        for (actual, expected) in last_rows(&Fused, 0)?.iter().zip(&last_rows(&Plain, tokens - 4)?) {
+            assert_passed(&[Finding::of_tensors("the last rows", actual, expected, 5.0 * tolerance(device))?]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn fast_loss_takes_three_values() {
+        let read = |value: Value| FastLoss::try_from(value).map(|loss| loss.0).ok();
+        let values = [true.into(), "fused_ce_liger".into(), "no".into(), "liger".into()];
+        assert_eq!(values.map(read), [Some(true), Some(true), Some(false), None]);
+    }
+}
