@@ -140,7 +140,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(crate::tests::seeded())]
 
         #[test]
         fn padding_and_packing_ask_for_the_same_predictions(

@@ -39,7 +39,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(crate::tests::seeded())]
 
         #[test]
         fn it_undoes_escaping(text in r"[\\nux0-9é\n\t]{0,12}") {

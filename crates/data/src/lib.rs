@@ -34,7 +34,7 @@ mod steps;
 mod store;
 mod template;
 #[cfg(test)]
-mod testing;
+mod tests;
 mod tokenizer;
 
 pub use batch::{Batch, BatchLimits, Batching, PaddedBatching};

@@ -77,7 +77,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(crate::tests::seeded())]
 
         #[test]
         fn every_example_survives_whole_with_its_labels(lengths in prop::collection::vec(1usize..=16, 1..40)) {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use flashover_files::refuse;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::config::DataConfig;
+use crate::config::{DataConfig, Stopping};
 use crate::dataset::{Dataset, Examples, Source};
 use crate::encoder::Encoder;
 use crate::escapes::unescape;
@@ -20,6 +20,9 @@ use crate::settings::DataSettings;
 use crate::steps::{Origin, STREAM_WINDOW, TrainingData, stored};
 use crate::store::{Counts, Store};
 use crate::tokenizer::Tokenizer;
+
+/// A stored mixture is written out in full, and a tiny weight would make it fill the disk.
+const MAX_MIXED_EXAMPLES: f64 = 1e9;
 
 /// What the data is prepared for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,6 +136,14 @@ impl Builder<'_> {
             let store = Arc::new(self.store(dataset.source()(), [])?);
             let count = store.counts.examples;
             let (train_size, validation_size) = fractions.sizes(count);
+            let epoch = weight.filter(|&weight| weight > 0.0).map_or(0.0, |weight| train_size as f64 / weight);
+            if self.config.stopping == Stopping::AllExhausted && epoch > MAX_MIXED_EXAMPLES {
+                refuse!(
+                    "to see all of {}, an epoch would have about {epoch:.0} examples; raise its `sampling`, or set \
+                     `sampling_stopping_strategy: first_exhausted` or `streaming: true`",
+                    dataset.label
+                );
+            }
             if train_size == 0 && fractions.train > 0.0 {
                 refuse!("the `split` of {} leaves none of its {count} examples for training", dataset.label);
             }
