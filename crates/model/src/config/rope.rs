@@ -127,3 +127,49 @@ impl Rope {
         angles.map(|angle| (angle.cos() * self.amplitude, angle.sin() * self.amplitude)).unzip()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::Config;
+
+    #[derive(Deserialize)]
+    struct Case {
+        transformers_4: Value,
+        transformers_5: Value,
+        frequencies: Vec<f32>,
+        amplitude: f32,
+    }
+
+    fn cases() -> Vec<Case> {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/rope.json");
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn both_spellings_and_a_saved_config_give_transformers_frequencies() {
+        for case in cases() {
+            let [old, new] =
+                [case.transformers_4, case.transformers_5].map(|json| Config::from_json(json, "").unwrap());
+            let saved = Config::from_json(new.to_json("float32").into(), "").unwrap();
+            for Rope { frequencies, amplitude, scaling, .. } in [old.rope, new.rope, saved.rope] {
+                assert_eq!((frequencies.len(), amplitude), (case.frequencies.len(), case.amplitude), "{scaling}");
+                for (ours, theirs) in frequencies.iter().zip(&case.frequencies) {
+                    assert!((ours / theirs - 1.0).abs() < 1e-6, "{scaling}: {ours} is not {theirs}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn positions_that_bf16_would_merge_have_their_own_angles() {
+        let (cos, sin) = Config::from_json(cases().remove(0).transformers_4, "").unwrap().rope.tables(258);
+        for position in [256, 257] {
+            // The first pair turns one radian a position.
+            let (angle, at) = (position as f64, position * 64);
+            assert!((f64::from(cos[at]) - angle.cos()).abs() < 1e-6 && (f64::from(sin[at]) - angle.sin()).abs() < 1e-6);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The model crate through its public interface, against what transformers computed for `tests/fixtures`.
+
+mod checkpoints;
+mod configs;
+mod fixture;
+mod generation;
+mod passes;
+mod saving;

@@ -1,0 +1,185 @@
+//! Writing models, and tensors that go with their parameters.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use flashover_backend::check::{Finding, assert_passed, random_tensor};
+use flashover_backend::{Device, Parameter};
+use flashover_model::{LoadOptions, Model, ModelSource, Precision, SaveOptions, is_weights_file};
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::fixture::*;
+
+fn save(model: &Model, change: impl FnOnce(&mut SaveOptions)) -> TempDir {
+    let (folder, mut options) = (tempfile::tempdir().unwrap(), SaveOptions::default());
+    change(&mut options);
+    model.save(folder.path(), &options).unwrap();
+    folder
+}
+
+fn json_in(folder: &TempDir, name: &str) -> Value {
+    read_json(&folder.path().join(name))
+}
+
+fn assert_saved_as_read(options: &LoadOptions) {
+    for name in names() {
+        let saved = save(&load_with(&model_folder(&name), options).unwrap(), |_| ());
+        assert!(read_folder(saved.path()) == read_folder(&model_folder(&name)), "{name}");
+        assert_eq!(losses(&load(saved.path())), losses(&load(&model_folder(&name))), "{name}");
+        assert_eq!(
+            json_in(&saved, "generation_config.json"),
+            read_json(&model_folder(&name).join("generation_config.json"))
+        );
+    }
+}
+
+#[test]
+fn an_untrained_model_is_saved_bit_for_bit() {
+    assert_saved_as_read(&LoadOptions::new(Device::Cpu));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn frozen_and_master_weights_keep_the_bits_that_bf16_lacks() {
+    let mut options = LoadOptions::new(Device::cuda().unwrap());
+    (options.trainable_layers, options.master_weights) = (Some([1].into()), true);
+    assert_saved_as_read(&options);
+}
+
+#[test]
+fn stacked_experts_are_saved_in_the_published_layout() {
+    for name in ["mixtral", "granite_moe", "qwen3_moe"] {
+        let saved = save(&load(&path(name).join("stacked")), |_| ());
+        assert!(read_folder(saved.path()) == read_folder(&model_folder(name)), "{name}");
+    }
+}
+
+#[test]
+fn the_index_lists_exactly_what_the_shards_hold() {
+    let saved = save(&load(&model_folder("llama")), |options| options.max_shard_bytes = 10_000);
+    let (mut places, mut total) = (BTreeMap::new(), 0);
+    for shard in (1..=3).map(|number| format!("model-0000{number}-of-00003.safetensors")) {
+        let (bytes, tensors) = (fs::read(saved.path().join(&shard)).unwrap(), read_file(&saved.path().join(&shard)));
+        assert_eq!(SafeTensors::read_metadata(&bytes).unwrap().1.metadata().as_ref().unwrap()["format"], "pt");
+        let size: usize = tensors.values().map(|tensor| tensor.bytes.len()).sum();
+        assert!(size <= 10_000 && is_weights_file(&shard));
+        total += size;
+        places.extend(tensors.into_keys().map(|name| (name, shard.clone())));
+    }
+    let index = json_in(&saved, "model.safetensors.index.json");
+    assert_eq!((&index["weight_map"], &index["metadata"]["total_size"]), (&json!(places), &json!(total)));
+    assert_eq!(fs::read_dir(saved.path()).unwrap().count(), 6);
+    assert!(read_folder(saved.path()) == read_folder(&model_folder("llama")));
+    assert_eq!(losses(&load(saved.path())), losses(&load(&model_folder("llama"))));
+}
+
+#[test]
+fn old_and_new_weights_are_never_mixed() {
+    let model = load(&model_folder("llama"));
+    let saved = save(&model, |options| options.max_shard_bytes = 10_000);
+    assert!(model.save(saved.path(), &SaveOptions::default()).is_err());
+    assert!(!saved.path().join("model.safetensors").exists() && !is_weights_file("model-best-of-all.safetensors"));
+}
+
+#[test]
+fn the_config_is_spelled_as_transformers_4_reads_it() {
+    let config = json_in(&save(&load(&model_folder("llama")), |_| ()), "config.json");
+    assert_eq!([&config["rope_theta"], &config["rope_scaling"]["rope_type"]], [&json!(100.0), &json!("llama3")]);
+    assert_eq!([&config["torch_dtype"], &config["dtype"]], ["bfloat16"; 2]);
+    assert_eq!((config.get("rope_parameters"), &config["initializer_range"]), (None, &json!(0.02)));
+    let config = json_in(&save(&load(&model_folder("qwen3_moe")), |_| ()), "config.json");
+    assert_eq!((config.get("num_local_experts"), &config["num_experts"]), (None, &json!(5)));
+}
+
+#[test]
+fn the_end_id_of_training_joins_those_of_the_model() {
+    for (before, after) in
+        [(json!(null), json!(7)), (json!(7), json!(7)), (json!(2), json!([7, 2])), (json!([2, 7]), json!([2, 7]))]
+    {
+        let model = load(altered("llama", |config, _| config["eos_token_id"] = before).path());
+        let saved = save(&model, |options| options.eos_token_id = Some(7));
+        assert_eq!(json_in(&saved, "config.json")["eos_token_id"], after);
+        assert_eq!(json_in(&saved, "generation_config.json"), json!({"bos_token_id": 1, "eos_token_id": after}));
+    }
+}
+
+#[test]
+fn exactly_the_weights_that_a_save_would_round_are_reported() {
+    let exact = |parameter: &Parameter| values(&parameter.exact().unwrap());
+    let mut options = LoadOptions::new(Device::Cpu);
+    options.trainable_layers = Some([1].into());
+    for name in ["mixtral", "llama_biased"] {
+        let model = load_with(&model_folder(name), &options).unwrap();
+        for parameter in model.parameters().filter(|parameter| parameter.is_trainable()) {
+            parameter.exact().unwrap().write::<f32>()[0] = 1.0 / 3.0;
+        }
+        for precision in [None, Some(Precision::F32), Some(Precision::BF16)] {
+            let mut options = SaveOptions::default();
+            options.precision = precision;
+            let reloaded = load(save(&model, |chosen| *chosen = options.clone()).path());
+            let changed =
+                model.parameters().zip(reloaded.parameters()).filter(|(before, after)| exact(before) != exact(after));
+            let changed: Vec<_> = changed.map(|(parameter, _)| parameter.name()).collect();
+            let reported: Vec<_> =
+                model.rounded_by_saving(&options).unwrap().into_iter().map(Parameter::name).collect();
+            assert_eq!(reported, changed, "{name} as {precision:?}");
+        }
+    }
+}
+
+#[test]
+fn tensors_that_go_with_parameters_come_back_with_their_padding_cleared() {
+    let (model, folder) = (load(&model_folder("qwen2_moe")), tempfile::tempdir().unwrap());
+    let file = folder.path().join("moments.safetensors");
+    let written: Vec<_> =
+        model.parameters().map(|parameter| (parameter, parameter.value().unwrap().scaled(0.3).unwrap())).collect();
+    let read: Vec<_> = model
+        .parameters()
+        .map(|parameter| (parameter, random_tensor(Device::Cpu, parameter.shape(), 1.0, 0).unwrap()))
+        .collect();
+    model.write_tensors(&file, &written).unwrap();
+    assert_refused(model.read_tensors(&file, &read[1..]), "not part of the model: model.embed_tokens.weight");
+    model.read_tensors(&file, &read).unwrap();
+    assert!(read.iter().zip(&written).all(|((_, read), (_, written))| values(read) == values(written)));
+}
+
+fn grown(name: &str, tokens: usize, multiple_of: usize) -> Model {
+    let mut source = ModelSource::local(&model_folder(name)).unwrap();
+    source.grow_vocabulary(tokens, multiple_of).unwrap();
+    Model::load(&source.checkpoint().unwrap(), &LoadOptions::new(Device::Cpu)).unwrap()
+}
+
+#[test]
+fn the_vocabulary_grows_only_when_it_must() {
+    for (tokens, multiple_of, size) in [(60, 1, 67), (67, 1, 67), (68, 1, 68), (60, 8, 72), (130, 8, 136)] {
+        assert_eq!(grown("llama", tokens, multiple_of).config().vocabulary, size);
+    }
+    let mut source = ModelSource::local(&model_folder("llama")).unwrap();
+    for multiple_of in [0, usize::MAX] {
+        assert_refused(source.grow_vocabulary(70, multiple_of), "embedding_size_multiple_of");
+    }
+}
+
+#[test]
+fn new_rows_are_the_mean_and_leave_tying_and_generation_as_they_were() {
+    for name in ["granite_moe", "llama_biased"] {
+        let (model, original) = (grown(name, 130, 8), read_folder(&model_folder(name)));
+        let saved = save(&model, |_| ());
+        let tensors = read_folder(saved.path());
+        assert!(tensors.keys().eq(original.keys()));
+        for matrix in
+            ["model.embed_tokens.weight", "lm_head.weight"].into_iter().filter(|&matrix| original.contains_key(matrix))
+        {
+            let (old, new) = (original[matrix].values(), tensors[matrix].values());
+            let mean: Vec<f32> =
+                (0..32).map(|column| old.iter().skip(column).step_by(32).sum::<f32>() / 67.0).collect();
+            assert_eq!(new[..old.len()], old);
+            assert_passed(&[Finding::of_values(matrix, &new[old.len()..], &mean.repeat(136 - 67), 4e-3)]);
+        }
+        assert_eq!(losses(&load(saved.path())), losses(&model));
+        let Expected { prompt, continuation, .. } = expected(name);
+        assert!(model.generate(&prompt, &Default::default(), |_| Ok(())).unwrap().starts_with(&continuation));
+    }
+}
