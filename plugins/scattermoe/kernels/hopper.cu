@@ -1,0 +1,201 @@
+// The grouped products on wgmma and TMA. One block stays on each multiprocessor and draws tiles of 128 x 256.
+//
+// A producer warpgroup fills a ring of stages: by TMA, or by cp.async where rows are gathered. Two consumer warpgroups
+// each multiply 64 rows. A consumer only rounds a finished tile and sets it aside; it emits it piece by piece while the
+// tensor cores work on the next one, so even the heaviest epilogue leaves them busy.
+#include "copiers.cuh"
+#include "deferred.cuh"
+#include "hopper.cuh"
+
+using namespace hopper;
+
+// The sizes of a launch are mirrored in src/cuda/products.rs.
+constexpr int TILE_COLUMNS = 256, DEPTH = 64, STAGES = 4;
+constexpr int CONSUMER_WARPS = 8, THREADS = WARPGROUP_THREADS + CONSUMER_WARPS * WARP_SIZE;
+constexpr int PANEL_BYTES = 64 * PANEL_ROW_BYTES;  // every TMA box is one square panel
+constexpr int LEFT_BYTES = 2 * PANEL_BYTES, RIGHT_BYTES = 4 * PANEL_BYTES, STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES;
+// A tile takes at least one stage, so the producer is never more than STAGES + 2 tiles ahead.
+constexpr int TILE_SLOTS = 8;
+constexpr int NO_MORE_TILES = -1;  // as a tile's depth
+
+struct Shared {
+    u8 stages[STAGES][STAGE_BYTES];
+    Desk desks[CONSUMER_WARPS];
+    Tile tiles[TILE_SLOTS];
+    u64 full[STAGES], empty[STAGES];
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+// An idle expert's weight gradient takes one step too, in which the gathered operand is all zeros.
+DEVICE int steps_of(const Tile& tile) { return max(1, divide_up(tile.depth, DEPTH)); }
+
+template <class Product>
+struct Producer {
+    static constexpr int THREADS = Product::GATHERS ? WARPGROUP_THREADS : WARP_SIZE;
+    // One arrival announces TMA's bytes, and each gathering thread adds its own.
+    static constexpr int ARRIVALS = 1 + (Product::GATHERS ? THREADS : 0);
+
+    const Layer& layer;
+    const TensorMap &left_map, &right_map;
+    Shared& shared;
+    Ring<STAGES> ring;
+    int tile_count;
+    u32 round, drawn;
+
+    // The consumers read the slot once the tile's first stage is full.
+    DEVICE void announce(u32 round, int ticket) {
+        Tile& slot = shared.tiles[round % TILE_SLOTS];
+        if (ticket < tile_count) slot = Product::template tile<TILE_COLUMNS>(layer, ticket, tile_count);
+        else slot.depth = NO_MORE_TILES;
+    }
+
+    template <bool DEPTH_IN_ROWS, int BYTES>
+    static DEVICE void load_panels(u32 slab, const TensorMap& map, u32 full, const Operand& operand, int step) {
+#pragma unroll
+        for (int panel = 0; panel < BYTES / PANEL_BYTES; ++panel) {
+            const int column = operand.first_column + (DEPTH_IN_ROWS ? panel : step) * 64;
+            tma_load(slab + panel * PANEL_BYTES, map, full, column, operand.row((DEPTH_IN_ROWS ? step : panel) * 64));
+        }
+    }
+
+    // Terms past the end of a sum are zeros in a gathered operand and outside a tensor map, so whatever TMA finds for
+    // them in the other operand does not count.
+    template <bool GATHER_LEFT, bool GATHER_RIGHT>
+    DEVICE void load_tile(const Operand& left, const Operand& right, int steps) {
+        constexpr bool LEFT_ROWS = Product::LEFT_DEPTH_IN_ROWS, RIGHT_ROWS = Product::RIGHT_DEPTH_IN_ROWS;
+        Copier<LEFT_ROWS, WARPGROUP_THREADS, GATHER_RIGHT ? TILE_COLUMNS : TILE_ROWS, DEPTH> gatherer(
+            layer, GATHER_RIGHT ? right : left);
+        const bool issues = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0) == 0;
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step, ring.advance()) {
+            const u32 slab = shared_address(shared.stages[ring.stage]), full = shared_address(&shared.full[ring.stage]);
+            // The next tile is drawn late, so that it goes to the block that is free first, and in two goes, so that
+            // neither wait drains the ring. Each tile draws once, and the last draw wraps the counter to zero.
+            if (threadIdx.x == 0 && step == max(steps - 7, 0)) drawn = atomicInc(&layer.plan->tickets, tile_count - 1);
+            if (threadIdx.x == 0 && step == max(steps - 4, 0)) announce(round + 1, gridDim.x + drawn);
+            barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
+            __syncwarp();
+            if (issues && elect_one()) {
+                barrier_arrive_expecting(full, (GATHER_LEFT ? 0 : LEFT_BYTES) + (GATHER_RIGHT ? 0 : RIGHT_BYTES));
+                if (!GATHER_LEFT) load_panels<LEFT_ROWS, LEFT_BYTES>(slab, left_map, full, left, step);
+                if (!GATHER_RIGHT) load_panels<RIGHT_ROWS, RIGHT_BYTES>(slab + LEFT_BYTES, right_map, full, right, step);
+            }
+            if (GATHER_LEFT || GATHER_RIGHT) {
+                gatherer.copy(GATHER_LEFT ? slab : slab + LEFT_BYTES);
+                barrier_arrive_after_copies(full);
+                gatherer.look_ahead();
+            }
+        }
+    }
+
+    DEVICE void run() {
+        tile_count = Product::template tile_count<TILE_COLUMNS>(layer);
+        if (threadIdx.x == 0) announce(0, blockIdx.x);
+        for (round = 0;; ++round) {
+            const Tile& slot = shared.tiles[round % TILE_SLOTS];
+            named_sync(1, THREADS);
+            if (slot.depth == NO_MORE_TILES) break;
+            const Tile tile = slot;
+            const Operand left = Product::left(layer, tile), right = Product::right(layer, tile);
+            if (left.gathered) load_tile<true, false>(left, right, steps_of(tile));
+            else if (right.gathered) load_tile<false, true>(left, right, steps_of(tile));
+            else if (!Product::GATHERS) load_tile<false, false>(left, right, steps_of(tile));
+        }
+        cp_async_commit();
+        cp_async_wait<0>();
+        barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
+        if (threadIdx.x == 0) barrier_arrive(shared_address(&shared.full[ring.stage]));
+        if (Product::GATHERS) barrier_arrive(shared_address(&shared.full[ring.stage]));
+    }
+};
+
+template <class Product>
+DEVICE void consume(const Layer& layer, Shared& shared, int consumer) {
+    constexpr Major LEFT = Product::LEFT_DEPTH_IN_ROWS ? MN_MAJOR : K_MAJOR;
+    constexpr Major RIGHT = Product::RIGHT_DEPTH_IN_ROWS ? MN_MAJOR : K_MAJOR;
+    constexpr int PIECES = DeferredEpilogue<Product>::PIECES;
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE - 4, 0), lane = threadIdx.x % WARP_SIZE;
+    DeferredEpilogue<Product> epilogue{layer, shared.desks[warp], warp, lane};
+    Ring<STAGES> ring;
+    float sums[128] = {};
+    const auto release_previous_stage = [&] {
+        if (lane == 0) barrier_arrive(shared_address(&shared.empty[(ring.stage + STAGES - 1) % STAGES]));
+    };
+
+    for (u32 round = 0;; ++round) {
+        barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
+        const Tile& slot = shared.tiles[round % TILE_SLOTS];
+        if (slot.depth == NO_MORE_TILES) break;
+        const int steps = __shfl_sync(ALL_LANES, steps_of(slot), 0);
+        // The pieces are spread over the steps, and the two consumers take turns, so that one keeps multiplying.
+#ifndef INTERVAL
+#define INTERVAL max(1, steps / PIECES)
+#endif
+        const int interval = INTERVAL;
+        int next_piece_step = interval - 1 - consumer * (interval / 2);
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step) {
+            if (step > 0) barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
+            const u32 slab = shared_address(shared.stages[ring.stage]);
+            const u64 left = descriptor(slab + consumer * PANEL_BYTES, PANEL_BYTES);
+            const u64 right = descriptor(slab + LEFT_BYTES, PANEL_BYTES);
+            wgmma_fence();
+#pragma unroll
+            for (int k = 0; k < DEPTH / 16; ++k)
+                wgmma<LEFT, RIGHT>(sums, left + k * K_STEP<LEFT>, right + k * K_STEP<RIGHT>, step > 0 || k > 0);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (step > 0) release_previous_stage();
+            ring.advance();
+            const bool last = step == steps - 1;
+            if (step == next_piece_step || last) {
+                epilogue.emit(last ? PIECES : 1);
+                next_piece_step += interval;
+            }
+        }
+        const Tile tile = slot;
+        __syncwarp();
+        wgmma_wait<0>();
+        pin(sums);
+        release_previous_stage();
+        epilogue.take(tile, sums);
+    }
+    epilogue.emit(PIECES);
+}
+
+template <class Product>
+DEVICE void run(const Layer& layer, const TensorMap& left_map, const TensorMap& right_map) {
+    extern __shared__ __align__(PANEL_ALIGNMENT) u8 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (threadIdx.x < STAGES) {
+        barrier_init(shared_address(&shared.full[threadIdx.x]), Producer<Product>::ARRIVALS);
+        barrier_init(shared_address(&shared.empty[threadIdx.x]), CONSUMER_WARPS);
+        fence_barrier_init();
+    }
+    __syncthreads();
+
+    // A block starts with 168 registers a thread. Gathering along the sum takes the larger producer.
+    constexpr int PRODUCER_REGISTERS = Product::LEFT_DEPTH_IN_ROWS ? 56 : 40;
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+        shrink_registers<PRODUCER_REGISTERS>();
+        if (threadIdx.x < Producer<Product>::THREADS) Producer<Product>{layer, left_map, right_map, shared}.run();
+    } else {
+        grow_registers<(3 * 168 - PRODUCER_REGISTERS) / 2>();
+        consume<Product>(layer, shared, warpgroup - 1);
+    }
+}
+
+// A gathered operand's map is not read.
+#define KERNEL(name, Product)                                                                                 \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1)                                                  \
+        name(const __grid_constant__ Layer layer, const __grid_constant__ TensorMap left_map,                 \
+             const __grid_constant__ TensorMap right_map) {                                                   \
+        run<Product>(layer, left_map, right_map);                                                             \
+    }
+
+KERNEL(moe_gate_up, GateUp)
+KERNEL(moe_down, Down)
+KERNEL(moe_projection_gradient, ProjectionGradient)
+KERNEL(moe_hidden_gradient, HiddenGradient)
+KERNEL(moe_weight_gradients, WeightGradients)

@@ -1,0 +1,49 @@
+// What the kernels know about one layer. T tokens each choose k of E experts, which makes R = T * k rows, sorted by
+// expert and then by token. H is the hidden size and I an expert's intermediate size; both are multiples of 8.
+#pragma once
+#include "prelude.cuh"
+
+// The height of every tile.
+constexpr int TILE_ROWS = 128;
+
+// Consecutive rows of one expert.
+struct alignas(16) Span {
+    int expert, first_row, end_row;
+};
+
+// How the rows are shared out. Routing writes it, and the host never reads it.
+struct Plan {
+    int block_count;
+    int busy_experts;
+    u32 tickets;  // zero between kernels
+
+    // All E experts, the busiest first.
+    DEVICE Span* experts() { return reinterpret_cast<Span*>(this) + 1; }
+    // Each expert's rows in blocks of at most TILE_ROWS.
+    DEVICE Span* blocks(int expert_count) { return experts() + expert_count; }
+};
+
+struct Gradient {
+    bf16* values;  // null when the weight is frozen
+    u32 seed;
+    int accumulate;
+};
+
+// Mirrored by `Layer` in src/cuda/products.rs. A product uses only some of the pointers.
+struct Layer {
+    Plan* plan;
+    const int* row_tokens;        // [R]
+    const float* row_weights;     // [R], from the router
+    const bf16* hidden;           // [T, H]
+    const bf16* gate_up;          // [E, 2I, H]
+    const bf16* down;             // [E, H, I]
+    const bf16* output_gradient;  // [T, H]
+    bf16* projections;            // [R, 2I]: gate, then up, before the activation; backward turns them into their gradients
+    bf16* activations;            // [R, I], times the row's weight
+    bf16* row_results;            // [R, H]: summed over a token's rows, the output or the gradient of `hidden`
+    float* row_weight_gradients;  // [R, ceil(I / 128)], to be summed along the row
+    Gradient gradients[2];        // of `gate_up` and `down`
+    int expert_count, hidden_size, intermediate_size, padding;
+};
+
+DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }

@@ -1,0 +1,281 @@
+// The five grouped products of a layer: which tiles each has, where a tile's operands are, and what becomes of its
+// result. How a tile is multiplied is left to portable.cu and hopper.cu.
+//
+// A result reaches `emit` rounded to bf16, in strips of 128 columns. Eight neighbouring lanes share a row of a strip;
+// each holds eight values at `column` (`low`) and eight at `column + 64` (`high`). What `emit` needs from global memory
+// is fetched for it early, to hide the latency: SOURCES chunks of eight values, and if WEIGHTED the row's weight.
+#pragma once
+#include "layer.cuh"
+
+constexpr int STRIP_COLUMNS = 128;
+constexpr int HALF_STRIP = STRIP_COLUMNS / 2;
+
+struct Tile {
+    Span span;   // the sorted rows that it covers, or sums over
+    int row;     // its corner in the result
+    int column;
+    int weight;  // for a weight gradient, the index into `Layer::gradients`
+    int depth;   // the length of its sums
+};
+
+// The part of a row-major matrix that one tile reads.
+struct Operand {
+    const bf16* values;
+    int columns;
+    int first_row, end_row, first_column;
+    bool gathered;    // the matrix has a row for each token, to be found through `Layer::row_tokens`
+    bool interleaved; // 64 rows from `first_row` alternate with 64 from `partner` rows further on
+    int partner;
+
+    DEVICE int row(int index) const {
+        if (!interleaved) return first_row + index;
+        return first_row + index / STRIP_COLUMNS * HALF_STRIP + index / HALF_STRIP % 2 * partner + index % HALF_STRIP;
+    }
+};
+
+// Walks a grid of tiles in bands, down each column of a band, so that the tiles in flight share operands in L2.
+DEVICE int2 banded(int ticket, int rows, int columns) {
+    constexpr int BAND = 16;
+    const int top = ticket / (BAND * columns) * BAND, inside = ticket - top * columns, height = min(BAND, rows - top);
+    return make_int2(top + inside % height, inside / height);
+}
+
+struct Source {
+    const bf16* start;
+    bool wanted;
+};
+
+struct Fetched {
+    static constexpr int MOST_CHUNKS = 4;
+    uint4 chunks[MOST_CHUNKS];
+    float weight;
+};
+
+// Results are far larger than L2, and are marked to leave it before the operands do.
+DEVICE void store_streaming(bf16* target, uint4 values) { __stcs(reinterpret_cast<uint4*>(target), values); }
+
+// A product whose result has the sorted rows. `Self` gives its `width` and `depth`.
+template <class Self>
+struct RowProduct {
+    static constexpr bool LEFT_DEPTH_IN_ROWS = false;
+    static constexpr int SOURCES = 0;
+
+    static DEVICE Source source(const Layer&, const Tile&, int, int, int) { return {}; }
+
+    template <int COLUMNS>
+    static DEVICE int tile_count(const Layer& layer) {
+        return layer.plan->block_count * divide_up(Self::width(layer), COLUMNS);
+    }
+
+    template <int COLUMNS>
+    static DEVICE Tile tile(const Layer& layer, int ticket, int tile_count) {
+        const int columns = divide_up(Self::width(layer), COLUMNS);
+        const int2 place = banded(ticket, tile_count / columns, columns);
+        const Span span = layer.plan->blocks(layer.expert_count)[place.x];
+        return {span, span.first_row, place.y * COLUMNS, 0, Self::depth(layer)};
+    }
+
+    static DEVICE Operand left(const Layer& layer, const Tile& tile) {
+        return {Self::input(layer), Self::depth(layer), tile.span.first_row, tile.span.end_row, 0, Self::GATHERS};
+    }
+
+    // The tile's expert in `weights`, which is [E, depth, width] or [E, width, depth].
+    static DEVICE Operand expert_matrix(const bf16* weights, const Layer& layer, const Tile& tile) {
+        const int width = Self::width(layer), depth = Self::depth(layer), expert = tile.span.expert;
+        if (Self::RIGHT_DEPTH_IN_ROWS) return {weights, width, expert * depth, (expert + 1) * depth, tile.column};
+        return {weights, depth, expert * width + tile.column, (expert + 1) * width, 0};
+    }
+};
+
+// projections = hidden[token] * gate_up^T; activations = weight * silu(gate) * up.
+// A strip holds 64 gate columns and their 64 up columns, so that a lane has both.
+struct GateUp : RowProduct<GateUp> {
+    static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = false, WEIGHTED = true;
+
+    static DEVICE int width(const Layer& layer) { return divide_up(layer.intermediate_size, HALF_STRIP) * STRIP_COLUMNS; }
+    static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
+    static DEVICE const bf16* input(const Layer& layer) { return layer.hidden; }
+
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        const int size = layer.intermediate_size, first = tile.span.expert * 2 * size;
+        return {layer.gate_up, layer.hidden_size, first + tile.column / 2, first + 2 * size, 0, false, true, size};
+    }
+
+    static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
+                            const Fetched& fetched) {
+        const int size = layer.intermediate_size, unit = u32(column) / STRIP_COLUMNS * HALF_STRIP + u32(column) % HALF_STRIP;
+        if (row >= tile.span.end_row || unit >= size) return;
+        bf16* projections = layer.projections + i64(row) * (2 * size) + unit;
+        store_streaming(projections, low);
+        store_streaming(projections + size, high);
+        const Float8 gate = unpack8(low), up = unpack8(high);
+        Float8 activation;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) activation[i] = fetched.weight * gate[i] * sigmoid(gate[i]) * up[i];
+        store_streaming(layer.activations + i64(row) * size + unit, pack8(activation));
+    }
+};
+
+// A product that is stored as it is, in `row_results`.
+template <class Self>
+struct StoredProduct : RowProduct<Self> {
+    static constexpr bool GATHERS = false, WEIGHTED = false;
+
+    static DEVICE int width(const Layer& layer) { return layer.hidden_size; }
+
+    static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
+                            const Fetched&) {
+        bf16* target = layer.row_results + i64(row) * layer.hidden_size + column;
+        if (row < tile.span.end_row && column < layer.hidden_size) store_streaming(target, low);
+        if (row < tile.span.end_row && column + HALF_STRIP < layer.hidden_size) store_streaming(target + HALF_STRIP, high);
+    }
+};
+
+// row_results = activations * down^T
+struct Down : StoredProduct<Down> {
+    static constexpr bool RIGHT_DEPTH_IN_ROWS = false;
+
+    static DEVICE int depth(const Layer& layer) { return layer.intermediate_size; }
+    static DEVICE const bf16* input(const Layer& layer) { return layer.activations; }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) { return expert_matrix(layer.down, layer, tile); }
+};
+
+// row_results = d(projections) * gate_up
+struct HiddenGradient : StoredProduct<HiddenGradient> {
+    static constexpr bool RIGHT_DEPTH_IN_ROWS = true;
+
+    static DEVICE int depth(const Layer& layer) { return 2 * layer.intermediate_size; }
+    static DEVICE const bf16* input(const Layer& layer) { return layer.projections; }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) { return expert_matrix(layer.gate_up, layer, tile); }
+};
+
+// G = output_gradient[token] * down is never stored. With the projections it gives their gradients, which replace
+// them, the activations again, and the gradient of the row's weight, which is the sum of G * silu(gate) * up: the output is not needed for it.
+struct ProjectionGradient : RowProduct<ProjectionGradient> {
+    static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = true, WEIGHTED = true;
+    static constexpr int SOURCES = 4;
+
+    static DEVICE int width(const Layer& layer) { return layer.intermediate_size; }
+    static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
+    static DEVICE const bf16* input(const Layer& layer) { return layer.output_gradient; }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) { return expert_matrix(layer.down, layer, tile); }
+
+    // Gate and up for `low`, then for `high`.
+    static DEVICE Source source(const Layer& layer, const Tile& tile, int row, int column, int chunk) {
+        const int size = layer.intermediate_size, offset = chunk / 2 * HALF_STRIP;
+        return {layer.projections + i64(row) * (2 * size) + column + chunk % 2 * size + offset,
+                row < tile.span.end_row && column + offset < size};
+    }
+
+    static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
+                            const Fetched& fetched) {
+        const int size = layer.intermediate_size;
+        const bool inside = row < tile.span.end_row;
+        bf16* gradients = layer.projections + i64(row) * (2 * size) + column;
+        bf16* activations = layer.activations + i64(row) * size + column;
+        float weight_gradient = 0.0f;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            if (!inside || column + half * HALF_STRIP >= size) continue;
+            const Float8 incoming = unpack8(half ? high : low);
+            const Float8 gate = unpack8(fetched.chunks[2 * half]), up = unpack8(fetched.chunks[2 * half + 1]);
+            Float8 gate_gradient, up_gradient, weighted;
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const float open = sigmoid(gate[i]), silu = gate[i] * open, activation = silu * up[i];
+                const float scaled = fetched.weight * incoming[i];
+                weight_gradient += incoming[i] * activation;
+                gate_gradient[i] = scaled * fmaf(open, up[i] - activation, activation);
+                up_gradient[i] = scaled * silu;
+                weighted[i] = fetched.weight * activation;
+            }
+            store_streaming(gradients + half * HALF_STRIP, pack8(gate_gradient));
+            store_streaming(gradients + half * HALF_STRIP + size, pack8(up_gradient));
+            // Only the gradient of `down` reads them.
+            if (layer.activations) store_streaming(activations + half * HALF_STRIP, pack8(weighted));
+        }
+#pragma unroll
+        for (int distance = 4; distance > 0; distance /= 2)
+            weight_gradient += __shfl_xor_sync(ALL_LANES, weight_gradient, distance);
+        if (inside && column < size && u32(column) % STRIP_COLUMNS == 0) {
+            const i64 part = i64(row) * divide_up(size, STRIP_COLUMNS) + u32(column) / STRIP_COLUMNS;
+            layer.row_weight_gradients[part] = weight_gradient;
+        }
+    }
+};
+
+// For each expert, gate_up's gradient = d(projections)^T * hidden[token], and down's = output_gradient[token]^T *
+// activations. One launch takes both, the busiest experts first, so that few multiprocessors idle at its end.
+struct WeightGradients {
+    static constexpr bool GATHERS = true, LEFT_DEPTH_IN_ROWS = true, RIGHT_DEPTH_IN_ROWS = true, WEIGHTED = false;
+    static constexpr int SOURCES = 2, GATE_UP = 0, DOWN = 1;
+
+    // Rows and columns of one expert's matrix.
+    static DEVICE int2 shape(const Layer& layer, int weight) {
+        return weight == GATE_UP ? make_int2(2 * layer.intermediate_size, layer.hidden_size)
+                                 : make_int2(layer.hidden_size, layer.intermediate_size);
+    }
+
+    template <int COLUMNS>
+    static DEVICE int expert_tiles(const Layer& layer, int weight) {
+        const int2 size = shape(layer, weight);
+        return layer.gradients[weight].values ? divide_up(size.x, TILE_ROWS) * divide_up(size.y, COLUMNS) : 0;
+    }
+
+    template <int COLUMNS>
+    static DEVICE int tile_count(const Layer& layer) {
+        const auto overwrites = [](const Gradient& gradient) { return gradient.values && !gradient.accumulate; };
+        const bool zeroes_idle_experts = overwrites(layer.gradients[GATE_UP]) || overwrites(layer.gradients[DOWN]);
+        const int experts = zeroes_idle_experts ? layer.expert_count : layer.plan->busy_experts;
+        return experts * (expert_tiles<COLUMNS>(layer, GATE_UP) + expert_tiles<COLUMNS>(layer, DOWN));
+    }
+
+    template <int COLUMNS>
+    static DEVICE Tile tile(const Layer& layer, int ticket, int) {
+        const int gate_up_tiles = expert_tiles<COLUMNS>(layer, GATE_UP);
+        const int tiles = gate_up_tiles + expert_tiles<COLUMNS>(layer, DOWN), inside = ticket % tiles;
+        const Span span = layer.plan->experts()[ticket / tiles];
+        const int weight = inside < gate_up_tiles ? GATE_UP : DOWN;
+        const int2 size = shape(layer, weight);
+        const int2 place = banded(weight == GATE_UP ? inside : inside - gate_up_tiles, divide_up(size.x, TILE_ROWS),
+                                  divide_up(size.y, COLUMNS));
+        return {span, place.x * TILE_ROWS, place.y * COLUMNS, weight, span.end_row - span.first_row};
+    }
+
+    static DEVICE Operand left(const Layer& layer, const Tile& tile) {
+        const bf16* values = tile.weight == GATE_UP ? layer.projections : layer.output_gradient;
+        return {values, shape(layer, tile.weight).x, tile.span.first_row, tile.span.end_row, tile.row, tile.weight == DOWN};
+    }
+
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        const bf16* values = tile.weight == GATE_UP ? layer.hidden : layer.activations;
+        return {values, shape(layer, tile.weight).y, tile.span.first_row, tile.span.end_row, tile.column, tile.weight != DOWN};
+    }
+
+    static DEVICE Source source(const Layer& layer, const Tile& tile, int row, int column, int half) {
+        const int2 size = shape(layer, tile.weight);
+        const Gradient& gradient = layer.gradients[tile.weight];
+        return {gradient.values + i64(tile.span.expert * size.x + row) * size.y + column + half * HALF_STRIP,
+                gradient.accumulate && row < size.x && column + half * HALF_STRIP < size.y};
+    }
+
+    static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
+                            const Fetched& fetched) {
+        const int2 size = shape(layer, tile.weight);
+        const Gradient& gradient = layer.gradients[tile.weight];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            if (row >= size.x || column + half * HALF_STRIP >= size.y) continue;
+            const i64 index = i64(tile.span.expert * size.x + row) * size.y + column + half * HALF_STRIP;
+            if (gradient.accumulate) {
+                const Float8 earlier = unpack8(fetched.chunks[half]);
+                Float8 sum = unpack8(half ? high : low);
+#pragma unroll
+                for (int i = 0; i < 8; ++i) sum[i] += earlier[i];
+                store8_stochastic(gradient.values + index, sum, gradient.seed, index);
+            } else {
+                store_streaming(gradient.values + index, half ? high : low);
+            }
+        }
+    }
+};

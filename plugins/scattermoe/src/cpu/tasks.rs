@@ -1,0 +1,117 @@
+//! Sharing the experts out among threads.
+
+use std::cmp::Reverse;
+
+use flashover_backend::Parameter;
+use flashover_backend::host::{Matrix, MatrixMut};
+use rayon::prelude::*;
+
+use super::routing::Routing;
+
+/// One expert with at least one row. Its methods take its own rows of an array, and infer their width.
+pub(super) struct Task<'a> {
+    expert: usize,
+    row_tokens: &'a [usize],
+    pub(super) row_weights: &'a [f32],
+    parallel_products: bool,
+}
+
+/// One expert's part of a parameter's gradient.
+pub(super) struct Target<'a> {
+    values: &'a mut [f32],
+    accumulate: bool,
+}
+
+impl Task<'_> {
+    pub(super) fn rows(&self) -> usize {
+        self.row_tokens.len()
+    }
+
+    /// Its matrix in `stacked`.
+    pub(super) fn weight<'a>(&self, stacked: &'a [f32], rows: usize, columns: usize) -> Matrix<'a> {
+        Matrix::new(&stacked[self.expert * rows * columns..], rows, columns)
+    }
+
+    /// Copies its tokens from `states`, which has a row for every token.
+    pub(super) fn gather(&self, states: &[f32], rows: &mut [f32]) {
+        let width = self.width(rows);
+        for (row, token) in rows.chunks_mut(width).zip(self.row_tokens) {
+            row.copy_from_slice(&states[token * width..][..width]);
+        }
+    }
+
+    /// `output = input * weight`.
+    pub(super) fn multiply(&self, output: &mut [f32], input: &[f32], weight: Matrix) {
+        self.receiver(output, self.rows()).product(self.matrix(input), weight, 1.0, false);
+    }
+
+    /// Adds the gradient of a linear map's weight, unless that is frozen.
+    pub(super) fn add_gradient(&self, target: Option<Target>, output_gradients: &[f32], inputs: &[f32]) {
+        if let Some(Target { values, accumulate }) = target {
+            let receiver = self.receiver(values, self.width(output_gradients));
+            receiver.product(self.matrix(output_gradients).t(), self.matrix(inputs), 1.0, accumulate);
+        }
+    }
+
+    fn width(&self, values: &[f32]) -> usize {
+        values.len() / self.rows()
+    }
+
+    fn matrix<'a>(&self, values: &'a [f32]) -> Matrix<'a> {
+        Matrix::new(values, self.rows(), self.width(values))
+    }
+
+    fn receiver<'a>(&self, values: &'a mut [f32], rows: usize) -> MatrixMut<'a> {
+        let columns = values.len() / rows;
+        let matrix = MatrixMut::new(values, rows, columns);
+        if self.parallel_products { matrix.parallel() } else { matrix }
+    }
+}
+
+/// All the experts of a routing.
+pub(super) struct Tasks<'a>(&'a Routing);
+
+impl<'a> Tasks<'a> {
+    pub(super) fn new(routing: &'a Routing) -> Self {
+        Self(routing)
+    }
+
+    /// Each expert's part of an array that has the sorted rows.
+    pub(super) fn split<'b>(&self, mut values: &'b mut [f32]) -> impl Iterator<Item = &'b mut [f32]> {
+        let width = values.len() / self.0.row_tokens.len();
+        self.0.spans.iter().map(move |span| values.split_off_mut(..span.len() * width).expect("the spans cover it"))
+    }
+
+    /// Calls `body` for each expert that has rows, with that expert's item of `shares`.
+    pub(super) fn run<Share: Send>(&self, shares: impl Iterator<Item = Share>, body: impl Fn(&Task, Share) + Sync) {
+        let Routing { spans, row_tokens, row_weights, .. } = self.0;
+        let mut busy: Vec<_> = shares.enumerate().filter(|(expert, _)| !spans[*expert].is_empty()).collect();
+        busy.sort_by_key(|(expert, _)| Reverse(spans[*expert].len()));
+        // If the busiest expert alone would outlast a fair share by much, all threads work on each product instead.
+        let parallel_products = 2 * spans[busy[0].0].len() * rayon::current_num_threads() > 3 * row_tokens.len();
+        let run = |(expert, share): (usize, Share)| {
+            let (row_tokens, row_weights) = (&row_tokens[spans[expert].clone()], &row_weights[spans[expert].clone()]);
+            body(&Task { expert, row_tokens, row_weights, parallel_products }, share);
+        };
+        if parallel_products { busy.into_iter().for_each(run) } else { busy.into_iter().par_bridge().for_each(run) }
+    }
+
+    /// The same, and `body` must pass its target to [`Task::add_gradient`].
+    pub(super) fn run_with_gradient<Share: Send>(
+        &self,
+        stacked: &Parameter,
+        shares: impl Iterator<Item = Share>,
+        body: impl Fn(&Task, Share, Option<Target>) + Sync,
+    ) {
+        let Some(write) = stacked.gradient() else { return self.run(shares, |task, share| body(task, share, None)) };
+        let (mut values, size) = (write.tensor.write(), write.tensor.len() / self.0.spans.len());
+        for (values, _) in values.chunks_mut(size).zip(&self.0.spans).filter(|(_, span)| span.is_empty()) {
+            if !write.accumulate {
+                values.fill(0.0);
+            }
+        }
+        self.run(shares.zip(values.chunks_mut(size)), |task, (share, values)| {
+            body(task, share, Some(Target { values, accumulate: write.accumulate }));
+        });
+    }
+}

@@ -1,0 +1,107 @@
+//! The experts on CUDA. Nothing here waits for the GPU: only the device knows how many rows each expert has.
+
+mod products;
+mod routing;
+
+use anyhow::Result;
+use flashover_backend::{DType, Tensor};
+use flashover_cuda::Gpu;
+use flashover_slots::{ExpertWeights, Traced};
+
+use self::products::{Product, STRIP_COLUMNS};
+use self::routing::{MAX_EXPERTS, Routing};
+use crate::slot::Sizes;
+
+const HEADERS: &[(&str, &str)] = &[
+    ("layer.cuh", include_str!("../../kernels/layer.cuh")),
+    ("products.cuh", include_str!("../../kernels/products.cuh")),
+    ("copiers.cuh", include_str!("../../kernels/copiers.cuh")),
+    ("deferred.cuh", include_str!("../../kernels/deferred.cuh")),
+];
+
+/// Rows are numbered in 32 bits, with room to look ahead. Offsets of values are 64-bit.
+const MAX_ROWS: usize = 1 << 30;
+
+/// Why the kernels cannot take these sizes, if they cannot.
+pub(crate) fn obstacle(sizes: Sizes) -> Option<String> {
+    let Sizes { experts, hidden, intermediate, .. } = sizes;
+    if hidden % 8 != 0 || intermediate % 8 != 0 {
+        Some(format!("need widths that are multiples of 8, not {hidden} and {intermediate}"))
+    } else if experts > MAX_EXPERTS {
+        Some(format!("take at most {MAX_EXPERTS} experts, not {experts}"))
+    } else if sizes.rows().max(experts * hidden.max(2 * intermediate)) > MAX_ROWS {
+        Some(format!("take at most {MAX_ROWS} rows of routed tokens or of weights"))
+    } else {
+        None
+    }
+}
+
+/// What the backward pass needs.
+struct Saved {
+    hidden: Tensor,
+    weights: ExpertWeights,
+    routing: Routing,
+    /// `[rows, 2 * intermediate]`: gate, then up, before the activation.
+    projections: Tensor,
+}
+
+/// `sizes` are those of the tensors, with at least one token and no [`obstacle`].
+pub(crate) fn forward(
+    gpu: &'static Gpu,
+    sizes: Sizes,
+    hidden: Tensor,
+    router_logits: Tensor,
+    weights: &ExpertWeights,
+) -> Result<Traced<2, 1>> {
+    let routing = Routing::new(gpu, sizes, router_logits, weights.renormalize)?;
+    let projections = Tensor::empty(hidden.device(), &[sizes.rows(), 2 * sizes.intermediate], DType::BF16)?;
+    let saved = Saved { hidden, weights: weights.clone(), routing, projections };
+    Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
+}
+
+impl Saved {
+    fn forward(&self) -> Result<Tensor> {
+        let (Self { hidden, weights, routing, .. }, sizes) = (self, self.routing.sizes);
+        let activations = self.rows_of(sizes.intermediate, DType::BF16)?;
+        self.launch(Product::GateUp { hidden, gate_up: &weights.gate_up.value()?, activations: &activations })?;
+        let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
+        self.launch(Product::Down { activations: &activations, down: &weights.down.value()?, row_results })?;
+        drop(activations);
+        routing.sum_rows(row_results)
+    }
+
+    fn backward(self, upstream: &Tensor) -> Result<[Tensor; 2]> {
+        let (Self { hidden, weights, routing, .. }, sizes) = (&self, self.routing.sizes);
+        let kind = |tensor: &Tensor| (tensor.dims::<2>(), tensor.dtype(), tensor.device());
+        assert!(kind(upstream) == kind(hidden), "{upstream:?} is no gradient of {hidden:?}");
+        let logit_gradients = self.gradients_of_parameters(upstream)?;
+        let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
+        self.launch(Product::HiddenGradient { gate_up: &weights.gate_up.value()?, row_results })?;
+        Ok([routing.sum_rows(row_results)?, logit_gradients])
+    }
+
+    /// Turns the projections into their gradients, adds the weights' gradients, and returns those of the logits.
+    fn gradients_of_parameters(&self, upstream: &Tensor) -> Result<Tensor> {
+        let (Self { hidden, weights, routing, .. }, sizes) = (self, self.routing.sizes);
+        let activations =
+            weights.down.is_trainable().then(|| self.rows_of(sizes.intermediate, DType::BF16)).transpose()?;
+        let (activations, down) = (activations.as_ref(), &weights.down.value()?);
+        let row_weight_gradients = &self.rows_of(sizes.intermediate.div_ceil(STRIP_COLUMNS), DType::F32)?;
+        self.launch(Product::ProjectionGradient { upstream, down, activations, row_weight_gradients })?;
+        let logit_gradients = routing.logit_gradients(row_weight_gradients)?;
+        // With both weights frozen there are no tiles, and nothing is launched.
+        let writes = &[weights.gate_up.gradient(), weights.down.gradient()];
+        self.launch(Product::WeightGradients { hidden, upstream, activations, writes })?;
+        Ok(logit_gradients)
+    }
+
+    fn rows_of(&self, width: usize, dtype: DType) -> Result<Tensor> {
+        Tensor::empty(self.hidden.device(), &[self.routing.sizes.rows(), width], dtype)
+    }
+
+    fn launch(&self, product: Product) -> Result<()> {
+        // SAFETY: the slot has checked the inputs and weights against the sizes, `backward` checks the gradient, and
+        // every other tensor is allocated here from the same sizes.
+        unsafe { product.launch(&self.routing, &self.projections) }
+    }
+}

@@ -1,0 +1,185 @@
+//! Launches the grouped products of `products.cuh`, from either set of kernels.
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+use flashover_backend::{GradientWrite, Tensor};
+use flashover_cuda::{Argument, DevicePointer, Element, Launch, Module, Swizzle, TensorMap, kernel_module};
+
+use super::HEADERS;
+use super::routing::{Routing, most_blocks};
+use crate::slot::Sizes;
+
+kernel_module!(static PORTABLE = Module::new("expert products", include_str!("../../kernels/portable.cu")).with_headers(HEADERS));
+kernel_module!(
+    static HOPPER = Module::new("expert products for Hopper", include_str!("../../kernels/hopper.cu"))
+        .with_headers(HEADERS)
+        .hopper_only()
+);
+
+pub(super) const TILE_ROWS: usize = 128;
+/// Also the width of a portable kernel's tile.
+pub(super) const STRIP_COLUMNS: usize = 128;
+const PORTABLE_THREADS: usize = 128;
+const PORTABLE_SHARED_BYTES: usize = 64 << 10;
+const HOPPER_THREADS: usize = 384;
+const HOPPER_SHARED_BYTES: usize = 227 << 10;
+const PANEL: [usize; 2] = [64, 64];
+
+/// A grouped product, with the tensors that it needs besides the routing and the projections. `layer.cuh` has their
+/// shapes.
+pub(super) enum Product<'a> {
+    GateUp {
+        hidden: &'a Tensor,
+        gate_up: &'a Tensor,
+        activations: &'a Tensor,
+    },
+    Down {
+        activations: &'a Tensor,
+        down: &'a Tensor,
+        row_results: &'a Tensor,
+    },
+    ProjectionGradient {
+        upstream: &'a Tensor,
+        down: &'a Tensor,
+        activations: Option<&'a Tensor>,
+        row_weight_gradients: &'a Tensor,
+    },
+    HiddenGradient {
+        gate_up: &'a Tensor,
+        row_results: &'a Tensor,
+    },
+    /// `activations` is there if `down`'s gradient is.
+    WeightGradients {
+        hidden: &'a Tensor,
+        upstream: &'a Tensor,
+        activations: Option<&'a Tensor>,
+        writes: &'a [Option<GradientWrite>; 2],
+    },
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Gradient {
+    values: DevicePointer,
+    seed: u32,
+    accumulate: i32,
+}
+
+/// Mirrors `Layer` in `layer.cuh`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Layer {
+    plan: DevicePointer,
+    row_tokens: DevicePointer,
+    row_weights: DevicePointer,
+    hidden: DevicePointer,
+    gate_up: DevicePointer,
+    down: DevicePointer,
+    output_gradient: DevicePointer,
+    projections: DevicePointer,
+    activations: DevicePointer,
+    row_results: DevicePointer,
+    row_weight_gradients: DevicePointer,
+    gradients: [Gradient; 2],
+    expert_count: i32,
+    hidden_size: i32,
+    intermediate_size: i32,
+    padding: i32,
+}
+
+impl Argument for Layer {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
+}
+
+/// What differs between the products' launches.
+struct Call<'a> {
+    kernel: &'static str,
+    /// The left and right operands for TMA. One that is gathered instead repeats the other.
+    mapped: [&'a Tensor; 2],
+    /// An upper bound on the portable kernel's tiles.
+    tiles: usize,
+    /// How many matrices of hidden by intermediate each row meets.
+    matrices: usize,
+}
+
+impl<'a> Product<'a> {
+    /// Queues it.
+    ///
+    /// # Safety
+    /// Every tensor is on the routing's GPU, with the shape and format that `layer.cuh` gives it.
+    pub(super) unsafe fn launch(self, routing: &Routing, projections: &'a Tensor) -> Result<()> {
+        let Routing { gpu, sizes, .. } = *routing;
+        let mut layer = Layer {
+            plan: routing.plan.pointer(),
+            row_tokens: routing.row_tokens.pointer(),
+            row_weights: routing.row_weights.pointer(),
+            projections: projections.pointer(),
+            expert_count: sizes.experts as i32,
+            hidden_size: sizes.hidden as i32,
+            intermediate_size: sizes.intermediate as i32,
+            ..Layer::default()
+        };
+        let Call { kernel, mapped, tiles, matrices } = self.describe(sizes, projections, &mut layer);
+        let flops = 2 * matrices * sizes.rows() * sizes.hidden * sizes.intermediate;
+        if gpu.use_hopper_kernels() {
+            let launch =
+                Launch::new(gpu.multiprocessors().min(tiles), HOPPER_THREADS).shared_bytes(HOPPER_SHARED_BYTES);
+            let [left, right] = mapped.map(panels);
+            // SAFETY: the caller vouches for the tensors, and the routing's indices lie within them.
+            unsafe { gpu.launch(&HOPPER, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
+        } else {
+            let launch = Launch::new(tiles, PORTABLE_THREADS).shared_bytes(PORTABLE_SHARED_BYTES);
+            // SAFETY: as above.
+            unsafe { gpu.launch(&PORTABLE, kernel, launch.flops(flops), &[&layer]) }
+        }
+    }
+
+    fn describe(self, sizes: Sizes, projections: &'a Tensor, layer: &mut Layer) -> Call<'a> {
+        let row_tiles = |width: usize| most_blocks(sizes) * width.div_ceil(STRIP_COLUMNS);
+        let (kernel, mapped, tiles, matrices) = match self {
+            Self::GateUp { hidden, gate_up, activations } => {
+                [layer.hidden, layer.gate_up, layer.activations] = [hidden, gate_up, activations].map(Tensor::pointer);
+                ("moe_gate_up", [gate_up; 2], row_tiles(2 * sizes.intermediate), 2)
+            }
+            Self::Down { activations, down, row_results } => {
+                [layer.activations, layer.down, layer.row_results] =
+                    [activations, down, row_results].map(Tensor::pointer);
+                ("moe_down", [activations, down], row_tiles(sizes.hidden), 1)
+            }
+            Self::ProjectionGradient { upstream, down, activations, row_weight_gradients } => {
+                [layer.output_gradient, layer.down] = [upstream, down].map(Tensor::pointer);
+                layer.activations = activations.map_or(0, Tensor::pointer);
+                layer.row_weight_gradients = row_weight_gradients.pointer();
+                ("moe_projection_gradient", [down; 2], row_tiles(sizes.intermediate), 1)
+            }
+            Self::HiddenGradient { gate_up, row_results } => {
+                [layer.gate_up, layer.row_results] = [gate_up, row_results].map(Tensor::pointer);
+                ("moe_hidden_gradient", [projections, gate_up], row_tiles(sizes.hidden), 2)
+            }
+            Self::WeightGradients { hidden, upstream, activations, writes } => {
+                [layer.hidden, layer.output_gradient] = [hidden, upstream].map(Tensor::pointer);
+                layer.activations = activations.map_or(0, Tensor::pointer);
+                let (mut tiles, mut values) = (0, 0);
+                for (gradient, write) in layer.gradients.iter_mut().zip(writes) {
+                    let Some(GradientWrite { tensor, accumulate, seed, .. }) = write else { continue };
+                    *gradient = Gradient { values: tensor.pointer(), seed: *seed, accumulate: (*accumulate).into() };
+                    let [experts, rows, columns] = tensor.dims();
+                    tiles += experts * rows.div_ceil(TILE_ROWS) * columns.div_ceil(STRIP_COLUMNS);
+                    values += rows * columns;
+                }
+                let mapped = [projections, activations.unwrap_or(projections)];
+                ("moe_weight_gradients", mapped, tiles, values / (sizes.hidden * sizes.intermediate))
+            }
+        };
+        Call { kernel, mapped, tiles, matrices }
+    }
+}
+
+/// Views a tensor as one matrix, of all its rows, in square panels.
+fn panels(tensor: &Tensor) -> Result<TensorMap> {
+    let columns = tensor.shape()[tensor.shape().len() - 1];
+    let sizes = [columns, tensor.len() / columns];
+    TensorMap::tiled(tensor.pointer(), Element::BF16, &sizes, &[columns], &PANEL, Swizzle::Bytes128)
+}

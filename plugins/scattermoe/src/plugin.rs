@@ -1,0 +1,90 @@
+//! The plugin's settings, and when it serves a job.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashover_backend::Device;
+use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
+use flashover_files::refuse;
+use flashover_slots::check::Finding;
+use serde::Deserialize;
+
+use crate::GroupedExperts;
+
+register_plugin!(
+    Registration::new::<ScatterMoe>("scattermoe")
+        .described_as("routed experts as grouped products over tokens sorted by expert")
+        .any_of(&["training.moe.scattermoe"])
+        .on_by_default("{ep_degree: 1}")
+);
+
+#[derive(Debug, Deserialize)]
+#[serde(default)]
+struct ScatterMoe {
+    /// Among how many ranks a layer's experts are divided.
+    ep_degree: usize,
+    /// Keeps the experts out of expert parallelism, which a degree of one does too.
+    disable_distributed: bool,
+}
+
+impl Default for ScatterMoe {
+    fn default() -> Self {
+        Self { ep_degree: 1, disable_distributed: false }
+    }
+}
+
+impl ScatterMoe {
+    fn check_degree(&self, experts: usize, ranks: usize) -> Result<()> {
+        let degree = self.ep_degree;
+        if degree == 0 {
+            refuse!("`ep_degree` is 0; set it to 1 to keep all the experts on every rank");
+        }
+        if degree > 1 && self.disable_distributed {
+            refuse!("`disable_distributed` contradicts `ep_degree: {degree}`; remove it, or set `ep_degree` to 1");
+        }
+        if !ranks.is_multiple_of(degree) {
+            refuse!("`ep_degree` is {degree}, which does not divide the number of ranks, {ranks}; set it to 1");
+        }
+        if !experts.is_multiple_of(degree) {
+            refuse!("`ep_degree` is {degree}, which does not divide the model's {experts} experts; set it to 1");
+        }
+        Ok(())
+    }
+}
+
+impl AccelerationPlugin for ScatterMoe {
+    fn check(&self, setup: &Setup) -> Result<()> {
+        let Some(experts) = &setup.config.experts else {
+            refuse!("it needs a mixture of experts, and this {} is dense", setup.config.architecture());
+        };
+        self.check_degree(experts.count, setup.ranks)
+    }
+
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        setup.slots.experts = Arc::new(GroupedExperts);
+        Ok(())
+    }
+
+    fn self_test(device: Device) -> Result<Vec<Finding>> {
+        crate::self_test(device)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_degree_must_divide_the_ranks_and_the_experts() {
+        let refusal = |ep_degree, disable_distributed, ranks| {
+            let error = ScatterMoe { ep_degree, disable_distributed }.check_degree(6, ranks).err()?;
+            assert!(flashover_files::is_mistake(&error));
+            Some(error.to_string())
+        };
+        assert_eq!([refusal(1, false, 1), refusal(1, true, 4), refusal(2, false, 4)], [None, None, None]);
+        assert!(refusal(0, false, 1).unwrap().contains("`ep_degree` is 0"));
+        assert!(refusal(2, true, 2).unwrap().contains("`disable_distributed` contradicts `ep_degree: 2`"));
+        assert!(refusal(2, false, 1).unwrap().contains("does not divide the number of ranks, 1"));
+        assert!(refusal(4, false, 4).unwrap().contains("does not divide the model's 6 experts"));
+    }
+}

@@ -1,0 +1,66 @@
+//! The experts slot, which picks the implementation for its device.
+
+use anyhow::Result;
+use flashover_backend::{DType, Device, Tensor};
+use flashover_slots::{ExpertWeights, Experts, Plain, Traced, notice_once};
+
+use crate::{cpu, cuda};
+
+/// Routed experts as grouped products over tokens sorted by expert, on the CPU and on CUDA.
+///
+/// There is no capacity and no padding. The backward pass keeps only the inputs, the routing and the experts'
+/// pre-activations, and the results are the same on every run.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct GroupedExperts;
+
+impl Experts for GroupedExperts {
+    fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
+        let (sizes, device) = (Sizes::of(&hidden, &router_logits, weights), hidden.device());
+        if sizes.tokens == 0 {
+            // Parameters that receive no contribution have a gradient of zero.
+            return Ok(Traced::new([hidden.empty_like()?], move |_| Ok([hidden, router_logits])));
+        }
+        match device {
+            Device::Cpu => cpu::forward(sizes, hidden, router_logits, weights),
+            Device::Cuda(gpu) => match cuda::obstacle(sizes) {
+                None => cuda::forward(gpu, sizes, hidden, router_logits, weights),
+                Some(obstacle) => {
+                    notice_once(format!("ScatterMoE's kernels {obstacle}; using the plain experts, which are slower"));
+                    Plain.forward(hidden, router_logits, weights)
+                }
+            },
+        }
+    }
+}
+
+/// The dimensions of one call.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Sizes {
+    pub(crate) tokens: usize,
+    pub(crate) experts: usize,
+    pub(crate) top_k: usize,
+    pub(crate) hidden: usize,
+    pub(crate) intermediate: usize,
+}
+
+impl Sizes {
+    /// Panics unless the tensors agree, which the kernels rely on to stay in bounds.
+    fn of(states: &Tensor, router_logits: &Tensor, weights: &ExpertWeights) -> Self {
+        let ([tokens, _], [experts, hidden, intermediate]) = (states.dims(), weights.dims());
+        let device = states.device();
+        assert!(
+            (states.shape(), states.dtype()) == (&[tokens, hidden], device.compute_dtype())
+                && (router_logits.shape(), router_logits.dtype()) == (&[tokens, experts], DType::F32)
+                && router_logits.device() == device
+                && weights.gate_up.shape() == [experts, 2 * intermediate, hidden]
+                && (1..=experts).contains(&weights.top_k),
+            "{states:?} and {router_logits:?} do not fit {weights:?}"
+        );
+        Self { tokens, experts, top_k: weights.top_k, hidden, intermediate }
+    }
+
+    /// One for each of each token's choices.
+    pub(crate) fn rows(self) -> usize {
+        self.tokens * self.top_k
+    }
+}
