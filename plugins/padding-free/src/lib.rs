@@ -1,1 +1,19 @@
-//! Flashover plugin: flattened batches and variable-length flash attention.
+//! Flashover plugins that train without padding: flattened batches, and flash attention over sequences of any lengths.
+//!
+//! Linking the crate registers `padding_free` and `flash_attention`.
+
+mod attention;
+mod batching;
+mod check;
+mod cpu;
+mod cuda;
+mod plugins;
+
+pub use attention::FlashAttention;
+pub use batching::FlattenedBatching;
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

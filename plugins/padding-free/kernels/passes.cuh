@@ -1,0 +1,220 @@
+// The three passes of causal attention, apart from how their products run.
+//
+// The batch is one stream of tokens, and tiles span sequences: only the limits in `Visibility` keep sequences apart,
+// and they express a sliding window too. Every pass holds some rows in place while tiles of two other matrices stream
+// by, and each step makes scores, turns them into weights, and adds weights times tiles to its results:
+//
+//   pass            held    streamed   scores         results
+//   Forward         Q       K, V       Q K'           O += P V
+//   QueryGradient   Q, dO   K, V       Q K', dO V'    dQ += dS K
+//   KeyGradient     K, V    Q, dO      K Q', V dO'    dK += dS' Q, dV += P' dO
+//
+// with P = softmax(scale Q K'), dS = P (dO V' - delta) and delta = rowsum(dO O). An object of a pass is one warp's
+// state for 16 rows.
+#pragma once
+#include "problem.cuh"
+#include "rows.cuh"
+
+// A warp's rows of an operand, as the left side of a product.
+using Fragments = u32[HEAD_SIZE / 16][4];
+
+// The streamed tokens that a step's scores belong to.
+struct Columns {
+    int start;
+    bool partial;                     // see `Visibility::is_partial`
+    const float *log_sum_exp, *delta;  // in shared memory, if the pass streams them
+};
+
+// The walk of the passes that hold queries: from the diagonal back to the first visible key.
+struct HoldsQueries {
+    static constexpr bool STREAMS_STATISTICS = false;
+    Visibility<false> visibility;
+
+    static DEVICE Place slab(const Problem& problem, const Task& task, int index) {
+        const u32 slab = task.first_slab + index, group = problem.group();
+        return {int(slab / group * SLAB_TOKENS), int(task.key_value_head * group + slab % group)};
+    }
+    static DEVICE Operand held(const Problem&, int index, int head) { return query_side(index, head); }
+    static DEVICE Operand streamed(const Problem& problem, int index, int head) {
+        return key_side(problem, index, head);
+    }
+
+    static DEVICE int steps(const Problem&, const Task& task, u32 tile) {
+        return (task.end - task.begin + tile - 1) / tile;
+    }
+    static DEVICE Place first_tile(const Problem&, const Task& task, int tile) {
+        return {task.end - tile, task.key_value_head};
+    }
+    static DEVICE void advance(Place& place, const Task&, int tile) { place.token -= tile; }
+};
+
+struct Forward : HoldsQueries {
+    static constexpr int HELD = 1, SCORES = 1, RESULTS = 1;
+    static constexpr bool HOLDS_STATISTICS = false;
+    static DEVICE constexpr int tile_of_result(int) { return 1; }
+
+    float results[RESULTS][HEAD_SIZE / 2] = {};
+    // Weights are 2 ^ (score - reference). The start is finite so that a row that has seen nothing yet gets zeros.
+    float references[2] = {-1e30f, -1e30f};
+    float sums[2] = {};
+
+    // Softmax is the same for any reference, and bf16 has the range of a float. So the reference is raised to the
+    // maximum, whose search would be a third of the work here, only on the diagonal and when weights add up to this.
+    static constexpr float LARGEST_SUM = 0x1p24f;
+
+    template <int COUNT>
+    DEVICE void weigh(const Problem& problem, const Columns& columns, float (&scores)[SCORES][COUNT],
+                      u32 (&weights)[RESULTS][COUNT / 8][4]) {
+        const float scale = problem.scale * LOG2_E;
+        if (columns.partial) visibility.hide(scores[0], columns.start);
+        float added[2];
+#pragma unroll 1
+        for (bool raise = columns.partial;; raise = true) {
+            if (raise) raise_references(scores[0], scale);
+#pragma unroll
+            for (int pair = 0; pair < COUNT / 2; ++pair) {
+                const int half = pair % 2;
+                const float low = fast_exp2(fmaf(scores[0][2 * pair], scale, -references[half]));
+                const float high = fast_exp2(fmaf(scores[0][2 * pair + 1], scale, -references[half]));
+                added[half] = pair < 2 ? low + high : added[half] + (low + high);
+                weights[0][pair / 4][pair % 4] = pack(low, high);
+            }
+            if (!__any_sync(ALL_LANES, !raise && added[0] + added[1] > LARGEST_SUM)) break;
+        }
+        sums[0] += added[0];
+        sums[1] += added[1];
+    }
+
+    template <int COUNT>
+    DEVICE void raise_references(const float (&scores)[COUNT], float scale) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float top = fmaxf(scores[2 * half], scores[2 * half + 1]);
+#pragma unroll
+            for (int at = 4 + 2 * half; at < COUNT; at += 4) top = fmaxf(top, fmaxf(scores[at], scores[at + 1]));
+            const float reference = fmaxf(references[half], quad_max(top) * scale);
+            const float factor = fast_exp2(references[half] - reference);
+            references[half] = reference;
+            sums[half] *= factor;
+#pragma unroll
+            for (int at = 2 * half; at < HEAD_SIZE / 2; at += 4) results[0][at] *= factor, results[0][at + 1] *= factor;
+        }
+    }
+
+    DEVICE void finish(const Problem& problem, int head) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = visibility.token + 8 * half;
+            const float sum = quad_sum(sums[half]), log_sum_exp = references[half] + __log2f(sum);
+            bf16* row = problem.output + (i64)token * problem.output_width() + head * HEAD_SIZE;
+            store_row(row, token < problem.tokens, results[0], half, __fdividef(1.0f, sum));
+            if (column_of_lane() == 0) problem.log_sum_exp[problem.statistic(head, token)] = log_sum_exp;
+        }
+    }
+};
+
+// Runs before KeyGradient, for which it leaves `delta`. It holds the output too, but only to find that.
+struct QueryGradient : HoldsQueries {
+    static constexpr int HELD = 3, SCORES = 2, RESULTS = 1;
+    static constexpr bool HOLDS_STATISTICS = true;
+    static DEVICE constexpr int tile_of_result(int) { return 0; }
+
+    float results[RESULTS][HEAD_SIZE / 2] = {};
+    float log_sum_exp[2];
+    float delta[2] = {};
+
+    // `first_log_sum_exp` points to that of the lane's first row.
+    DEVICE void prepare(const Problem& problem, int head, const float* first_log_sum_exp,
+                        const Fragments (&held)[HELD]) {
+#pragma unroll
+        for (int i = 0; i < HEAD_SIZE / 4; ++i) {
+            const u32 a = held[OUTPUT_GRADIENT][i / 4][i % 4], b = held[OUTPUT][i / 4][i % 4];
+            delta[i % 2] = fmaf(unpack_low(a), unpack_low(b), fmaf(unpack_high(a), unpack_high(b), delta[i % 2]));
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = visibility.token + 8 * half;
+            log_sum_exp[half] = first_log_sum_exp[8 * half];
+            delta[half] = quad_sum(delta[half]);
+            if (column_of_lane() == 0) problem.delta[problem.statistic(head, token)] = delta[half];
+        }
+    }
+
+    template <int COUNT>
+    DEVICE void weigh(const Problem& problem, const Columns& columns, float (&scores)[SCORES][COUNT],
+                      u32 (&weights)[RESULTS][COUNT / 8][4]) {
+        const float scale = problem.scale * LOG2_E;
+        if (columns.partial) visibility.hide(scores[0], columns.start);
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            const int half = i / 2 % 2;
+            scores[1][i] = (scores[1][i] - delta[half]) * fast_exp2(fmaf(scores[0][i], scale, -log_sum_exp[half]));
+        }
+        pack_operand(weights[0], scores[1]);
+    }
+
+    DEVICE void finish(const Problem& problem, int head) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = visibility.token + 8 * half;
+            bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width() + head * HEAD_SIZE;
+            store_row(row, token < problem.tokens, results[0], half, problem.scale);
+        }
+    }
+};
+
+// Walks from the diagonal on to the last query that sees its keys, once for each head of the group.
+struct KeyGradient {
+    static constexpr int HELD = 2, SCORES = 2, RESULTS = 2;
+    static constexpr bool HOLDS_STATISTICS = false, STREAMS_STATISTICS = true;
+    static DEVICE constexpr int tile_of_result(int result) { return result; }
+
+    Visibility<true> visibility;
+    float results[RESULTS][HEAD_SIZE / 2] = {};
+
+    static DEVICE Place slab(const Problem&, const Task& task, int index) {
+        return {(task.first_slab + index) * SLAB_TOKENS, task.key_value_head};
+    }
+    static DEVICE Operand held(const Problem& problem, int index, int head) { return key_side(problem, index, head); }
+    static DEVICE Operand streamed(const Problem&, int index, int head) { return query_side(index, head); }
+
+    static DEVICE int steps(const Problem& problem, const Task& task, u32 tile) {
+        return (task.end - task.begin + tile - 1) / tile * problem.group();
+    }
+    static DEVICE Place first_tile(const Problem& problem, const Task& task, int) {
+        return {task.begin, task.key_value_head * problem.group()};
+    }
+    static DEVICE void advance(Place& place, const Task& task, int tile) {
+        place.token += tile;
+        if (place.token >= task.end) place = {task.begin, place.head + 1};
+    }
+
+    template <int COUNT>
+    DEVICE void weigh(const Problem& problem, const Columns& columns, float (&scores)[SCORES][COUNT],
+                      u32 (&weights)[RESULTS][COUNT / 8][4]) {
+        const float scale = problem.scale * LOG2_E;
+        if (columns.partial) visibility.hide(scores[0], columns.start);
+#pragma unroll
+        for (int at = 0; at < COUNT; at += 4) {
+            const float2 shifts = *reinterpret_cast<const float2*>(columns.log_sum_exp + 2 * at + column_of_lane());
+            const float2 deltas = *reinterpret_cast<const float2*>(columns.delta + 2 * at + column_of_lane());
+#pragma unroll
+            for (int i = at; i < at + 4; ++i) {
+                scores[0][i] = fast_exp2(fmaf(scores[0][i], scale, i % 2 ? -shifts.y : -shifts.x));
+                scores[1][i] = (scores[1][i] - (i % 2 ? deltas.y : deltas.x)) * scores[0][i];
+            }
+        }
+        pack_operand(weights[0], scores[1]);
+        pack_operand(weights[1], scores[0]);
+    }
+
+    DEVICE void finish(const Problem& problem, int head) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = visibility.token + 8 * half;
+            bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width();
+            store_row(row + problem.key_column(head), token < problem.tokens, results[0], half, problem.scale);
+            store_row(row + problem.value_column(head), token < problem.tokens, results[1], half, 1.0f);
+        }
+    }
+};

@@ -1,0 +1,94 @@
+// Tiles in Hopper's shared memory, and the barriers that guard them.
+#pragma once
+#include "hopper.cuh"
+#include "passes.cuh"
+
+using namespace hopper;
+
+constexpr int PANELS = HEAD_SIZE / PANEL_COLUMNS;
+constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_SIZE;
+
+// Boxes of SLAB_TOKENS rows by one panel, in the order of `Matrix`.
+struct Maps {
+    TensorMap of[3];
+};
+
+// TOKENS rows of one head.
+template <int TOKENS>
+struct Tile {
+    static constexpr int PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
+    u8 panels[PANELS][PANEL_BYTES];
+
+    DEVICE void start_loading(const Maps& maps, Operand operand, int token, u32 barrier) {
+#pragma unroll
+        for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll
+            for (int row = 0; row < TOKENS; row += SLAB_TOKENS) {
+                tma_load(shared_address(panels[panel] + row * PANEL_ROW_BYTES), maps.of[operand.matrix], barrier,
+                         operand.column + panel * PANEL_COLUMNS, token + row);
+            }
+        }
+    }
+
+    DEVICE void read(Fragments& fragments, int first_row) const {
+#pragma unroll
+        for (int k = 0; k < HEAD_SIZE / 16; ++k) {
+            const u32 offset = swizzled<PANEL_ROW_BYTES>(first_row + lane() % 16, k % 4 * 2 + lane() / 16);
+            ldmatrix(fragments[k], shared_address(panels[k / 4]) + offset);
+        }
+    }
+};
+
+// Descriptors of the parts of an array of tiles. Each is the first one plus a constant: deriving it from its address
+// would put a chain of slow scalar instructions between two products.
+template <int TOKENS>
+struct Descriptors {
+    u32 low;  // the word that holds the address, in units of 16 bytes
+
+    static DEVICE Descriptors of(const void* tiles) {
+        u32 low = descriptor(shared_address(tiles), Tile<TOKENS>::PANEL_BYTES);
+        asm volatile("" : "+r"(low));
+        return {low};
+    }
+    DEVICE Descriptors operator[](u32 tile) const { return {low + tile * u32(sizeof(Tile<TOKENS>) >> 4)}; }
+
+    // Columns 16k to 16k + 15, for a product over the head's dimension.
+    DEVICE u64 columns(int k) const { return moved(k / 4 * (Tile<TOKENS>::PANEL_BYTES >> 4) + k % 4 * K_STEP<K_MAJOR>); }
+
+    // Rows 16k to 16k + 15, for a product over tokens.
+    DEVICE u64 rows(int k) const { return moved(k * K_STEP<MN_MAJOR>); }
+
+    DEVICE u64 moved(u32 distance) const {
+        u64 whole;
+        asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low + distance), "r"(u32(descriptor(0) >> 32)));
+        return whole;
+    }
+};
+
+// The barriers of a ring of buffers.
+template <int COUNT>
+struct Gates {
+    u64 full[COUNT], empty[COUNT];
+
+    DEVICE void initialize(int writers, int reading_warps) {
+        for (int i = 0; i < COUNT; ++i) {
+            barrier_init(shared_address(full + i), writers);
+            barrier_init(shared_address(empty + i), reading_warps);
+        }
+    }
+
+    DEVICE void wait_until_empty(Ring<COUNT> at) { barrier_wait(shared_address(empty + at.stage), at.parity ^ 1); }
+
+    // Returns the barrier that the copies of these bytes signal.
+    DEVICE u32 expect(Ring<COUNT> at, u32 bytes) {
+        barrier_arrive_expecting(shared_address(full + at.stage), bytes);
+        return shared_address(full + at.stage);
+    }
+
+    DEVICE void wait_until_full(Ring<COUNT> at) { barrier_wait(shared_address(full + at.stage), at.parity); }
+
+    DEVICE void release(u32 stage) {
+        __syncwarp();
+        if (elect_one()) barrier_arrive(shared_address(empty + stage));
+    }
+};

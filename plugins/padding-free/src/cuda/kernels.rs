@@ -1,0 +1,111 @@
+//! The two sets of kernels, and the shape in which each kernel is launched.
+
+use flashover_cuda::{Gpu, Launch, Module, kernel_module};
+
+use super::schedule::{Held, SLAB_TOKENS};
+
+const HEADERS: &[(&str, &str)] = &[
+    ("problem.cuh", include_str!("../../kernels/problem.cuh")),
+    ("rows.cuh", include_str!("../../kernels/rows.cuh")),
+    ("passes.cuh", include_str!("../../kernels/passes.cuh")),
+    ("tiles.cuh", include_str!("../../kernels/tiles.cuh")),
+];
+
+const fn portable(name: &'static str, defines: &'static [&'static str]) -> Module {
+    Module::new(name, include_str!("../../kernels/portable.cu")).with_headers(HEADERS).with_defines(defines)
+}
+
+const fn hopper(name: &'static str, defines: &'static [&'static str]) -> Module {
+    Module::new(name, include_str!("../../kernels/hopper.cu")).with_headers(HEADERS).with_defines(defines).hopper_only()
+}
+
+kernel_module!(static PORTABLE_64 = portable("attention_64", &["HEAD_SIZE=64"]));
+kernel_module!(static PORTABLE_128 = portable("attention_128", &["HEAD_SIZE=128"]));
+kernel_module!(static HOPPER_64 = hopper("attention_64_hopper", &["HEAD_SIZE=64"]));
+kernel_module!(static HOPPER_128 = hopper("attention_128_hopper", &["HEAD_SIZE=128"]));
+
+/// Four warps, which hold one slab.
+const SLAB_THREADS: usize = 128;
+const HOPPER_SHARED_BYTES: usize = 227 << 10;
+
+/// See `kernels/passes.cuh`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pass {
+    Forward,
+    QueryGradient,
+    KeyGradient,
+}
+
+impl Pass {
+    pub(super) fn kernel(self) -> &'static str {
+        match self {
+            Self::Forward => "attention_forward",
+            Self::QueryGradient => "attention_query_gradient",
+            Self::KeyGradient => "attention_key_gradient",
+        }
+    }
+
+    pub(super) fn held(self) -> Held {
+        match self {
+            Self::Forward | Self::QueryGradient => Held::Queries,
+            Self::KeyGradient => Held::Keys,
+        }
+    }
+
+    /// The products that the profile credits it with. The backward direction needs five, and scores made for a second
+    /// time do not count.
+    pub(super) fn useful_products(self) -> usize {
+        match self {
+            Self::Forward => 2,
+            Self::QueryGradient => 1,
+            Self::KeyGradient => 4,
+        }
+    }
+}
+
+/// The kernels for one head size on one card.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Kernels {
+    pub(super) gpu: &'static Gpu,
+    pub(super) module: &'static Module,
+    pub(super) hopper: bool,
+    head_size: usize,
+}
+
+impl Kernels {
+    /// `None` for a head size that has none.
+    pub(super) fn find(gpu: &'static Gpu, head_size: usize) -> Option<Self> {
+        let hopper = gpu.use_hopper_kernels();
+        let module = match (hopper, head_size) {
+            (false, 64) => &PORTABLE_64,
+            (false, 128) => &PORTABLE_128,
+            (true, 64) => &HOPPER_64,
+            (true, 128) => &HOPPER_128,
+            _ => return None,
+        };
+        Some(Self { gpu, module, hopper, head_size })
+    }
+
+    /// The slabs in a task.
+    pub(super) fn slabs(&self) -> usize {
+        match (self.hopper, self.head_size) {
+            (false, _) => 1,
+            (true, 64) => 3,
+            (true, _) => 2,
+        }
+    }
+
+    /// How many blocks run at once, at most.
+    pub(super) fn workers(&self) -> usize {
+        self.gpu.multiprocessors() * if self.hopper { 1 } else { 4 }
+    }
+
+    pub(super) fn launch(&self, tasks: usize) -> Launch {
+        if self.hopper {
+            Launch::new(tasks.min(self.workers()), (self.slabs() + 1) * SLAB_THREADS).shared_bytes(HOPPER_SHARED_BYTES)
+        } else {
+            // Two stages, each of two bf16 tiles and two lists of floats.
+            Launch::new(tasks, SLAB_THREADS).shared_bytes(2 * 2 * SLAB_TOKENS * (2 * self.head_size + 4))
+        }
+    }
+}

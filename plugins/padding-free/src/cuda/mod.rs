@@ -1,0 +1,208 @@
+//! Attention on the GPU. The backward pass keeps `qkv`, the output, and one float for each token and head.
+
+mod kernels;
+mod schedule;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+use flashover_backend::{DType, Device, Tensor};
+use flashover_cuda::{Argument, DevicePointer, Element, Gpu, Swizzle, TensorMap};
+use flashover_slots::{Attention, AttentionOptions, Heads, Plain, Sequences, Traced, notice_once};
+
+use self::kernels::{Kernels, Pass};
+use self::schedule::{Held, SLAB_TOKENS, Task, Visibility};
+
+pub(crate) fn forward(
+    gpu: &'static Gpu,
+    qkv: Tensor,
+    heads: &Heads,
+    options: &AttentionOptions,
+    sequences: &Sequences,
+) -> Result<Traced<1, 1>> {
+    let Some(kernels) = Kernels::find(gpu, heads.size).filter(|_| options.scale > 0.0) else {
+        notice_once(format!(
+            "flash attention takes heads of 64 or 128 and a positive scale, and this model has {} and {}; using the \
+             plain attention, which is slow and needs memory quadratic in a sequence's length",
+            heads.size, options.scale
+        ));
+        return Plain.forward(qkv, heads, options, sequences);
+    };
+    let (device, window) = (qkv.device(), options.sliding_window);
+    let schedule =
+        sequences.cached((heads, window, kernels.hopper), || Schedule::new(&kernels, heads, window, sequences))?;
+    let layer = Layer {
+        output: Tensor::empty(device, &[sequences.tokens(), heads.query_width()], DType::BF16)?,
+        log_sum_exp: Tensor::empty(device, &[heads.query, schedule.queries.limits.len()], DType::F32)?,
+        qkv,
+        heads: *heads,
+        scale: options.scale,
+        kernels,
+        schedule,
+    };
+    layer.run(Pass::Forward, None)?;
+    Ok(Traced::new([layer.output.clone()], move |[upstream]| {
+        assert!(upstream.shape() == layer.output.shape() && upstream.dtype() == DType::BF16, "{upstream:?}");
+        let gradients =
+            Gradients { output: upstream, qkv: layer.qkv.empty_like()?, delta: layer.log_sum_exp.empty_like()? };
+        layer.run(Pass::QueryGradient, Some(&gradients))?;
+        layer.run(Pass::KeyGradient, Some(&gradients))?;
+        Ok([gradients.qkv])
+    }))
+}
+
+/// A batch's tasks on the device, shared by all layers with the same heads and window.
+struct Schedule {
+    queries: Side,
+    keys: Side,
+    /// I32 `[1]`. Hopper's blocks count the tasks that they take here, and leave zero.
+    tasks_taken: Tensor,
+    /// How many scores one query head has.
+    pairs: usize,
+}
+
+/// For the passes that hold queries, or those that hold keys.
+struct Side {
+    /// I32 `[tasks, 4]`.
+    tasks: Tensor,
+    /// I32 `[padded tokens]`.
+    limits: Tensor,
+}
+
+impl Schedule {
+    fn new(kernels: &Kernels, heads: &Heads, window: Option<usize>, sequences: &Sequences) -> Result<Self> {
+        let (device, visibility) = (Device::Cuda(kernels.gpu), Visibility::new(sequences.bounds(), window));
+        let side = |held, limits: &[i32]| -> Result<Side> {
+            let tasks = visibility.tasks(held, heads, kernels.slabs(), kernels.workers());
+            Ok(Side {
+                tasks: Tensor::from_slice(device, &[tasks.len(), 4], bytemuck::cast_slice::<Task, i32>(&tasks))?,
+                limits: Tensor::from_slice(device, &[limits.len()], limits)?,
+            })
+        };
+        Ok(Self {
+            queries: side(Held::Queries, &visibility.first_keys)?,
+            keys: side(Held::Keys, &visibility.last_queries)?,
+            tasks_taken: Tensor::zeros(device, &[1], DType::I32)?,
+            pairs: visibility.pairs(),
+        })
+    }
+}
+
+/// One layer's attention over one batch. `Problem` in `kernels/problem.cuh` has the shapes.
+struct Layer {
+    qkv: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    heads: Heads,
+    scale: f32,
+    kernels: Kernels,
+    schedule: Arc<Schedule>,
+}
+
+struct Gradients {
+    output: Tensor,
+    qkv: Tensor,
+    delta: Tensor,
+}
+
+impl Layer {
+    fn run(&self, pass: Pass, gradients: Option<&Gradients>) -> Result<()> {
+        if self.output.is_empty() {
+            return Ok(());
+        }
+        let Self { heads, kernels, .. } = self;
+        let problem = self.problem(pass, gradients)?;
+        let upstream = gradients.map_or(&self.output, |gradients| &gradients.output);
+        let maps = kernels.hopper.then(|| Maps::of([&self.qkv, upstream, &self.output])).transpose()?;
+        let arguments: Vec<&dyn Argument> = match &maps {
+            Some(maps) => vec![&problem, maps],
+            None => vec![&problem],
+        };
+        let (qkv_bytes, output_bytes) = (self.qkv.byte_len(), self.output.byte_len());
+        let launch = kernels
+            .launch(problem.task_count as usize)
+            .flops(2 * pass.useful_products() * self.schedule.pairs * heads.query_width())
+            .bytes(match pass {
+                Pass::Forward => qkv_bytes + output_bytes,
+                Pass::QueryGradient => qkv_bytes + 3 * output_bytes,
+                Pass::KeyGradient => 2 * qkv_bytes,
+            });
+        // SAFETY: the tensors have the shapes that `Problem` states, and the tasks stay within the padded tokens.
+        unsafe { kernels.gpu.launch(kernels.module, pass.kernel(), launch, &arguments) }
+    }
+
+    fn problem(&self, pass: Pass, gradients: Option<&Gradients>) -> Result<Problem> {
+        let side = match pass.held() {
+            Held::Queries => &self.schedule.queries,
+            Held::Keys => &self.schedule.keys,
+        };
+        Ok(Problem {
+            qkv: self.qkv.pointer(),
+            output: self.output.pointer(),
+            output_gradient: gradients.map_or(0, |gradients| gradients.output.pointer()),
+            qkv_gradient: gradients.map_or(0, |gradients| gradients.qkv.pointer()),
+            log_sum_exp: self.log_sum_exp.pointer(),
+            delta: gradients.map_or(0, |gradients| gradients.delta.pointer()),
+            limits: side.limits.pointer(),
+            tasks: side.tasks.pointer(),
+            tasks_taken: self.schedule.tasks_taken.pointer(),
+            task_count: side.tasks.shape()[0].try_into()?,
+            tokens: self.qkv.shape()[0].try_into()?,
+            padded_tokens: side.limits.len().try_into()?,
+            query_heads: self.heads.query.try_into()?,
+            key_value_heads: self.heads.key_value.try_into()?,
+            scale: self.scale,
+        })
+    }
+}
+
+/// `Problem` of `kernels/problem.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Problem {
+    qkv: DevicePointer,
+    output: DevicePointer,
+    output_gradient: DevicePointer,
+    qkv_gradient: DevicePointer,
+    log_sum_exp: DevicePointer,
+    delta: DevicePointer,
+    limits: DevicePointer,
+    tasks: DevicePointer,
+    tasks_taken: DevicePointer,
+    task_count: i32,
+    tokens: i32,
+    padded_tokens: i32,
+    query_heads: i32,
+    key_value_heads: i32,
+    scale: f32,
+}
+
+impl Argument for Problem {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
+}
+
+/// `Maps` of `kernels/tiles.cuh`.
+struct Maps(Vec<u8>);
+
+impl Maps {
+    fn of(matrices: [&Tensor; 3]) -> Result<Self> {
+        const PANEL_COLUMNS: usize = 64;
+        let mut bytes = Vec::new();
+        for matrix in matrices {
+            let ([rows, width], tile) = (matrix.dims(), [PANEL_COLUMNS, SLAB_TOKENS]);
+            let map =
+                TensorMap::tiled(matrix.pointer(), Element::BF16, &[width, rows], &[width], &tile, Swizzle::Bytes128)?;
+            bytes.extend_from_slice(map.bytes());
+        }
+        Ok(Self(bytes))
+    }
+}
+
+impl Argument for Maps {
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
