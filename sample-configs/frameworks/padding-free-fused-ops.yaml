@@ -1,0 +1,10 @@
+# Padding-free batches and fused operations, for any model.
+plugins:
+  training:
+    attention:
+      padding_free:
+        method: huggingface
+    fused_ops_and_kernels:
+      fast_loss: true
+      fast_rms_layernorm: true
+      fast_rope_embeddings: true

@@ -1,0 +1,6 @@
+# Padding-free batches, for any model.
+plugins:
+  training:
+    attention:
+      padding_free:
+        method: huggingface

@@ -1,0 +1,37 @@
+//! The files of this folder, embedded. `cargo package` takes no file from outside a crate, so the folder is one.
+
+/// A sample file.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sample {
+    /// Its file name without the extension.
+    pub name: &'static str,
+    /// Its path from the repository's root.
+    pub path: &'static str,
+    /// Its contents, whose first line is a comment that describes it.
+    pub text: &'static str,
+}
+
+macro_rules! samples {
+    ($folder:literal: $($name:literal),+ $(,)?) => {
+        &[$(Sample {
+            name: $name,
+            path: concat!("sample-configs/", $folder, "/", $name, ".yaml"),
+            text: include_str!(concat!($folder, "/", $name, ".yaml")),
+        }),+]
+    };
+}
+
+/// Whole jobs.
+pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-quick-start");
+
+/// A framework file for each combination of the bundled plugins.
+pub const FRAMEWORKS: &[Sample] = samples!("frameworks":
+    "scattermoe",
+    "padding-free",
+    "fused-ops",
+    "scattermoe-padding-free",
+    "scattermoe-fused-ops",
+    "padding-free-fused-ops",
+    "scattermoe-padding-free-fused-ops",
+);
