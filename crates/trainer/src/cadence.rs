@@ -1,0 +1,68 @@
+//! How many steps a run takes, and after which of them it logs, evaluates and saves.
+
+use anyhow::{Context, Result};
+use flashover_core::{Interval, Job};
+use flashover_data::{StepSize, TrainingData};
+
+/// The examples of one optimizer step.
+pub(crate) fn step_size(job: &Job) -> StepSize {
+    StepSize::new(job.per_device_train_batch_size, job.gradient_accumulation_steps)
+}
+
+/// The steps of the whole run. An epoch's last, partial step counts as one.
+pub(crate) fn total_steps(job: &Job, data: &TrainingData) -> Result<usize> {
+    let by_epochs = || Some((job.num_train_epochs * data.steps_per_epoch(step_size(job))? as f64).ceil() as usize);
+    job.step_limit().or_else(by_epochs).context("streamed data needs max_steps")
+}
+
+/// What follows a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Due {
+    pub(crate) log: bool,
+    pub(crate) evaluation: bool,
+    pub(crate) checkpoint: bool,
+}
+
+impl Due {
+    /// As in transformers, a run's last step ends an epoch, and is evaluated and saved if any step is.
+    pub(crate) fn after(job: &Job, step: usize, total: usize, ends_epoch: bool, is_last: bool) -> Self {
+        let falls = |strategy, every: flashover_core::Steps, at_the_end: bool| match strategy {
+            Interval::No => false,
+            Interval::Epoch => ends_epoch || is_last,
+            Interval::Steps => step.is_multiple_of(every.of(total)) || (is_last && at_the_end),
+        };
+        Self {
+            log: falls(job.logging_strategy, job.logging_steps, false) || (step == 1 && job.logging_first_step),
+            evaluation: falls(job.eval_strategy, job.steps_between_evaluations(), true),
+            checkpoint: falls(job.save_strategy, job.save_steps, true),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::job;
+
+    /// The steps that log, evaluate and save, of 10 in epochs of 4.
+    fn steps_with_events(mut keys: Value) -> [Vec<usize>; 3] {
+        keys["validation_data_path"] = "rows".into();
+        let job = job(keys);
+        let those = |has: fn(Due) -> bool| {
+            (1..=10usize).filter(|&step| has(Due::after(&job, step, 10, step.is_multiple_of(4), step == 10))).collect()
+        };
+        [those(|due| due.log), those(|due| due.evaluation), those(|due| due.checkpoint)]
+    }
+
+    #[test]
+    fn events_fall_on_their_steps_and_at_the_end() {
+        assert_eq!(steps_with_events(json!({})), [vec![4, 8, 10], vec![], vec![4, 8, 10]]);
+        let by_steps = json!({
+            "logging_strategy": "steps", "logging_steps": 3, "logging_first_step": true,
+            "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 0.35,
+        });
+        assert_eq!(steps_with_events(by_steps), [vec![1, 3, 6, 9], vec![3, 6, 9, 10], vec![4, 8, 10]]);
+    }
+}

@@ -1,0 +1,68 @@
+//! What a checkpoint holds beside the Hugging Face model, and the way back from it.
+//!
+//! It lies in a folder of its own, because servers load every safetensors file beside a config.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use flashover_backend::{AdamW, Moments, Parameter, Tensor};
+use flashover_files::write_atomically;
+use flashover_model::{Model, SaveOptions};
+use serde::{Deserialize, Serialize};
+
+use crate::state::RunState;
+
+pub(super) const STATE_FILE: &str = "resume/state.json";
+const EXACT_WEIGHTS_FILE: &str = "resume/exact_weights.safetensors";
+const MOMENTS_FILES: [&str; 2] = ["resume/first_moments.safetensors", "resume/second_moments.safetensors"];
+
+/// `resume/state.json`.
+#[derive(Serialize, Deserialize)]
+struct Saved<State> {
+    /// The parameters that the saved model rounds, and `exact_weights.safetensors` holds.
+    exact_weights: Vec<String>,
+    run: State,
+}
+
+pub(super) fn write(folder: &Path, model: &Model, options: &SaveOptions, optimizer: &AdamW, run: &RunState) -> Result<()> {
+    fs::create_dir(folder.join("resume")).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let rounded = model.rounded_by_saving(options)?;
+    if !rounded.is_empty() {
+        model.write_tensors(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
+    }
+    for (name, moments) in MOMENTS_FILES.into_iter().zip(moments(optimizer)) {
+        model.write_tensors(&folder.join(name), &moments)?;
+    }
+    let exact_weights = rounded.iter().map(|parameter| parameter.name().to_owned()).collect();
+    write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(&Saved { exact_weights, run })?)
+}
+
+/// Takes `model`, which was loaded from `folder`, and a new `optimizer` back to where they were.
+pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Result<RunState> {
+    let path = folder.join(STATE_FILE);
+    let read = || anyhow::Ok(serde_json::from_slice::<Saved<RunState>>(&fs::read(&path)?)?);
+    let saved = read().with_context(|| format!("cannot read {}", path.display()))?;
+    let was_rounded = |parameter: &&Parameter| saved.exact_weights.iter().any(|name| name == parameter.name());
+    let rounded: Vec<_> = model.parameters().filter(was_rounded).collect();
+    if !rounded.is_empty() {
+        model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
+        rounded.iter().try_for_each(|parameter| parameter.refresh())?;
+    }
+    for (name, moments) in MOMENTS_FILES.into_iter().zip(moments(optimizer)) {
+        model.read_tensors(&folder.join(name), &moments)?;
+    }
+    optimizer.set_steps(saved.run.trainer.global_step as u64);
+    Ok(saved.run)
+}
+
+fn exact_weights<'a>(parameters: &[&'a Parameter]) -> Result<Vec<(&'a Parameter, Tensor)>> {
+    parameters.iter().map(|&parameter| Ok((parameter, parameter.exact()?))).collect()
+}
+
+fn moments(optimizer: &AdamW) -> [Vec<(&Parameter, Tensor)>; 2] {
+    let all = |pick: fn(&Moments) -> &Tensor| {
+        optimizer.moments().iter().map(|moments| (&moments.parameter, pick(moments).clone())).collect()
+    };
+    [all(|moments| &moments.first), all(|moments| &moments.second)]
+}

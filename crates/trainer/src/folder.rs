@@ -1,0 +1,118 @@
+//! A folder that one run has to itself, and drafts inside it that appear only when whole.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use flashover_files::{Blame, PARTIAL_PREFIX, refuse};
+use tempfile::TempDir;
+
+const LOCK_FILE: &str = ".flashover-lock";
+
+/// A folder that no other run can hold. The system releases it however the process ends.
+pub(crate) struct HeldFolder {
+    path: PathBuf,
+    /// The folders that taking it created, innermost first. They go again if they stay empty.
+    created: Vec<PathBuf>,
+    _lock: File,
+}
+
+impl HeldFolder {
+    /// Creates the folder that the job's `key` names, locks it, and clears out what a killed run left half written.
+    pub(crate) fn take(key: &str, path: &Path) -> Result<Self> {
+        let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+        let created = path.ancestors().take_while(is_missing).map(Path::to_owned).collect();
+        let unusable = || format!("cannot write in {key} {}", path.display());
+        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        let lock_path = path.join(LOCK_FILE);
+        let lock = loop {
+            let opened = fs::create_dir_all(path).and_then(|()| File::create(&lock_path));
+            let file = opened.with_context(unusable).users_mistake()?;
+            match file.try_lock() {
+                // The last holder unlinked this file between the opening and the locking.
+                Ok(()) if is_unlinked(&file) => {}
+                Ok(()) => break file,
+                Err(TryLockError::WouldBlock) => {
+                    refuse!("another run is using {}; wait for it to end, or choose another {key}", path.display())
+                }
+                Err(TryLockError::Error(error)) => {
+                    tracing::warn!("{} cannot be locked ({error}), so nothing keeps other runs out", path.display());
+                    break file;
+                }
+            }
+        };
+        let folder = Self { path: path.to_owned(), created, _lock: lock };
+        for name in file_names(path)?.iter().filter(|name| name.starts_with(PARTIAL_PREFIX)) {
+            let leftover = path.join(name);
+            let removed = if leftover.is_dir() { fs::remove_dir_all(&leftover) } else { fs::remove_file(&leftover) };
+            removed.with_context(|| format!("cannot remove {}", leftover.display()))?;
+        }
+        Ok(folder)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A hidden folder inside, which goes away when dropped or, after a kill, when the folder is next taken.
+    pub(crate) fn draft(&self) -> Result<TempDir> {
+        let draft = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(&self.path);
+        draft.with_context(|| format!("cannot write in {}", self.path.display()))
+    }
+}
+
+impl Drop for HeldFolder {
+    fn drop(&mut self) {
+        if cfg!(unix) {
+            let _ = fs::remove_file(self.path.join(LOCK_FILE));
+            let _ = self.created.iter().try_for_each(fs::remove_dir);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn is_unlinked(file: &File) -> bool {
+    file.metadata().is_ok_and(|metadata| std::os::unix::fs::MetadataExt::nlink(&metadata) == 0)
+}
+
+#[cfg(not(unix))]
+fn is_unlinked(_: &File) -> bool {
+    false
+}
+
+/// The names in a folder, in order. Those that are not Unicode are not ours, and are left out.
+pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    let mut names: Vec<_> = entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    Ok(names)
+}
+
+pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
+}
+
+/// Removes a file, if it is there.
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Makes a folder's list of names survive a power cut, where the file system can.
+pub(crate) fn sync(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if cfg!(unix) && !matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
+            Err(error).with_context(|| format!("cannot write {} to disk", folder.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether two paths lead to one existing place.
+pub(crate) fn is_same(one: &Path, other: &Path) -> bool {
+    matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
+}

@@ -1,0 +1,276 @@
+//! Learning-rate schedules, with transformers' names, settings and values.
+
+use std::f64::consts::PI;
+
+use anyhow::Result;
+use flashover_core::{Job, Scheduler};
+use flashover_files::{from_value_closed, refuse};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+/// The learning rate of each step of a run.
+#[derive(Clone, Debug)]
+pub(crate) struct Schedule {
+    curve: Curve,
+    peak: f64,
+    warmup: f64,
+    total: f64,
+}
+
+/// A schedule's shape, checked before the run's length is known. A `floor` is a share of the peak.
+#[derive(Clone, Debug)]
+pub(crate) enum Curve {
+    Constant,
+    ConstantWithWarmup,
+    Polynomial { power: f64, floor: f64 },
+    Cosine { cycles: f64, floor: f64 },
+    /// One step ahead of `Cosine`, so that the first step learns and the last reaches the floor.
+    EagerCosine { cycles: f64, floor: f64, first: Option<f64> },
+    Restarts { cycles: f64 },
+    InverseSqrt { timescale: Option<f64> },
+    Plateau(Plateau),
+}
+
+/// The settings of `warmup_stable_decay`.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Plateau {
+    num_decay_steps: u32,
+    num_stable_steps: Option<u32>,
+    warmup_type: Option<Ramp>,
+    decay_type: Option<Ramp>,
+    #[serde(default)]
+    min_lr_ratio: f64,
+    num_cycles: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+enum Ramp {
+    #[serde(rename = "linear")]
+    Linear,
+    #[serde(rename = "cosine")]
+    Cosine,
+    #[serde(rename = "1-sqrt")]
+    Root,
+}
+
+#[derive(Deserialize)]
+struct NoSettings {}
+
+#[derive(Deserialize)]
+struct Cycles {
+    num_cycles: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Floored {
+    num_cycles: Option<f64>,
+    min_lr: Option<f64>,
+    min_lr_rate: Option<f64>,
+    warmup_lr_rate: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Powered {
+    lr_end: Option<f64>,
+    power: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Timed {
+    timescale: Option<f64>,
+}
+
+impl Curve {
+    /// Reads `lr_scheduler_type` and `lr_scheduler_kwargs`.
+    pub(crate) fn of(job: &Job) -> Result<Self> {
+        let (name, peak) = (job.lr_scheduler_type, job.learning_rate);
+        let share_of_peak = |rate: f64| if peak > 0.0 { rate / peak } else { 0.0 };
+        Ok(match name {
+            Scheduler::Constant => settings(job).map(|NoSettings {}| Self::Constant)?,
+            Scheduler::ConstantWithWarmup => settings(job).map(|NoSettings {}| Self::ConstantWithWarmup)?,
+            Scheduler::Linear => settings(job).map(|NoSettings {}| Self::Polynomial { power: 1.0, floor: 0.0 })?,
+            Scheduler::Cosine => Self::Cosine { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(0.5), floor: 0.0 },
+            Scheduler::CosineWithRestarts => Self::Restarts { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(1.0) },
+            Scheduler::WarmupStableDecay => Self::Plateau(settings(job)?),
+            Scheduler::InverseSqrt => match settings::<Timed>(job)?.timescale {
+                Some(0.0) => refuse!("lr_scheduler_kwargs: timescale must be above 0"),
+                timescale => Self::InverseSqrt { timescale },
+            },
+            Scheduler::Polynomial => {
+                let Powered { lr_end, power } = settings(job)?;
+                let end = lr_end.unwrap_or(1e-7);
+                if end >= peak {
+                    refuse!("lr_scheduler_kwargs: lr_end ({end:?}) must be below learning_rate ({peak:?})");
+                }
+                Self::Polynomial { power: power.unwrap_or(1.0), floor: share_of_peak(end) }
+            }
+            Scheduler::CosineWithMinLr | Scheduler::CosineWarmupWithMinLr => {
+                let Floored { num_cycles, min_lr, min_lr_rate, warmup_lr_rate: first } = settings(job)?;
+                let Some(floor) = min_lr.map(share_of_peak).xor(min_lr_rate) else {
+                    refuse!("the {name} schedule needs either min_lr or min_lr_rate in lr_scheduler_kwargs");
+                };
+                let cycles = num_cycles.unwrap_or(0.5);
+                match name {
+                    Scheduler::CosineWarmupWithMinLr => Self::EagerCosine { cycles, floor, first },
+                    _ if first.is_some() => refuse!("warmup_lr_rate needs the cosine_warmup_with_min_lr schedule"),
+                    _ => Self::Cosine { cycles, floor },
+                }
+            }
+        })
+    }
+
+    /// The schedule of `job` if it takes `total` steps.
+    pub(crate) fn over(self, job: &Job, total: usize) -> Schedule {
+        let warmup = job.warmup(total);
+        if warmup > 0 && matches!(self, Self::Constant) {
+            tracing::warn!("the constant schedule has no warm-up; set lr_scheduler_type to constant_with_warmup for one");
+        }
+        Schedule { curve: self, peak: job.learning_rate, warmup: warmup as f64, total: total as f64 }
+    }
+}
+
+fn settings<T: DeserializeOwned>(job: &Job) -> Result<T> {
+    let origin = format!("lr_scheduler_kwargs of the {} schedule", job.lr_scheduler_type);
+    for (key, value) in &job.lr_scheduler_kwargs {
+        if flashover_files::from_value::<f64>(value, &origin).is_ok_and(|number| number < 0.0) {
+            refuse!("{origin}: {key} must not be negative");
+        }
+    }
+    from_value_closed(&job.lr_scheduler_kwargs.clone().into(), &origin)
+}
+
+impl Schedule {
+    /// The rate of the step that follows `steps_done` others.
+    pub(crate) fn learning_rate(&self, steps_done: usize) -> f64 {
+        let Self { warmup, total, .. } = *self;
+        let step = steps_done as f64;
+        let progress = |step: f64| (step - warmup) / (total - warmup).max(1.0);
+        let share = match self.curve {
+            Curve::Constant => 1.0,
+            Curve::Plateau(ref plateau) => plateau.share(step, warmup, total),
+            Curve::EagerCosine { first, .. } if step < warmup => {
+                first.map_or((step + 1.0) / warmup, |first| raised(step / (warmup - 1.0).max(1.0), first))
+            }
+            _ if step < warmup => step / warmup,
+            Curve::ConstantWithWarmup => 1.0,
+            Curve::Polynomial { power, floor } => raised((1.0 - progress(step)).powf(power), floor),
+            Curve::Cosine { cycles, floor } => raised(wave(cycles * progress(step)), floor),
+            Curve::EagerCosine { cycles, floor, .. } => raised(wave(cycles * progress(step + 1.0)), floor),
+            Curve::Restarts { cycles } => wave((cycles * progress(step)).fract() / 2.0),
+            Curve::InverseSqrt { timescale } => {
+                let timescale = timescale.unwrap_or(if warmup > 0.0 { warmup } else { 10_000.0 });
+                (timescale / (timescale + step - warmup)).sqrt()
+            }
+        };
+        self.peak * share
+    }
+}
+
+impl Plateau {
+    fn share(&self, step: f64, warmup: f64, total: f64) -> f64 {
+        let decay = f64::from(self.num_decay_steps);
+        let decay_start = self.num_stable_steps.map_or(total - decay, |stable| warmup + f64::from(stable));
+        let height = if step < warmup {
+            self.warmup_type.unwrap_or(Ramp::Linear).falling(1.0 - step / warmup, 0.5)
+        } else if step < decay_start {
+            1.0
+        } else if step < decay_start + decay {
+            let ramp = self.decay_type.unwrap_or(Ramp::Cosine);
+            ramp.falling((step - decay_start) / decay, self.num_cycles.unwrap_or(0.5))
+        } else {
+            0.0
+        };
+        raised(height, self.min_lr_ratio)
+    }
+}
+
+impl Ramp {
+    fn falling(self, progress: f64, cycles: f64) -> f64 {
+        match self {
+            Self::Linear => 1.0 - progress,
+            Self::Cosine => wave(cycles * progress),
+            Self::Root => 1.0 - progress.sqrt(),
+        }
+    }
+}
+
+/// 1 at whole `turns`, and 0 halfway between.
+fn wave(turns: f64) -> f64 {
+    0.5 * (1.0 + (2.0 * PI * turns).cos())
+}
+
+/// Maps heights from 0 to 1 onto `floor` to 1.
+fn raised(height: f64, floor: f64) -> f64 {
+    floor + height * (1.0 - floor)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{assert_refused, job, seeded};
+
+    fn rates(keys: Value, total: usize) -> Vec<f64> {
+        let job = job(keys);
+        let schedule = Curve::of(&job).unwrap().over(&job, total);
+        (0..total).map(|step| schedule.learning_rate(step)).collect()
+    }
+
+    #[test]
+    fn every_schedule_gives_the_rates_of_transformers() {
+        let cases: Vec<Value> = serde_json::from_str(include_str!("../tests/schedules.json")).unwrap();
+        assert!(cases.len() >= 30);
+        for case in cases {
+            let expected: Vec<f64> = serde_json::from_value(case["rates"].clone()).unwrap();
+            let actual = rates(case["job"].clone(), expected.len());
+            let agree = actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < 1e-17);
+            assert!(agree, "{}: {actual:?} against {expected:?}", case["job"]);
+        }
+    }
+
+    #[test]
+    fn settings_that_do_not_fit_the_schedule_are_refused() {
+        for (name, settings, cause) in [
+            ("linear", json!({"num_cycles": 2}), "num_cycles"),
+            ("cosine", json!({"num_cyles": 2}), "did you mean `num_cycles`?"),
+            ("cosine_with_min_lr", json!({}), "either min_lr or min_lr_rate"),
+            ("cosine_with_min_lr", json!({"min_lr": 0, "min_lr_rate": 0}), "either min_lr or min_lr_rate"),
+            ("cosine_with_min_lr", json!({"min_lr": "-1e-6"}), "min_lr must not be negative"),
+            ("cosine_with_min_lr", json!({"min_lr": 0, "warmup_lr_rate": 0}), "cosine_warmup_with_min_lr"),
+            ("polynomial", json!({"lr_end": 1}), "must be below learning_rate"),
+            ("inverse_sqrt", json!({"timescale": 0}), "above 0"),
+            ("warmup_stable_decay", json!({}), "num_decay_steps"),
+            ("warmup_stable_decay", json!({"num_decay_steps": 1, "decay_type": "cosin"}), "cosine"),
+        ] {
+            assert_refused(Curve::of(&job(json!({"lr_scheduler_type": name, "lr_scheduler_kwargs": settings}))), cause);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_decaying_schedule_rises_through_its_warm_up_and_then_falls(
+            (name, settings) in prop::sample::select(vec![
+                ("linear", json!({})),
+                ("cosine", json!({})),
+                ("polynomial", json!({"power": 2})),
+                ("inverse_sqrt", json!({})),
+                ("cosine_with_min_lr", json!({"min_lr_rate": 0.1})),
+                ("warmup_stable_decay", json!({"num_decay_steps": 7, "warmup_type": "1-sqrt"})),
+            ]),
+            warmup in 0usize..40,
+            total in 1usize..60,
+        ) {
+            let keys = json!({
+                "lr_scheduler_type": name, "lr_scheduler_kwargs": settings, "warmup_steps": warmup, "learning_rate": 1,
+            });
+            let rates = rates(keys, total);
+            let (rising, falling) = rates.split_at(warmup.min(total));
+            prop_assert!(rates.iter().all(|rate| (0.0..=1.0).contains(rate)), "{rates:?}");
+            prop_assert!(rising.is_sorted_by(|a, b| a < b) && falling.is_sorted_by(|a, b| a >= b), "{rates:?}");
+        }
+    }
+}
