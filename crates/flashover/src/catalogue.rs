@@ -1,0 +1,69 @@
+//! `plugins`, `configs` and `arguments`: what this program has linked in and embedded.
+
+use anyhow::Result;
+use flashover_core::Registration;
+use flashover_files::{did_you_mean, mistake, parse_document, to_yaml};
+use flashover_samples::{FRAMEWORKS, JOBS, Sample};
+use serde_json::{Value, json};
+
+use crate::console::{print, print_table};
+
+/// The job key that stands for each section of a framework file. Its values are the section's, in order.
+const KEYS_OF_SECTIONS: [(&str, &str); 3] = [
+    ("fast_moe", "/plugins/training/moe/scattermoe"),
+    ("padding_free", "/plugins/training/attention/padding_free"),
+    ("fast_kernels", "/plugins/training/fused_ops_and_kernels"),
+];
+
+pub(crate) fn plugins() -> Result<()> {
+    let mut rows = Vec::new();
+    for plugin in Registration::all()? {
+        let default = if plugin.is_on_by_default() { "on" } else { "off" };
+        for (index, path) in plugin.paths().enumerate() {
+            let row = if index == 0 { [plugin.name(), default, path, plugin.description()] } else { ["", "", path, ""] };
+            rows.push(row.map(str::to_owned));
+        }
+    }
+    print_table(["PLUGIN", "DEFAULT", "PATH", "DESCRIPTION"], rows)
+}
+
+pub(crate) fn configs(name: Option<&str>) -> Result<()> {
+    if let Some(name) = name {
+        return print(find(name)?.text);
+    }
+    let row = |sample: &Sample| {
+        let description = sample.text.lines().next().unwrap_or_default().trim_start_matches("# ");
+        [sample.name, sample.path, description].map(str::to_owned)
+    };
+    print_table(["NAME", "FILE", "DESCRIPTION"], JOBS.iter().chain(FRAMEWORKS).map(row).collect())
+}
+
+/// For a framework file, a job with the same plugins that needs no file beside it.
+pub(crate) fn arguments(name: &str) -> Result<()> {
+    let sample = find(name)?;
+    if JOBS.iter().any(|job| job.name == name) {
+        return print(sample.text);
+    }
+    let framework = parse_document(sample.text, sample.path)?;
+    let mut job = json!({
+        "output_dir": "out",
+        "save_model_dir": "out/model",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 8,
+        "gradient_accumulation_steps": 16,
+        "learning_rate": 5e-5,
+        "acceleration": "listed",
+    });
+    for (key, section) in KEYS_OF_SECTIONS {
+        if let Some(Value::Object(settings)) = framework.pointer(section) {
+            job[key] = settings.values().cloned().collect();
+        }
+    }
+    print(format_args!("# Add model_name_or_path and training_data_path, here or as flags.\n{}", to_yaml(&job)?))
+}
+
+fn find(name: &str) -> Result<&'static Sample> {
+    let samples = || JOBS.iter().chain(FRAMEWORKS);
+    let unknown = || mistake!("no sample is named `{name}`{}", did_you_mean(name, samples().map(|sample| sample.name)));
+    samples().find(|sample| sample.name == name).ok_or_else(unknown)
+}

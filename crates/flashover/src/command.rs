@@ -1,0 +1,46 @@
+//! The commands and their help.
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+use flashover_core::Key;
+
+use crate::flags::JobArguments;
+use crate::{generate, selftest};
+
+/// Fine-tunes language models, above all mixtures of experts. Hugging Face checkpoints go in and come out.
+#[derive(Parser)]
+#[command(name = "flashover", version, args_override_self = true, max_term_width = 120)]
+pub(crate) enum Command {
+    /// Fine-tunes a model
+    Train(JobArguments),
+    /// Scores validation data, and prints one JSON object
+    Eval(JobArguments),
+    /// Continues a prompt, or answers it as a chat
+    Generate(generate::Arguments),
+    /// Lists the plugins that are linked in
+    Plugins,
+    /// Lists the sample jobs and framework files, or prints one
+    Configs {
+        /// The sample to print
+        name: Option<String>,
+    },
+    /// Prints a job for one of the samples
+    Arguments {
+        /// A name from `flashover configs`
+        name: String,
+    },
+    /// Checks every kernel against its plain version
+    Selftest(selftest::Arguments),
+}
+
+impl Command {
+    pub(crate) fn from_process_arguments() -> Result<Self, clap::Error> {
+        let for_eval = |key: &Key| {
+            matches!(key.group, "Model" | "Data" | "Acceleration" | "Memory") || key.name == "per_device_eval_batch_size"
+        };
+        let for_generate = |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration");
+        let parser = Self::command()
+            .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
+            .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate));
+        Self::from_arg_matches(&parser.try_get_matches()?)
+    }
+}

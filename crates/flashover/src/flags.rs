@@ -1,0 +1,103 @@
+//! A job on the command line: its file, and a flag for each of its keys.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use flashover_core::{Job, Key, Shape};
+use flashover_files::refuse;
+use serde_json::{Map, Value};
+
+use crate::console;
+
+const FILE: &str = "JOB";
+/// How launchers tell a process the number of its peers.
+const RANK_COUNTS: [&str; 2] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"];
+
+/// A job's file and flags, as written.
+pub(crate) struct JobArguments {
+    file: Option<PathBuf>,
+    flags: Map<String, Value>,
+}
+
+impl JobArguments {
+    /// Reads the job, and starts the log at its level.
+    pub(crate) fn into_job(self) -> Result<Job> {
+        let job = Job::load(self.file.as_deref(), self.flags)?;
+        console::start_log(job.log_level);
+        for notice in job.notices() {
+            tracing::warn!("{notice}");
+        }
+        for name in RANK_COUNTS {
+            if let Some(ranks) = std::env::var(name).ok().and_then(|text| text.parse::<usize>().ok()).filter(|&n| n > 1) {
+                refuse!("{name} is {ranks}, but several processes cannot share a job; start one, without a launcher");
+            }
+        }
+        Ok(job)
+    }
+
+    /// Hides from `command`'s help the keys that mean little to it. They stay accepted, so one job serves every command.
+    pub(crate) fn show_only(command: Command, shown: impl Fn(&Key) -> bool) -> Command {
+        let hidden = Job::KEYS.iter().filter(|key| !shown(key));
+        hidden.fold(command, |command, key| command.mut_arg(key.name, |flag| flag.hide(true)))
+    }
+}
+
+impl Args for JobArguments {
+    fn augment_args(command: Command) -> Command {
+        let file = Arg::new(FILE).value_parser(value_parser!(PathBuf)).help("A JSON or YAML job; flags override it");
+        let others = Job::other_names().map(|name| flag(name).num_args(0..).default_missing_value("true").hide(true));
+        // transformers gives each switch that is on by default a `--no_` twin.
+        let negations = negatable_keys().map(|name| flag(&format!("no_{name}")).action(ArgAction::SetTrue).hide(true));
+        command.arg(file).args(Job::KEYS.iter().map(flag_for)).args(others).args(negations).allow_negative_numbers(true)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for JobArguments {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Map::new();
+        for name in Job::KEYS.iter().map(|key| key.name).chain(Job::other_names()) {
+            let Some(values) = matches.get_many::<String>(name) else { continue };
+            let value = match values.collect::<Vec<_>>().as_slice() {
+                [only] if *only == "null" => Value::Null,
+                [only] => only.as_str().into(),
+                several => several.iter().map(|text| text.as_str()).collect(),
+            };
+            flags.insert(name.to_owned(), value);
+        }
+        for name in negatable_keys().filter(|name| matches.get_flag(&format!("no_{name}"))) {
+            flags.insert(name.to_owned(), false.into());
+        }
+        Ok(Self { file: matches.get_one(FILE).cloned(), flags })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}
+
+fn negatable_keys() -> impl Iterator<Item = &'static str> {
+    Job::KEYS.iter().filter(|key| key.default_text().as_deref() == Some("true")).map(|key| key.name)
+}
+
+fn flag(name: &str) -> Arg {
+    let hyphenated = name.contains('_').then(|| name.replace('_', "-"));
+    Arg::new(name.to_owned()).long(name.to_owned()).aliases(hyphenated)
+}
+
+fn flag_for(key: &Key) -> Arg {
+    let default = key.default_text().map(|text| format!("; default: {text}")).unwrap_or_default();
+    let help = format!("{} [{}{default}]", key.help(), key.values());
+    let flag = flag(key.name).value_name("VALUE").help(help).help_heading(key.group);
+    match key.shape {
+        Shape::Switch => flag.num_args(0..=1).default_missing_value("true"),
+        // A marker may well be `--- Answer:`.
+        Shape::Single => flag.allow_hyphen_values(key.name.ends_with("_template")),
+        Shape::List => flag.num_args(1..),
+    }
+}

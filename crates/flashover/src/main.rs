@@ -1,0 +1,3 @@
+//! The `flashover` program.
+
+fn main() {}

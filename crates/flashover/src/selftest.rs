@@ -1,0 +1,120 @@
+//! `selftest`: every kernel against its plain version, or only through the compiler.
+
+use anyhow::{Result, ensure};
+use flashover_backend::Device;
+use flashover_backend::check::Finding;
+use flashover_core::{DeviceChoice, LogLevel, Registration};
+use flashover_cuda::{ARCHITECTURES, registered_modules};
+use flashover_files::{did_you_mean, from_value, refuse};
+use rayon::prelude::*;
+
+use crate::console::{self, print_line, print_table};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Where to run the checks
+    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
+    device: String,
+    /// Only compiles every kernel for each supported GPU; needs NVRTC but no GPU
+    #[arg(long = "compile_only", alias = "compile-only", conflicts_with_all = ["device", "only", "verbose"])]
+    compile_only: bool,
+    /// Runs only these checks: backend, plain, model, or a plugin's name
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    only: Vec<String>,
+    /// Prints every comparison, not only those that fail
+    #[arg(long)]
+    verbose: bool,
+}
+
+/// Compares burn on the GPU with burn on the CPU. It is slow to compile and the same for each kernel set.
+const PLAIN: &str = "plain";
+
+type Check = Box<dyn Fn(Device) -> Result<Vec<Finding>>>;
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    console::start_log(LogLevel::Passive);
+    if arguments.compile_only {
+        return compile_everything();
+    }
+    let checks = checks(&arguments.only)?;
+    let choice: DeviceChoice = from_value(&arguments.device.as_str().into(), "--device")?;
+    let device = flashover_trainer::choose_device(choice)?;
+
+    let mut rows = Vec::new();
+    let mut failures = 0;
+    for (round, &kernels) in kernel_sets(device).iter().enumerate() {
+        if let Device::Cuda(gpu) = device {
+            gpu.set_portable_only(kernels == "portable");
+        }
+        for (name, check) in checks.iter().filter(|(name, _)| *name != PLAIN || (round == 0 && device != Device::Cpu)) {
+            tracing::info!("checking {name} on the {kernels} kernels");
+            let (findings, verdict) = match check(device) {
+                Ok(findings) if findings.is_empty() => (findings, "no checks"),
+                Ok(findings) if findings.iter().all(Finding::passed) => (findings, "ok"),
+                Ok(findings) => (findings, "FAILED"),
+                Err(error) => {
+                    print_line(format_args!("{name}, {kernels}: {error:#}"))?;
+                    (Vec::new(), "FAILED")
+                }
+            };
+            for finding in findings.iter().filter(|finding| arguments.verbose || !finding.passed()) {
+                print_line(format_args!("{name}, {kernels}: {finding}"))?;
+            }
+            failures += usize::from(verdict == "FAILED");
+            let worst = findings.iter().map(|finding| finding.error.abs()).max_by(f64::total_cmp);
+            let worst = worst.map(|error| format!("{error:.1e}")).unwrap_or_default();
+            rows.push([*name, kernels, &findings.len().to_string(), &worst, verdict].map(str::to_owned));
+        }
+    }
+    print_table(["CHECK", "KERNELS", "COMPARISONS", "LARGEST ERROR", "RESULT"], rows)?;
+    ensure!(failures == 0, "{failures} of the checks failed on {device}");
+    Ok(())
+}
+
+fn checks(only: &[String]) -> Result<Vec<(&'static str, Check)>> {
+    let mut checks: Vec<(_, Check)> = vec![
+        ("backend", Box::new(flashover_backend::check::backend)),
+        (PLAIN, Box::new(flashover_slots::check::plain)),
+        ("model", Box::new(flashover_model::check_kernels)),
+    ];
+    for plugin in Registration::all()? {
+        checks.push((plugin.name(), Box::new(move |device| plugin.self_test(device))));
+    }
+    if let Some(unknown) = only.iter().find(|wanted| checks.iter().all(|(name, _)| name != wanted)) {
+        refuse!("no check is named `{unknown}`{}", did_you_mean(unknown, checks.iter().map(|(name, _)| *name)));
+    }
+    checks.retain(|(name, _)| only.is_empty() || only.iter().any(|wanted| wanted == name));
+    Ok(checks)
+}
+
+fn kernel_sets(device: Device) -> &'static [&'static str] {
+    match device {
+        Device::Cpu => &["CPU"],
+        Device::Cuda(gpu) if gpu.use_hopper_kernels() => &["Hopper", "portable"],
+        Device::Cuda(_) => &["portable"],
+    }
+}
+
+fn compile_everything() -> Result<()> {
+    let modules = registered_modules();
+    let compiled: Vec<Vec<_>> = modules
+        .par_iter()
+        .map(|module| {
+            let supported = ARCHITECTURES.par_iter().filter(|&&capability| module.supports(capability));
+            supported.map(|&(major, minor)| (format!("sm_{major}{minor}"), module.compile((major, minor)))).collect()
+        })
+        .collect();
+
+    let mut rows = Vec::new();
+    let mut first_error = None;
+    for (module, results) in modules.iter().zip(compiled) {
+        let (mut passed, mut failed) = (Vec::new(), Vec::new());
+        for (architecture, result) in results {
+            if result.is_ok() { &mut passed } else { &mut failed }.push(architecture);
+            first_error = first_error.or(result.err());
+        }
+        rows.push([module.name().to_owned(), passed.join(" "), failed.join(" ")]);
+    }
+    print_table(["KERNELS", "COMPILED FOR", "FAILED FOR"], rows)?;
+    first_error.map_or(Ok(()), Err)
+}

@@ -1,0 +1,105 @@
+//! Runs the binary in a temporary folder, with none of the caller's settings.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const SETTINGS: [&str; 8] = [
+    "SFT_TRAINER_CONFIG_JSON_ENV_VAR",
+    "SFT_TRAINER_CONFIG_JSON_PATH",
+    "ACCELERATION_FRAMEWORK_CONFIG_FILE",
+    "TERMINATION_LOG_FILE",
+    "LOG_LEVEL",
+    "MLFLOW_TRACKING_URI",
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+];
+
+/// A path under `tests/fixtures`.
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+/// The working folder of some runs.
+pub struct Sandbox(TempDir);
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).expect(name)
+    }
+
+    #[track_caller]
+    pub fn read_json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).expect(name)
+    }
+
+    /// Copies the files of a fixture's folder into the folder `name`.
+    pub fn copy_fixture(&self, folder: &str, name: &str) {
+        for file in std::fs::read_dir(fixture(folder)).unwrap().map(Result::unwrap) {
+            self.write(&format!("{name}/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
+        }
+    }
+
+    /// `flashover` with `arguments`, which are split at spaces. It sees no GPU and no network.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_flashover"));
+        command.args(arguments.split_whitespace()).current_dir(&self.0);
+        command.env("CUDA_VISIBLE_DEVICES", "").env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub"));
+        for name in SETTINGS {
+            command.env_remove(name);
+        }
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Ran {
+        Ran::of(&mut self.command(arguments))
+    }
+}
+
+/// What a finished process left.
+#[derive(Debug)]
+#[must_use]
+pub struct Ran {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let Output { status, stdout, stderr } = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: status.code(), stdout: text(stdout), stderr: text(stderr) }
+    }
+
+    /// Asserts success, and returns standard output.
+    #[track_caller]
+    pub fn succeeded(&self) -> &str {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        &self.stdout
+    }
+
+    /// Asserts the exit status, and that the closing error gives `cause`.
+    #[track_caller]
+    pub fn failed(&self, status: i32, cause: &str) {
+        let error = self.stderr.split_once("error: ").map_or("", |(_, error)| error);
+        let as_expected = self.status == Some(status) && error.contains(cause) && !self.stderr.contains("panicked");
+        assert!(as_expected, "expected status {status} and `{cause}`, got {:?}:\n{}", self.status, self.stderr);
+    }
+}
