@@ -6,12 +6,14 @@
 //! 2. `handlers` and `forms` turn each row into an [`Example`], on all cores (`dataset`);
 //! 3. `mixing` and `packing` combine them, and `store` keeps them, unless they are streamed.
 //!
-//! [`TrainingData::steps`] then orders them with a [`Sampling`], and a [`Batching`] makes each step's [`Batch`]es.
+//! [`TrainingData::steps`] then orders them with a [`Sampling`], a [`Dealing`] shares each step out among the ranks,
+//! and a [`Batching`] makes each share's [`Batch`]es.
 
 mod batch;
 mod chat;
 mod config;
 mod dataset;
+mod dealing;
 mod encoder;
 mod escapes;
 mod example;
@@ -38,6 +40,7 @@ mod tests;
 mod tokenizer;
 
 pub use batch::{Batch, BatchLimits, Batching, PaddedBatching};
+pub use dealing::{Dealing, RoundRobinDealing, Share};
 pub use example::{Example, IGNORED, MicroBatch, Sequence};
 pub use prepare::{PreparedData, Purpose, ValidationSet, prepare};
 pub use sampling::{RandomSampling, Sampling, SequentialSampling};

@@ -22,7 +22,7 @@ pub struct StepSize {
 }
 
 impl StepSize {
-    /// `accumulation` micro-batches of `batch_size` examples. Zero counts as one.
+    /// `accumulation` micro-batches of `batch_size` examples, on all ranks together. Zero counts as one.
     pub fn new(batch_size: usize, accumulation: usize) -> Self {
         Self { batch_size: batch_size.max(1), accumulation: accumulation.max(1) }
     }
@@ -42,6 +42,23 @@ pub struct Step {
     pub epoch: f64,
     /// Whether the next step starts a new epoch.
     pub ends_epoch: bool,
+}
+
+impl Step {
+    /// How many examples it has, on all ranks together; a packed row is one.
+    pub fn example_count(&self) -> usize {
+        self.micro_batches.iter().map(Vec::len).sum()
+    }
+
+    /// How many tokens they have.
+    pub fn token_count(&self) -> usize {
+        self.micro_batches.iter().flatten().map(Example::token_count).sum()
+    }
+
+    /// How many of those are targets, which is what the step's loss is divided by.
+    pub fn target_count(&self) -> usize {
+        self.micro_batches.iter().flatten().map(Example::target_count).sum()
+    }
 }
 
 /// The training examples, stored or streamed. Clones share them.

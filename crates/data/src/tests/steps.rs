@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::steps::STREAM_WINDOW;
-use crate::{RandomSampling, Sampling, SequentialSampling, Step, StepSize};
+use crate::{Dealing, RandomSampling, RoundRobinDealing, Sampling, SequentialSampling, Step, StepSize};
 
 fn job(rows: String, streaming: bool) -> Job {
     let yaml = format!("{{dataprocessor: {{streaming: {streaming}}}, datasets: [{{data_paths: ['DIR/a.jsonl']}}]}}");
@@ -39,6 +39,18 @@ fn the_last_partial_step_is_kept_and_stays_in_its_epoch() {
         assert_eq!(outline, [(4, share, false), (1, 1.0, true), (4, 1.0 + share, false), (1, 2.0, true)]);
         assert_eq!(ids(&steps), [0, 1, 2, 3, 4, 0, 1, 2, 3, 4]);
     }
+}
+
+#[test]
+fn three_rows_on_two_ranks_are_each_used_once_and_one_rank_idles() {
+    let steps = job(numbered(0..3), false).training().steps(StepSize::new(1, 2), Arc::new(SequentialSampling), 0);
+    let dealt = |step: Step| {
+        let totals = (step.example_count(), step.token_count(), step.target_count());
+        let shares = RoundRobinDealing.deal(step.micro_batches, 2, false);
+        (totals, shares.iter().map(|share| first_ids(share.iter().flatten())).collect::<Vec<_>>())
+    };
+    let steps: Vec<_> = steps.take(2).map(Result::unwrap).map(dealt).collect();
+    assert_eq!(steps, [((2, 4, 2), vec![vec![0], vec![1]]), ((1, 2, 1), vec![vec![2], vec![]])]);
 }
 
 #[test]
