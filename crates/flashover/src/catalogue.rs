@@ -20,7 +20,8 @@ pub(crate) fn plugins() -> Result<()> {
     for plugin in Registration::all()? {
         let default = if plugin.is_on_by_default() { "on" } else { "off" };
         for (index, path) in plugin.paths().enumerate() {
-            let row = if index == 0 { [plugin.name(), default, path, plugin.description()] } else { ["", "", path, ""] };
+            let row =
+                if index == 0 { [plugin.name(), default, path, plugin.description()] } else { ["", "", path, ""] };
             rows.push(row.map(str::to_owned));
         }
     }

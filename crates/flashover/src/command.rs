@@ -35,7 +35,8 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn from_process_arguments() -> Result<Self, clap::Error> {
         let for_eval = |key: &Key| {
-            matches!(key.group, "Model" | "Data" | "Acceleration" | "Memory") || key.name == "per_device_eval_batch_size"
+            matches!(key.group, "Model" | "Data" | "Acceleration" | "Memory")
+                || key.name == "per_device_eval_batch_size"
         };
         let for_generate = |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration");
         let parser = Self::command()

@@ -29,7 +29,8 @@ impl JobArguments {
             tracing::warn!("{notice}");
         }
         for name in RANK_COUNTS {
-            if let Some(ranks) = std::env::var(name).ok().and_then(|text| text.parse::<usize>().ok()).filter(|&n| n > 1) {
+            if let Some(ranks) = std::env::var(name).ok().and_then(|text| text.parse::<usize>().ok()).filter(|&n| n > 1)
+            {
                 refuse!("{name} is {ranks}, but several processes cannot share a job; start one, without a launcher");
             }
         }

@@ -1,1 +1,49 @@
-//! Fine-tunes mixture-of-experts language models.
+//! Flashover's command line. A program that links plugins of its own calls [`main`] and has every command.
+
+mod catalogue;
+mod command;
+mod console;
+mod exit;
+mod flags;
+mod generate;
+mod selftest;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use flashover_trainer::Outcome;
+// A plugin's crate is linked only if some code mentions it.
+use {flashover_fused_ops as _, flashover_padding_free as _, flashover_scattermoe as _};
+
+use crate::command::Command;
+
+/// Runs the command that the process's arguments give, and returns its exit status.
+pub fn main() -> ExitCode {
+    match Command::from_process_arguments() {
+        Ok(command) => exit::status_of(matches!(command, Command::Train(_)), || run(command)),
+        Err(usage) => exit::status_of_usage(&usage),
+    }
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Train(job) => return status_of_training(flashover_trainer::train(&job.into_job()?)?),
+        Command::Eval(job) => {
+            console::print_line(serde_json::to_string(&flashover_trainer::evaluate(&job.into_job()?)?)?)
+        }
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Plugins => catalogue::plugins(),
+        Command::Configs { name } => catalogue::configs(name.as_deref()),
+        Command::Arguments { name } => catalogue::arguments(&name),
+        Command::Selftest(arguments) => selftest::run(&arguments),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn status_of_training(outcome: Outcome) -> Result<ExitCode> {
+    match outcome {
+        Outcome::Finished | Outcome::Inspected => Ok(ExitCode::SUCCESS),
+        Outcome::Interrupted { signal } => Ok(exit::status_of_signal(signal)),
+        _ => bail!("training ended in a way that has no exit status"),
+    }
+}

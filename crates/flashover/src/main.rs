@@ -1,3 +1,5 @@
 //! The `flashover` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    flashover::main()
+}

@@ -3,10 +3,13 @@
 use anyhow::{Result, ensure};
 use flashover_backend::Device;
 use flashover_backend::check::Finding;
-use flashover_core::{DeviceChoice, LogLevel, Registration};
+use flashover_core::{DeviceChoice, Framework, Job, LogLevel, Registration};
 use flashover_cuda::{ARCHITECTURES, registered_modules};
 use flashover_files::{did_you_mean, from_value, refuse};
+use flashover_model::Config;
+use flashover_slots::check::LARGE_OFFSETS_BYTES;
 use rayon::prelude::*;
+use serde_json::json;
 
 use crate::console::{self, print_line, print_table};
 
@@ -18,7 +21,7 @@ pub(crate) struct Arguments {
     /// Only compiles every kernel for each supported GPU; needs NVRTC but no GPU
     #[arg(long = "compile_only", alias = "compile-only", conflicts_with_all = ["device", "only", "verbose"])]
     compile_only: bool,
-    /// Runs only these checks: backend, plain, model, or a plugin's name
+    /// Runs only these checks: backend, plain, model, large_offsets, or a plugin's name
     #[arg(long, value_name = "NAME", num_args = 1..)]
     only: Vec<String>,
     /// Prints every comparison, not only those that fail
@@ -28,6 +31,8 @@ pub(crate) struct Arguments {
 
 /// Compares burn on the GPU with burn on the CPU. It is slow to compile and the same for each kernel set.
 const PLAIN: &str = "plain";
+/// Runs the default-on plugins on tensors of more than 2^32 values, which only a large GPU holds.
+const LARGE_OFFSETS: &str = "large_offsets";
 
 type Check = Box<dyn Fn(Device) -> Result<Vec<Finding>>>;
 
@@ -36,9 +41,19 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if arguments.compile_only {
         return compile_everything();
     }
-    let checks = checks(&arguments.only)?;
+    let mut checks = checks(&arguments.only)?;
     let choice: DeviceChoice = from_value(&arguments.device.as_str().into(), "--device")?;
     let device = flashover_trainer::choose_device(choice)?;
+    if checks.iter().any(|(name, _)| *name == LARGE_OFFSETS)
+        && (device == Device::Cpu || device.available_bytes()? < LARGE_OFFSETS_BYTES)
+    {
+        let need = format!("{LARGE_OFFSETS} needs a GPU with {} GiB free", LARGE_OFFSETS_BYTES >> 30);
+        if !arguments.only.is_empty() {
+            refuse!("{need}");
+        }
+        tracing::info!("{need}, and is left out");
+        checks.retain(|(name, _)| *name != LARGE_OFFSETS);
+    }
 
     let mut rows = Vec::new();
     let mut failures = 0;
@@ -80,11 +95,22 @@ fn checks(only: &[String]) -> Result<Vec<(&'static str, Check)>> {
     for plugin in Registration::all()? {
         checks.push((plugin.name(), Box::new(move |device| plugin.self_test(device))));
     }
+    checks.push((LARGE_OFFSETS, Box::new(large_offsets)));
     if let Some(unknown) = only.iter().find(|wanted| checks.iter().all(|(name, _)| name != wanted)) {
         refuse!("no check is named `{unknown}`{}", did_you_mean(unknown, checks.iter().map(|(name, _)| *name)));
     }
     checks.retain(|(name, _)| only.is_empty() || only.iter().any(|wanted| wanted == name));
     Ok(checks)
+}
+
+fn large_offsets(device: Device) -> Result<Vec<Finding>> {
+    // Any mixture of experts turns every default-on plugin on.
+    let model = json!({
+        "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "vocab_size": 128, "hidden_size": 1024,
+        "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8,
+    });
+    let framework = Framework::new(&Job::default(), &Config::from_json(model, LARGE_OFFSETS)?, device, 1)?;
+    flashover_slots::check::large_offsets(&framework.setup().slots, device)
 }
 
 fn kernel_sets(device: Device) -> &'static [&'static str] {

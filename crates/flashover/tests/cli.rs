@@ -265,7 +265,9 @@ fn each_sample_and_its_printed_job_turn_on_the_same_plugins() {
         let by_file = sandbox.run(&format!("train --acceleration_framework_config_file plugins.yaml {data}"));
         let by_keys = sandbox.run(&format!("train printed.yaml {data}"));
         assert_eq!(active_plugins(&by_file), active_plugins(&by_keys));
-        for (word, plugin) in [("scattermoe", "scattermoe"), ("padding", "padding_free"), ("fused", "fused_ops_and_kernels")] {
+        for (word, plugin) in
+            [("scattermoe", "scattermoe"), ("padding", "padding_free"), ("fused", "fused_ops_and_kernels")]
+        {
             assert_eq!(active_plugins(&by_file).contains(&plugin), sample.name.contains(word), "{}", sample.name);
         }
     }
@@ -293,13 +295,17 @@ fn results_go_to_standard_output_and_the_log_obeys_its_level() {
     assert_eq!(scores["num_targets"], 8);
     assert_eq!(ran.stderr.matches("dataloader_num_workers").count(), 1);
     assert_eq!(Ran::of(sandbox.command(eval).env("LOG_LEVEL", "ERROR")).stderr, "");
-    assert_eq!(Ran::of(sandbox.command(&format!("{eval} --log_level info")).env("LOG_LEVEL", "ERROR")).stderr, ran.stderr);
+    assert_eq!(
+        Ran::of(sandbox.command(&format!("{eval} --log_level info")).env("LOG_LEVEL", "ERROR")).stderr,
+        ran.stderr
+    );
 }
 
 #[test]
 fn generate_answers_as_it_was_taught() {
     let sandbox = sandbox();
-    let chat = json!({"messages": [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two plus three"}]});
+    let chat =
+        json!({"messages": [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two plus three"}]});
     sandbox.write("chat.jsonl", chat.to_string());
     let data = "--model_name_or_path dense --training_data_path chat.jsonl --save_model_dir taught --save_strategy no";
     sandbox.run(&format!("train {data} --max_steps 40 --learning_rate 2e-2")).succeeded();
@@ -307,7 +313,8 @@ fn generate_answers_as_it_was_taught() {
     let generate = |flags: &str| sandbox.run(&format!("generate --model_name_or_path taught --prompt one {flags}"));
     assert_eq!(generate("--chat").succeeded().trim(), "two plus three");
     assert_eq!(generate("--chat --max_new_tokens 2").succeeded().trim(), "two plus");
-    let sampled = |seed: u32| generate(&format!("--temperature 5 --max_new_tokens 30 --seed {seed}")).succeeded().to_owned();
+    let sampled =
+        |seed: u32| generate(&format!("--temperature 5 --max_new_tokens 30 --seed {seed}")).succeeded().to_owned();
     assert_eq!(sampled(1), sampled(1));
     assert_ne!(sampled(1), sampled(2));
     generate("--temperature 1 --top_p 2").failed(1, "top_p");

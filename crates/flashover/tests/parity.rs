@@ -1,0 +1,1 @@
+//! Losses, gradients and updates through the binary, against those of transformers.
