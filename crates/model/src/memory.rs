@@ -8,8 +8,9 @@ use crate::config::{Config, LayerConfig};
 use crate::model::LoadOptions;
 
 const FLOAT: usize = size_of::<f32>();
-/// The fused head's logits come in chunks of about this size.
-const FUSED_LOGIT_BYTES: usize = 400_000_000;
+/// The fused head's logits come in chunks of at most this many rows, and this many values on the CPU and on a GPU.
+const FUSED_ROWS: usize = 4096;
+const FUSED_LOGITS: [usize; 2] = [1 << 25, 1 << 29];
 /// The plain head's come in parts of this many, in this many float32 copies.
 const PLAIN_LOGITS: usize = 1 << 27;
 const PLAIN_LOGIT_COPIES: usize = 6;
@@ -69,7 +70,10 @@ impl ActivationMemory {
                 (per_logit * vocabulary, per_logit * PLAIN_LOGITS),
             )
         } else {
-            (Scratch { per_token: stream, fixed: 0 }, (sizes.value * vocabulary, FUSED_LOGIT_BYTES))
+            let most = FUSED_LOGITS[usize::from(options.device != Device::Cpu)].min(FUSED_ROWS * vocabulary);
+            let trained = if options.trainable_layers.is_none() { vocabulary * config.hidden } else { 0 };
+            let scratch = Scratch { per_token: stream, fixed: sizes.float_gradient(trained) };
+            (scratch, (sizes.value * vocabulary, sizes.value * most))
         };
         Self {
             layers: config.layers.iter().skip(lowest).map(|layer| sizes.layer(layer)).collect(),

@@ -105,7 +105,9 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
 /// Makes a folder's list of names survive a power cut, where the file system can.
 pub(crate) fn sync(folder: &Path) -> Result<()> {
     match File::open(folder).and_then(|folder| folder.sync_all()) {
-        Err(error) if cfg!(unix) && !matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
+        Err(error)
+            if cfg!(unix) && !matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+        {
             Err(error).with_context(|| format!("cannot write {} to disk", folder.display()))
         }
         _ => Ok(()),

@@ -1,1 +1,31 @@
 //! Flashover's training step, schedules, evaluation, checkpoints and logs.
+//!
+//! [`train`] prepares a job in `launch.rs`, loops in `run.rs` and takes each step in `step.rs`.
+
+mod cadence;
+mod checkpoint;
+mod console;
+mod device;
+mod dry_run;
+mod evaluation;
+mod export;
+mod feed;
+mod folder;
+mod launch;
+mod memory;
+mod monitor;
+mod prefetch;
+mod run;
+mod schedule;
+mod session;
+mod signals;
+mod state;
+mod step;
+#[cfg(test)]
+mod testing;
+
+pub use console::log_writer;
+pub use device::choose_device;
+pub use evaluation::{Evaluation, Score, evaluate};
+pub use launch::{Outcome, train};
+pub use session::Session;

@@ -22,12 +22,26 @@ pub(crate) struct Schedule {
 pub(crate) enum Curve {
     Constant,
     ConstantWithWarmup,
-    Polynomial { power: f64, floor: f64 },
-    Cosine { cycles: f64, floor: f64 },
+    Polynomial {
+        power: f64,
+        floor: f64,
+    },
+    Cosine {
+        cycles: f64,
+        floor: f64,
+    },
     /// One step ahead of `Cosine`, so that the first step learns and the last reaches the floor.
-    EagerCosine { cycles: f64, floor: f64, first: Option<f64> },
-    Restarts { cycles: f64 },
-    InverseSqrt { timescale: Option<f64> },
+    EagerCosine {
+        cycles: f64,
+        floor: f64,
+        first: Option<f64>,
+    },
+    Restarts {
+        cycles: f64,
+    },
+    InverseSqrt {
+        timescale: Option<f64>,
+    },
     Plateau(Plateau),
 }
 
@@ -89,8 +103,12 @@ impl Curve {
             Scheduler::Constant => settings(job).map(|NoSettings {}| Self::Constant)?,
             Scheduler::ConstantWithWarmup => settings(job).map(|NoSettings {}| Self::ConstantWithWarmup)?,
             Scheduler::Linear => settings(job).map(|NoSettings {}| Self::Polynomial { power: 1.0, floor: 0.0 })?,
-            Scheduler::Cosine => Self::Cosine { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(0.5), floor: 0.0 },
-            Scheduler::CosineWithRestarts => Self::Restarts { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(1.0) },
+            Scheduler::Cosine => {
+                Self::Cosine { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(0.5), floor: 0.0 }
+            }
+            Scheduler::CosineWithRestarts => {
+                Self::Restarts { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(1.0) }
+            }
             Scheduler::WarmupStableDecay => Self::Plateau(settings(job)?),
             Scheduler::InverseSqrt => match settings::<Timed>(job)?.timescale {
                 Some(0.0) => refuse!("lr_scheduler_kwargs: timescale must be above 0"),
@@ -123,7 +141,9 @@ impl Curve {
     pub(crate) fn over(self, job: &Job, total: usize) -> Schedule {
         let warmup = job.warmup(total);
         if warmup > 0 && matches!(self, Self::Constant) {
-            tracing::warn!("the constant schedule has no warm-up; set lr_scheduler_type to constant_with_warmup for one");
+            tracing::warn!(
+                "the constant schedule has no warm-up; set lr_scheduler_type to constant_with_warmup for one"
+            );
         }
         Schedule { curve: self, peak: job.learning_rate, warmup: warmup as f64, total: total as f64 }
     }

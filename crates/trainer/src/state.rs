@@ -43,6 +43,18 @@ pub(crate) struct SinceLog {
     pub(crate) correct: usize,
 }
 
+impl RunState {
+    /// How many times its even share the busiest expert took, as the mean over layers; `None` without counts.
+    pub(crate) fn expert_imbalance(&self) -> Option<f64> {
+        let of_layer = |load: &Vec<u64>| {
+            let (busiest, all) = (load.iter().max().unwrap_or(&0), load.iter().sum::<u64>());
+            *busiest as f64 * load.len() as f64 / all.max(1) as f64
+        };
+        let layers: Vec<_> = self.expert_load.iter().map(of_layer).collect();
+        (!layers.is_empty()).then(|| mean(&layers))
+    }
+}
+
 impl TrainerState {
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         write_atomically(&folder.join(TRAINER_STATE_FILE), serde_json::to_string_pretty(self)? + "\n")
@@ -50,7 +62,18 @@ impl TrainerState {
 
     /// The step and value of each entry that has `key`.
     pub(crate) fn series(&self, key: &str) -> impl DoubleEndedIterator<Item = (usize, f64)> {
-        self.log_history.iter().filter_map(move |entry| Some((entry.get("step")?.as_u64()? as usize, entry.get(key)?.as_f64()?)))
+        self.log_history
+            .iter()
+            .filter_map(move |entry| Some((entry.get("step")?.as_u64()? as usize, entry.get(key)?.as_f64()?)))
+    }
+
+    /// Records the checkpoint of this step as the best, if this step was evaluated and beat the best so far.
+    pub(crate) fn consider_as_best(&mut self, checkpoint: PathBuf) {
+        let latest = self.series("eval_loss").next_back().filter(|&(step, _)| step == self.global_step);
+        if let Some((step, loss)) = latest.filter(|&(_, loss)| self.best_metric.is_none_or(|best| loss < best)) {
+            (self.best_metric, self.best_global_step) = (Some(loss), Some(step));
+            self.best_model_checkpoint = Some(checkpoint);
+        }
     }
 
     /// Whether `early_stopping_patience` evaluations in a row have failed to improve on the best before them.

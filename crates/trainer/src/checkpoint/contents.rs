@@ -25,7 +25,13 @@ struct Saved<State> {
     run: State,
 }
 
-pub(super) fn write(folder: &Path, model: &Model, options: &SaveOptions, optimizer: &AdamW, run: &RunState) -> Result<()> {
+pub(super) fn write(
+    folder: &Path,
+    model: &Model,
+    options: &SaveOptions,
+    optimizer: &AdamW,
+    run: &RunState,
+) -> Result<()> {
     fs::create_dir(folder.join("resume")).with_context(|| format!("cannot write in {}", folder.display()))?;
     let rounded = model.rounded_by_saving(options)?;
     if !rounded.is_empty() {
@@ -42,7 +48,7 @@ pub(super) fn write(folder: &Path, model: &Model, options: &SaveOptions, optimiz
 pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Result<RunState> {
     let path = folder.join(STATE_FILE);
     let read = || anyhow::Ok(serde_json::from_slice::<Saved<RunState>>(&fs::read(&path)?)?);
-    let saved = read().with_context(|| format!("cannot read {}", path.display()))?;
+    let mut saved = read().with_context(|| format!("cannot read {}", path.display()))?;
     let was_rounded = |parameter: &&Parameter| saved.exact_weights.iter().any(|name| name == parameter.name());
     let rounded: Vec<_> = model.parameters().filter(was_rounded).collect();
     if !rounded.is_empty() {
@@ -53,6 +59,10 @@ pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Re
         model.read_tensors(&folder.join(name), &moments)?;
     }
     optimizer.set_steps(saved.run.trainer.global_step as u64);
+    // The folder that holds the checkpoints may have moved since.
+    let trainer = &mut saved.run.trainer;
+    trainer.best_model_checkpoint =
+        trainer.best_global_step.zip(folder.parent()).map(|(step, home)| super::folder_of(home, step));
     Ok(saved.run)
 }
 

@@ -87,7 +87,8 @@ impl Manifest {
             );
         }
         let manifest: Self = serde_json::from_value(json).with_context(malformed)?;
-        let stays_inside = |name: &String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        let stays_inside =
+            |name: &String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(manifest.files.keys().all(stays_inside), malformed());
         Ok(manifest)
     }

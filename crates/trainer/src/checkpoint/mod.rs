@@ -79,7 +79,8 @@ pub(crate) fn to_resume(job: &Job, output: &HeldFolder) -> Result<Option<Checkpo
         Resume::No => Ok(None),
         Resume::From(folder) => {
             let checked = Checkpoint::open(folder).and_then(|it| it.check_resumable().map(|()| Some(it)));
-            checked.map_err(|fault| mistake!("resume_from_checkpoint: cannot resume from {}: {fault:#}", folder.display()))
+            checked
+                .map_err(|fault| mistake!("resume_from_checkpoint: cannot resume from {}: {fault:#}", folder.display()))
         }
         Resume::Latest => {
             let skip = |folder: &Path, fault: &anyhow::Error| warn!("skipping {}: {fault:#}", folder.display());

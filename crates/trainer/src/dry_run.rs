@@ -1,0 +1,41 @@
+//! `dry_run`: what a job would do, without its weights.
+
+use std::fmt::Write;
+
+use anyhow::{Context, Result};
+use flashover_data::{Counts, Purpose};
+use flashover_model::LoadOptions;
+
+use crate::cadence::total_steps;
+use crate::console::print;
+use crate::memory::MemoryPlan;
+use crate::session::Session;
+
+const EXAMPLES_SHOWN: usize = 3;
+
+/// Prints the report, and then refuses the job if training would.
+pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> {
+    let data = session.prepare_data(&session.framework.data_settings(), Purpose::Training)?;
+    let (setup, training) = (session.setup(), data.training.as_ref().context("no training data was prepared")?);
+    let plan = MemoryPlan::fit(setup, options, training, None)?;
+
+    let plugins: Vec<_> = session.framework.active().iter().map(|plugin| plugin.name).collect();
+    let mut text = String::new();
+    writeln!(text, "Plugins: {}", if plugins.is_empty() { "none".to_owned() } else { plugins.join(", ") })?;
+    writeln!(text, "Training data: {}", training.counts().map_or("streamed".to_owned(), describe))?;
+    for set in &data.validation {
+        writeln!(text, "Validation data `{}`: {}", set.name(), describe(set.counts()))?;
+    }
+    writeln!(text, "Steps: {}", total_steps(&setup.job, training)?)?;
+    writeln!(text, "Memory on {}: {plan}\n", setup.device)?;
+    print(text + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;
+    plan.check(setup, training)
+}
+
+fn describe(counts: Counts) -> String {
+    let Counts { examples, tokens, targets, longest, dropped, truncated, .. } = counts;
+    format!(
+        "{examples} examples, {tokens} tokens, {targets} targets; the longest has {longest} tokens; {truncated} rows \
+         were cut and {dropped} dropped"
+    )
+}

@@ -1,0 +1,173 @@
+//! From a job to a run. Each stage refuses what it can before the next one's slower work.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use flashover_core::{Interval, Job, Setup};
+use flashover_data::{PreparedData, Purpose};
+use flashover_files::{Blame, refuse, write_atomically};
+use flashover_model::{LoadOptions, ModelSource};
+use tracing::{info, warn};
+
+use crate::cadence::total_steps;
+use crate::checkpoint::{self, Checkpoint, Identity, RunRecord};
+use crate::export::Export;
+use crate::folder::{self, HeldFolder, is_same};
+use crate::memory::MemoryPlan;
+use crate::monitor::Monitors;
+use crate::run::{Plan, Run};
+use crate::schedule::Curve;
+use crate::session::Session;
+use crate::{dry_run, step};
+
+/// Launchers wait for this file in `output_dir`.
+const COMPLETE_FILE: &str = ".complete";
+
+/// How [`train`] ended, if not with an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It took its last step, or stopped early as asked, and saved what the job wanted.
+    Finished,
+    /// A signal ended it after a checkpoint was saved. The same job continues from there.
+    Interrupted {
+        /// The signal's number.
+        signal: i32,
+    },
+    /// The job was a `dry_run` or `do_dataprocessing_only`.
+    Inspected,
+}
+
+/// Runs a job. While it takes steps, it handles SIGTERM and Ctrl-C.
+pub fn train(job: &Job) -> Result<Outcome> {
+    let session = Session::open(job)?;
+    let job = session.setup().job.clone();
+    let (curve, options) = (Curve::of(&job)?, session.load_options()?);
+    log_balance_loss(session.setup());
+    if job.dry_run {
+        return dry_run::report(session, &options).map(|()| Outcome::Inspected);
+    }
+
+    let output = HeldFolder::take("output_dir", &job.output_dir)?;
+    let outcome = match job.do_dataprocessing_only {
+        true => write_data(session, &output),
+        false => launch(session, &job, curve, &options, &output),
+    }?;
+    if !matches!(outcome, Outcome::Interrupted { .. }) {
+        write_atomically(&output.path().join(COMPLETE_FILE), "")?;
+    }
+    Ok(outcome)
+}
+
+fn write_data(mut session: Session, output: &HeldFolder) -> Result<Outcome> {
+    let mut settings = session.framework.data_settings();
+    settings.scratch_dir = Some(output.path().to_owned());
+    let data = session.prepare_data(&settings, Purpose::Training)?;
+    folder::remove(&output.path().join(COMPLETE_FILE))?;
+    data.write(output.path())?.iter().for_each(|path| info!("wrote {}", path.display()));
+    Ok(Outcome::Inspected)
+}
+
+fn launch(
+    mut session: Session,
+    job: &Job,
+    curve: Curve,
+    options: &LoadOptions,
+    output: &HeldFolder,
+) -> Result<Outcome> {
+    let own_model_folder = take_model_folder(job, session.source.repository().folder(), output)?;
+    let model_folder = job.save_model_dir.as_ref().map(|_| own_model_folder.as_ref().unwrap_or(output));
+    job.dump_gradients.as_deref().map_or(Ok(()), check_gradients_file)?;
+    let resumed = checkpoint::to_resume(job, output)?;
+    let recorded = resumed.as_ref().map(|checkpoint| &checkpoint.manifest.run);
+    let mut monitors = Monitors::connect(job, output.path())?;
+
+    let mut settings = session.framework.data_settings();
+    settings.scratch_dir = Some(output.path().to_owned());
+    settings.template_date = recorded.map_or(settings.template_date, |run| run.started);
+    let PreparedData { training, validation, .. } = session.prepare_data(&settings, Purpose::Training)?;
+    let (setup, training) = (session.setup(), training.context("no training data was prepared")?);
+    if validation.is_empty() && (job.eval_strategy != Interval::No || job.eval_on_start) {
+        refuse!("the job asks for evaluation, but its data_config has no validation data; give a data set a `split`");
+    }
+    let total_steps = total_steps(job, &training)?;
+    let memory = MemoryPlan::fit(setup, options, &training, recorded.map(|run| run.token_budget))?;
+    memory.check(setup, &training)?;
+    info!("memory: {memory}");
+
+    let mut weights = session.source.checkpoint()?;
+    let record = RunRecord {
+        started: settings.template_date,
+        token_budget: memory.limits.token_budget,
+        identity: Identity::new(job, session.source.repository(), setup.config.vocabulary, training.fingerprint())?,
+        plugins: serde_json::to_value(session.framework.active())?,
+        job: serde_json::to_value(job)?,
+    };
+    if let Some(Checkpoint { folder, manifest }) = &resumed {
+        record.identity.check_against(&manifest.run.identity, folder)?;
+        info!("resuming from {}", folder.display());
+        weights = ModelSource::local(folder)?.checkpoint()?;
+    }
+
+    folder::remove(&output.path().join(COMPLETE_FILE))?;
+    let model = session.framework.load_model(&weights, options)?;
+    drop(weights);
+    let mut optimizer = step::optimizer_for(job, &model)?;
+    let restored = resumed.map(|checkpoint| checkpoint::restore(&checkpoint.folder, &model, &mut optimizer));
+    let state = restored.transpose()?.unwrap_or_default();
+    let callbacks = session.framework.callbacks_and_ready_for_train(&model)?;
+    monitors.begin(job, state.trainer.global_step, total_steps);
+
+    let plan = Plan {
+        setup,
+        training,
+        validation,
+        total_steps,
+        schedule: curve.over(job, total_steps),
+        memory,
+        output,
+        model_folder,
+        export: Export::new(job, session.tokenizer.as_ref()),
+        record,
+    };
+    Run::new(&plan, model, optimizer, state, callbacks, monitors)?.complete()
+}
+
+/// Holds `save_model_dir`, unless it is `output_dir` or unset.
+fn take_model_folder(job: &Job, base_model: &Path, output: &HeldFolder) -> Result<Option<HeldFolder>> {
+    checkpoint::refuse_as_home("model_name_or_path", base_model, output)?;
+    let Some(path) = &job.save_model_dir else {
+        if job.save_strategy == Interval::No {
+            warn!("the trained model will not be saved: save_strategy is no, and save_model_dir is not set");
+        }
+        return Ok(None);
+    };
+    if is_same(path, base_model) {
+        refuse!("save_model_dir is the folder of the model being tuned, which would be lost; choose another");
+    }
+    let held = (!is_same(path, output.path())).then(|| HeldFolder::take("save_model_dir", path)).transpose()?;
+    checkpoint::refuse_as_home("save_model_dir", path, output)?;
+    Ok(held)
+}
+
+fn check_gradients_file(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        refuse!("dump_gradients must name a file, but {} is a folder", path.display());
+    }
+    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    created.with_context(|| format!("cannot create the folder of dump_gradients {}", path.display())).users_mistake()
+}
+
+fn log_balance_loss(Setup { config, .. }: &Setup) {
+    match (config.balance_coefficient(), &config.experts) {
+        (Some(coefficient), _) => info!(
+            "the router's balance loss applies, with weight {coefficient}; it depends on the batch, so micro-batches \
+             stay as the job states them"
+        ),
+        (None, Some(experts)) if experts.balance_coefficient > 0.0 => info!(
+            "the router's balance loss does not apply: as in transformers, router_aux_loss_coef counts only with \
+             output_router_logits in the model's config.json"
+        ),
+        (None, _) => {}
+    }
+}

@@ -1,0 +1,213 @@
+//! Fits the token budget and recomputation to the memory that a run may use, before any weight loads.
+
+use std::fmt;
+
+use anyhow::Result;
+use flashover_backend::{DType, Device};
+use flashover_core::Setup;
+use flashover_data::{BatchLimits, Example, TrainingData};
+use flashover_files::refuse;
+use flashover_model::{ActivationMemory, LoadOptions};
+
+pub(crate) const GIB: f64 = (1u64 << 30) as f64;
+/// The allocator holds this much more than the activations themselves.
+const ALLOCATOR_SLACK: f64 = 1.04;
+const LARGEST_BUDGET: usize = 1 << 16;
+
+/// What differs between devices.
+struct Habits {
+    /// Held outside tensors: the GPU's context, loaded kernels and workspaces, or the process itself.
+    overhead: usize,
+    /// The part of `overhead` that is taken before free memory is measured.
+    already_taken: usize,
+    /// Passes smaller than this lose more speed than recomputation costs.
+    efficient_tokens: usize,
+    /// Passes larger than this gain little, so they are used only while the weights dwarf them.
+    ample_tokens: usize,
+}
+
+impl Habits {
+    fn of(device: Device) -> Self {
+        match device {
+            Device::Cpu => Self { overhead: 300 << 20, already_taken: 0, efficient_tokens: 512, ample_tokens: 2048 },
+            Device::Cuda(_) => {
+                Self { overhead: 900 << 20, already_taken: 500 << 20, efficient_tokens: 6144, ample_tokens: 16384 }
+            }
+        }
+    }
+}
+
+/// How a run's steps are split and what they keep. It displays as its line of the log.
+#[derive(Clone, Debug)]
+pub(crate) struct MemoryPlan {
+    pub(crate) limits: BatchLimits,
+    pub(crate) recomputed_layers: usize,
+    largest_pass: usize,
+    resident: usize,
+    peak: usize,
+    capacity: usize,
+}
+
+/// The memory of one job as a function of its passes.
+struct Estimate {
+    /// Weights, gradients and optimizer state.
+    resident: usize,
+    overhead: usize,
+    activations: ActivationMemory,
+    longest: usize,
+    capacity: usize,
+}
+
+impl MemoryPlan {
+    /// `recorded_budget` is that of the run being resumed. It stays if it fits, so that steps are split as before.
+    pub(crate) fn fit(
+        setup: &Setup,
+        options: &LoadOptions,
+        data: &TrainingData,
+        recorded_budget: Option<usize>,
+    ) -> Result<Self> {
+        let Setup { job, config, device, .. } = setup;
+        let (habits, longest) = (Habits::of(*device), data.longest());
+        let estimate = Estimate::new(setup, options, longest)?;
+        let keeps_micro_batches = config.balance_coefficient().is_some();
+        let follows_budget = !keeps_micro_batches && regroups(setup);
+
+        let examples = data.counts().map_or(usize::MAX, |counts| counts.examples);
+        let micro_batch = job.per_device_train_batch_size.min(examples) * longest;
+        let step = micro_batch.saturating_mul(job.gradient_accumulation_steps);
+        let pass_of = |budget: usize| if follows_budget { budget.min(step).max(longest) } else { micro_batch };
+
+        let all_layers = estimate.activations.recomputable_layers();
+        let recomputed_layers = match job.gradient_checkpointing {
+            Some(recomputes) => usize::from(recomputes) * all_layers,
+            None => {
+                let pass = pass_of(job.token_budget.unwrap_or(habits.efficient_tokens));
+                (0..all_layers).find(|&layers| estimate.fits(pass, layers)).unwrap_or(all_layers)
+            }
+        };
+        let fits = |budget: usize| estimate.fits(pass_of(budget), recomputed_layers);
+        let token_budget = job.token_budget.or(recorded_budget.filter(|&budget| fits(budget))).unwrap_or_else(|| {
+            let is_dwarfed = |tokens| estimate.activations.bytes(tokens, longest, 0) <= estimate.resident;
+            let is_worthwhile =
+                |tokens| tokens <= habits.ample_tokens || (*device != Device::Cpu && is_dwarfed(tokens));
+            largest_budget(|tokens| is_worthwhile(tokens) && (!follows_budget || fits(tokens)))
+        });
+
+        let largest_pass = pass_of(token_budget);
+        Ok(Self {
+            limits: BatchLimits::new(token_budget, keeps_micro_batches),
+            recomputed_layers,
+            largest_pass,
+            resident: estimate.resident,
+            peak: estimate.peak(largest_pass, recomputed_layers),
+            capacity: estimate.capacity,
+        })
+    }
+
+    /// Refuses a job that cannot fit, with the keys that would help.
+    pub(crate) fn check(&self, setup: &Setup, data: &TrainingData) -> Result<()> {
+        if self.peak <= self.capacity {
+            return Ok(());
+        }
+        let has_room_for_weights = self.resident + Habits::of(setup.device).overhead < self.capacity;
+        let advice = remedies(setup, has_room_for_weights).join(", or ");
+        // Streams and flattened micro-batches are reckoned at a worst case that may never come.
+        let is_only_a_bound = data.counts().is_none() || (self.limits.keep_micro_batches && regroups(setup));
+        if has_room_for_weights && is_only_a_bound {
+            tracing::warn!("the longest possible batch would run out of memory; if one does, {advice}");
+            return Ok(());
+        }
+        refuse!("this job does not fit: {self}. To make it fit, {advice}")
+    }
+}
+
+/// The token budget of a model that only evaluates.
+pub(crate) fn evaluation_budget(setup: &Setup) -> Result<usize> {
+    let estimate = Estimate::new(setup, &LoadOptions::frozen(setup.device), 0)?;
+    if !estimate.fits(0, 0) {
+        let [needed, capacity] = [estimate.peak(0, 0), estimate.capacity].map(|bytes| bytes as f64 / GIB);
+        refuse!("the model needs {needed:.1} GiB, and {capacity:.1} GiB are allowed; see memory_limit_gib and device");
+    }
+    // One trainable layer's pass holds more than any pass without gradients.
+    let mut top_layer = LoadOptions::new(setup.device);
+    top_layer.trainable_layers = Some([setup.config.layers.len().saturating_sub(1)].into());
+    let estimate = Estimate { activations: ActivationMemory::new(&setup.config, &setup.slots, &top_layer), ..estimate };
+    let ample = Habits::of(setup.device).ample_tokens;
+    Ok(setup.job.token_budget.unwrap_or_else(|| largest_budget(|tokens| tokens <= ample && estimate.fits(tokens, 0))))
+}
+
+impl Estimate {
+    fn new(setup: &Setup, options: &LoadOptions, longest: usize) -> Result<Self> {
+        let Setup { job, config, device, slots, .. } = setup;
+        let habits = Habits::of(*device);
+        let free = device.available_bytes()? + habits.already_taken;
+        let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
+            None => free,
+            // The host can swap, so there the user's figure stands.
+            Some(limit) if *device == Device::Cpu => limit,
+            Some(limit) => limit.min(free),
+        };
+        let value = device.compute_dtype().bytes();
+        let has_master = options.master_weights && device.compute_dtype() != DType::F32;
+        // A gradient, and either two moments or a float32 weight with two float32 moments.
+        let training = value + if has_master { 3 * size_of::<f32>() } else { 2 * value };
+        let bytes = config.parameters().into_iter().map(|spec| {
+            let trains = spec.is_trainable(options.trainable_layers.as_ref());
+            spec.shape.iter().product::<usize>() * (value + usize::from(trains) * training)
+        });
+        let activations = ActivationMemory::new(config, slots, options);
+        Ok(Self { resident: bytes.sum(), overhead: habits.overhead, activations, longest, capacity })
+    }
+
+    fn peak(&self, tokens: usize, recomputed_layers: usize) -> usize {
+        let activations = self.activations.bytes(tokens, self.longest, recomputed_layers);
+        self.resident + self.overhead + (activations as f64 * ALLOCATOR_SLACK) as usize
+    }
+
+    fn fits(&self, tokens: usize, recomputed_layers: usize) -> bool {
+        self.peak(tokens, recomputed_layers) <= self.capacity
+    }
+}
+
+/// In steps of 128 tokens, so that small changes in free memory leave it alone.
+fn largest_budget(is_allowed: impl Fn(usize) -> bool) -> usize {
+    (128..=LARGEST_BUDGET).step_by(128).take_while(|&tokens| is_allowed(tokens)).last().unwrap_or(1)
+}
+
+/// Whether the batching splits a micro-batch to keep to the budget.
+fn regroups(setup: &Setup) -> bool {
+    let micro_batch = vec![Example::new(vec![0, 0], vec![0, 0]); 2];
+    setup.batching.batches(&[micro_batch], BatchLimits::new(2, false)).len() > 1
+}
+
+fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
+    let Setup { job, device, config, .. } = setup;
+    let follows_budget = config.balance_coefficient().is_none() && regroups(setup);
+    let shrinks_activations = [
+        (job.gradient_checkpointing == Some(false), "set gradient_checkpointing to true"),
+        (follows_budget && job.token_budget.is_some(), "lower token_budget"),
+        (!follows_budget, "lower per_device_train_batch_size and raise gradient_accumulation_steps"),
+        (!regroups(setup), "turn on padding_free"),
+        (true, "lower max_seq_length"),
+    ];
+    let keeps_master = job.torch_dtype == Some(flashover_core::TorchDtype::Float32) && *device != Device::Cpu;
+    let others = [
+        (keeps_master, "set torch_dtype to bfloat16"),
+        (true, "train fewer layers with trainable_layers"),
+        (job.memory_limit_gib.is_some() || *device == Device::Cpu, "raise memory_limit_gib"),
+    ];
+    let all = shrinks_activations.into_iter().filter(|_| has_room_for_weights).chain(others);
+    all.filter_map(|(helps, remedy)| helps.then_some(remedy)).collect()
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let [peak, capacity, resident] = [self.peak, self.capacity, self.resident].map(|bytes| bytes as f64 / GIB);
+        write!(
+            formatter,
+            "it needs about {peak:.1} GiB of the {capacity:.1} GiB allowed, {resident:.1} of them for weights, \
+             gradients and optimizer state, with passes of up to {} tokens and {} layers recomputed",
+            self.largest_pass, self.recomputed_layers
+        )
+    }
+}

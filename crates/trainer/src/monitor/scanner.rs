@@ -1,0 +1,23 @@
+//! The `hf_resource_scanner` tracker: one JSON file with a run's time and memory.
+
+use std::path::Path;
+
+use anyhow::Result;
+use flashover_files::write_atomically;
+use serde_json::json;
+
+use crate::state::TrainerState;
+
+pub(super) fn write(state: &TrainerState, path: &Path) -> Result<()> {
+    let latest = |key| state.series(key).next_back().map(|(_, value)| value);
+    let report = json!({
+        "time_data": {
+            "train_runtime": latest("train_runtime"),
+            "train_steps_per_second": latest("train_steps_per_second"),
+            "tokens_per_second": latest("tokens_per_second"),
+        },
+        "mem_data": {"peak_memory_gib": latest("peak_memory_gib")},
+    });
+    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    write_atomically(path, serde_json::to_string_pretty(&report)? + "\n")
+}

@@ -1,0 +1,91 @@
+//! What every command opens before any weight loads: the device, the model's config, its tokenizer and the plugins.
+
+use anyhow::Result;
+use flashover_core::{Framework, Job, Setup, TorchDtype};
+use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
+use flashover_files::hub::Hub;
+use flashover_files::{mistake, refuse};
+use flashover_model::{LoadOptions, Model, ModelSource};
+use tracing::info;
+
+use crate::choose_device;
+
+/// A job whose model and plugins have been checked against each other.
+pub struct Session {
+    pub(crate) source: ModelSource,
+    pub(crate) tokenizer: Option<Tokenizer>,
+    pub(crate) framework: Framework,
+}
+
+impl Session {
+    /// Fetches only the model's config and tokenizer, and logs the device and the active plugins.
+    pub fn open(job: &Job) -> Result<Self> {
+        let device = choose_device(job.device)?;
+        let hub = Hub::from_env(job.cache_dir.as_deref())?;
+        let mut source = ModelSource::open(&hub, &job.model_name_or_path)?;
+        let mut tokenizer = match &job.tokenizer_name_or_path {
+            Some(name) => {
+                let found = Tokenizer::load(hub.model(name)?.fetch_tokenizer()?)?;
+                Some(found.ok_or_else(|| mistake!("tokenizer_name_or_path: {name} has no tokenizer.json"))?)
+            }
+            None => Tokenizer::load(source.repository().fetch_tokenizer()?)?,
+        };
+        fit_vocabulary(job, tokenizer.as_mut(), &mut source)?;
+
+        let config = source.config();
+        let millions = config.parameter_count() as f64 / 1e6;
+        info!("model: {}, {} layers, {millions:.1} million parameters", config.architecture(), config.layers.len());
+        let framework = Framework::new(job, config, device, 1)?;
+        Ok(Self { source, tokenizer, framework })
+    }
+
+    /// The tokenizer, with the job's special tokens. A model that lacks one is the user's mistake.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().ok_or_else(|| {
+            let model = &self.setup().job.model_name_or_path;
+            mistake!("{model} has no tokenizer.json; name a folder that has with tokenizer_name_or_path")
+        })
+    }
+
+    /// Loads the model for evaluation or generation.
+    pub fn load_frozen(&self) -> Result<Model> {
+        self.framework.load_model(&self.source.checkpoint()?, &LoadOptions::frozen(self.setup().device))
+    }
+
+    pub(crate) fn setup(&self) -> &Setup {
+        self.framework.setup()
+    }
+
+    /// How to load the model for training.
+    pub(crate) fn load_options(&self) -> Result<LoadOptions> {
+        let Setup { job, config, device, .. } = self.setup();
+        let mut options = LoadOptions::new(*device);
+        options.master_weights = job.torch_dtype == Some(TorchDtype::Float32);
+        if let Some(layers) = &job.trainable_layers {
+            layers.check(config.layers.len())?;
+            options.trainable_layers = Some((0..config.layers.len()).filter(|&layer| layers.contains(layer)).collect());
+        }
+        options.check(config)?;
+        Ok(options)
+    }
+
+    pub(crate) fn prepare_data(&mut self, settings: &DataSettings, purpose: Purpose) -> Result<PreparedData> {
+        flashover_data::prepare(settings, self.tokenizer.as_mut(), self.source.config().vocabulary, purpose)
+    }
+}
+
+/// Only tokens that the job adds grow the embeddings. A tokenizer that was too large before is likely the wrong one,
+/// and its ids are refused when they turn up.
+fn fit_vocabulary(job: &Job, tokenizer: Option<&mut Tokenizer>, source: &mut ModelSource) -> Result<()> {
+    let mut needed = source.config().vocabulary;
+    match tokenizer {
+        Some(tokenizer) => {
+            if tokenizer.add_special_tokens(&job.add_special_tokens)? + tokenizer.ensure_eos()? > 0 {
+                needed = needed.max(tokenizer.vocabulary_size());
+            }
+        }
+        None if job.add_special_tokens.is_empty() => {}
+        None => refuse!("add_special_tokens needs a tokenizer, and {} has no tokenizer.json", job.model_name_or_path),
+    }
+    source.grow_vocabulary(needed, job.embedding_size_multiple_of)
+}

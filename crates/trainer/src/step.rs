@@ -1,0 +1,97 @@
+//! One optimizer step: a pass for each batch, then the update. The host waits for the device once, at the end.
+
+use std::path::Path;
+
+use anyhow::Result;
+use flashover_backend::{AdamW, AdamWSettings, Tensor};
+use flashover_core::Job;
+use flashover_model::{Model, PassOptions, PassOutput};
+
+use crate::feed::{StepInput, for_model};
+
+/// What one step does, beside reading its batches.
+pub(crate) struct StepOptions<'a> {
+    pub(crate) learning_rate: f64,
+    /// Whether the loss is the sum over the step's targets, and not their mean.
+    pub(crate) sums_loss: bool,
+    pub(crate) recomputed_layers: usize,
+    pub(crate) count_expert_load: bool,
+    pub(crate) dump_gradients: Option<&'a Path>,
+}
+
+pub(crate) struct StepResult {
+    /// What was differentiated: the targets' loss, and the weighted balance loss if there is one.
+    pub(crate) loss: f64,
+    /// Before clipping. If it is not finite, the weights did not change.
+    pub(crate) gradient_norm: f64,
+    /// How many targets had the largest logit.
+    pub(crate) correct: usize,
+    /// `[sparse layers, experts]`, if counted.
+    pub(crate) expert_load: Vec<Vec<u64>>,
+}
+
+pub(crate) fn optimizer_for(job: &Job, model: &Model) -> Result<AdamW> {
+    let mut settings = AdamWSettings::default();
+    settings.beta1 = job.adam_beta1;
+    settings.beta2 = job.adam_beta2;
+    settings.epsilon = job.adam_epsilon;
+    settings.weight_decay = job.weight_decay;
+    settings.max_grad_norm = Some(job.max_grad_norm).filter(|&norm| norm > 0.0);
+    settings.seed = job.seed;
+    AdamW::new(model.parameters(), settings)
+}
+
+pub(crate) fn take(
+    model: &Model,
+    optimizer: &mut AdamW,
+    input: &StepInput,
+    options: &StepOptions,
+) -> Result<StepResult> {
+    // Both weights are the whole step's, so that how it is split does not change the gradient.
+    let target_weight = if options.sums_loss { 1.0 } else { 1.0 / input.targets as f64 };
+    let balance_weight = 1.0 / input.batches.len() as f64;
+    let mut pass = PassOptions::new(target_weight as f32);
+    pass.balance_weight = balance_weight as f32;
+    pass.recomputed_layers = options.recomputed_layers;
+    pass.count_expert_load = options.count_expert_load;
+
+    let passes = input.batches.iter().map(|batch| model.train_pass(&for_model(batch), &pass));
+    let passes = passes.collect::<Result<Vec<PassOutput>>>()?;
+    if let Some(path) = options.dump_gradients {
+        dump_gradients(model, path)?;
+    }
+    let gradient_norm = optimizer.step(options.learning_rate)?;
+
+    let target_loss = sum(passes.iter().map(|pass| &pass.losses))?;
+    let balance_loss = sum(passes.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
+    let balance_coefficient = f64::from(model.config().balance_coefficient().unwrap_or(0.0));
+    Ok(StepResult {
+        loss: target_weight * target_loss + balance_coefficient * balance_weight * balance_loss,
+        gradient_norm: sum([&gradient_norm])?,
+        correct: sum(passes.iter().map(|pass| &pass.correct))? as usize,
+        expert_load: total_load(passes.iter().filter_map(|pass| pass.expert_load.as_ref()))?,
+    })
+}
+
+/// Of all the values of float32 tensors, in a fixed order.
+pub(crate) fn sum<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<f64> {
+    tensors.into_iter().map(|tensor| Ok(tensor.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>())).sum()
+}
+
+fn total_load<'a>(counts: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Vec<u64>>> {
+    let mut total = Vec::new();
+    for pass in counts {
+        let [layers, experts] = pass.dims();
+        total.resize(layers, vec![0; experts]);
+        total.iter_mut().flatten().zip(pass.to_vec::<i32>()?).for_each(|(total, count)| *total += count as u64);
+    }
+    Ok(total)
+}
+
+fn dump_gradients(model: &Model, path: &Path) -> Result<()> {
+    let mut gradients = Vec::new();
+    for parameter in model.parameters() {
+        gradients.extend(parameter.summed_gradient()?.map(|gradient| (parameter, gradient)));
+    }
+    model.write_tensors(path, &gradients)
+}
