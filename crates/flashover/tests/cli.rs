@@ -17,7 +17,7 @@ max_steps: 1
 ";
 
 /// A folder with the models `moe` and `dense`, `rows.jsonl` and `job.yaml`.
-fn sandbox() -> Sandbox {
+pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     let vocabulary: Map<_, _> = WORDS.split(' ').zip(0..).map(|(word, id)| (word.to_owned(), json!(id))).collect();
     let special = |(content, id): (&str, u32)| {
@@ -57,11 +57,6 @@ fn weightless_sandbox() -> Sandbox {
     sandbox
 }
 
-fn logged(sandbox: &Sandbox, key: &str) -> Vec<f64> {
-    let state = sandbox.read_json("out/trainer_state.json");
-    state["log_history"].as_array().unwrap().iter().filter_map(|entry| entry[key].as_f64()).collect()
-}
-
 fn active_plugins(ran: &Ran) -> Vec<&str> {
     ran.succeeded();
     let names = ran.stderr.lines().filter_map(|line| line.split_once(" is active (")?.0.split_once("plugin "));
@@ -82,7 +77,7 @@ fn the_job_of_the_fast_moe_announcement_runs_as_written() {
 
     assert_eq!(ran.succeeded(), "");
     assert!(ran.stderr.contains("plugin scattermoe is active (named) and replaces the plain experts"), "{ran:?}");
-    let losses = logged(&sandbox, "loss");
+    let losses = sandbox.logged("out", "loss");
     assert!(losses.len() == 10 && losses[9] < losses[0], "{losses:?}");
     assert_eq!(sandbox.read("out/training_logs.jsonl").lines().count(), 10);
     assert!(sandbox.path("out/.complete").exists() && sandbox.path("out/checkpoint-20").is_dir());
@@ -118,7 +113,7 @@ fn exponents_marks_and_line_ends_do_not_change_a_job() {
         let sandbox = sandbox();
         sandbox.write("job.yaml", format!("\u{feff}{JOB}\nlearning_rate: {rate}\n").replace('\n', "\r\n"));
         sandbox.run("train job.yaml --lr_scheduler_type constant").succeeded();
-        assert_eq!(logged(&sandbox, "learning_rate"), [0.00001]);
+        assert_eq!(sandbox.logged("out", "learning_rate"), [0.00001]);
     }
 }
 

@@ -1,1 +1,112 @@
-//! Losses, gradients and updates through the binary, against those of transformers.
+//! Whole runs against transformers and PyTorch's AdamW, for each family, plugin combination and split of the step.
+
+use crate::sandbox::{Sandbox, fixture, fixture_json};
+use crate::tensors::{Tensors, assert_numbers_close};
+
+const PLUGINS: [&str; 3] = ["--padding_free huggingface", "--fast_kernels true true true", "--fast_moe 1"];
+
+/// Each fixture's name, and whether it has experts.
+fn families() -> Vec<(String, bool)> {
+    let folders = fixture("").read_dir().unwrap().map(Result::unwrap).filter(|entry| entry.path().is_dir());
+    let names = folders.map(|entry| entry.file_name().into_string().unwrap());
+    names.map(|name| (name.clone(), name.contains("moe") || name.contains("mixtral"))).collect()
+}
+
+#[track_caller]
+fn assert_matches_transformers(name: &str, flags: &str) {
+    let (sandbox, label) = (Sandbox::with_fixture(name), format!("{name} {flags}"));
+    let outputs = "--dump_gradients gradients.safetensors --save_model_dir tuned --torch_dtype float32";
+    sandbox.run(&format!("train job.json {outputs} {flags}")).succeeded();
+
+    let expected = fixture_json(&format!("{name}/expected.json"));
+    for key in ["loss", "grad_norm", "learning_rate"] {
+        let steps: Vec<_> =
+            expected["steps"].as_array().unwrap().iter().map(|step| step[key].as_f64().unwrap()).collect();
+        assert_numbers_close(&sandbox.logged("out", key), &steps, 1e-4, &format!("{label}: {key}"));
+    }
+    let of_fixture = |file: &str| Tensors::read(&fixture(name).join(file));
+    Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(
+        &of_fixture("gradients.safetensors"),
+        1e-4,
+        &label,
+    );
+    let (start, tuned) = (of_fixture("model"), Tensors::read(&sandbox.path("tuned")));
+    tuned.minus(&start).assert_close(&of_fixture("trained.safetensors").minus(&start), 1e-3, &label);
+}
+
+#[test]
+fn the_plain_loop_matches_transformers() {
+    for (name, _) in families() {
+        assert_matches_transformers(&name, "--acceleration none");
+    }
+}
+
+#[test]
+fn every_combination_of_plugins_matches_transformers() {
+    for (name, has_experts) in families() {
+        for chosen in 0..if has_experts { 8 } else { 4 } {
+            let flags: Vec<_> = (0..3).filter(|bit| chosen >> bit & 1 == 1).map(|bit| PLUGINS[bit]).collect();
+            assert_matches_transformers(&name, &format!("--acceleration listed {}", flags.join(" ")));
+        }
+    }
+}
+
+#[test]
+fn how_a_step_is_split_changes_nothing() {
+    for (name, _) in families().into_iter().filter(|(name, _)| !name.ends_with("balanced")) {
+        for split in [
+            "--acceleration none --per_device_train_batch_size 1 --gradient_accumulation_steps 4",
+            "--padding_free false --per_device_train_batch_size 2 --gradient_accumulation_steps 2",
+            "--token_budget 1",
+            "--token_budget 30 --per_device_train_batch_size 1 --gradient_accumulation_steps 4",
+        ] {
+            assert_matches_transformers(&name, split);
+        }
+    }
+}
+
+#[test]
+fn recomputation_changes_nothing() {
+    for (name, _) in families() {
+        assert_matches_transformers(&name, "--gradient_checkpointing true");
+    }
+    assert_matches_transformers("mixtral_balanced", "--gradient_checkpointing true --acceleration none");
+}
+
+#[test]
+fn the_balance_loss_sees_the_jobs_micro_batches_whatever_the_budget() {
+    assert_matches_transformers("mixtral_balanced", "--token_budget 1");
+    let log_of = |name| Sandbox::with_fixture(name).run("train job.json --dry_run").stderr;
+    assert!(log_of("mixtral_balanced").contains("balance loss applies"));
+    assert!(log_of("mixtral").contains("balance loss does not apply"));
+}
+
+#[test]
+fn frozen_layers_stay_and_the_others_get_their_gradients() {
+    let sandbox = Sandbox::with_fixture("granite_moe");
+    let job = "train job.json --trainable_layers 1 --dump_gradients gradients.safetensors --save_model_dir tuned";
+    sandbox.run(job).succeeded();
+    let mut expected = Tensors::read(&fixture("granite_moe/gradients.safetensors"));
+    expected.0.retain(|name, _| name.contains("layers.1."));
+    Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(&expected, 1e-4, "layer 1");
+    let start = Tensors::read(&sandbox.path("model"));
+    for (name, values) in Tensors::read(&sandbox.path("tuned")).0 {
+        assert_eq!(values != start.0[&name], name.contains("layers.1."), "{name}");
+    }
+}
+
+#[test]
+fn eval_gives_the_loss_of_transformers() {
+    for (name, _) in families().into_iter().filter(|(name, _)| !name.ends_with("balanced")) {
+        let sandbox = Sandbox::with_fixture(&name);
+        sandbox.write("first.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(4).collect::<String>());
+        let ran = sandbox.run("eval job.json --validation_data_path first.jsonl --per_device_eval_batch_size 3");
+        let scores: serde_json::Value = serde_json::from_str(ran.succeeded()).unwrap();
+        let expected = &fixture_json(&format!("{name}/expected.json"))["steps"][0];
+        let loss = expected["loss"].as_f64().unwrap();
+        let printed = ["eval_loss", "perplexity"].map(|key| scores[key].as_f64().unwrap());
+        assert_numbers_close(&printed, &[loss, loss.exp()], 1e-4, &name);
+        assert_eq!(scores["num_targets"], expected["targets"]);
+        assert_eq!(scores["datasets"]["validation"]["eval_loss"], scores["eval_loss"]);
+    }
+}

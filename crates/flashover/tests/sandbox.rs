@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const SETTINGS: [&str; 8] = [
@@ -20,6 +20,10 @@ const SETTINGS: [&str; 8] = [
 /// A path under `tests/fixtures`.
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+pub fn fixture_json(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
 }
 
 /// The working folder of some runs.
@@ -47,6 +51,37 @@ impl Sandbox {
     #[track_caller]
     pub fn read_json(&self, name: &str) -> Value {
         serde_json::from_str(&self.read(name)).expect(name)
+    }
+
+    /// A folder with a fixture's `model`, the fixtures' `rows.jsonl`, and their `job.json`, which logs every step.
+    pub fn with_fixture(name: &str) -> Self {
+        let sandbox = Self::new();
+        sandbox.copy_fixture(&format!("{name}/model"), "model");
+        sandbox.write("rows.jsonl", std::fs::read(fixture("rows.jsonl")).unwrap());
+        let (mut job, expected) = (fixture_json("job.json"), fixture_json(&format!("{name}/expected.json")));
+        for key in ["per_device_train_batch_size", "gradient_accumulation_steps"] {
+            job[key] = expected[key].clone();
+        }
+        let keys = json!({"model_name_or_path": "model", "training_data_path": "rows.jsonl", "output_dir": "out",
+                          "logging_strategy": "steps", "logging_steps": 1, "save_strategy": "no"});
+        job.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        sandbox.write("job.json", job.to_string());
+        sandbox
+    }
+
+    /// The values of `key` in the `log_history` that a run left in `folder`.
+    #[track_caller]
+    pub fn logged(&self, folder: &str, key: &str) -> Vec<f64> {
+        let state = self.read_json(&format!("{folder}/trainer_state.json"));
+        state["log_history"].as_array().unwrap().iter().filter_map(|entry| entry[key].as_f64()).collect()
+    }
+
+    /// The names in a folder, in order.
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let entries = self.path(folder).read_dir().unwrap();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
     }
 
     /// Copies the files of a fixture's folder into the folder `name`.
