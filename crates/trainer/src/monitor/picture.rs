@@ -51,7 +51,7 @@ fn draw_losses(panel: &Panel, state: &RunState) -> Result<()> {
         .x_label_area_size(36)
         .y_label_area_size(48)
         .build_cartesian_2d(0..steps, lowest - margin..highest + margin)?;
-    chart.configure_mesh().x_desc("step").max_light_lines(0).draw()?;
+    chart.configure_mesh().x_desc("step").max_light_lines(1).draw()?;
     for (name, points, colour) in [("training", &training, COOL), ("validation", &validation, WARM)] {
         if !points.is_empty() {
             let line = LineSeries::new(points.iter().copied(), colour.stroke_width(2));

@@ -272,7 +272,7 @@ fn each_sample_and_its_printed_job_turn_on_the_same_plugins() {
 #[test]
 fn the_quick_start_jobs_train_on_their_data() {
     let sandbox = sandbox();
-    sandbox.write("sample-configs/data/pirate.jsonl", include_str!("../../../sample-configs/data/pirate.jsonl"));
+    sandbox.write("sample-configs/data/pirate.jsonl", include_str!("../../../../sample-configs/data/pirate.jsonl"));
     for (sample, saved) in JOBS.iter().zip(["out/granite", "out/smollm2"]) {
         sandbox.write("printed.yaml", sandbox.run(&format!("arguments {}", sample.name)).succeeded());
         let ran = sandbox.run("train printed.yaml --model_name_or_path moe --trainable_layers 2");
