@@ -32,11 +32,12 @@ class Run:
         return [step["loss"] for step in self.steps]
 
     def summary(self) -> dict[str, Any]:
-        timed = self.steps[WARM_STEPS:]
-        tokens = self.steps[-1]["num_tokens"] - self.steps[WARM_STEPS - 1]["num_tokens"]
+        warm = min(WARM_STEPS, len(self.steps) - 1)
+        timed = self.steps[warm:]
+        tokens = self.steps[-1]["num_tokens"] - self.steps[warm - 1]["num_tokens"]
         return dict(
             tokens_per_s=round(statistics.median(step["tokens_per_second"] for step in timed)),
-            outside_tokens_per_s=round(tokens / (self.seen_at[-1] - self.seen_at[WARM_STEPS - 1])),
+            outside_tokens_per_s=round(tokens / (self.seen_at[-1] - self.seen_at[warm - 1])),
             peak_gib=round(self.steps[-1]["peak_memory_gib"], 1),
             driver_gib=round(max(self.driver_gib, default=0), 1),
             loss=[round(loss, 4) for loss in self.losses()],

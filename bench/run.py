@@ -118,16 +118,16 @@ def portable(benchmark: Benchmark) -> None:
 
 
 def plugins(benchmark: Benchmark) -> None:
-    """The plugins added one by one, to a job of batch 8 and accumulation 16. The first case takes minutes."""
+    """The plugins added one by one, to a job of batch 8 and accumulation 16. The slow first case times step 2."""
     cases: dict[str, dict[str, Any]] = {
-        "no plugin": dict(acceleration="none"),
+        "no plugin": dict(acceleration="none", max_steps=2),
         "+ ScatterMoE": dict(plugins={"training": SCATTERMOE}),
         "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
         "+ fused ops": {},
     }
     for case, keys in cases.items():
         batch = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=WARM_STEPS + 1)
-        benchmark.ours(HEADLINE, "instruct", case, **batch, **keys)
+        benchmark.ours(HEADLINE, "instruct", case, **batch | keys)
 
 
 def shapes(benchmark: Benchmark) -> None:

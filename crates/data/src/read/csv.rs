@@ -1,6 +1,6 @@
 //! Tables with a header line, separated by commas, semicolons or tabs. Every cell is text.
 
-use std::io::{BufRead, Read, Take};
+use std::io::{Chain, Cursor, Read, Take};
 
 use anyhow::Result;
 use csv::ByteRecord;
@@ -11,20 +11,26 @@ use crate::row::Row;
 
 pub(super) struct CsvReader {
     /// The limit is renewed for each row, so that a quote left open cannot pull the whole file into memory.
-    table: csv::Reader<Take<Input>>,
+    table: csv::Reader<Take<Chain<Cursor<Vec<u8>>, Input>>>,
+    /// The parser stops at the `\r` of a `\r\n`, and so has not counted that line yet.
+    ends_lines_in_crlf: bool,
     header: Option<Vec<String>>,
     place: Place,
 }
 
 impl CsvReader {
     pub fn new(mut input: Input, place: Place) -> Result<Self> {
-        let header = input.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let mut start = Vec::new();
+        input.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start)?;
+        let header = start.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let ends_lines_in_crlf = header.ends_with(b"\r");
         let outside_quotes = header.split(|&byte| byte == b'"').step_by(2).flatten();
         let count = |delimiter: &u8| outside_quotes.clone().filter(|&byte| byte == delimiter).count();
         let delimiter = b"\t;,".iter().copied().max_by_key(count).unwrap_or(b',');
+        let input = Cursor::new(start).chain(input);
         let table =
             csv::ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(input.take(0));
-        Ok(Self { table, header: None, place })
+        Ok(Self { table, ends_lines_in_crlf, header: None, place })
     }
 
     /// The cells of the next line that has any text.
@@ -39,6 +45,10 @@ impl CsvReader {
             if self.table.get_ref().limit() == 0 {
                 return Err(self.place.too_large());
             }
+            // The parser skips empty lines, so the row's first line is counted back from its end.
+            let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+            let first_line = self.table.position().line().saturating_sub(breaks + u64::from(!self.ends_lines_in_crlf));
+            self.place.number = self.place.number.max(first_line);
             if record.as_slice().trim_ascii().is_empty() {
                 continue;
             }

@@ -31,7 +31,8 @@ fn a_seed_gives_the_same_orders_in_every_release() {
 #[test]
 fn the_last_partial_step_is_kept_and_stays_in_its_epoch() {
     for (streaming, share) in [(false, 0.8), (true, 0.1)] {
-        let (data, size) = (job(numbered(0..5), streaming).training(), StepSize::new(1, 4));
+        let mut job = job(numbered(0..5), streaming);
+        let (data, size) = (job.training(), StepSize::new(1, 4));
         assert_eq!(data.steps_per_epoch(size), (!streaming).then_some(2));
         let steps: Vec<_> = data.steps(size, Arc::new(SequentialSampling), 0).take(4).map(Result::unwrap).collect();
         let outline: Vec<_> =
@@ -66,7 +67,8 @@ fn a_run_resumed_in_its_second_epoch_goes_on_in_the_same_order() {
 #[test]
 fn a_stream_is_not_read_ahead_and_reports_a_late_mistake() {
     let rows = numbered(0..1000).repeat(2 * STREAM_WINDOW / 1000 + 1);
-    let data = job(rows.clone() + "oops", true).training();
+    let mut job = job(rows.clone() + "oops", true);
+    let data = job.training();
     let mut steps = data.steps(StepSize::new(1000, 1), Arc::new(SequentialSampling), 0);
     assert_eq!(ids(&[steps.next().unwrap().unwrap()]), Vec::from_iter(0..1000));
     let error = steps.take(20).find_map(Result::err).unwrap();
@@ -104,7 +106,8 @@ proptest! {
         (rows, batch_size, accumulation, from) in (1..40u32, 1..5usize, 1..4usize, 0..30usize),
         streaming: bool,
     ) {
-        let (data, size) = (job(numbered(0..rows), streaming).training(), StepSize::new(batch_size, accumulation));
+        let mut job = job(numbered(0..rows), streaming);
+        let (data, size) = (job.training(), StepSize::new(batch_size, accumulation));
         let per_epoch = (rows as usize).div_ceil(batch_size * accumulation);
         let steps = shuffled(&data, size, 0, from + 2 * per_epoch);
         for epoch in steps.chunks_exact(per_epoch) {

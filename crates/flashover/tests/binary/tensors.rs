@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use flashover_backend::bf16;
 use flashover_backend::check::{Finding, assert_passed};
+use half::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,7 @@ impl Tensors {
         let values = |view: safetensors::tensor::TensorView| match view.dtype() {
             Dtype::F32 => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
             Dtype::BF16 => view.data().as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+            Dtype::F16 => view.data().as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
             other => panic!("no test reads {other}"),
         };
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
