@@ -118,16 +118,18 @@ def portable(benchmark: Benchmark) -> None:
 
 
 def plugins(benchmark: Benchmark) -> None:
-    """The plugins added one by one, to a job of batch 8 and accumulation 16. The slow first case times step 2."""
+    """The plugins added one by one, to a job of batch 8 and accumulation 16. The second step is timed."""
+    batch = dict(per_device_train_batch_size=8, max_steps=2)
     cases: dict[str, dict[str, Any]] = {
-        "no plugin": dict(acceleration="none", max_steps=2),
-        "+ ScatterMoE": dict(plugins={"training": SCATTERMOE}),
-        "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
         "+ fused ops": {},
+        "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
+        "+ ScatterMoE": dict(plugins={"training": SCATTERMOE}),
     }
     for case, keys in cases.items():
-        batch = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=WARM_STEPS + 1)
-        benchmark.ours(HEADLINE, "instruct", case, **batch | keys)
+        benchmark.ours(HEADLINE, "instruct", case, gradient_accumulation_steps=16, **batch, **keys)
+    # A whole step would take minutes.
+    plain = benchmark.train(HEADLINE, "instruct", acceleration="none", **batch).summary()
+    benchmark.record(shape=HEADLINE, data="instruct", stack="flashover", case="no plugin, one micro-batch", **plain)
 
 
 def shapes(benchmark: Benchmark) -> None:

@@ -124,7 +124,8 @@ struct Kernel {
 }
 
 impl Kernel {
-    fn find(module: sys::CUmodule, name: &str) -> Result<Self> {
+    /// It asks only about the first `parameters`: compute-sanitizer counts a query past the last as an error.
+    fn find(module: sys::CUmodule, name: &str, parameters: usize) -> Result<Self> {
         // SAFETY: modules are never unloaded, and each query writes only the integers given to it.
         unsafe {
             let handle = driver::module::get_function(module, CString::new(name)?)?;
@@ -136,7 +137,7 @@ impl Kernel {
             sys::cuFuncGetAttribute(&mut shared, attribute, handle).result()?;
             Ok(Self {
                 handle,
-                parameter_sizes: (0..).map_while(size_of_parameter).collect(),
+                parameter_sizes: (0..parameters).map_while(size_of_parameter).collect(),
                 static_shared_bytes: shared as usize,
                 allowed_shared_bytes: 0,
             })
@@ -155,7 +156,7 @@ impl Kernel {
 }
 
 impl Gpu {
-    /// Queues the `extern "C"` kernel `name`. The number and sizes of `arguments` are checked against its signature.
+    /// Queues the `extern "C"` kernel `name`. The sizes of `arguments` are checked against its signature.
     ///
     /// # Safety
     /// With these arguments and this grid, the kernel stays within live allocations.
@@ -175,6 +176,8 @@ impl Gpu {
             let function = self.function(module, name, &launch, arguments)?;
             let mut parameters: Vec<*mut c_void> =
                 arguments.iter().map(|argument| argument.bytes().as_ptr().cast_mut().cast()).collect();
+            // For a kernel that takes more, the driver meets this and not whatever follows in memory.
+            parameters.push(std::ptr::null_mut());
             let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: launch.cluster.try_into()?, y: 1, z: 1 };
             let mut cluster = sys::CUlaunchAttribute {
                 id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
@@ -221,7 +224,7 @@ impl Gpu {
         };
         let kernel = match loaded.kernels.entry(name) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Kernel::find(loaded.handle, name)?),
+            Entry::Vacant(entry) => entry.insert(Kernel::find(loaded.handle, name, arguments.len())?),
         };
         let sizes = || arguments.iter().map(|argument| argument.bytes().len());
         ensure!(

@@ -30,6 +30,9 @@ pub(crate) struct Checkpoint {
     pub(crate) manifest: Manifest,
 }
 
+/// A folder that only has the name of a checkpoint, with its fault.
+type Impostor = (PathBuf, anyhow::Error);
+
 /// What goes into a checkpoint. Without an optimizer it cannot be resumed.
 pub(crate) struct Snapshot<'a> {
     pub(crate) model: &'a Model,
@@ -58,8 +61,8 @@ fn is_checkpoint_name(name: &str) -> bool {
     name.strip_prefix(PREFIX).is_some_and(|step| step.parse::<usize>().is_ok())
 }
 
-/// The checkpoints in `output`, newest first, and the folders that only have the name of one, each with its fault.
-fn list(output: &Path) -> Result<(Vec<Checkpoint>, Vec<(PathBuf, anyhow::Error)>)> {
+/// The checkpoints in `output`, newest first, and the impostors.
+fn list(output: &Path) -> Result<(Vec<Checkpoint>, Vec<Impostor>)> {
     let (mut ours, mut others) = (Vec::new(), Vec::new());
     for folder in file_names(output)?.iter().filter(|name| is_checkpoint_name(name)).map(|name| output.join(name)) {
         match Checkpoint::open(&folder) {

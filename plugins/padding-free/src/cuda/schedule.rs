@@ -171,10 +171,10 @@ mod tests {
                     for slab in (task.first_slab as usize..).take(slabs) {
                         let start = slab / abreast * SLAB_TOKENS;
                         prop_assert!(start + SLAB_TOKENS <= limits.len());
-                        for token in start..tokens.min(start + SLAB_TOKENS) {
+                        for (token, limit) in (start..tokens).zip(&limits[start..start + SLAB_TOKENS]) {
                             prop_assert!(rows.insert((task.key_value_head, slab % abreast, token)));
                             let streamed = task.begin..task.end;
-                            prop_assert!(streamed.contains(&(token as i32)) && streamed.contains(&limits[token]));
+                            prop_assert!(streamed.contains(&(token as i32)) && streamed.contains(limit));
                         }
                     }
                 }
