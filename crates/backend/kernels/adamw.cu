@@ -57,13 +57,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) gradient_squares(const Ent
 }
 
 // One block, so that the order of the sum is fixed.
-extern "C" __global__ void gradient_norm(const float* squares, int count, float* norm) {
+extern "C" __global__ void gradient_total(const float* squares, int count, float* total) {
     float sum = 0.0f;
 #pragma unroll 8
     for (int at = threadIdx.x; at < count; at += blockDim.x) sum += squares[at];
     sum = block_sum(sum);
-    if (threadIdx.x == 0) *norm = sqrtf(sum);
+    if (threadIdx.x == 0) *total = sum;
 }
+
+// Apart from the sum, so that ranks can add theirs up in between.
+extern "C" __global__ void gradient_norm(const float* total, float* norm) { *norm = sqrtf(*total); }
 
 DEVICE void update(float& weight, float& first, float& second, float gradient, const Step& step) {
     first += step.rates[0] * (gradient - first);

@@ -11,7 +11,7 @@ mod tensor;
 
 pub use device::Device;
 pub use half::bf16;
-pub use optimizer::{AdamW, AdamWSettings, Moments};
+pub use optimizer::{AdamW, AdamWSettings, Moments, sum_of_squares};
 pub use parameter::{GradientWrite, Parameter, Role};
 pub use product::{Factor, Product, product};
 pub use tensor::{DType, Scalar, Tensor, Values, ValuesMut};

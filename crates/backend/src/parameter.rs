@@ -1,9 +1,10 @@
 //! A model's weights, each with the buffer that its gradient accumulates in.
 
-use std::sync::Arc;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{DType, Product, Tensor};
 
@@ -29,9 +30,20 @@ pub struct Parameter {
 
 #[derive(Debug)]
 struct Gradient {
-    buffer: Tensor,
+    /// `None` from [`Parameter::take_gradient`] to the next contribution.
+    buffer: Mutex<Option<Tensor>>,
     /// A step's first contribution overwrites the buffer, which saves clearing it and reading the zeros back.
     holds_a_sum: AtomicBool,
+}
+
+impl Gradient {
+    fn in_buffer(buffer: Tensor) -> Arc<Self> {
+        Arc::new(Self { buffer: Mutex::new(Some(buffer)), holds_a_sum: AtomicBool::new(false) })
+    }
+
+    fn buffer(&self) -> MutexGuard<'_, Option<Tensor>> {
+        self.buffer.lock().expect("nothing panics under this lock")
+    }
 }
 
 /// Where a backward pass must put one contribution to a parameter's gradient.
@@ -55,8 +67,22 @@ impl Parameter {
 
     /// Gives it a gradient buffer.
     pub fn trainable(self) -> Result<Self> {
-        let gradient = Gradient { buffer: self.value.empty_like()?, holds_a_sum: AtomicBool::new(false) };
-        Ok(Self { gradient: Some(Arc::new(gradient)), ..self })
+        Ok(Self { gradient: Some(Gradient::in_buffer(self.value.empty_like()?)), ..self })
+    }
+
+    /// Splits off the flat `range` of a trainable parameter for an optimizer that updates only those values.
+    ///
+    /// The shard is a parameter of the same name whose weight is a view of this one's, and it takes over any master
+    /// copy. Its gradient is a view too, unless `own_gradient`, which releases the whole one.
+    pub fn split_off_shard(&mut self, range: Range<usize>, own_gradient: bool) -> Result<Self> {
+        let view = |whole: &Tensor| whole.reshape(&[whole.len()]).rows(range.clone());
+        let value = view(&self.value);
+        let whole_gradient = if own_gradient { self.take_gradient() } else { self.summed_gradient() }?;
+        let whole_gradient = whole_gradient.with_context(|| format!("{} is frozen", self.name))?;
+        self.reset_gradient();
+        let gradient = Gradient::in_buffer(if own_gradient { value.empty_like()? } else { view(&whole_gradient) });
+        let master = self.master.take().map(|master| view(&master).scaled(1.0)).transpose()?;
+        Ok(Self { value, master, gradient: Some(gradient), ..self.clone() })
     }
 
     /// Exempts it from weight decay, as norms and biases are.
@@ -114,18 +140,21 @@ impl Parameter {
     }
 
     /// Claims the gradient for one contribution, which the caller must then write. `None` if frozen.
-    pub fn gradient(&self) -> Option<GradientWrite> {
+    pub fn gradient(&self) -> Result<Option<GradientWrite>> {
         static WRITES: AtomicU32 = AtomicU32::new(0);
-        self.gradient.as_ref().map(|gradient| GradientWrite {
-            tensor: gradient.buffer.clone(),
+        let Some(gradient) = &self.gradient else { return Ok(None) };
+        let mut buffer = gradient.buffer();
+        let tensor = buffer.clone().map_or_else(|| self.value.empty_like(), Ok)?;
+        Ok(Some(GradientWrite {
+            tensor: buffer.insert(tensor).clone(),
             accumulate: gradient.holds_a_sum.swap(true, Ordering::Relaxed),
             seed: rounding_seed(&[WRITES.fetch_add(1, Ordering::Relaxed).into()]),
-        })
+        }))
     }
 
     /// Adds a contribution of any floating-point format, unless frozen.
     pub fn add_gradient(&self, contribution: &Tensor) -> Result<()> {
-        match self.gradient() {
+        match self.gradient()? {
             None => Ok(()),
             Some(write) if write.accumulate => write.tensor.accumulate(contribution, Some(write.seed)),
             Some(write) => write.tensor.assign(contribution),
@@ -134,7 +163,7 @@ impl Parameter {
 
     /// Adds a product. If frozen, it is never computed.
     pub fn add_gradient_product(&self, product: Product) -> Result<()> {
-        match self.gradient() {
+        match self.gradient()? {
             None => Ok(()),
             // cuBLASLt would round the sum to nearest.
             Some(write) if write.accumulate && write.tensor.dtype() == DType::BF16 => {
@@ -147,11 +176,19 @@ impl Parameter {
     /// The sum of the contributions since the last optimizer step: zeros if there were none, `None` if frozen.
     /// A contribution to only some rows can be added to it in place.
     pub fn summed_gradient(&self) -> Result<Option<Tensor>> {
-        let Some(write) = self.gradient() else { return Ok(None) };
+        let Some(write) = self.gradient()? else { return Ok(None) };
         if !write.accumulate {
             write.tensor.clear()?;
         }
         Ok(Some(write.tensor))
+    }
+
+    /// The same, and gives the buffer up with it. The next contribution starts a new one.
+    pub fn take_gradient(&self) -> Result<Option<Tensor>> {
+        let sum = self.summed_gradient()?;
+        self.gradient.iter().for_each(|gradient| *gradient.buffer() = None);
+        self.reset_gradient();
+        Ok(sum)
     }
 
     /// Forgets the contributions so far.

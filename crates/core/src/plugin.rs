@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_backend::Device;
 use flashover_backend::check::Finding;
-use flashover_data::{Batching, Sampling};
-use flashover_model::{Checkpoint, Config, LoadOptions, Model};
+use flashover_backend::{Device, Parameter};
+use flashover_data::{Batching, Dealing, Sampling};
+use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 
 use crate::{Callback, Job};
@@ -41,7 +41,7 @@ pub trait AccelerationPlugin: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Sees the model as it will be trained, and returns callbacks.
+    /// Sees the model as it will be trained, with its ranks in [`Model::mesh`], and returns callbacks.
     fn callbacks_and_ready_for_train(&self, setup: &Setup, model: &Model) -> Result<Vec<Box<dyn Callback>>> {
         Ok(Vec::new())
     }
@@ -67,16 +67,23 @@ pub struct Setup {
     pub device: Device,
     /// How many processes share the job.
     pub ranks: usize,
+    /// Among how many of them a layer's experts are divided. The model sends tokens to whatever fills the slot there.
+    pub ep_degree: usize,
     /// The decoder's replaceable parts.
     pub slots: Slots,
     /// How a step's examples become batches.
     pub batching: Arc<dyn Batching>,
+    /// Which rank runs which of a step's examples.
+    pub dealing: Arc<dyn Dealing>,
     /// The order of an epoch's examples.
     pub sampling: Arc<dyn Sampling>,
 }
 
-/// Loads a model in place of [`Model::load`].
+/// Stores weights its own way, as a quantizer does.
 pub trait ModelLoader: Send + Sync {
-    /// Reads the weights. The framework installs the slots afterwards.
-    fn load(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model>;
+    /// The bits that each weight of a parameter will take, if this loader packs it. The memory plan rests on it.
+    fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64>;
+
+    /// Loads one parameter. [`Checkpoint::parameter`] serves for those that it leaves as they are.
+    fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter>;
 }

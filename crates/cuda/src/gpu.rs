@@ -41,6 +41,13 @@ impl Gpu {
         Ok(gpu)
     }
 
+    /// How many GPUs are visible, without opening any.
+    pub fn count() -> usize {
+        // SAFETY: this only tries to load NVIDIA's library.
+        let has_driver = unsafe { sys::is_culib_present() };
+        if has_driver { CudaContext::device_count().map_or(0, |count| count as usize) } else { 0 }
+    }
+
     fn connect(ordinal: usize) -> Result<Self> {
         // SAFETY: these only try to load NVIDIA's libraries.
         let (driver, blas) = unsafe { (sys::is_culib_present(), cudarc::cublaslt::sys::is_culib_present()) };

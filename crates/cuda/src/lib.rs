@@ -1,13 +1,14 @@
-//! Device memory, NVRTC kernels and cuBLASLt for Flashover. This is the only crate that calls the CUDA driver.
+//! Device memory, NVRTC kernels, cuBLASLt and NCCL for Flashover. This is the only crate that calls the CUDA driver.
 //!
-//! NVIDIA's libraries are loaded at run time, so one binary serves machines with and without them. All work goes on
-//! one stream, in the order of the calls, and only downloads wait for it.
+//! NVIDIA's libraries are loaded at run time, so one binary serves machines with and without them. All work but
+//! NCCL's goes on one stream, in the order of the calls, and only downloads wait for it.
 
 mod blas;
 mod gpu;
 mod launch;
 mod memory;
 mod module;
+mod nccl;
 mod profile;
 mod tensor_map;
 
@@ -18,5 +19,6 @@ pub use inventory;
 pub use launch::{Argument, Grid, Launch};
 pub use memory::{Buffer, DevicePointer, MemoryUse, OutOfMemory, Rows};
 pub use module::{ARCHITECTURES, Module, Registered, registered_modules};
+pub use nccl::{Communicator, InFlight, Transfer};
 pub use profile::{KernelTime, Profile};
 pub use tensor_map::{Swizzle, TensorMap};

@@ -35,7 +35,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn from_process_arguments() -> Result<Self, clap::Error> {
         let for_eval = |key: &Key| {
-            matches!(key.group, "Model" | "Data" | "Acceleration" | "Memory")
+            matches!(key.group, "Model" | "Data" | "Acceleration" | "Ranks" | "Memory")
                 || key.name == "per_device_eval_batch_size"
         };
         let for_generate = |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration");

@@ -29,6 +29,12 @@ pub(crate) fn status_of(is_training: bool, command: impl FnOnce() -> Result<Exit
     ExitCode::from(if is_mistake(&error) { USERS_MISTAKE } else { OTHER_FAILURE })
 }
 
+/// Reports `error` and ends the process from any thread, without running what could wait for the GPU.
+pub(crate) fn at_once(error: anyhow::Error) -> ! {
+    status_of(true, || Err(error));
+    signal_hook::low_level::exit(OTHER_FAILURE.into())
+}
+
 /// The status that a shell reports for a process ended by `signal`.
 pub(crate) fn status_of_signal(signal: i32) -> ExitCode {
     ExitCode::from(u8::try_from(128 + signal).unwrap_or(OTHER_FAILURE))

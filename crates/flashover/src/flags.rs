@@ -4,15 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use flashover_core::{Job, Key, Shape};
-use flashover_files::refuse;
+use flashover_core::{Job, Key, LogLevel, Shape};
+use flashover_distributed::Place;
 use serde_json::{Map, Value};
 
 use crate::console;
 
 const FILE: &str = "JOB";
-/// How launchers tell a process the number of its peers.
-const RANK_COUNTS: [&str; 2] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"];
 
 /// A job's file and flags, as written.
 pub(crate) struct JobArguments {
@@ -21,18 +19,13 @@ pub(crate) struct JobArguments {
 }
 
 impl JobArguments {
-    /// Reads the job, and starts the log at its level.
+    /// Reads the job, and starts the log at its level. Ranks other than 0 log only errors, unless that is `debug`.
     pub(crate) fn into_job(self) -> Result<Job> {
         let job = Job::load(self.file.as_deref(), self.flags)?;
-        console::start_log(job.log_level);
+        let speaks = Place::from_env()?.is_none_or(|place| place.rank == 0) || job.log_level == LogLevel::Debug;
+        console::start_log(if speaks { job.log_level } else { LogLevel::Error });
         for notice in job.notices() {
             tracing::warn!("{notice}");
-        }
-        for name in RANK_COUNTS {
-            if let Some(ranks) = std::env::var(name).ok().and_then(|text| text.parse::<usize>().ok()).filter(|&n| n > 1)
-            {
-                refuse!("{name} is {ranks}, but several processes cannot share a job; start one, without a launcher");
-            }
         }
         Ok(job)
     }

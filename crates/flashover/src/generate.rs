@@ -3,7 +3,7 @@
 use anyhow::Result;
 use flashover_data::Tokenizer;
 use flashover_model::GenerationOptions;
-use flashover_trainer::Session;
+use flashover_trainer::{Rank, Session};
 
 use crate::console::{print, print_line};
 use crate::flags::JobArguments;
@@ -44,7 +44,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     options.seed = job.seed;
     options.check()?;
 
-    let session = Session::open(&job)?;
+    let session = Session::open(&job, &Rank::alone(&job, 1)?)?;
     let tokenizer = session.tokenizer()?;
     options.stop_ids = tokenizer.eos_ids();
     let prompt = match arguments.chat {

@@ -6,11 +6,13 @@ mod console;
 mod exit;
 mod flags;
 mod generate;
+mod ranks;
 mod selftest;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use flashover_core::Job;
 use flashover_trainer::Outcome;
 // A plugin's crate is linked only if some code mentions it.
 use {flashover_fused_ops as _, flashover_padding_free as _, flashover_scattermoe as _};
@@ -18,6 +20,8 @@ use {flashover_fused_ops as _, flashover_padding_free as _, flashover_scattermoe
 use crate::command::Command;
 
 /// Runs the command that the process's arguments give, and returns its exit status.
+///
+/// Call it before starting any thread: under a launcher, it sets a variable of the environment for NCCL.
 pub fn main() -> ExitCode {
     match Command::from_process_arguments() {
         Ok(command) => exit::status_of(matches!(command, Command::Train(_)), || run(command)),
@@ -27,10 +31,11 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Train(job) => return status_of_training(flashover_trainer::train(&job.into_job()?)?),
-        Command::Eval(job) => {
-            console::print_line(serde_json::to_string(&flashover_trainer::evaluate(&job.into_job()?)?)?)
+        Command::Train(job) => {
+            let job = job.into_job()?;
+            return ranks::on_every_rank(&job, |rank| status_of_training(flashover_trainer::train(&job, rank)?));
         }
+        Command::Eval(job) => return evaluate(job.into_job()?),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Plugins => catalogue::plugins(),
         Command::Configs { name } => catalogue::configs(name.as_deref()),
@@ -38,6 +43,18 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Selftest(arguments) => selftest::run(&arguments),
     }?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn evaluate(mut job: Job) -> Result<ExitCode> {
+    // One job serves every command, and these keys are about training.
+    (job.dry_run, job.do_dataprocessing_only) = (false, false);
+    ranks::on_every_rank(&job, |rank| {
+        let evaluation = flashover_trainer::evaluate(&job, rank)?;
+        if rank.leads() {
+            console::print_line(serde_json::to_string(&evaluation)?)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    })
 }
 
 fn status_of_training(outcome: Outcome) -> Result<ExitCode> {

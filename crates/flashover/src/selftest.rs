@@ -43,7 +43,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     let mut checks = checks(&arguments.only)?;
     let choice: DeviceChoice = from_value(&arguments.device.as_str().into(), "--device")?;
-    let device = flashover_trainer::choose_device(choice)?;
+    let device = flashover_trainer::choose_device(choice, 0)?;
     if checks.iter().any(|(name, _)| *name == LARGE_OFFSETS)
         && (device == Device::Cpu || device.available_bytes()? < LARGE_OFFSETS_BYTES)
     {

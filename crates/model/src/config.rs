@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::families::{self, Family};
 use crate::layout::{ParameterSpec, Weights};
+use crate::openmoe::OpenMoe;
 pub(crate) use keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
 use keys::{MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_VOCABULARY};
 pub(crate) use rope::Rope;
@@ -40,6 +41,7 @@ pub struct Config {
     pub intermediate: usize,
     /// The experts of each sparse layer; `None` if no layer is sparse.
     pub experts: Option<ExpertsConfig>,
+    pub(crate) openmoe: Option<OpenMoe>,
     pub(crate) mlp_bias: bool,
     pub(crate) norm_epsilon: f32,
     pub(crate) rope: Rope,
@@ -117,6 +119,9 @@ impl Config {
         let keys = keys.with_defaults(family.defaults);
         let mut config = Self::common(keys.clone(), family)?;
         (family.configure)(&keys, &mut config)?;
+        let activations =
+            if config.openmoe.is_some() { vec!["swiglu".into()] } else { vec!["silu".into(), "swish".into()] };
+        keys.require("hidden_act", &activations)?;
         Ok(config)
     }
 
@@ -127,7 +132,6 @@ impl Config {
 
     /// Reads the keys that every family has: a dense model without biases, for the family to amend.
     fn common(keys: Keys, family: &'static Family) -> Result<Self> {
-        keys.require("hidden_act", &["silu".into(), "swish".into()])?;
         keys.require("is_causal", &[true.into()])?;
         if keys.get::<Value>("quantization_config")?.is_some() {
             return Err(keys.fault("quantization_config", "marks quantized weights; use the unquantized model"));
@@ -147,6 +151,7 @@ impl Config {
             layers: vec![LayerConfig::default(); keys.size("num_hidden_layers", MAX_LAYERS)?],
             intermediate: keys.size("intermediate_size", MAX_INTERMEDIATE)?,
             experts: None,
+            openmoe: None,
             mlp_bias: false,
             norm_epsilon: keys.positive("rms_norm_eps")? as f32,
             rope: Rope::read(&keys, attention.head_size, max_positions)?,
@@ -169,6 +174,16 @@ impl Config {
     pub fn balance_coefficient(&self) -> Option<f32> {
         let experts = self.experts.as_ref().filter(|experts| experts.balanced)?;
         Some(experts.balance_coefficient).filter(|&coefficient| coefficient > 0.0)
+    }
+
+    /// Whether experts drop the tokens past a capacity, which makes even an evaluation depend on what shares a batch.
+    pub fn has_capacity(&self) -> bool {
+        self.openmoe.is_some()
+    }
+
+    /// Whether the training loss depends on what shares a batch, so that micro-batches must stay as the job has them.
+    pub fn depends_on_batch(&self) -> bool {
+        self.has_capacity() || self.balance_coefficient().is_some()
     }
 
     /// Refuses the random noise that transformers would add in training, and Flashover does not.
@@ -202,7 +217,8 @@ impl Config {
         self.vocabulary.next_multiple_of(VOCABULARY_ALIGNMENT)
     }
 
-    pub(crate) fn sparse_layer_count(&self) -> usize {
+    /// How many layers have experts.
+    pub fn sparse_layer_count(&self) -> usize {
         self.layers.iter().filter(|layer| layer.sparse).count()
     }
 

@@ -2,19 +2,24 @@
 //!
 //! `T` is the batch's tokens, `H` the hidden width, `I` an MLP's width and `E` the number of experts.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
+use flashover_distributed::Group;
 use flashover_slots::{
-    AttentionOptions, ExpertWeights, Heads, NormWeights, Projection, RotaryTable, Sequences, Slots, Tape, Traced, Var,
+    Admitted, AttentionOptions, ExpertWeights, Heads, NormWeights, Projection, RotaryTable, Sequences, Slots, Tape,
+    Traced, Var,
 };
 
 use crate::config::Config;
+use crate::expert_exchange::{Choices, run_experts};
 use crate::generation::LayerCache;
-use crate::layout::{Dense, FeedForward, Mixture, Mlp, Weights};
+use crate::layout::{Dense, FeedForward, Mixture, Mlp, TripleMixture, TripleMlp, Weights};
 use crate::model::Model;
+use crate::openmoe::{self, Router};
 use crate::ops::{self, BalanceGradient, RouterStatistics};
 
 /// What passes between layers, each `[T, H]`: the residual stream, and its norm by the weight of whatever comes next.
@@ -26,19 +31,41 @@ pub(crate) struct Decoder<'a> {
     config: &'a Config,
     weights: &'a Weights<Parameter>,
     slots: &'a Slots,
+    expert_peers: &'a Group,
+    /// `[T]`, or empty if there is none.
+    padding: &'a [bool],
     sequences: Sequences,
     rotary_table: RotaryTable,
     /// While it is set, every router adds to it.
     pub(crate) statistics: Option<RouterStatistics>,
     /// Set if the balance loss applies. It is known only after the last layer, which is in time for the backward pass.
     pub(crate) balance: Option<Rc<OnceCell<BalanceGradient>>>,
+    /// OpenMoE's capacity factor, if choices past it are dropped.
+    pub(crate) capacity: Option<f64>,
+    /// Set if OpenMoE's router losses apply, to their weight in the gradient.
+    pub(crate) router_loss_weight: Option<f64>,
+    /// Those losses by layer, so that a recomputed layer counts once.
+    pub(crate) router_losses: RefCell<BTreeMap<usize, f64>>,
 }
 
 impl<'a> Decoder<'a> {
-    pub(crate) fn new(model: &'a Model, sequences: Sequences) -> Result<Self> {
+    pub(crate) fn new(model: &'a Model, sequences: Sequences, padding: &'a [bool]) -> Result<Self> {
         let (config, weights, slots) = (model.config(), &model.weights, &model.slots);
         let rotary_table = model.rotary_table(sequences.position_count())?;
-        Ok(Self { config, weights, slots, sequences, rotary_table, statistics: None, balance: None })
+        Ok(Self {
+            config,
+            weights,
+            slots,
+            expert_peers: model.mesh().expert_peers(),
+            padding,
+            sequences,
+            rotary_table,
+            statistics: None,
+            balance: None,
+            capacity: None,
+            router_loss_weight: None,
+            router_losses: RefCell::default(),
+        })
     }
 
     /// The residual stream below the first layer.
@@ -64,10 +91,18 @@ impl<'a> Decoder<'a> {
     ) -> Result<Stream> {
         let (layer, [residual, normed]) = (&self.weights.layers[index], input);
         let attended = self.attention(tape, index, normed, cache)?;
-        let [residual, normed] = self.add_and_norm(tape, residual, attended, self.norm(&layer.mlp_norm))?;
+        let [mut residual, normed] = self.add_and_norm(tape, residual, attended, self.norm(&layer.mlp_norm))?;
         let transformed = match &layer.feed_forward {
             FeedForward::Dense(mlp) => self.mlp(tape, mlp, normed)?,
             FeedForward::Sparse(mixture) => self.mixture(tape, index, mixture, normed)?,
+            FeedForward::TripleDense(mlp) => self.triple_mlp(tape, mlp, normed)?,
+            FeedForward::TripleSparse(mixture) => {
+                let (routed, norm) =
+                    (self.triple_mixture(tape, index, mixture, normed)?, self.norm(&mixture.extra_norm));
+                let normed;
+                [residual, normed] = self.add_and_norm(tape, residual, routed, norm)?;
+                self.triple_mlp(tape, &mixture.extra_mlp, normed)?
+            }
         };
         self.add_and_norm(tape, residual, transformed, self.norm_before(index + 1))
     }
@@ -99,13 +134,21 @@ impl<'a> Decoder<'a> {
 
     fn mixture(&self, tape: &mut Tape, index: usize, mixture: &Mixture<Parameter>, x: Var) -> Result<Var> {
         let experts = self.config.experts.as_ref().expect("a sparse layer has experts");
-        let weights =
+        let mut weights =
             ExpertWeights::new(mixture.gate_up.clone(), mixture.down.clone(), experts.top_k, experts.renormalize);
 
         let logits = self.score(tape, &mixture.router, x.clone())?; // [T, E]
         let logits = self.watch_routing(tape, index, logits)?;
-        let [routed] =
-            tape.apply([x.clone(), logits], |[x, logits]| self.slots.experts.forward(x, logits, &weights))?;
+        let [routed] = tape.apply([x.clone(), logits], |[x, logits]| {
+            if self.expert_peers.size() == 1 {
+                return self.slots.experts.forward(x, logits, &weights);
+            }
+            let choices = self.choices(&logits)?;
+            run_experts(self.expert_peers, [x, logits], &choices, |x, logits, admitted| {
+                weights.admitted = Some(admitted);
+                self.slots.experts.forward(x, logits, &weights)
+            })
+        })?;
 
         let Some(shared_expert) = &mixture.shared_expert else { return Ok(routed) };
         let shared = self.mlp(tape, shared_expert, x.clone())?;
@@ -117,6 +160,42 @@ impl<'a> Decoder<'a> {
             None => tape.apply([routed, shared], add)?,
         };
         Ok(sum)
+    }
+
+    fn triple_mlp(&self, tape: &mut Tape, mlp: &TripleMlp<Parameter>, x: Var) -> Result<Var> {
+        let (device, tokens) = (x.value().device(), x.value().shape()[0]);
+        let gates = self.linear(tape, Projection::new(mlp.gates.clone(), None), x.clone())?; // [T, 2I]
+        let up = self.linear(tape, Projection::new(mlp.up.clone(), None), x)?; // [T, I]
+        let ones = tape.input(Tensor::from_slice(device, &[tokens], &vec![1f32; tokens])?);
+        let [activated] = tape.apply([gates, up, ones], |[gates, up, ones]| ops::triple_gate(gates, up, ones))?;
+        self.linear(tape, Projection::new(mlp.down.clone(), None), activated)
+    }
+
+    fn triple_mixture(&self, tape: &mut Tape, index: usize, mixture: &TripleMixture<Parameter>, x: Var) -> Result<Var> {
+        let logits = self.score(tape, &mixture.router, x.clone())?; // [T, E]
+        let mut logits = self.watch_routing(tape, index, logits)?;
+        let (mut choices, settings) =
+            (self.choices(logits.value())?, self.config.openmoe.as_ref().expect("it is OpenMoE"));
+        let router = Router { settings, experts: choices.experts, top_k: choices.top_k };
+        if let Some(weight) = self.router_loss_weight {
+            let (loss, gradient) = router.losses(logits.value(), &choices.chosen, weight)?;
+            self.router_losses.borrow_mut().insert(index, loss);
+            let backward = move |[incoming]: [Tensor; 1]| Ok([incoming.add_scaled(&gradient, 1.0)?]);
+            [logits] = tape.apply([logits], |logits| Ok(Traced::new(logits, backward)))?;
+        }
+        self.capacity.into_iter().for_each(|factor| router.apply_capacity(&mut choices.chosen, factor));
+        let local = |x, logits, admitted| openmoe::experts(x, logits, &admitted, &mixture.experts);
+        let [routed] = tape.apply([x, logits], |inputs| run_experts(self.expert_peers, inputs, &choices, local))?;
+        Ok(routed)
+    }
+
+    /// On the host. Padding chooses nothing.
+    fn choices(&self, logits: &Tensor) -> Result<Choices> {
+        let experts = self.config.experts.as_ref().expect("a sparse layer has experts");
+        let mut chosen = ops::best_experts(logits, experts.top_k)?;
+        let padded = chosen.chunks_mut(experts.top_k).zip(self.padding).filter(|(_, is_padding)| **is_padding);
+        padded.for_each(|(chosen, _)| chosen.fill(Admitted::NONE));
+        Ok(Choices { chosen, top_k: experts.top_k, experts: experts.count })
     }
 
     /// Passes a router's logits through: forward it counts them, and backward it adds the balance loss's gradient.

@@ -7,6 +7,7 @@ mod llama;
 mod mistral;
 mod mixtral;
 mod olmoe;
+mod openmoe;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
@@ -16,7 +17,7 @@ use anyhow::Result;
 
 use crate::config::{Config, ExpertsConfig, Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
 
-pub(crate) static ALL: [&Family; 11] = [
+pub(crate) static ALL: [&Family; 12] = [
     &granite::FAMILY,
     &granite_moe::FAMILY,
     &granite_moe_shared::FAMILY,
@@ -24,6 +25,7 @@ pub(crate) static ALL: [&Family; 11] = [
     &mistral::FAMILY,
     &mixtral::FAMILY,
     &olmoe::FAMILY,
+    &openmoe::FAMILY,
     &qwen2::FAMILY,
     &qwen2_moe::FAMILY,
     &qwen3::FAMILY,

@@ -89,7 +89,7 @@ impl Model {
         let last = loop {
             let past = caches[0].tokens;
             let new = &ids[past..ids.len().min(past + PROMPT_CHUNK)];
-            let decoder = Decoder::new(self, Sequences::continuing(self.device(), past, new.len())?)?;
+            let decoder = Decoder::new(self, Sequences::continuing(self.device(), past, new.len())?, &[])?;
             let [_, hidden] = decoder.infer(new, caches.len(), caches)?;
             if past + new.len() == ids.len() {
                 break hidden.rows(new.len() - 1..new.len());

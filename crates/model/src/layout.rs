@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::Result;
+use flashover_backend::Role;
+use flashover_distributed::Sharding;
 
 use crate::config::{Config, ExpertsConfig};
 use crate::families::MlpNames;
@@ -70,6 +72,21 @@ impl ParameterSpec {
         repeats * tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>()
     }
 
+    /// The number of its values in memory, with any padding.
+    pub fn padded_count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether it is shared or the experts'.
+    pub fn role(&self) -> Role {
+        if self.expert { Role::Expert } else { Role::Shared }
+    }
+
+    /// Its shape on one rank, which has only its own experts.
+    pub fn held_shape(&self, sharding: Sharding) -> Vec<usize> {
+        [&[sharding.held(self.role(), self.shape[0], 0).len()], &self.shape[1..]].concat()
+    }
+
     /// Whether weight decay applies. As in transformers, it spares norms and biases.
     pub fn decayed(&self) -> bool {
         self.shape.len() > 1
@@ -115,6 +132,23 @@ pub(crate) struct Dense<P> {
 pub(crate) enum FeedForward<P> {
     Dense(Mlp<P>),
     Sparse(Mixture<P>),
+    /// OpenMoE's two kinds of layer.
+    TripleDense(TripleMlp<P>),
+    TripleSparse(TripleMixture<P>),
+}
+
+#[derive(Clone)]
+pub(crate) struct TripleMlp<P> {
+    pub(crate) gates: P,
+    pub(crate) up: P,
+    pub(crate) down: P,
+}
+
+pub(crate) struct TripleMixture<P> {
+    pub(crate) router: P,
+    pub(crate) experts: TripleMlp<P>,
+    pub(crate) extra_norm: P,
+    pub(crate) extra_mlp: TripleMlp<P>,
 }
 
 pub(crate) struct Mlp<P> {
@@ -164,6 +198,7 @@ impl<P> Builder<'_, P> {
             ("self_attn.v_proj.weight", keys),
         ];
         let output = [("self_attn.o_proj.weight", *hidden)];
+        let is_openmoe = self.config.openmoe.is_some();
         Ok(Layer {
             attention_norm: self.whole("attention_norm", &["input_layernorm.weight"], &[*hidden])?,
             qkv: self.dense("qkv", &qkv, *hidden, attention.qkv_bias)?,
@@ -177,6 +212,8 @@ impl<P> Builder<'_, P> {
             attention_output: self.dense("attention_output", &output, queries, attention.output_bias)?,
             mlp_norm: self.whole("mlp_norm", &["post_attention_layernorm.weight"], &[*hidden])?,
             feed_forward: match self.config.experts.as_ref().filter(|_| self.config.layers[index].sparse) {
+                Some(experts) if is_openmoe => FeedForward::TripleSparse(self.triple_mixture(experts.count)?),
+                None if is_openmoe => FeedForward::TripleDense(self.triple_mlp("mlp")?),
                 Some(experts) => FeedForward::Sparse(self.mixture(experts)?),
                 None => FeedForward::Dense(self.mlp("mlp", &DENSE_MLP, self.config.intermediate)?),
             },
@@ -201,6 +238,33 @@ impl<P> Builder<'_, P> {
                 Some(gate) => Some(self.whole("shared_expert_gate", &[gate], &[1, hidden])?),
                 None => None,
             },
+        })
+    }
+
+    /// These experts are stored with their inputs along the rows, and are multiplied that way.
+    fn triple_mixture(&mut self, count: usize) -> Result<TripleMixture<P>> {
+        let Config { hidden, intermediate: width, .. } = *self.config;
+        Ok(TripleMixture {
+            router: self.whole("router", &["mlp.gate_weight"], &[count, hidden])?,
+            experts: TripleMlp {
+                gates: self.whole("experts.gates", &["mlp.experts.wi_gate"], &[count, hidden, 2 * width])?,
+                up: self.whole("experts.up", &["mlp.experts.wi_up"], &[count, hidden, width])?,
+                down: self.whole("experts.down", &["mlp.experts.wo"], &[count, width, hidden])?,
+            },
+            extra_norm: self.whole("extra_norm", &["pre_extra_mlp_layernorm.weight"], &[hidden])?,
+            extra_mlp: self.triple_mlp("extra_mlp")?,
+        })
+    }
+
+    fn triple_mlp(&mut self, name: &str) -> Result<TripleMlp<P>> {
+        let Config { hidden, intermediate: width, .. } = *self.config;
+        let mut part = |part, shape: [usize; 2]| {
+            self.whole(&format!("{name}.{part}.weight"), &[&format!("{name}.{part}_proj.weight")], &shape)
+        };
+        Ok(TripleMlp {
+            gates: part("gate", [2 * width, hidden])?,
+            up: part("up", [width, hidden])?,
+            down: part("down", [hidden, width])?,
         })
     }
 

@@ -5,13 +5,16 @@
 
 mod config;
 mod decoder;
+mod expert_exchange;
 mod families;
 mod generation;
 mod layout;
 mod memory;
 mod model;
+mod openmoe;
 mod ops;
 mod pass;
+mod replicas;
 mod sampling;
 mod source;
 mod weights;

@@ -4,7 +4,7 @@ use flashover_backend::{DType, Device};
 use flashover_slots::Slots;
 use flashover_slots::plain::is_plain;
 
-use crate::config::{Config, LayerConfig};
+use crate::config::{Config, ExpertsConfig, LayerConfig};
 use crate::model::LoadOptions;
 
 const FLOAT: usize = size_of::<f32>();
@@ -59,7 +59,13 @@ impl ActivationMemory {
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions) -> Self {
         let lowest =
             options.trainable_layers.as_ref().map_or(0, |layers| layers.first().copied().unwrap_or(usize::MAX));
-        let sizes = Sizes { config, slots, device: options.device, value: options.device.compute_dtype().bytes() };
+        let sizes = Sizes {
+            config,
+            slots,
+            device: options.device,
+            ep_degree: options.sharding.ep_degree(),
+            value: options.device.compute_dtype().bytes(),
+        };
         let (stream, vocabulary) = (sizes.value * config.hidden, config.padded_vocabulary());
         let matrix = FLOAT * vocabulary * config.hidden;
         let (head, logits) = if is_plain(&*slots.head) {
@@ -109,10 +115,21 @@ impl ActivationMemory {
     }
 }
 
+impl ExpertsConfig {
+    /// The chance that a token has an expert on one given rank of `ep_degree`, if the routing is even.
+    pub fn chance_of_visiting(&self, ep_degree: usize) -> f64 {
+        let elsewhere = self.count - self.count / ep_degree;
+        let misses =
+            (0..self.top_k).map(|choice| elsewhere.saturating_sub(choice) as f64 / (self.count - choice) as f64);
+        1.0 - misses.product::<f64>()
+    }
+}
+
 struct Sizes<'a> {
     config: &'a Config,
     slots: &'a Slots,
     device: Device,
+    ep_degree: usize,
     /// The bytes of one activation.
     value: usize,
 }
@@ -121,7 +138,11 @@ impl Sizes<'_> {
     fn layer(&self, layer: &LayerConfig) -> LayerMemory {
         let Config { hidden, intermediate, .. } = *self.config;
         let (attention_kept, attention) = self.attention();
-        let (feed_forward_kept, feed_forward) = if layer.sparse { self.mixture() } else { self.mlp(intermediate) };
+        let (feed_forward_kept, feed_forward) = match (&self.config.openmoe, layer.sparse) {
+            (Some(settings), is_sparse) => self.triple(if is_sparse { settings.training_capacity } else { 0.0 }),
+            (None, true) => self.mixture(),
+            (None, false) => self.mlp(intermediate),
+        };
         // Each of the two norms keeps its input, and the projection after it keeps its output.
         let kept = 4 * self.value * hidden + attention_kept + feed_forward_kept;
         // The gradients of the residual stream and of the branch are alive throughout.
@@ -146,6 +167,16 @@ impl Sizes<'_> {
         (3 * self.value * width, Scratch { per_token, fixed: self.float_gradient(2 * width * self.config.hidden) })
     }
 
+    /// OpenMoE's MLP, and experts that are padded to this capacity factor.
+    fn triple(&self, capacity: f64) -> (usize, Scratch) {
+        let Config { hidden, intermediate, .. } = *self.config;
+        let experts = self.config.experts.as_ref();
+        let rows = 1.0 + capacity * experts.map_or(0, |experts| experts.top_k) as f64;
+        let per_token = (rows * (self.value * (4 * intermediate + 2 * hidden)) as f64) as usize;
+        let held = experts.filter(|_| capacity > 0.0).map_or(1, |experts| experts.count / self.ep_degree);
+        (per_token, Scratch { per_token, fixed: self.float_gradient(held * 2 * intermediate * hidden) })
+    }
+
     fn mixture(&self) -> (usize, Scratch) {
         let (experts, hidden) = (self.config.experts.as_ref().expect("a sparse layer has experts"), self.config.hidden);
         let (top_k, width) = (experts.top_k, experts.intermediate);
@@ -161,6 +192,12 @@ impl Sizes<'_> {
             )
         };
         kept += FLOAT * experts.count;
+        if self.ep_degree > 1 {
+            let copies = self.ep_degree as f64 * experts.chance_of_visiting(self.ep_degree);
+            let travelling = (copies * (self.value * hidden + FLOAT * experts.count) as f64) as usize;
+            kept += travelling;
+            scratch.per_token += 2 * travelling;
+        }
         if let Some(width) = experts.shared_intermediate {
             let (shared_kept, shared) = self.mlp(width);
             let gated = self.config.family.moe.is_some_and(|names| names.shared_expert_gate.is_some());

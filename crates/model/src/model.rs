@@ -1,10 +1,12 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Mutex;
 
-use anyhow::{Result, ensure};
-use flashover_backend::{DType, Device, Parameter, Role, Tensor};
+use anyhow::{Context, Result, ensure};
+use flashover_backend::{DType, Device, Parameter, Tensor};
+use flashover_distributed::{Group, Mesh, Sharding};
 use flashover_files::refuse;
 use flashover_slots::{RotaryTable, Slots};
 use serde_json::{Map, Value};
@@ -23,12 +25,22 @@ pub struct LoadOptions {
     pub trainable_layers: Option<BTreeSet<usize>>,
     /// Whether trainable weights that the device holds in bf16 also have a float32 master copy.
     pub master_weights: bool,
+    /// How the model is divided among ranks.
+    pub sharding: Sharding,
+    /// Those ranks. All must load the model, and then make the same calls on it in the same order.
+    pub world: Group,
 }
 
 impl LoadOptions {
     /// For training every parameter.
     pub fn new(device: Device) -> Self {
-        Self { device, trainable_layers: None, master_weights: false }
+        Self {
+            device,
+            trainable_layers: None,
+            master_weights: false,
+            sharding: Sharding::default(),
+            world: Group::default(),
+        }
     }
 
     /// For evaluation and generation: nothing has a gradient.
@@ -38,6 +50,10 @@ impl LoadOptions {
 
     /// Refuses what cannot be done with this model. Loading checks it too.
     pub fn check(&self, config: &Config) -> Result<()> {
+        let (experts, degree) = (config.experts.as_ref().map_or(1, |experts| experts.count), self.sharding.ep_degree());
+        if !experts.is_multiple_of(degree) {
+            refuse!("ep_degree is {degree}, which does not divide the model's {experts} experts");
+        }
         let count = config.layers.len();
         match self.trainable_layers.as_ref().map(BTreeSet::last) {
             Some(None) => Ok(()),
@@ -55,6 +71,7 @@ pub struct Model {
     pub slots: Slots,
     config: Config,
     device: Device,
+    mesh: Mesh,
     pub(crate) weights: Weights<Parameter>,
     /// The same parameters as `weights`, in a list.
     pub(crate) held: Vec<Held>,
@@ -66,6 +83,10 @@ pub struct Model {
 pub(crate) struct Held {
     pub(crate) spec: ParameterSpec,
     pub(crate) parameter: Parameter,
+    /// `parameter` itself, or the shard of it that this rank updates.
+    pub(crate) updated: Parameter,
+    /// Where that starts among the values of the whole parameter.
+    pub(crate) updated_start: usize,
     pub(crate) stored: Precision,
     /// Where to find a frozen weight that the device holds rounded.
     pub(crate) unrounded: Option<Checkpoint>,
@@ -78,7 +99,7 @@ impl Model {
     }
 
     /// Takes each parameter from `load`, which lets a plugin store some its own way and leave the rest to
-    /// [`Checkpoint::parameter`]. Each must have its spec's name and shape.
+    /// [`Checkpoint::parameter`]. Each must have its spec's name and held shape.
     pub fn load_with(
         checkpoint: &Checkpoint,
         options: &LoadOptions,
@@ -87,16 +108,28 @@ impl Model {
         let (config, device) = (checkpoint.config().clone(), options.device);
         options.check(&config)?;
         let computed = if device.compute_dtype() == DType::F32 { Precision::F32 } else { Precision::BF16 };
+        let (mesh, sharding, rank) =
+            (Mesh::new(&options.world, options.sharding)?, options.sharding, options.world.rank());
         let mut held = Vec::new();
         let weights = Weights::build(&config, &mut |spec| {
-            let (parameter, stored) = (load(&spec)?, checkpoint.precision(&spec));
+            let (mut parameter, stored) = (load(&spec)?, checkpoint.precision(&spec));
             ensure!(
-                parameter.name() == spec.name && parameter.shape() == spec.shape,
+                parameter.name() == spec.name && parameter.shape() == spec.held_shape(sharding),
                 "{parameter:?} is not {}",
                 spec.name
             );
             let unrounded = (!parameter.is_trainable() && !computed.holds(stored)).then(|| checkpoint.clone());
-            held.push(Held { spec, parameter: parameter.clone(), stored, unrounded });
+            let (role, held_start) = (spec.role(), sharding.held(spec.role(), spec.padded_count(), rank).start);
+            let (updated, updated_start) = if parameter.is_trainable() && sharding.divides_state(role) {
+                let Range { start, end } = sharding.updated(role, spec.padded_count(), rank);
+                (
+                    parameter.split_off_shard(start - held_start..end - held_start, sharding.divides_gradient(role))?,
+                    start,
+                )
+            } else {
+                (parameter.clone(), held_start)
+            };
+            held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
             Ok(parameter)
         })?;
         let generation_config = checkpoint.generation_config.clone();
@@ -104,6 +137,7 @@ impl Model {
             slots: Slots::default(),
             config,
             device,
+            mesh,
             weights,
             held,
             generation_config,
@@ -119,6 +153,18 @@ impl Model {
     /// Where its weights are.
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// The ranks that hold it, and how they divide it.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    pub(crate) fn held_named(&self, name: &str) -> Result<&Held> {
+        self.held
+            .iter()
+            .find(|held| held.spec.name == name)
+            .with_context(|| format!("the model has no parameter {name}"))
     }
 
     /// Every parameter once, frozen ones too, from the bottom of the model to the top.
@@ -142,14 +188,14 @@ impl Model {
 impl Checkpoint {
     /// Loads one of [`Config::parameters`] as [`Model::load`] does.
     pub fn parameter(&self, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
-        let (device, dtype) = (options.device, options.device.compute_dtype());
-        let role = if spec.expert { Role::Expert } else { Role::Shared };
+        let dtype = options.device.compute_dtype();
+        let (role, read) = (spec.role(), |dtype| self.read(spec, options, dtype));
         let trainable = spec.is_trainable(options.trainable_layers.as_ref());
         let mut parameter = if trainable && options.master_weights && dtype != DType::F32 {
-            let master = self.read(spec, device, DType::F32)?;
+            let master = read(DType::F32)?;
             Parameter::new(&spec.name, master.cast(dtype)?, role).with_master(master)
         } else {
-            Parameter::new(&spec.name, self.read(spec, device, dtype)?, role)
+            Parameter::new(&spec.name, read(dtype)?, role)
         };
         if !spec.decayed() {
             parameter = parameter.without_decay();

@@ -5,12 +5,16 @@ mod check;
 mod embedding;
 mod gated_sum;
 mod qk_norm;
+mod rows;
+mod triple_gate;
 
 pub(crate) use balance::{BalanceGradient, RouterStatistics};
 pub use check::check_kernels;
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
 pub(crate) use qk_norm::qk_norm;
+pub(crate) use rows::{NO_ROW, RowTable, best_experts};
+pub(crate) use triple_gate::triple_gate;
 
 use anyhow::Result;
 use flashover_backend::{Device, Tensor};

@@ -1,5 +1,5 @@
 //! Training and evaluation passes. Training has a tape for each layer, and runs them backward from the top.
-//! Nothing here waits for the device.
+//! Nothing here waits for the device, except to route tokens to other ranks or within a capacity.
 
 use std::rc::Rc;
 
@@ -11,6 +11,7 @@ use flashover_slots::{HeadLoss, HeadWeights, Sequences, Tape, Targets, Var, VarI
 use crate::decoder::{Decoder, Stream};
 use crate::model::Model;
 use crate::ops::RouterStatistics;
+use crate::replicas::Reduction;
 
 /// The tokens of one pass, flat: `T` rows in all, of which `N` predict a target.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,12 @@ pub struct Batch<'a> {
     pub target_ids: &'a [u32],
 }
 
+impl Batch<'_> {
+    /// One token of padding, which adds nothing to any loss or gradient. A rank with no work left runs it, to take part
+    /// in the collectives of the others.
+    pub const IDLE: Self = Self { ids: &[0], bounds: &[0, 1], padding: &[true], target_rows: &[], target_ids: &[] };
+}
+
 /// What a training pass differentiates, and how.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -40,12 +47,14 @@ pub struct PassOptions {
     pub recomputed_layers: usize,
     /// Whether to fill [`PassOutput::expert_load`].
     pub count_expert_load: bool,
+    /// Whether it is the step's last, after which the ranks' gradients must have been added up.
+    pub ends_step: bool,
 }
 
 impl PassOptions {
     /// For a pass that is the whole step.
     pub fn new(target_weight: f32) -> Self {
-        Self { target_weight, balance_weight: 1.0, recomputed_layers: 0, count_expert_load: false }
+        Self { target_weight, balance_weight: 1.0, recomputed_layers: 0, count_expert_load: false, ends_step: true }
     }
 }
 
@@ -59,6 +68,8 @@ pub struct PassOutput {
     pub correct: Tensor,
     /// F32 `[1]`: the balance loss without its coefficient or weight, in training, if the model has one.
     pub balance_loss: Option<Tensor>,
+    /// OpenMoE's two router losses with their factors, as the mean over its layers, in training; otherwise zero.
+    pub router_loss: f64,
     /// I32 `[sparse layers, experts]`: how many tokens, padding aside, each expert took.
     pub expert_load: Option<Tensor>,
 }
@@ -66,10 +77,11 @@ pub struct PassOutput {
 impl Model {
     /// Scores a batch's targets.
     pub fn evaluate(&self, batch: &Batch) -> Result<PassOutput> {
-        let (decoder, targets) = self.prepare(batch)?;
+        let (mut decoder, targets) = self.prepare(batch)?;
+        decoder.capacity = self.config().openmoe.as_ref().and_then(|settings| settings.evaluation_capacity);
         let stream = decoder.infer(batch.ids, self.config().layers.len(), &mut [])?;
         let HeadLoss { losses, correct, .. } = self.head_loss(stream, &targets)?;
-        Ok(PassOutput { losses, correct, balance_loss: None, expert_load: None })
+        Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
     }
 
     /// Scores a batch's targets, and adds to the gradient of every trainable parameter.
@@ -83,10 +95,15 @@ impl Model {
                 Some(RouterStatistics::new(self.device(), layers, experts.count, experts.top_k, batch.padding)?);
             decoder.balance = coefficient.map(|_| Rc::default());
         }
+        let sparse_layers = config.sparse_layer_count().max(1) as f64;
+        if let Some(settings) = &config.openmoe {
+            decoder.capacity = Some(settings.training_capacity);
+            decoder.router_loss_weight = Some(f64::from(options.balance_weight) / sparse_layers);
+        }
 
         let lowest = self.lowest_trainable_layer().context("the model has no trainable parameter")?;
         let (entry, mut stream) = self.record_entry(&decoder, batch.ids, lowest)?;
-        let mut kept = vec![Kept::Tape(entry)];
+        let mut kept = Vec::new();
         for index in lowest..config.layers.len() {
             let layer;
             (layer, stream) = match index - lowest < options.recomputed_layers {
@@ -106,18 +123,26 @@ impl Model {
         let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, &targets)?;
 
         let mut gradients = [None, Some(hidden_gradient.context("the head gave no gradient")?)];
-        for layer in kept.into_iter().rev() {
+        let mut reduction = Reduction::new(self, options.ends_step);
+        for (index, layer) in (lowest..config.layers.len()).zip(kept).rev() {
             let recording = match layer {
                 Kept::Tape(recording) => recording,
                 Kept::Input { index, residual } => record(&decoder, index, restart(&decoder, index, residual)?)?.0,
             };
             gradients = recording.backward(gradients)?;
+            // A layer's first parameter is the norm before it, whose backward pass is on the tape below.
+            let first = self.held.iter().position(|held| held.spec.layer == Some(index));
+            reduction.start_from(first.expect("a layer has parameters") + 1)?;
         }
+        entry.backward(gradients)?;
+        reduction.finish()?;
+
+        let router_loss = decoder.router_losses.borrow().values().sum::<f64>() / sparse_layers;
         let expert_load = statistics.filter(|_| options.count_expert_load).map(|statistics| statistics.counts);
-        Ok(PassOutput { losses, correct, balance_loss, expert_load })
+        Ok(PassOutput { losses, correct, balance_loss, router_loss, expert_load })
     }
 
-    fn prepare(&self, batch: &Batch) -> Result<(Decoder<'_>, Targets)> {
+    fn prepare<'a>(&'a self, batch: &Batch<'a>) -> Result<(Decoder<'a>, Targets)> {
         self.check_ids(batch.ids)?;
         self.check_ids(batch.target_ids)?;
         let tokens = batch.ids.len();
@@ -126,7 +151,7 @@ impl Model {
             consistent && batch.target_rows.iter().all(|&row| row < tokens),
             "the parts of a batch disagree on its length"
         );
-        let decoder = Decoder::new(self, Sequences::new(self.device(), batch.bounds)?)?;
+        let decoder = Decoder::new(self, Sequences::new(self.device(), batch.bounds)?, batch.padding)?;
         Ok((decoder, Targets::new(self.device(), batch.target_rows, batch.target_ids)?))
     }
 
@@ -165,7 +190,11 @@ impl Model {
 
     fn head_loss(&self, [residual, hidden]: Stream<Tensor>, targets: &Targets) -> Result<HeadLoss> {
         drop(residual);
-        let weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, self.config().logit_scale);
+        let mut weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, self.config().logit_scale);
+        // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
+        if let Some(settings) = self.config().openmoe.as_ref().filter(|_| targets.weights().is_some()) {
+            (weights.label_smoothing, weights.z_loss) = (settings.label_smoothing, settings.output_z_factor);
+        }
         self.slots.head.loss(hidden, &weights, targets)
     }
 }

@@ -53,6 +53,11 @@ impl ModelSource {
         self.config.grow_vocabulary(tokens, multiple_of)
     }
 
+    /// The weights that a run on this model saved in `folder`.
+    pub fn resumed(&self, folder: &Path) -> Result<Checkpoint> {
+        Self::local(folder)?.checkpoint()
+    }
+
     /// Fetches and maps the weights, and checks every tensor's name, shape and format. It loads nothing.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         Checkpoint::open(&self.repository, &self.stored, self.config.clone())

@@ -1,9 +1,11 @@
-//! Weights in and out of safetensors files.
+//! Weights in and out of files.
 
 mod checkpoint;
+mod pickled;
 mod precision;
 mod reader;
 mod save;
+mod together;
 mod writer;
 
 pub use checkpoint::Checkpoint;

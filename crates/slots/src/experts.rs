@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use anyhow::Result;
-use flashover_backend::{Parameter, Tensor};
+use flashover_backend::{DType, Parameter, Tensor};
 
 use crate::Traced;
 
@@ -19,14 +19,49 @@ pub struct ExpertWeights {
     pub top_k: usize,
     /// Whether the chosen experts' weights are divided by their sum.
     pub renormalize: bool,
+    /// Set if only some of the tokens' choices are computed here, as when other ranks hold the other experts.
+    pub admitted: Option<Admitted>,
+}
+
+/// The choices that one call computes. The others add nothing to the output, and still take part in the softmax.
+#[derive(Debug, Clone)]
+pub struct Admitted {
+    experts: Tensor,
+    count: usize,
+}
+
+impl Admitted {
+    /// Marks a choice that is left out.
+    pub const NONE: i32 = -1;
+
+    /// `experts` is I32 `[tokens, top_k]`, with each token's best choice first: the index of the chosen expert among
+    /// the weights at hand, or [`Admitted::NONE`]. `count` is how many are not that.
+    ///
+    /// # Safety
+    /// The count is right, every index is below the number of those experts, and no token has one twice. Kernels size
+    /// and address their buffers by them.
+    pub unsafe fn new(experts: Tensor, count: usize) -> Self {
+        assert!(experts.dtype() == DType::I32 && count <= experts.len(), "{experts:?} has no {count} choices");
+        Self { experts, count }
+    }
+
+    /// See [`Admitted::new`].
+    pub fn experts(&self) -> &Tensor {
+        &self.experts
+    }
+
+    /// How many choices are computed.
+    pub fn count(&self) -> usize {
+        self.count
+    }
 }
 
 impl ExpertWeights {
-    /// The two shapes must agree, and `top_k` be between one and the number of experts.
+    /// The two shapes must agree, and `top_k` be between one and the number of the router's logits.
     pub fn new(gate_up: Parameter, down: Parameter, top_k: usize, renormalize: bool) -> Self {
-        let weights = Self { gate_up, down, top_k, renormalize };
+        let weights = Self { gate_up, down, top_k, renormalize, admitted: None };
         let [experts, hidden, intermediate] = weights.dims();
-        assert!(weights.gate_up.shape() == [experts, 2 * intermediate, hidden] && (1..=experts).contains(&top_k));
+        assert!(weights.gate_up.shape() == [experts, 2 * intermediate, hidden] && top_k > 0);
         weights
     }
 
@@ -41,6 +76,7 @@ pub trait Experts: Any + Send + Sync {
     /// `hidden` is `[tokens, hidden]`, and so is the output; `router_logits` is float32 `[tokens, experts]`.
     ///
     /// A token goes to the experts with its `top_k` largest logits, ties to the lower index, weighted by the softmax
-    /// over all experts. No token is dropped.
+    /// over all experts. No choice is dropped, unless [`ExpertWeights::admitted`] leaves it out; then the logits may
+    /// be of more experts than the weights.
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>>;
 }

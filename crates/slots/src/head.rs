@@ -15,13 +15,38 @@ pub struct HeadWeights {
     pub vocabulary: usize,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// The probability that a target's label spreads evenly over the other tokens. The labels' entropy is taken off
+    /// the loss, so that its least value stays zero.
+    pub label_smoothing: f32,
+    /// Adds this times the square of the logits' log-sum-exp to each target's loss.
+    pub z_loss: f32,
+}
+
+/// The distribution that a target's logits are scored against.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Labels {
+    /// The probability of each token.
+    pub floor: f32,
+    /// What the target has on top of that.
+    pub peak: f32,
+    /// Its entropy.
+    pub entropy: f32,
 }
 
 impl HeadWeights {
     /// `weight` has at least `vocabulary` rows.
     pub fn new(weight: Parameter, vocabulary: usize, logit_scale: f32) -> Self {
         assert!(vocabulary <= weight.shape()[0], "{} has fewer than {vocabulary} rows", weight.name());
-        Self { weight, vocabulary, logit_scale }
+        Self { weight, vocabulary, logit_scale, label_smoothing: 0.0, z_loss: 0.0 }
+    }
+
+    /// The labels that `label_smoothing` makes.
+    pub fn labels(&self) -> Labels {
+        let spread = f64::from(self.label_smoothing);
+        let (floor, target) = (spread / (self.vocabulary.max(2) - 1) as f64, 1.0 - spread);
+        let entropy = if spread > 0.0 { -(target * target.ln() + spread * floor.ln()) } else { 0.0 };
+        Labels { floor: floor as f32, peak: (target - floor) as f32, entropy: entropy as f32 }
     }
 }
 

@@ -20,8 +20,8 @@ use std::sync::Arc;
 
 pub use attention::{Attention, AttentionOptions, Heads, Rotary, RotaryTable};
 pub use dense::{Activation, Linear, Norm, NormWeights, Projection};
-pub use experts::{ExpertWeights, Experts};
-pub use head::{Head, HeadLoss, HeadWeights, Targets};
+pub use experts::{Admitted, ExpertWeights, Experts};
+pub use head::{Head, HeadLoss, HeadWeights, Labels, Targets};
 pub use notice::notice_once;
 pub use plain::Plain;
 pub use sequences::Sequences;

@@ -4,14 +4,9 @@ use anyhow::{Context, Result};
 use flashover_core::{Interval, Job};
 use flashover_data::{StepSize, TrainingData};
 
-/// The examples of one optimizer step.
-pub(crate) fn step_size(job: &Job) -> StepSize {
-    StepSize::new(job.per_device_train_batch_size, job.gradient_accumulation_steps)
-}
-
 /// The steps of the whole run. An epoch's last, partial step counts as one.
-pub(crate) fn total_steps(job: &Job, data: &TrainingData) -> Result<usize> {
-    let by_epochs = || Some((job.num_train_epochs * data.steps_per_epoch(step_size(job))? as f64).ceil() as usize);
+pub(crate) fn total_steps(job: &Job, data: &TrainingData, size: StepSize) -> Result<usize> {
+    let by_epochs = || Some((job.num_train_epochs * data.steps_per_epoch(size)? as f64).ceil() as usize);
     job.step_limit().or_else(by_epochs).context("streamed data needs max_steps")
 }
 

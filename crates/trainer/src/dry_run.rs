@@ -3,13 +3,14 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
-use flashover_data::{Counts, Purpose};
+use flashover_data::{Counts, Purpose, StepSize};
 use flashover_model::LoadOptions;
 
 use crate::cadence::total_steps;
 use crate::console::print;
 use crate::memory::MemoryPlan;
 use crate::session::Session;
+use crate::traffic::Traffic;
 
 const EXAMPLES_SHOWN: usize = 3;
 
@@ -17,7 +18,9 @@ const EXAMPLES_SHOWN: usize = 3;
 pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> {
     let data = session.prepare_data(&session.framework.data_settings(), Purpose::Training)?;
     let (setup, training) = (session.setup(), data.training.as_ref().context("no training data was prepared")?);
-    let plan = MemoryPlan::fit(setup, options, training, None)?;
+    let micro_batches = setup.job.gradient_accumulation_steps * setup.ranks;
+    let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
+    let plan = MemoryPlan::fit(setup, options, training, micro_batches, None)?;
 
     let plugins: Vec<_> = session.framework.active().iter().map(|plugin| plugin.name).collect();
     let mut text = String::new();
@@ -26,9 +29,14 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     for set in &data.validation {
         writeln!(text, "Validation data `{}`: {}", set.name(), describe(set.counts()))?;
     }
-    writeln!(text, "Steps: {}", total_steps(&setup.job, training)?)?;
-    writeln!(text, "Memory on {}: {plan}\n", setup.device)?;
-    print(text + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;
+    writeln!(text, "Steps: {}", total_steps(&setup.job, training, size)?)?;
+    writeln!(text, "Memory on {}: {plan}", setup.device)?;
+    if setup.ranks > 1 {
+        let passes = plan.largest_step.div_ceil(plan.largest_pass);
+        let traffic = Traffic::of(setup, options, plan.largest_step, passes, plan.recomputed_layers);
+        writeln!(text, "Traffic: each of {} ranks sends up to {traffic} in a step", setup.ranks)?;
+    }
+    print(text + "\n" + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;
     plan.check(setup, training)
 }
 

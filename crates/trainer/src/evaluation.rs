@@ -9,14 +9,15 @@ use flashover_data::{BatchLimits, MicroBatch, Purpose, ValidationSet};
 use flashover_model::Model;
 use serde::Serialize;
 
+use crate::Rank;
 use crate::console::progress_bar;
-use crate::feed::for_model;
+use crate::feed::{batcher, passes};
 use crate::memory::evaluation_budget;
 use crate::prefetch::Prefetch;
 use crate::session::Session;
-use crate::step::sum;
+use crate::step::{sum, sum_over};
 
-/// The batching sees this many micro-batches at a time, so that it can fill its token budget.
+/// Each rank's batching sees this many micro-batches at a time, so that it can fill its token budget.
 const MICRO_BATCHES_AT_ONCE: usize = 64;
 
 /// How well a model predicts some data.
@@ -56,15 +57,15 @@ struct Sums {
 }
 
 /// Scores the job's model on its validation data.
-pub fn evaluate(job: &Job) -> Result<Evaluation> {
-    let mut session = Session::open(job)?;
+pub fn evaluate(job: &Job, rank: &Rank) -> Result<Evaluation> {
+    let mut session = Session::open(job, rank)?;
     let data = session.prepare_data(&session.framework.data_settings(), Purpose::Evaluation)?;
-    let budget = evaluation_budget(session.setup())?;
+    let budget = evaluation_budget(session.setup(), &session.frozen_options()?)?;
     let evaluation = score(&session.load_frozen()?, session.setup(), &data.validation, budget, || false)?;
     evaluation.context("the evaluation was cut short")
 }
 
-/// Gives `None` as soon as `should_stop` says so.
+/// Gives `None` as soon as `should_stop` says so on any rank.
 pub(crate) fn score(
     model: &Model,
     setup: &Setup,
@@ -72,22 +73,25 @@ pub(crate) fn score(
     token_budget: usize,
     should_stop: impl Fn() -> bool,
 ) -> Result<Option<Evaluation>> {
-    let started = Instant::now();
+    let (started, world) = (Instant::now(), model.mesh().world());
+    let limits = BatchLimits::new(token_budget, setup.config.has_capacity());
     let bar = progress_bar(&setup.job, "evaluating", 0, sets.iter().map(|set| set.counts().tokens).sum());
     let (mut overall, mut datasets) = (Sums::default(), BTreeMap::new());
     for set in sets {
-        let mut own = Sums::default();
-        for group in Prefetch::new(groups(set, setup.job.per_device_eval_batch_size))? {
-            for batch in setup.batching.batches(&group?, BatchLimits::new(token_budget, false)) {
-                if should_stop() {
+        let (mut loss, mut correct, own_batches) = (0.0, 0.0, batcher(setup, world, limits));
+        let groups = groups(set, setup.job.per_device_eval_batch_size, MICRO_BATCHES_AT_ONCE * world.size());
+        for batches in Prefetch::new(groups.map(move |group| group.map(&own_batches)))? {
+            for batch in passes(&world.agree(batches)?, world)? {
+                if world.gather(&should_stop())?.contains(&true) {
                     return Ok(None);
                 }
-                let pass = model.evaluate(&for_model(&batch))?;
-                let targets = batch.target_ids.len();
-                own.add(Sums { loss: sum([&pass.losses])?, correct: sum([&pass.correct])?, targets });
-                bar.inc(batch.real_tokens() as u64);
+                let pass = model.evaluate(&batch)?;
+                (loss, correct) = (loss + sum([&pass.losses])?, correct + sum([&pass.correct])?);
+                bar.inc((batch.padding.iter().filter(|&&is_padding| !is_padding).count() * world.size()) as u64);
             }
         }
+        let [loss, correct] = sum_over(world, [loss, correct])?;
+        let own = Sums { loss, correct, targets: set.counts().targets };
         ensure!(own.loss.is_finite(), "the loss on the validation data `{}` is not finite", set.name());
         overall.add(own);
         datasets.insert(set.name().to_owned(), own.score());
@@ -96,11 +100,15 @@ pub(crate) fn score(
     Ok(Some(Evaluation { overall: overall.score(), datasets, examples, seconds: started.elapsed().as_secs_f64() }))
 }
 
-fn groups(set: &ValidationSet, batch_size: usize) -> impl Iterator<Item = Result<Vec<MicroBatch>>> + Send + use<> {
+fn groups(
+    set: &ValidationSet,
+    batch_size: usize,
+    count: usize,
+) -> impl Iterator<Item = Result<Vec<MicroBatch>>> + Send + use<> {
     let mut micro_batches = set.micro_batches(batch_size).peekable();
     std::iter::from_fn(move || {
         micro_batches.peek()?;
-        Some(micro_batches.by_ref().take(MICRO_BATCHES_AT_ONCE).collect())
+        Some(micro_batches.by_ref().take(count).collect())
     })
 }
 

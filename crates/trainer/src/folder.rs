@@ -5,26 +5,82 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use flashover_files::{Blame, PARTIAL_PREFIX, refuse};
+use flashover_distributed::Group;
+use flashover_files::{Blame, PARTIAL_PREFIX, mistake, refuse};
 use tempfile::TempDir;
 
 const LOCK_FILE: &str = ".flashover-lock";
 
-/// A folder that no other run can hold. The system releases it however the process ends.
+/// A folder that no other run can hold. Rank 0 holds it for all, which must see the same files there.
 pub(crate) struct HeldFolder {
+    path: PathBuf,
+    world: Group,
+    _hold: Option<Hold>,
+}
+
+/// A hidden folder that all ranks write in. Rank 0 removes it when dropped; after a kill, the next run does.
+pub(crate) struct Draft {
+    path: PathBuf,
+    folder: Option<TempDir>,
+}
+
+impl HeldFolder {
+    /// Creates the folder that the job's `key` names, locks it, and clears out what a killed run left half written.
+    pub(crate) fn take(key: &str, path: &Path, world: &Group) -> Result<Self> {
+        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        let hold = world.agree(world.leads().then(|| Hold::take(key, path)).transpose())?;
+        let folder = Self { path: path.to_owned(), world: world.clone(), _hold: hold };
+        if world.size() > 1 {
+            let probe = folder.draft()?;
+            let unseen = || mistake!("{key} {} is not the folder that rank 0 sees; use a shared one", path.display());
+            world.agree(probe.path().is_dir().then_some(()).ok_or_else(unseen))?;
+        }
+        Ok(folder)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn world(&self) -> &Group {
+        &self.world
+    }
+
+    pub(crate) fn draft(&self) -> Result<Draft> {
+        let mut folder = None;
+        let name: PathBuf = self.world.on_leader(|| {
+            let draft = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(&self.path);
+            let draft = folder.insert(draft.with_context(|| format!("cannot write in {}", self.path.display()))?);
+            Ok(draft.path().file_name().unwrap_or_default().into())
+        })?;
+        Ok(Draft { path: self.path.join(name), folder })
+    }
+}
+
+impl Draft {
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it stays when dropped.
+    pub(crate) fn keep(&mut self, keep: bool) {
+        self.folder.iter_mut().for_each(|folder| folder.disable_cleanup(keep));
+    }
+}
+
+/// The system releases it however the process ends.
+struct Hold {
     path: PathBuf,
     /// The folders that taking it created, innermost first. They go again if they stay empty.
     created: Vec<PathBuf>,
     _lock: File,
 }
 
-impl HeldFolder {
-    /// Creates the folder that the job's `key` names, locks it, and clears out what a killed run left half written.
-    pub(crate) fn take(key: &str, path: &Path) -> Result<Self> {
+impl Hold {
+    fn take(key: &str, path: &Path) -> Result<Self> {
         let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
         let created = path.ancestors().take_while(is_missing).map(Path::to_owned).collect();
         let unusable = || format!("cannot write in {key} {}", path.display());
-        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let lock_path = path.join(LOCK_FILE);
         let lock = loop {
             let opened = fs::create_dir_all(path).and_then(|()| File::create(&lock_path));
@@ -50,19 +106,9 @@ impl HeldFolder {
         }
         Ok(folder)
     }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// A hidden folder inside, which goes away when dropped or, after a kill, when the folder is next taken.
-    pub(crate) fn draft(&self) -> Result<TempDir> {
-        let draft = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(&self.path);
-        draft.with_context(|| format!("cannot write in {}", self.path.display()))
-    }
 }
 
-impl Drop for HeldFolder {
+impl Drop for Hold {
     fn drop(&mut self) {
         if cfg!(unix) {
             let _ = fs::remove_file(self.path.join(LOCK_FILE));

@@ -5,7 +5,6 @@
 mod cadence;
 mod checkpoint;
 mod console;
-mod device;
 mod dry_run;
 mod evaluation;
 mod export;
@@ -15,6 +14,7 @@ mod launch;
 mod memory;
 mod monitor;
 mod prefetch;
+mod rank;
 mod run;
 mod schedule;
 mod session;
@@ -23,9 +23,10 @@ mod state;
 mod step;
 #[cfg(test)]
 mod testing;
+mod traffic;
 
 pub use console::log_writer;
-pub use device::choose_device;
 pub use evaluation::{Evaluation, Score, evaluate};
 pub use launch::{Outcome, train};
+pub use rank::{Rank, choose_device};
 pub use session::Session;

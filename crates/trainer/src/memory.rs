@@ -12,6 +12,8 @@ use flashover_model::{ActivationMemory, LoadOptions};
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 /// The allocator holds this much more than the activations themselves.
 const ALLOCATOR_SLACK: f64 = 1.04;
+/// NCCL's kernels and buffers, for each rank.
+const NCCL_BYTES: usize = 400 << 20;
 const LARGEST_BUDGET: usize = 1 << 16;
 
 /// What differs between devices.
@@ -42,7 +44,9 @@ impl Habits {
 pub(crate) struct MemoryPlan {
     pub(crate) limits: BatchLimits,
     pub(crate) recomputed_layers: usize,
-    largest_pass: usize,
+    pub(crate) largest_pass: usize,
+    /// The most tokens that a rank has in a step.
+    pub(crate) largest_step: usize,
     resident: usize,
     peak: usize,
     capacity: usize,
@@ -59,22 +63,25 @@ struct Estimate {
 }
 
 impl MemoryPlan {
+    /// All ranks come to the same plan for a step of `micro_batches` among them.
+    ///
     /// `recorded_budget` is that of the run being resumed. It stays if it fits, so that steps are split as before.
     pub(crate) fn fit(
         setup: &Setup,
         options: &LoadOptions,
         data: &TrainingData,
+        micro_batches: usize,
         recorded_budget: Option<usize>,
     ) -> Result<Self> {
         let Setup { job, config, device, .. } = setup;
         let (habits, longest) = (Habits::of(*device), data.longest());
         let estimate = Estimate::new(setup, options, longest)?;
-        let keeps_micro_batches = config.balance_coefficient().is_some();
+        let keeps_micro_batches = config.depends_on_batch();
         let follows_budget = !keeps_micro_batches && regroups(setup);
 
         let examples = data.counts().map_or(usize::MAX, |counts| counts.examples);
         let micro_batch = job.per_device_train_batch_size.min(examples) * longest;
-        let step = micro_batch.saturating_mul(job.gradient_accumulation_steps);
+        let step = micro_batch.saturating_mul(micro_batches.div_ceil(setup.ranks));
         let pass_of = |budget: usize| if follows_budget { budget.min(step).max(longest) } else { micro_batch };
 
         let all_layers = estimate.activations.recomputable_layers();
@@ -98,6 +105,7 @@ impl MemoryPlan {
             limits: BatchLimits::new(token_budget, keeps_micro_batches),
             recomputed_layers,
             largest_pass,
+            largest_step: step,
             resident: estimate.resident,
             peak: estimate.peak(largest_pass, recomputed_layers),
             capacity: estimate.capacity,
@@ -122,14 +130,14 @@ impl MemoryPlan {
 }
 
 /// The token budget of a model that only evaluates.
-pub(crate) fn evaluation_budget(setup: &Setup) -> Result<usize> {
-    let estimate = Estimate::new(setup, &LoadOptions::frozen(setup.device), 0)?;
+pub(crate) fn evaluation_budget(setup: &Setup, options: &LoadOptions) -> Result<usize> {
+    let estimate = Estimate::new(setup, options, 0)?;
     if !estimate.fits(0, 0) {
         let [needed, capacity] = [estimate.peak(0, 0), estimate.capacity].map(|bytes| bytes as f64 / GIB);
         refuse!("the model needs {needed:.1} GiB, and {capacity:.1} GiB are allowed; see memory_limit_gib and device");
     }
     // One trainable layer's pass holds more than any pass without gradients.
-    let mut top_layer = LoadOptions::new(setup.device);
+    let mut top_layer = options.clone();
     top_layer.trainable_layers = Some([setup.config.layers.len().saturating_sub(1)].into());
     let estimate = Estimate { activations: ActivationMemory::new(&setup.config, &setup.slots, &top_layer), ..estimate };
     let ample = Habits::of(setup.device).ample_tokens;
@@ -147,16 +155,33 @@ impl Estimate {
             Some(limit) if *device == Device::Cpu => limit,
             Some(limit) => limit.min(free),
         };
-        let value = device.compute_dtype().bytes();
+        let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
+
+        let (sharding, value) = (options.sharding, device.compute_dtype().bytes());
         let has_master = options.master_weights && device.compute_dtype() != DType::F32;
-        // A gradient, and either two moments or a float32 weight with two float32 moments.
-        let training = value + if has_master { 3 * size_of::<f32>() } else { 2 * value };
-        let bytes = config.parameters().into_iter().map(|spec| {
-            let trains = spec.is_trainable(options.trainable_layers.as_ref());
-            spec.shape.iter().product::<usize>() * (value + usize::from(trains) * training)
-        });
-        let activations = ActivationMemory::new(config, slots, options);
-        Ok(Self { resident: bytes.sum(), overhead: habits.overhead, activations, longest, capacity })
+        // Either two moments, or a float32 weight with two float32 moments.
+        let state = if has_master { 3 * size_of::<f32>() } else { 2 * value };
+        // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
+        let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layers.len()]);
+        for spec in config.parameters() {
+            let (role, length) = (spec.role(), spec.padded_count());
+            let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
+            resident += held * value;
+            if !spec.is_trainable(options.trainable_layers.as_ref()) {
+                continue;
+            }
+            resident += updated * state + value * if sharding.divides_gradient(role) { updated } else { held };
+            match spec.layer {
+                _ if !sharding.divides_gradient(role) => {}
+                Some(layer) => layers[layer] += held * value,
+                None => token_matrix = token_matrix.max(held * value),
+            }
+        }
+        let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
+        let nccl = if *device != Device::Cpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
+        let (overhead, activations) =
+            (habits.overhead + nccl + in_passing, ActivationMemory::new(config, slots, options));
+        Ok(Self { resident, overhead, activations, longest, capacity })
     }
 
     fn peak(&self, tokens: usize, recomputed_layers: usize) -> usize {
@@ -182,7 +207,7 @@ fn regroups(setup: &Setup) -> bool {
 
 fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
     let Setup { job, device, config, .. } = setup;
-    let follows_budget = config.balance_coefficient().is_none() && regroups(setup);
+    let follows_budget = !config.depends_on_batch() && regroups(setup);
     let shrinks_activations = [
         (job.gradient_checkpointing == Some(false), "set gradient_checkpointing to true"),
         (follows_budget && job.token_budget.is_some(), "lower token_budget"),
@@ -193,6 +218,9 @@ fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
     let keeps_master = job.torch_dtype == Some(flashover_core::TorchDtype::Float32) && *device != Device::Cpu;
     let others = [
         (keeps_master, "set torch_dtype to bfloat16"),
+        (setup.ranks > 1 && job.zero_stage < 2, "raise zero_stage"),
+        (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
+        (*device != Device::Cpu, "use more GPUs with num_processes"),
         (true, "train fewer layers with trainable_layers"),
         (job.memory_limit_gib.is_some() || *device == Device::Cpu, "raise memory_limit_gib"),
     ];

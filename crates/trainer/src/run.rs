@@ -1,11 +1,14 @@
 //! The training loop: steps, and the logs, evaluations and checkpoints between them.
+//!
+//! Every rank runs it, and every decision rests on what they have agreed on, so that they never part ways.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{AdamW, Device};
 use flashover_core::{Callback, Job, Metrics, Progress, Setup};
-use flashover_data::{TrainingData, ValidationSet};
+use flashover_data::{StepSize, TrainingData, ValidationSet};
+use flashover_distributed::Group;
 use flashover_model::Model;
 use serde_json::{Value, json};
 use tracing::{info, warn};
@@ -29,6 +32,8 @@ const PROFILED_STEP: usize = 4;
 /// What stays the same throughout a run.
 pub(crate) struct Plan<'a> {
     pub(crate) setup: &'a Setup,
+    pub(crate) world: &'a Group,
+    pub(crate) step_size: StepSize,
     pub(crate) training: TrainingData,
     pub(crate) validation: Vec<ValidationSet>,
     pub(crate) total_steps: usize,
@@ -48,8 +53,11 @@ pub(crate) struct Run<'a> {
     state: RunState,
     progress: Progress,
     callbacks: Vec<Box<dyn Callback>>,
-    monitors: Monitors,
+    /// Only rank 0 has them.
+    monitors: Option<Monitors>,
     signals: Signals,
+    /// The signal that any rank had received when they last conferred.
+    signal: Option<i32>,
     /// This process's work, which a checkpoint does not carry.
     done: Work,
     done_at_last_log: Work,
@@ -74,7 +82,7 @@ impl<'a> Run<'a> {
         optimizer: AdamW,
         mut state: RunState,
         callbacks: Vec<Box<dyn Callback>>,
-        monitors: Monitors,
+        monitors: Option<Monitors>,
     ) -> Result<Self> {
         state.trainer.max_steps = plan.total_steps;
         let mut progress = Progress::default();
@@ -90,6 +98,7 @@ impl<'a> Run<'a> {
             callbacks,
             monitors,
             signals: Signals::listen()?,
+            signal: None,
             done: Work::default(),
             done_at_last_log: Work::default(),
             started: Instant::now(),
@@ -98,14 +107,13 @@ impl<'a> Run<'a> {
     }
 
     pub(crate) fn complete(mut self) -> Result<Outcome> {
-        let Plan { setup, training, memory, total_steps, .. } = self.plan;
-        let mut steps = training_steps(setup, training, memory.limits, self.progress.step, *total_steps)?;
+        let mut steps = training_steps(self.plan, self.progress.step)?;
         self.notify(|callback, progress| callback.on_train_begin(progress))?;
         self.catch_up()?;
 
-        while !self.is_over() && self.signals.received().is_none() {
+        while !self.is_over() && self.signal.is_none() {
             let started = Instant::now();
-            let input = steps.next().context("the training data ended early")??;
+            let input = self.plan.world.agree(steps.next().context("the training data ended early")?)?;
             let metrics = self.step(&input)?;
             self.done.time += started.elapsed();
             self.notify(|callback, progress| callback.on_step_end(progress))?;
@@ -120,7 +128,7 @@ impl<'a> Run<'a> {
                 self.save(self.is_interrupted() || !self.job.save_only_model)?;
             }
         }
-        match self.signals.received().filter(|_| self.is_interrupted()) {
+        match self.signal.filter(|_| self.is_interrupted()) {
             Some(signal) => self.suspend(signal),
             None => self.finish(),
         }
@@ -150,7 +158,7 @@ impl<'a> Run<'a> {
 
     /// Whether a signal has come while there is still work to do.
     fn is_interrupted(&self) -> bool {
-        self.signals.received().is_some() && (!self.is_over() || self.state.owes_evaluation)
+        self.signal.is_some() && (!self.is_over() || self.state.owes_evaluation)
     }
 
     fn due(&self, input: &StepInput) -> Due {
@@ -176,7 +184,8 @@ impl<'a> Run<'a> {
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
         };
         let is_last_chance = number == total && self.done.steps < PROFILED_STEP;
-        let is_profiled = self.job.profile && (self.done.steps + 1 == PROFILED_STEP || is_last_chance);
+        let is_profiled =
+            self.job.profile && self.plan.world.leads() && (self.done.steps + 1 == PROFILED_STEP || is_last_chance);
         let mut take = || step::take(&self.model, &mut self.optimizer, input, &options);
         let result = if is_profiled { profiled(self.plan.setup.device, take) } else { take() }?;
         ensure!(
@@ -201,7 +210,7 @@ impl<'a> Run<'a> {
         self.done.steps += 1;
         self.done.examples += input.examples;
         self.done.tokens += input.tokens;
-        if self.monitors.step(number, result.loss).is_break() {
+        if self.monitors.as_mut().is_some_and(|monitors| monitors.step(number, result.loss).is_break()) {
             self.progress.request_stop();
         }
         Ok(json!({"grad_norm": result.gradient_norm, "learning_rate": options.learning_rate}))
@@ -210,6 +219,7 @@ impl<'a> Run<'a> {
     fn log(&mut self, last_step: Value) -> Result<()> {
         let SinceLog { steps, targets, correct } = std::mem::take(&mut self.state.since_log);
         let before = std::mem::replace(&mut self.done_at_last_log, self.done);
+        let peak_bytes = self.plan.world.gather(&self.model.device().peak_bytes()?)?;
         let mut entry = metrics(json!({
             "loss": mean(&self.state.losses[self.state.losses.len() - steps..]),
             "grad_norm": last_step["grad_norm"],
@@ -217,7 +227,7 @@ impl<'a> Run<'a> {
             "num_tokens": self.state.trainer.num_input_tokens_seen,
             "mean_token_accuracy": correct as f64 / targets as f64,
             "tokens_per_second": (self.done.tokens - before.tokens) as f64 / (self.done.time - before.time).as_secs_f64(),
-            "peak_memory_gib": self.model.device().peak_bytes()? as f64 / GIB,
+            "peak_memory_gib": peak_bytes.into_iter().max().unwrap_or(0) as f64 / GIB,
         }));
         entry.extend(self.state.expert_imbalance().map(|imbalance| ("expert_imbalance".to_owned(), imbalance.into())));
         let entry = self.record(entry)?;
@@ -229,7 +239,7 @@ impl<'a> Run<'a> {
         let is_signalled = || self.signals.received().is_some();
         let evaluation = evaluation::score(&self.model, setup, validation, memory.limits.token_budget, is_signalled)?;
         self.state.owes_evaluation = evaluation.is_none();
-        let Some(evaluation) = evaluation else { return Ok(()) };
+        let Some(evaluation) = evaluation else { return self.confer() };
         let entry = self.record(evaluation.metrics())?;
         if self.state.trainer.has_stopped_improving(self.job) {
             info!("stopping early: eval_loss has not improved for early_stopping_patience evaluations");
@@ -249,7 +259,8 @@ impl<'a> Run<'a> {
         self.saved_whole = is_resumable.then_some(self.progress.step);
         info!("saved {}", folder.display());
         if let Some(limit) = self.job.save_total_limit.filter(|&limit| limit > 0) {
-            checkpoint::drop_surplus(output, limit, self.state.trainer.best_model_checkpoint.as_deref())?;
+            let best = self.state.trainer.best_model_checkpoint.as_deref();
+            self.plan.world.on_leader(|| checkpoint::drop_surplus(output, limit, best))?;
         }
         self.notify(|callback, progress| callback.on_save(progress, &folder))
     }
@@ -258,10 +269,8 @@ impl<'a> Run<'a> {
         if self.done.steps > 0 && self.saved_whole != Some(self.progress.step) {
             self.save(true)?;
         }
-        let outcome = Outcome::Interrupted { signal };
-        self.monitors.end(&self.state, self.plan.output.path(), outcome)?;
         info!("stopped by signal {signal} after step {}; run the same job to continue", self.progress.step);
-        Ok(outcome)
+        self.end(Outcome::Interrupted { signal })
     }
 
     fn finish(mut self) -> Result<Outcome> {
@@ -277,24 +286,29 @@ impl<'a> Run<'a> {
             self.save_final_model(target).context("cannot save the model")?;
             info!("saved the model in {}", target.path().display());
         }
-        self.monitors.end(&self.state, self.plan.output.path(), Outcome::Finished)?;
-        Ok(Outcome::Finished)
+        self.end(Outcome::Finished)
+    }
+
+    fn end(self, outcome: Outcome) -> Result<Outcome> {
+        let ended =
+            self.monitors.map_or(Ok(()), |monitors| monitors.end(&self.state, self.plan.output.path(), outcome));
+        self.plan.world.agree(ended).map(|()| outcome)
     }
 
     fn save_final_model(&self, target: &HeldFolder) -> Result<()> {
-        let export = &self.plan.export;
+        let Plan { export, world, .. } = self.plan;
         let best = self.state.trainer.best_model_checkpoint.as_deref().filter(|_| self.job.load_best_model_at_end);
         let is_whole = |best: &&std::path::Path| {
             let warn =
                 |fault: &_| warn!("ending with the last weights, since {} is damaged: {fault:#}", best.display());
             checkpoint::check(best).inspect_err(warn).is_ok()
         };
-        match best.filter(is_whole) {
+        match world.on_leader(|| Ok(best.filter(is_whole).map(ToOwned::to_owned)))? {
             Some(best) => {
                 info!("ending with the weights of {}, which have the lowest eval_loss", best.display());
-                export.replace(target, |folder| export.copy(best, folder))
+                export.replace(target, |folder| world.on_leader(|| export.copy(&best, &self.state, folder)))
             }
-            None => export.replace(target, |folder| export.write(&self.model, folder)),
+            None => export.replace(target, |folder| export.write(&self.model, &self.state, folder)),
         }
     }
 
@@ -302,7 +316,7 @@ impl<'a> Run<'a> {
     fn record(&mut self, mut entry: Metrics) -> Result<Metrics> {
         entry.insert("epoch".into(), self.progress.epoch.into());
         entry.insert("step".into(), self.progress.step.into());
-        self.monitors.record(&entry)?;
+        self.plan.world.agree(self.monitors.as_mut().map_or(Ok(()), |monitors| monitors.record(&entry)))?;
         self.state.trainer.log_history.push(entry.clone());
         Ok(entry)
     }
@@ -312,7 +326,23 @@ impl<'a> Run<'a> {
         let Progress { step, total_steps, epoch, .. } = self.progress;
         let outcome = self.callbacks.iter_mut().try_for_each(|callback| event(&mut **callback, &mut self.progress));
         (self.progress.step, self.progress.total_steps, self.progress.epoch) = (step, total_steps, epoch);
-        outcome
+        self.plan.world.agree(outcome)?;
+        self.confer()
+    }
+
+    /// Makes a signal, a stop or a save that was asked of one rank everyone's.
+    fn confer(&mut self) -> Result<()> {
+        let own = (self.signals.received(), self.progress.stop_requested(), self.progress.take_save_request());
+        for (signal, stop, save) in self.plan.world.gather(&own)? {
+            self.signal = self.signal.or(signal);
+            if stop {
+                self.progress.request_stop();
+            }
+            if save {
+                self.progress.request_save();
+            }
+        }
+        Ok(())
     }
 }
 

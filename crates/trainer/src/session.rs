@@ -3,24 +3,31 @@
 use anyhow::Result;
 use flashover_core::{Framework, Job, Setup, TorchDtype};
 use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
+use flashover_distributed::{Group, Sharding};
 use flashover_files::hub::Hub;
 use flashover_files::{mistake, refuse};
 use flashover_model::{LoadOptions, Model, ModelSource};
 use tracing::info;
 
-use crate::choose_device;
+use crate::Rank;
 
 /// A job whose model and plugins have been checked against each other.
 pub struct Session {
     pub(crate) source: ModelSource,
     pub(crate) tokenizer: Option<Tokenizer>,
     pub(crate) framework: Framework,
+    pub(crate) world: Group,
 }
 
 impl Session {
-    /// Fetches only the model's config and tokenizer, and logs the device and the active plugins.
-    pub fn open(job: &Job) -> Result<Self> {
-        let device = choose_device(job.device)?;
+    /// Fetches only the model's config and tokenizer, and logs the active plugins.
+    pub fn open(job: &Job, rank: &Rank) -> Result<Self> {
+        let mut job = job.clone();
+        job.disable_tqdm |= !rank.leads();
+        rank.world.agree(Self::open_own(&job, rank))
+    }
+
+    fn open_own(job: &Job, rank: &Rank) -> Result<Self> {
         let hub = Hub::from_env(job.cache_dir.as_deref())?;
         let mut source = ModelSource::open(&hub, &job.model_name_or_path)?;
         let mut tokenizer = match &job.tokenizer_name_or_path {
@@ -35,8 +42,8 @@ impl Session {
         let config = source.config();
         let millions = config.parameter_count() as f64 / 1e6;
         info!("model: {}, {} layers, {millions:.1} million parameters", config.architecture(), config.layers.len());
-        let framework = Framework::new(job, config, device, 1)?;
-        Ok(Self { source, tokenizer, framework })
+        let framework = Framework::new(job, config, rank.device, rank.planned)?;
+        Ok(Self { source, tokenizer, framework, world: rank.world.clone() })
     }
 
     /// The tokenizer, with the job's special tokens. A model that lacks one is the user's mistake.
@@ -49,7 +56,15 @@ impl Session {
 
     /// Loads the model for evaluation or generation.
     pub fn load_frozen(&self) -> Result<Model> {
-        self.framework.load_model(&self.source.checkpoint()?, &LoadOptions::frozen(self.setup().device))
+        let checkpoint = self.world.agree(self.source.checkpoint())?;
+        self.world.agree(self.framework.load_model(&checkpoint, &self.frozen_options()?))
+    }
+
+    pub(crate) fn frozen_options(&self) -> Result<LoadOptions> {
+        let Setup { ref job, device, ranks, ep_degree, .. } = *self.setup();
+        let mut options = LoadOptions::frozen(device);
+        (options.sharding, options.world) = (Sharding::new(ranks, ep_degree, job.zero_stage)?, self.world.clone());
+        Ok(options)
     }
 
     pub(crate) fn setup(&self) -> &Setup {
@@ -58,8 +73,8 @@ impl Session {
 
     /// How to load the model for training.
     pub(crate) fn load_options(&self) -> Result<LoadOptions> {
-        let Setup { job, config, device, .. } = self.setup();
-        let mut options = LoadOptions::new(*device);
+        let (Setup { job, config, .. }, mut options) = (self.setup(), self.frozen_options()?);
+        options.trainable_layers = None;
         options.master_weights = job.torch_dtype == Some(TorchDtype::Float32);
         if let Some(layers) = &job.trainable_layers {
             layers.check(config.layers.len())?;
@@ -70,7 +85,12 @@ impl Session {
     }
 
     pub(crate) fn prepare_data(&mut self, settings: &DataSettings, purpose: Purpose) -> Result<PreparedData> {
-        flashover_data::prepare(settings, self.tokenizer.as_mut(), self.source.config().vocabulary, purpose)
+        self.world.agree(flashover_data::prepare(
+            settings,
+            self.tokenizer.as_mut(),
+            self.source.config().vocabulary,
+            purpose,
+        ))
     }
 }
 

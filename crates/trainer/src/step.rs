@@ -1,13 +1,14 @@
-//! One optimizer step: a pass for each batch, then the update. The host waits for the device once, at the end.
+//! One optimizer step: a pass for each batch, then the update. A lone rank waits for the device once, at the end.
 
 use std::path::Path;
 
 use anyhow::Result;
 use flashover_backend::{AdamW, AdamWSettings, Tensor};
 use flashover_core::Job;
+use flashover_distributed::Group;
 use flashover_model::{Model, PassOptions, PassOutput};
 
-use crate::feed::{StepInput, for_model};
+use crate::feed::{StepInput, passes};
 
 /// What one step does, beside reading its batches.
 pub(crate) struct StepOptions<'a> {
@@ -19,6 +20,7 @@ pub(crate) struct StepOptions<'a> {
     pub(crate) dump_gradients: Option<&'a Path>,
 }
 
+/// Of all ranks together.
 pub(crate) struct StepResult {
     /// What was differentiated: the targets' loss, and the weighted balance loss if there is one.
     pub(crate) loss: f64,
@@ -38,7 +40,7 @@ pub(crate) fn optimizer_for(job: &Job, model: &Model) -> Result<AdamW> {
     settings.weight_decay = job.weight_decay;
     settings.max_grad_norm = Some(job.max_grad_norm).filter(|&norm| norm > 0.0);
     settings.seed = job.seed;
-    AdamW::new(model.parameters(), settings)
+    AdamW::new(model.updated_parameters(), settings)
 }
 
 pub(crate) fn take(
@@ -49,28 +51,38 @@ pub(crate) fn take(
 ) -> Result<StepResult> {
     // Both weights are the whole step's, so that how it is split does not change the gradient.
     let target_weight = if options.sums_loss { 1.0 } else { 1.0 / input.targets as f64 };
-    let balance_weight = 1.0 / input.batches.len() as f64;
+    let balance_weight = 1.0 / input.micro_batches as f64;
     let mut pass = PassOptions::new(target_weight as f32);
     pass.balance_weight = balance_weight as f32;
     pass.recomputed_layers = options.recomputed_layers;
     pass.count_expert_load = options.count_expert_load;
 
-    let passes = input.batches.iter().map(|batch| model.train_pass(&for_model(batch), &pass));
-    let passes = passes.collect::<Result<Vec<PassOutput>>>()?;
+    let (world, mut outputs) = (model.mesh().world(), Vec::<PassOutput>::new());
+    let batches = passes(&input.batches, world)?;
+    for batch in &batches {
+        pass.ends_step = outputs.len() + 1 == batches.len();
+        outputs.push(model.train_pass(batch, &pass)?);
+    }
     if let Some(path) = options.dump_gradients {
         dump_gradients(model, path)?;
     }
-    let gradient_norm = optimizer.step(options.learning_rate)?;
+    let gradient_norm = optimizer.step_with_squares(options.learning_rate, &model.gradient_squares()?)?;
+    model.share_updates()?;
 
-    let target_loss = sum(passes.iter().map(|pass| &pass.losses))?;
-    let balance_loss = sum(passes.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
     let balance_coefficient = f64::from(model.config().balance_coefficient().unwrap_or(0.0));
-    Ok(StepResult {
-        loss: target_weight * target_loss + balance_coefficient * balance_weight * balance_loss,
-        gradient_norm: sum([&gradient_norm])?,
-        correct: sum(passes.iter().map(|pass| &pass.correct))? as usize,
-        expert_load: total_load(passes.iter().filter_map(|pass| pass.expert_load.as_ref()))?,
-    })
+    let router_loss = balance_coefficient * sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?
+        + outputs.iter().map(|pass| pass.router_loss).sum::<f64>();
+    let loss = target_weight * sum(outputs.iter().map(|pass| &pass.losses))? + balance_weight * router_loss;
+    let [loss, correct] = sum_over(world, [loss, sum(outputs.iter().map(|pass| &pass.correct))?])?;
+    let expert_load = total_load(world, outputs.iter().filter_map(|pass| pass.expert_load.as_ref()))?;
+    Ok(StepResult { loss, gradient_norm: sum([&gradient_norm])?, correct: correct as usize, expert_load })
+}
+
+/// Each number's sum over the ranks, to the same bit on all of them.
+pub(crate) fn sum_over<const N: usize>(world: &Group, numbers: [f64; N]) -> Result<[f64; N]> {
+    // As bits, since JSON has no NaN.
+    let all = world.gather(&numbers.map(f64::to_bits).to_vec())?;
+    Ok(std::array::from_fn(|index| all.iter().map(|bits| f64::from_bits(bits[index])).sum()))
 }
 
 /// Of all the values of float32 tensors, in a fixed order.
@@ -78,19 +90,20 @@ pub(crate) fn sum<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<f
     tensors.into_iter().map(|tensor| Ok(tensor.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>())).sum()
 }
 
-fn total_load<'a>(counts: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Vec<u64>>> {
-    let mut total = Vec::new();
-    for pass in counts {
-        let [layers, experts] = pass.dims();
-        total.resize(layers, vec![0; experts]);
-        total.iter_mut().flatten().zip(pass.to_vec::<i32>()?).for_each(|(total, count)| *total += count as u64);
+fn total_load<'a>(world: &Group, passes: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Vec<u64>>> {
+    let passes: Vec<_> = passes.collect();
+    let Some([layers, experts]) = passes.first().map(|counts| counts.dims()) else { return Ok(Vec::new()) };
+    let own = passes.iter().map(|counts| counts.to_vec::<i32>()).collect::<Result<Vec<_>>>()?;
+    let mut total = vec![vec![0; experts]; layers];
+    for counts in world.gather(&own)?.into_iter().flatten() {
+        total.iter_mut().flatten().zip(counts).for_each(|(total, count)| *total += count as u64);
     }
     Ok(total)
 }
 
 fn dump_gradients(model: &Model, path: &Path) -> Result<()> {
     let mut gradients = Vec::new();
-    for parameter in model.parameters() {
+    for parameter in model.updated_parameters() {
         gradients.extend(parameter.summed_gradient()?.map(|gradient| (parameter, gradient)));
     }
     model.write_tensors(path, &gradients)

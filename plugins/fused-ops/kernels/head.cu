@@ -33,13 +33,14 @@ DEVICE float block_max(float value) {
     return warp_max(warp_maxima[threadIdx.x % WARP_SIZE]);
 }
 
-// A block takes one row of `logits`, [rows, padded]. With `weights`, it overwrites the row with its gradient.
+// A block takes one row of `logits`, [rows, padded]. With `weights`, it overwrites the row with its gradient. Every
+// token's label is `floor`, and the target's `peak` more.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    cross_entropy(bf16* logits, const int* ids, const float* weights, int vocabulary, int padded, float* losses,
-                  float* correct) {
+    cross_entropy(bf16* logits, const int* ids, const float* weights, int vocabulary, int padded, float floor,
+                  float peak, float entropy, float z_loss, float* losses, float* correct) {
     bf16* row = logits + (i64)blockIdx.x * padded;
     int id = ids[blockIdx.x];
-    float target = to_float(row[id]), maximum = LOWEST, sum = 0.0f;
+    float target = to_float(row[id]), maximum = LOWEST, sum = 0.0f, logit_sum = 0.0f;
     // The prediction is the first of equal logits, as argmax has it.
     bool tied_earlier = false;
     for (int column = threadIdx.x * 8; column < vocabulary; column += THREADS * 8) {
@@ -50,6 +51,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             next = fmaxf(next, values[i]);
             tied_earlier |= values[i] == target && column + i < id;
         }
+        if (floor > 0.0f) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) logit_sum += column + i < vocabulary ? values[i] : 0.0f;
+        }
         sum *= fast_exp2((maximum - next) * LOG2_E);
         maximum = next;
 #pragma unroll
@@ -58,18 +63,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     float row_maximum = block_max(maximum);
     float total = block_sum(sum * fast_exp2((maximum - row_maximum) * LOG2_E));
     tied_earlier = __syncthreads_or(tied_earlier);
+    float expected = peak * target + (floor > 0.0f ? floor * block_sum(logit_sum) : 0.0f);
+    float log_sum = row_maximum + logf(total);
     if (threadIdx.x == 0) {
-        losses[blockIdx.x] = row_maximum - target + logf(total);
+        losses[blockIdx.x] = row_maximum - expected + logf(total) - entropy + z_loss * log_sum * log_sum;
         correct[blockIdx.x] = target == row_maximum && !tied_earlier;
     }
     if (!weights) return;
 
-    float weight = weights[blockIdx.x], share = weight / total;
+    float weight = weights[blockIdx.x], share = weight * (1.0f + 2.0f * z_loss * log_sum) / total;
     for (int column = threadIdx.x * 8; column < padded; column += THREADS * 8) {
         Float8 values = load_logits(row, column, vocabulary);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            values[i] = fast_exp2((values[i] - row_maximum) * LOG2_E) * share - (column + i == id ? weight : 0.0f);
+        for (int i = 0; i < 8; i++) {
+            float label = column + i == id ? floor + peak : column + i < vocabulary ? floor : 0.0f;
+            values[i] = fast_exp2((values[i] - row_maximum) * LOG2_E) * share - weight * label;
+        }
         store8(row + column, values);
     }
 }

@@ -7,6 +7,7 @@ mod batching;
 mod check;
 mod cpu;
 mod cuda;
+mod multipack;
 mod plugins;
 
 pub use attention::FlashAttention;

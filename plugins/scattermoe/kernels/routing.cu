@@ -35,10 +35,11 @@ DEVICE float softmax_denominator(const float* logits, int expert_count, float la
 }
 
 // One block for each group of tokens. `experts`, `weights` and `places` are [T, k]; a place counts the earlier tokens of
-// the group that chose the same expert. `counts` is [E, groups].
+// the group that chose the same expert. `counts` is [E, groups]. `held` is each choice's index among the E experts at
+// hand, or -1; when all `scored` experts are at hand, it is `experts` itself.
 extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
-    moe_choose_experts(const float* __restrict__ logits, int* experts, float* weights, int* places, int* counts,
-                       int token_count, int expert_count, int top_k, int renormalize) {
+    moe_choose_experts(const float* __restrict__ logits, int* experts, const int* held, float* weights, int* places,
+                       int* counts, int token_count, int scored, int expert_count, int top_k, int renormalize) {
     __shared__ u64 chosen_by[MAX_EXPERTS];
     const int lane = threadIdx.x % WARP_SIZE, first_token = blockIdx.x * GROUP_TOKENS;
     const int group_size = min(GROUP_TOKENS, token_count - first_token);
@@ -46,12 +47,12 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
     __syncthreads();
 
     for (int member = threadIdx.x / WARP_SIZE; member < group_size; member += ROUTING_WARPS) {
-        const float* row = logits + i64(first_token + member) * expert_count;
+        const float* row = logits + i64(first_token + member) * scored;
         const int first_choice = (first_token + member) * top_k;
         u64 key = ~0ull;
         float largest = 0.0f, chosen_sum = 0.0f;
         for (int slot = 0; slot < top_k; ++slot) {
-            key = best_key_below(key, row, expert_count);
+            key = best_key_below(key, row, scored);
             const int expert = MAX_EXPERTS - u32(key);
             if (slot == 0) largest = row[expert];
             if (slot % WARP_SIZE == lane) experts[first_choice + slot] = expert;
@@ -59,9 +60,9 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
         for (int slot = lane; slot < top_k; slot += WARP_SIZE) {
             const int expert = experts[first_choice + slot];
             chosen_sum += expf(row[expert] - largest);
-            atomicOr(&chosen_by[expert], 1ull << member);
+            if (held[first_choice + slot] >= 0) atomicOr(&chosen_by[held[first_choice + slot]], 1ull << member);
         }
-        const float sum = renormalize ? warp_sum(chosen_sum) : softmax_denominator(row, expert_count, largest);
+        const float sum = renormalize ? warp_sum(chosen_sum) : softmax_denominator(row, scored, largest);
         for (int slot = lane; slot < top_k; slot += WARP_SIZE)
             weights[first_choice + slot] = expf(row[experts[first_choice + slot]] - largest) / sum;
     }
@@ -69,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
 
     for (int index = threadIdx.x; index < group_size * top_k; index += ROUTING_THREADS) {
         const int choice = first_token * top_k + index;
-        places[choice] = __popcll(chosen_by[experts[choice]] & ((1ull << index / top_k) - 1));
+        places[choice] = held[choice] < 0 ? -1 : __popcll(chosen_by[held[choice]] & ((1ull << index / top_k) - 1));
     }
     if (threadIdx.x < expert_count) counts[i64(threadIdx.x) * gridDim.x + blockIdx.x] = __popcll(chosen_by[threadIdx.x]);
 }
@@ -120,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS)
     const i64 choice = thread_index();
     if (choice >= token_count * top_k) return;
     const int token = int(choice) / top_k, chosen = experts[choice];
+    if (chosen < 0) return;
     const i64 group = i64(chosen) * divide_up(token_count, GROUP_TOKENS) + token / GROUP_TOKENS;
     const int row = first_rows[chosen] + counts[group] + places[choice];
     places[choice] = row;
@@ -137,8 +139,9 @@ extern "C" __global__ void __launch_bounds__(256)
     Float8 sum = {};
 #pragma unroll 4
     for (int slot = 0; slot < top_k; ++slot) {
-        const bf16* source = row_results + i64(rows[token * top_k + slot]) * hidden_size;
-        const Float8 term = unpack8(__ldcs(reinterpret_cast<const uint4*>(source)));
+        const i64 row = rows[token * top_k + slot];
+        const uint4* source = reinterpret_cast<const uint4*>(row_results + row * hidden_size);
+        const Float8 term = unpack8(row < 0 ? uint4{} : __ldcs(source));
 #pragma unroll
         for (int i = 0; i < 8; ++i) sum[i] += term[i];
     }
@@ -158,7 +161,8 @@ extern "C" __global__ void __launch_bounds__(256)
     experts += token * top_k, rows += token * top_k, weights += token * top_k;
     const auto weight_gradient = [&](int slot) {
         float sum = 0.0f;
-        for (int part = 0; part < parts; ++part) sum += row_weight_gradients[i64(rows[slot]) * parts + part];
+        for (int part = 0; part < parts && rows[slot] >= 0; ++part)
+            sum += row_weight_gradients[i64(rows[slot]) * parts + part];
         return sum;
     };
 

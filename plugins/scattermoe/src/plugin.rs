@@ -62,6 +62,7 @@ impl AccelerationPlugin for ScatterMoe {
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
         setup.slots.experts = Arc::new(GroupedExperts);
+        setup.ep_degree = self.ep_degree;
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
-use flashover_slots::{ExpertWeights, Experts, Plain, Traced, notice_once};
+use flashover_slots::{Admitted, ExpertWeights, Experts, Plain, Traced, notice_once};
 
 use crate::{cpu, cuda};
 
@@ -16,9 +16,11 @@ pub struct GroupedExperts;
 impl Experts for GroupedExperts {
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
         let (sizes, device) = (Sizes::of(&hidden, &router_logits, weights), hidden.device());
-        if sizes.tokens == 0 {
+        if sizes.rows == 0 {
             // Parameters that receive no contribution have a gradient of zero.
-            return Ok(Traced::new([hidden.empty_like()?], move |_| Ok([hidden, router_logits])));
+            return Ok(Traced::new([hidden.zeros_like()?], move |_| {
+                Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
+            }));
         }
         match device {
             Device::Cpu => cpu::forward(sizes, hidden, router_logits, weights),
@@ -37,7 +39,12 @@ impl Experts for GroupedExperts {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sizes {
     pub(crate) tokens: usize,
+    /// Those whose weights are at hand.
     pub(crate) experts: usize,
+    /// Those that the router scores.
+    pub(crate) scored: usize,
+    /// One for each choice that is computed here.
+    pub(crate) rows: usize,
     pub(crate) top_k: usize,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
@@ -47,20 +54,24 @@ impl Sizes {
     /// Panics unless the tensors agree, which the kernels rely on to stay in bounds.
     fn of(states: &Tensor, router_logits: &Tensor, weights: &ExpertWeights) -> Self {
         let ([tokens, _], [experts, hidden, intermediate]) = (states.dims(), weights.dims());
-        let device = states.device();
+        let (device, [_, scored], top_k) = (states.device(), router_logits.dims(), weights.top_k);
+        let admitted = weights.admitted.as_ref();
+        let fits = |choices: &Tensor| choices.shape() == [tokens, top_k] && choices.device() == device;
         assert!(
             (states.shape(), states.dtype()) == (&[tokens, hidden], device.compute_dtype())
-                && (router_logits.shape(), router_logits.dtype()) == (&[tokens, experts], DType::F32)
+                && (router_logits.shape(), router_logits.dtype()) == (&[tokens, scored], DType::F32)
+                && admitted.map_or(scored == experts, |admitted| scored >= experts && fits(admitted.experts()))
                 && router_logits.device() == device
                 && weights.gate_up.shape() == [experts, 2 * intermediate, hidden]
-                && (1..=experts).contains(&weights.top_k),
+                && (1..=scored).contains(&top_k),
             "{states:?} and {router_logits:?} do not fit {weights:?}"
         );
-        Self { tokens, experts, top_k: weights.top_k, hidden, intermediate }
+        let rows = admitted.map_or(tokens * top_k, Admitted::count);
+        Self { tokens, experts, scored, rows, top_k, hidden, intermediate }
     }
 
-    /// One for each of each token's choices.
-    pub(crate) fn rows(self) -> usize {
+    /// Those of all tokens, computed here or not.
+    pub(crate) fn choices(self) -> usize {
         self.tokens * self.top_k
     }
 }

@@ -7,8 +7,8 @@ use super::{Moments, Step};
 use crate::host::{GRAIN, dot, vectorized};
 use crate::{Device, Tensor};
 
-pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], step: Step) -> Result<Tensor> {
-    let norm = gradients.iter().map(sum_of_squares).sum::<f64>().sqrt() as f32;
+pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], squares: &Tensor, step: Step) -> Result<Tensor> {
+    let norm = squares.read::<f32>()[0].sqrt();
     if norm.is_finite() {
         let clip = (step.max_norm / (norm + 1e-6)).min(1.0);
         for (moments, gradient) in all_moments.iter().zip(gradients) {
@@ -30,7 +30,7 @@ pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], step: Step) 
 }
 
 /// The chunks' sums are added in order, so the result does not depend on the number of threads.
-fn sum_of_squares(tensor: &Tensor) -> f64 {
+pub(super) fn sum_of_squares(tensor: &Tensor) -> f64 {
     let square = |chunk: &[f32]| {
         vectorized(
             #[inline(always)]

@@ -1,4 +1,4 @@
-//! The optimizer step on the GPU: three launches for all parameters together.
+//! The optimizer step on the GPU: four launches for all parameters together.
 
 use anyhow::Result;
 use flashover_cuda::{Argument, DevicePointer, Gpu, Launch, Module, kernel_module};
@@ -13,7 +13,7 @@ const THREADS: usize = 256;
 const BLOCK_VALUES: usize = 32768;
 
 /// One parameter, laid out as `Entry` in `adamw.cu`.
-#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C)]
 struct Entry {
     weight: DevicePointer,
@@ -32,8 +32,54 @@ impl Argument for Step {
     }
 }
 
-pub(super) fn update(gpu: &'static Gpu, all_moments: &[Moments], gradients: &[Tensor], step: Step) -> Result<Tensor> {
-    let (mut entries, mut blocks, mut update_bytes) = (Vec::new(), 0, 0);
+/// Entries on the device, and the launch that has a block for each stretch of them.
+struct Table {
+    entries: Tensor,
+    count: i32,
+    blocks: usize,
+}
+
+impl Table {
+    fn new(gpu: &'static Gpu, mut entries: Vec<Entry>) -> Result<Self> {
+        let mut blocks = 0;
+        for entry in &mut entries {
+            entry.first_block = i32::try_from(blocks)?;
+            blocks += (entry.count as usize).div_ceil(BLOCK_VALUES);
+        }
+        let words: &[i32] = bytemuck::cast_slice(&entries);
+        Ok(Self {
+            entries: Tensor::from_slice(Device::Cuda(gpu), &[words.len()], words)?,
+            count: entries.len() as i32,
+            blocks,
+        })
+    }
+}
+
+fn entry_of(gradient: &Tensor) -> Entry {
+    Entry { gradient: gradient.pointer(), count: gradient.len() as i64, ..Entry::default() }
+}
+
+pub(super) fn sum_of_squares(gpu: &'static Gpu, gradients: &[Tensor]) -> Result<Tensor> {
+    let Table { entries, count, blocks } = Table::new(gpu, gradients.iter().map(entry_of).collect())?;
+    let floats = |count| Tensor::empty(Device::Cuda(gpu), &[count], DType::F32);
+    let (squares, total) = (floats(blocks)?, floats(1)?);
+    let over_all = Launch::new(blocks, THREADS).bytes(gradients.iter().map(Tensor::byte_len).sum());
+    // SAFETY: the table lists live tensors with their sizes, and `squares` has a value for each block.
+    unsafe {
+        gpu.launch(&ADAMW, "gradient_squares", over_all, &[&entries, &count, &squares])?;
+        gpu.launch(&ADAMW, "gradient_total", Launch::new(1, 1024), &[&squares, &(blocks as i32), &total])?;
+    }
+    Ok(total)
+}
+
+pub(super) fn update(
+    gpu: &'static Gpu,
+    all_moments: &[Moments],
+    gradients: &[Tensor],
+    squares: &Tensor,
+    step: Step,
+) -> Result<Tensor> {
+    let (mut entries, mut bytes) = (Vec::new(), 0);
     for (Moments { parameter, first, second }, gradient) in all_moments.iter().zip(gradients) {
         let (weight, exact) = (parameter.value()?, parameter.exact()?);
         let has_master = exact.dtype() == DType::F32;
@@ -42,24 +88,16 @@ pub(super) fn update(gpu: &'static Gpu, all_moments: &[Moments], gradients: &[Te
             master: if has_master { exact.pointer() } else { 0 },
             first: first.pointer(),
             second: second.pointer(),
-            gradient: gradient.pointer(),
-            count: weight.len() as i64,
-            first_block: i32::try_from(blocks)?,
             decays: parameter.decays().into(),
+            ..entry_of(gradient)
         });
-        blocks += weight.len().div_ceil(BLOCK_VALUES);
-        update_bytes += 6 * exact.byte_len() + gradient.byte_len() + usize::from(has_master) * weight.byte_len();
+        bytes += 6 * exact.byte_len() + gradient.byte_len() + usize::from(has_master) * weight.byte_len();
     }
-    let device = Device::Cuda(gpu);
-    let words: &[i32] = bytemuck::cast_slice(&entries);
-    let (table, count) = (Tensor::from_slice(device, &[words.len()], words)?, entries.len() as i32);
-    let (squares, norm) = (Tensor::empty(device, &[blocks], DType::F32)?, Tensor::empty(device, &[1], DType::F32)?);
-    let (over_all, gradient_bytes) = (Launch::new(blocks, THREADS), gradients.iter().map(Tensor::byte_len).sum());
-    // SAFETY: the table lists live tensors with their sizes, and `squares` has a value for each block.
+    let (Table { entries, count, blocks }, norm) = (Table::new(gpu, entries)?, squares.empty_like()?);
+    // SAFETY: the table lists live tensors with their sizes, and `squares` and `norm` are one float each.
     unsafe {
-        gpu.launch(&ADAMW, "gradient_squares", over_all.bytes(gradient_bytes), &[&table, &count, &squares])?;
-        gpu.launch(&ADAMW, "gradient_norm", Launch::new(1, 1024), &[&squares, &(blocks as i32), &norm])?;
-        gpu.launch(&ADAMW, "adamw", over_all.bytes(update_bytes), &[&table, &count, &norm, &step])?;
+        gpu.launch(&ADAMW, "gradient_norm", Launch::new(1, 1), &[squares, &norm])?;
+        gpu.launch(&ADAMW, "adamw", Launch::new(blocks, THREADS).bytes(bytes), &[&entries, &count, &norm, &step])?;
     }
     Ok(norm)
 }

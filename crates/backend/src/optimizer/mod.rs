@@ -6,7 +6,7 @@ mod cuda;
 use anyhow::{Context, Result};
 
 use crate::parameter::rounding_seed;
-use crate::{Device, Parameter, Tensor};
+use crate::{DType, Device, Parameter, Tensor};
 
 /// The settings of [`AdamW`]. The defaults are transformers'.
 #[derive(Debug, Clone, Copy)]
@@ -88,6 +88,13 @@ impl AdamW {
     ///
     /// Returns the gradients' norm before clipping, as one float32. If that is not finite, no weight or moment changed.
     pub fn step(&mut self, learning_rate: f64) -> Result<Tensor> {
+        let squares = sum_of_squares(self.device, &self.gradients()?)?;
+        self.step_with_squares(learning_rate, &squares)
+    }
+
+    /// The same for an optimizer that has only some of the gradients. `squares` is the [`sum_of_squares`] of them all.
+    pub fn step_with_squares(&mut self, learning_rate: f64, squares: &Tensor) -> Result<Tensor> {
+        assert_eq!((squares.len(), squares.dtype(), squares.device()), (1, DType::F32, self.device));
         self.steps += 1;
         let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed } = self.settings;
         let correction = |beta: f64| 1.0 - beta.powf(self.steps as f64);
@@ -100,14 +107,17 @@ impl AdamW {
             max_norm: max_grad_norm.map_or(f32::INFINITY, |norm| norm as f32),
             seed: rounding_seed(&[seed, self.steps]),
         };
-        let gradient_of = |moments: &Moments| moments.parameter.summed_gradient()?.context("a frozen parameter");
-        let gradients = self.moments.iter().map(gradient_of).collect::<Result<Vec<_>>>()?;
+        let gradients = self.gradients()?;
         let norm = match self.device {
-            Device::Cpu => cpu::update(&self.moments, &gradients, step),
-            Device::Cuda(gpu) => cuda::update(gpu, &self.moments, &gradients, step),
+            Device::Cpu => cpu::update(&self.moments, &gradients, squares, step),
+            Device::Cuda(gpu) => cuda::update(gpu, &self.moments, &gradients, squares, step),
         };
         self.moments.iter().for_each(|moments| moments.parameter.reset_gradient());
         norm
+    }
+
+    fn gradients(&self) -> Result<Vec<Tensor>> {
+        self.moments.iter().map(|moments| moments.parameter.summed_gradient()?.context("a frozen parameter")).collect()
     }
 
     /// The state of each trainable parameter.
@@ -118,5 +128,16 @@ impl AdamW {
     /// Continues a run that has taken `steps` steps.
     pub fn set_steps(&mut self, steps: u64) {
         self.steps = steps;
+    }
+}
+
+/// Of all the values of `gradients`, which are in the device's compute format, as one float32. The order is fixed.
+pub fn sum_of_squares(device: Device, gradients: &[Tensor]) -> Result<Tensor> {
+    assert!(gradients.iter().all(|it| (it.device(), it.dtype()) == (device, device.compute_dtype())), "{gradients:?}");
+    match device {
+        Device::Cpu => {
+            Tensor::from_slice(device, &[1], &[gradients.iter().map(cpu::sum_of_squares).sum::<f64>() as f32])
+        }
+        Device::Cuda(gpu) => cuda::sum_of_squares(gpu, gradients),
     }
 }

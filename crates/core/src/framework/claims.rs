@@ -24,6 +24,7 @@ impl Claims {
         self.slot("linear", plugin, before.slots.linear, &mut after.slots.linear)?;
         self.slot("head", plugin, before.slots.head, &mut after.slots.head)?;
         self.slot("batching", plugin, before.batching, &mut after.batching)?;
+        self.slot("dealing", plugin, before.dealing, &mut after.dealing)?;
         self.slot("sampling", plugin, before.sampling, &mut after.sampling)
     }
 

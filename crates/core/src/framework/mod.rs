@@ -10,10 +10,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use flashover_backend::Device;
-use flashover_data::{DataSettings, PaddedBatching, RandomSampling, Sampling, SequentialSampling};
+use flashover_backend::{Device, Parameter};
+use flashover_data::{DataSettings, PaddedBatching, RandomSampling, RoundRobinDealing, Sampling, SequentialSampling};
 use flashover_files::refuse;
-use flashover_model::{Checkpoint, Config, LoadOptions, Model};
+use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 use serde::Serialize;
 use tracing::info;
@@ -95,12 +95,27 @@ impl Framework {
 
     /// Loads the weights, through a plugin's loader if there is one, and installs the slots.
     pub fn load_model(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model> {
-        let mut model = match &self.loader {
-            Some(loader) => loader.load(checkpoint, options)?,
-            None => Model::load(checkpoint, options)?,
-        };
+        let mut model = Model::load_with(checkpoint, options, |spec| self.load_parameter(checkpoint, spec, options))?;
         model.slots = self.setup.slots.clone();
         Ok(model)
+    }
+
+    /// The same for one parameter.
+    pub fn load_parameter(
+        &self,
+        checkpoint: &Checkpoint,
+        spec: &ParameterSpec,
+        options: &LoadOptions,
+    ) -> Result<Parameter> {
+        match &self.loader {
+            Some(loader) => loader.load(checkpoint, spec, options),
+            None => checkpoint.parameter(spec, options),
+        }
+    }
+
+    /// The bits of each weight of a parameter, if a plugin's loader packs it.
+    pub fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
+        self.loader.as_ref()?.packed_bits(spec)
     }
 
     /// Shows every plugin the model that will be trained, and gathers their callbacks in order.
@@ -130,7 +145,17 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         SamplingStrategy::Sequential => Arc::new(SequentialSampling),
     };
     let (job, config) = (job.clone(), config.clone());
-    Setup { job, config, device, ranks, slots: Slots::default(), batching: Arc::new(PaddedBatching), sampling }
+    Setup {
+        job,
+        config,
+        device,
+        ranks,
+        ep_degree: 1,
+        slots: Slots::default(),
+        batching: Arc::new(PaddedBatching),
+        dealing: Arc::new(RoundRobinDealing),
+        sampling,
+    }
 }
 
 fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Setup) -> Result<Vec<Selected>> {

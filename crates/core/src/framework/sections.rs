@@ -13,13 +13,13 @@ use crate::{Job, Registration};
 
 pub(super) const PADDING_FREE: &str = "training.attention.padding_free";
 const SCATTERMOE: &str = "training.moe.scattermoe";
+const MULTIPACK: &str = "training.dataloader.multipack";
 const FUSED_OPS: &str = "training.fused_ops_and_kernels";
 
 /// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
 pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[
     ("peft.quantization.bitsandbytes", "4-bit quantization"),
     ("peft.quantization.auto_gptq", "GPTQ quantization"),
-    ("training.dataloader.multipack", "multipack"),
     ("training.odm.odm", "online data mixing"),
     ("training.mamba.cp", "Mamba context parallelism"),
 ];
@@ -47,9 +47,10 @@ impl Sections {
             sections.add_file(&read_document(path)?, &path.display().to_string(), plugins)?;
         }
         type Reader = fn(&[Value]) -> Option<Value>;
-        let flags: [(_, _, _, Reader, _); 3] = [
+        let flags: [(_, _, _, Reader, _); 4] = [
             ("fast_moe", &job.fast_moe, SCATTERMOE, fast_moe, "an ep_degree, true or false"),
             ("padding_free", &job.padding_free, PADDING_FREE, padding_free, "huggingface or false"),
+            ("multipack", &job.multipack, MULTIPACK, multipack, "a number of processes, true or false"),
             ("fast_kernels", &job.fast_kernels, FUSED_OPS, fast_kernels, "up to three booleans"),
         ];
         for (key, flag, path, read, expected) in flags {
@@ -162,6 +163,14 @@ fn padding_free(values: &[Value]) -> Option<Value> {
         [Value::Bool(false)] => Some(false.into()),
         [Value::Bool(true)] => Some(json!({"method": "huggingface"})),
         [method] => Some(json!({"method": method})),
+        _ => None,
+    }
+}
+
+fn multipack(values: &[Value]) -> Option<Value> {
+    match values {
+        [switch @ Value::Bool(_)] => Some(switch.clone()),
+        [count @ Value::Number(_)] => Some(json!({"num_processes": count})),
         _ => None,
     }
 }

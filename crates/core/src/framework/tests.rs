@@ -31,7 +31,16 @@ impl Sampling for StartingAt {
 struct NoWeights;
 
 impl ModelLoader for NoWeights {
-    fn load(&self, _: &Checkpoint, _: &LoadOptions) -> Result<Model> {
+    fn packed_bits(&self, _: &flashover_model::ParameterSpec) -> Option<f64> {
+        None
+    }
+
+    fn load(
+        &self,
+        _: &Checkpoint,
+        _: &flashover_model::ParameterSpec,
+        _: &LoadOptions,
+    ) -> Result<flashover_backend::Parameter> {
         anyhow::bail!("not loaded by these tests")
     }
 }

@@ -80,6 +80,7 @@ macro_rules! key_types {
 
 key_types! {
     bool => Switch "boolean",
+    u8 => Single "integer",
     usize => Single "integer",
     u64 => Single "integer",
     i64 => Single "integer",
@@ -155,11 +156,13 @@ macro_rules! job {
             $($($(#[doc = $help])+ $(#[serde($($serde)+)])? pub $name: $type,)+)+
             #[serde(skip)]
             pub(super) notices: Vec<String>,
+            #[serde(skip)]
+            pub(super) wants_every_gpu: bool,
         }
 
         impl Default for Job {
             fn default() -> Self {
-                Self { $($($name: job!(@default $($default)?),)+)+ notices: Vec::new() }
+                Self { $($($name: job!(@default $($default)?),)+)+ notices: Vec::new(), wants_every_gpu: false }
             }
         }
 

@@ -80,6 +80,8 @@ job! {
         /// The schedule's own settings, by transformers' names, such as `{"min_lr": 1e-6}`.
         #[serde(deserialize_with = "mapping_or_json")]
         lr_scheduler_kwargs: Map<String, Value>,
+        /// The rate at which a cosine schedule ends, in place of zero.
+        min_lr: Option<f64>,
         /// Steps over which the learning rate rises from zero.
         warmup_steps: Steps = Steps(0.0),
         /// The same as a fraction of all steps, used when `warmup_steps` is 0.
@@ -115,11 +117,23 @@ job! {
         fast_moe: Option<PluginFlag>,
         /// Batches without padding (`training.attention.padding_free`): `huggingface`, or `false` for off.
         padding_free: Option<PluginFlag>,
+        /// Tokens balanced across ranks (`training.dataloader.multipack`): any number or `true`, or `false` for off. It
+        /// needs `padding_free`.
+        multipack: Option<PluginFlag>,
         /// Fused operations (`training.fused_ops_and_kernels`): up to three booleans, for `fast_loss`,
         /// `fast_rms_layernorm` and `fast_rope_embeddings`. Those left out are false.
         fast_kernels: Option<PluginFlag>,
         /// Flash attention, for padded batches too. Padding-free needs it.
         use_flash_attn: bool = true,
+    }
+    "Ranks" {
+        /// Starts this many processes on this node, one for each GPU. Unset, it is 1; for a job from the
+        /// `SFT_TRAINER_CONFIG_JSON_*` variables it is every GPU, unless `SET_NUM_PROCESSES_TO_NUM_GPUS` is false.
+        num_processes: Option<usize>,
+        /// What ranks divide among them: 0 nothing, 1 the optimizer's state, 2 the gradients too.
+        zero_stage: u8 = 2,
+        /// Seconds after which a rank gives up waiting for the others.
+        ddp_timeout: u64 = 1800,
     }
     "Memory" {
         /// Recomputes each layer's activations in the backward pass. Unset, only as many layers are recomputed as
@@ -156,6 +170,8 @@ job! {
         save_strategy: Interval = Interval::Epoch,
         /// Steps between checkpoints under `save_strategy: steps`.
         save_steps: Steps = Steps(500.0),
+        /// More steps at which to write a checkpoint, whatever `save_strategy` says.
+        save_at_steps: Vec<usize>,
         /// Keeps only this many checkpoints, deleting the oldest but never the best.
         save_total_limit: Option<usize>,
         /// Leaves the optimizer's state out of checkpoints, so that they cannot be resumed.
@@ -163,6 +179,17 @@ job! {
         /// `true` continues from the last checkpoint in `output_dir`, if there is one; `false` starts afresh; anything
         /// else is a checkpoint's folder.
         resume_from_checkpoint: Resume = Resume::Latest,
+    }
+    "Publishing" {
+        /// Uploads `save_model_dir`, or else the last checkpoint's model, to the Hub when training has finished.
+        push_to_hub: bool,
+        /// The repository to upload to. Unset, it is named after `output_dir`, under the token's user.
+        hub_model_id: Option<String>,
+        /// Makes the repository private, if it has to be created.
+        hub_private_repo: bool,
+        /// The token to upload with, in place of `HF_TOKEN` or the stored one. It is never saved or logged.
+        #[serde(skip_serializing)]
+        hub_token: Option<String>,
     }
     "Logging" {
         /// When to log the loss.

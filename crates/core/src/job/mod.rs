@@ -28,6 +28,11 @@ impl Job {
         &self.notices
     }
 
+    /// How many processes to start on a node with `gpus` GPUs.
+    pub fn process_count(&self, gpus: usize) -> usize {
+        self.num_processes.unwrap_or(if self.wants_every_gpu { gpus.max(1) } else { 1 })
+    }
+
     /// `acceleration`, with its default applied.
     pub fn acceleration_mode(&self) -> Acceleration {
         let has_file = self.acceleration_framework_config_file.is_some();

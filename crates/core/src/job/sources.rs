@@ -12,6 +12,7 @@ use super::{Job, upstream};
 
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
 const PATH_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_PATH";
+const EVERY_GPU_VARIABLE: &str = "SET_NUM_PROCESSES_TO_NUM_GPUS";
 const FRAMEWORK_VARIABLE: &str = "ACCELERATION_FRAMEWORK_CONFIG_FILE";
 
 impl Job {
@@ -25,11 +26,14 @@ impl Job {
         } else if let Some(path) = named.or_else(|| variable(PATH_VARIABLE).map(Into::into)) {
             keys.add_job(&read_document(&path)?, &path.display().to_string())?;
         }
+        let from_environment = file.is_none() && !keys.ours.is_empty();
         keys.add(&flags, "command line")?;
         let mut job = keys.into_job()?;
+        let every_gpu = variable(EVERY_GPU_VARIABLE).map(|text| from_value(&text.into(), EVERY_GPU_VARIABLE));
+        job.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
-            if job.fast_moe.is_some() || job.padding_free.is_some() || job.fast_kernels.is_some() {
+            if [&job.fast_moe, &job.padding_free, &job.multipack, &job.fast_kernels].iter().any(|flag| flag.is_some()) {
                 job.notices.push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));
             } else {
                 job.acceleration_framework_config_file = Some(path.into());
@@ -104,6 +108,9 @@ impl Keys {
             } else if from_value::<Option<bool>>(value, &format!("{origin}: {key}"))? == Some(true) {
                 self.ours.insert("device".to_owned(), "cpu".into());
             }
+        }
+        if let Some(count) = written.get("accelerate_launch_args").and_then(|launch| launch.get("num_processes")) {
+            ours.entry("num_processes").or_insert(count.clone());
         }
         // Typed here, while a bad value's origin is known.
         typed(&ours, origin)?;

@@ -82,8 +82,8 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("max_length: 1\nmax_seq_length: 2", "given twice"),
         ("plugins: {}", "acceleration_framework_config_file"),
         ("peft_method: LORA", "`peft_method: LORA` asks for LoRA"),
-        ("multipack: [16]", "asks for multipack"),
-        ("accelerate_launch_args: {num_processes: 8}", "several GPUs"),
+        ("accelerate_launch_args: {num_processes: 0}", "num_processes must be from 1"),
+        ("zero_stage: 3", "zero_stage must be from 0 to 2"),
         ("trackers: [file_logger, aim]", "`trackers: aim` is not supported"),
         ("optim: adamw_8bit", "`optim: adamw_8bit` is not supported"),
     ] {

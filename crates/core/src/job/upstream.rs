@@ -28,9 +28,9 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
          fp16_full_eval full_determinism skip_memory_metrics debug trust_remote_code flash_attn_implementation",
     ),
     (
-        "They arrange several processes, and there is one",
+        "They arrange PyTorch's processes; see `zero_stage`",
         "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap deepspeed accelerator_config \
-         accelerate_launch_args parallelism_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters \
+         accelerate_launch_args parallelism_config local_rank ddp_backend ddp_find_unused_parameters \
          ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph average_tokens_across_devices log_on_each_node \
          log_level_replica save_on_each_node",
     ),
@@ -46,8 +46,8 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
         "r lora_alpha lora_dropout target_modules modules_to_save target_parameters bias use_rslora use_dora \
          init_lora_weights task_type lora_post_process_for_vllm invocation_string prompt_tuning_init \
          prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo aim_remote_server_ip \
-         aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task hub_token hub_model_id \
-         hub_private_repo hub_strategy hub_always_push hub_revision project trackio_space_id trackio_bucket_id \
+         aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task \
+         hub_strategy hub_always_push hub_revision project trackio_space_id trackio_bucket_id \
          trackio_static_space_id",
     ),
 ];
@@ -63,19 +63,14 @@ const fn lacking(key: &'static str, neutral: &'static [&'static str], feature: &
     Unsupported { key, neutral, feature }
 }
 
-const SEVERAL_GPUS: &str = "training on several GPUs";
-
 pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("peft_method", &["none"], "LoRA, aLoRA or prompt tuning"),
     lacking("bnb_qlora", &["false"], "quantization"),
     lacking("auto_gptq", &["false"], "quantization"),
     lacking("fused_lora", &["false"], "LoRA on quantized weights"),
     lacking("quantization_method", &["none"], "quantization"),
-    lacking("multipack", &["false"], "multipack"),
-    lacking("num_processes", &["1"], SEVERAL_GPUS),
     lacking("odm", &["false"], "online data mixing"),
     lacking("trainer_controller_config_file", &[], "the trainer controller"),
-    lacking("push_to_hub", &["false"], "uploading to the Hub"),
     lacking("dataset_image_field", &[], "training on images"),
     lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),
     lacking("num_eval_dataset_shards", &["1"], "writing tokenized data in several shards"),
@@ -124,9 +119,6 @@ pub(super) fn ignored_names() -> impl Iterator<Item = &'static str> {
 
 /// Refuses `key` if its value asks for something that we lack.
 pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
-    if key == "accelerate_launch_args" {
-        return refuse_unsupported("num_processes", &value["num_processes"]);
-    }
     for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
         if value.is_null() || value == "" || value.as_object().is_some_and(|map| map.is_empty()) {
             continue;

@@ -136,7 +136,7 @@ fn mistakes_in_a_job_are_refused_before_any_weight_loads() {
         ("job.yaml --trainable_layers 1-3", "numbered 0 to 2"),
         (r#"job.yaml --lr_scheduler_kwargs {"min_rl":0}"#, "min_rl"),
         ("job.yaml --peft_method lora --r 8", "LoRA"),
-        ("job.yaml --multipack 16", "multipack"),
+        ("job.yaml --multipack 16", "also needs `training.attention.padding_free`"),
         ("job.yaml --fast_moe 1 --model_name_or_path dense", "scattermoe does not fit"),
         ("job.yaml --fast_moe 0", "ep_degree"),
         ("job.yaml --fast_moe 3", "ep_degree"),
@@ -146,7 +146,11 @@ fn mistakes_in_a_job_are_refused_before_any_weight_loads() {
     ] {
         sandbox.run(&format!("train {arguments}")).failed(1, cause);
     }
-    Ran::of(sandbox.command("train job.yaml").env("WORLD_SIZE", "2")).failed(1, "WORLD_SIZE is 2");
+    Ran::of(sandbox.command("train job.yaml").env("WORLD_SIZE", "2")).failed(1, "RANK must be set");
+    if cfg!(not(feature = "mpi")) {
+        sandbox.run("train job.yaml --num_processes 2").failed(1, "need a build with MPI");
+        Ran::of(sandbox.command("train job.yaml").envs([("WORLD_SIZE", "2"), ("RANK", "0")])).failed(1, "with MPI");
+    }
     sandbox.run("train job.yaml").failed(1, "safetensors");
     assert!(!sandbox.path("out/.complete").exists());
 }
@@ -163,7 +167,7 @@ fn mistakes_in_a_framework_file_are_refused_before_any_weight_loads() {
         ("{training: {moe: {scatermoe: {}}}}", "did you mean `training.moe.scattermoe`?"),
         ("{training: {moe: {scattermoe: {ep_degre: 1}}}}", "did you mean `ep_degree`?"),
         ("{training: {moe: {scattermoe: {ep_degree: 2}}}}", "ep_degree"),
-        ("{training: {dataloader: {multipack: {num_processes: 16}}}}", "multipack, which is not supported"),
+        ("{training: {dataloader: {multipack: {num_processes: 16}}}}", "also needs `training.attention.padding_free`"),
         ("{peft: {quantization: {bitsandbytes: {quant_type: nf4}}}}", "quantization, which is not supported"),
     ] {
         sandbox.write("plugins.yaml", format!("plugins: {plugins}"));

@@ -1,10 +1,19 @@
 //! End-to-end tests of the binary. They are one program, so that they link once.
 
+mod adapters;
 mod checkpoints;
 mod cli;
+mod experts;
 #[cfg(unix)]
 mod interruptions;
+mod merging;
+mod mixing;
+mod openmoe;
 mod parity;
+mod publishing;
+mod quantization;
+#[cfg(all(unix, feature = "mpi"))]
+mod ranks;
 mod sandbox;
 mod tensors;
 mod trackers;

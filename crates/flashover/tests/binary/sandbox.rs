@@ -6,13 +6,14 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const SETTINGS: [&str; 8] = [
+const SETTINGS: [&str; 9] = [
     "SFT_TRAINER_CONFIG_JSON_ENV_VAR",
     "SFT_TRAINER_CONFIG_JSON_PATH",
     "ACCELERATION_FRAMEWORK_CONFIG_FILE",
     "TERMINATION_LOG_FILE",
     "LOG_LEVEL",
     "MLFLOW_TRACKING_URI",
+    "SLURM_STEP_NUM_TASKS",
     "WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",
 ];

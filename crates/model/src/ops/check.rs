@@ -4,7 +4,7 @@ use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{DType, Device, Parameter, Role, Tensor};
 
-use super::{RouterStatistics, embed, gated_sum, qk_norm};
+use super::{RouterStatistics, RowTable, best_experts, embed, gated_sum, qk_norm, triple_gate};
 
 /// A case's results by name.
 type Results = Vec<(&'static str, Tensor)>;
@@ -23,6 +23,8 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
         let shape = format!("{tokens} x {width}");
         compare(format!("embedding, {shape}"), rounded, &|device| embedding_case(device, tokens, width))?;
         compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
+        compare(format!("triple gate, {shape}"), rounded, &|device| triple_gate_case(device, tokens, width))?;
+        compare(format!("listed rows, {shape}"), rounded, &|device| rows_case(device, tokens, width))?;
     }
     // Tokens, query and key columns, then the width of each weight.
     for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
@@ -69,6 +71,20 @@ fn gated_sum_case(device: Device, tokens: usize, width: usize) -> Result<Results
     Ok(vec![("output", output), ("gradient of the shared expert", shared), ("gradient of the gates", gates)])
 }
 
+fn triple_gate_case(device: Device, rows: usize, width: usize) -> Result<Results> {
+    let random = |columns, seed| random_tensor(device, &[rows, columns], 1.0, seed);
+    let traced = triple_gate(random(2 * width, 1)?, random(width, 2)?, random(1, 3)?.cast(DType::F32)?)?;
+    let ([output], [gates, up, shares]) = (traced.outputs, (traced.backward)([random(width, 4)?])?);
+    Ok(vec![("output", output), ("gradient of the gates", gates), ("gradient of up", up), ("of the shares", shares)])
+}
+
+/// Each result has three places, of which some are empty.
+fn rows_case(device: Device, rows: usize, width: usize) -> Result<Results> {
+    let listed: Vec<i32> = (0..3 * (rows + 2)).map(|place| (place * 7 % (rows + 1)) as i32 - 1).collect();
+    let (table, source) = (RowTable::new(device, &listed, 3, rows)?, random_tensor(device, &[rows, width], 1.0, 1)?);
+    Ok(vec![("sums", table.apply(&source)?), ("float32 sums", table.apply(&source.cast(DType::F32)?)?)])
+}
+
 fn qk_norm_case(device: Device, [tokens, queries, keys, query_width, key_width]: [usize; 5]) -> Result<Results> {
     let random = |seed| random_tensor(device, &[tokens, queries + 2 * keys], 3.0, seed);
     let weights = [parameter(device, &[query_width], 1)?, parameter(device, &[key_width], 2)?];
@@ -93,5 +109,12 @@ fn balance_case(device: Device, [tokens, experts, top_k]: [usize; 3]) -> Result<
     let (loss, gradient) = statistics.loss(tokens as f32)?;
     let counts: Vec<f32> = statistics.counts.to_vec::<i32>()?.into_iter().map(|count| count as f32).collect();
     let counts = Tensor::from_slice(Device::Cpu, &[counts.len()], &counts)?;
-    Ok(vec![("loss", loss), ("counts", counts), ("gradient", gradient.add_to(random(0.01, 3)?, &logits[0])?)])
+    let chosen: Vec<f32> = best_experts(&logits[0], top_k)?.into_iter().map(|expert| expert as f32).collect();
+    let chosen = Tensor::from_slice(Device::Cpu, &[chosen.len()], &chosen)?;
+    Ok(vec![
+        ("loss", loss),
+        ("counts", counts),
+        ("chosen experts", chosen),
+        ("gradient", gradient.add_to(random(0.01, 3)?, &logits[0])?),
+    ])
 }

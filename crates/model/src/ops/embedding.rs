@@ -42,7 +42,7 @@ pub(crate) fn embed(table: &Parameter, ids: &[u32], scale: f32, padding_id: Opti
 
 /// For each `(id, token)` of `uses`, adds `scale * upstream[token]` to the gradient of `table[id]`.
 fn add_to_rows(table: &Parameter, mut uses: Vec<(u32, u32)>, upstream: &Tensor, scale: f32) -> Result<()> {
-    let Some(gradient) = table.gradient() else { return Ok(()) };
+    let Some(gradient) = table.gradient()? else { return Ok(()) };
     if !gradient.accumulate {
         gradient.tensor.clear()?;
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_backend::{DType, Device, Tensor};
+use flashover_backend::{DType, Tensor};
 use flashover_files::hub::Repository;
 use flashover_files::{from_value, read_document, refuse};
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 
 use super::reader::TensorFiles;
 use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
+use crate::LoadOptions;
 use crate::config::Config;
 use crate::layout::{EMBEDDING, HEAD, ParameterSpec, Piece};
 
@@ -36,8 +37,11 @@ impl Checkpoint {
         let files = TensorFiles::open(&fetch_weights(repository)?)?;
         let folder = repository.folder().display();
         let specs = stored.parameters();
-        // Older checkpoints hold the rotary frequencies, which follow from the config.
-        let redundant = |name: &str| name.ends_with(".rotary_emb.inv_freq") || (stored.tied && name == HEAD);
+        // Older checkpoints hold the rotary frequencies or tables, which follow from the config.
+        let redundant = |name: &str| {
+            [".rotary_emb.inv_freq", ".self_attn.sin", ".self_attn.cos"].iter().any(|end| name.ends_with(end))
+                || (stored.tied && name == HEAD)
+        };
         let located =
             files.locate(&specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
         if stored.tied && files.get(EMBEDDING).zip(files.get(HEAD)).is_some_and(|(embedding, head)| embedding != head) {
@@ -52,10 +56,16 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Reads one of [`Config::parameters`]. New tokens' rows are the mean of the others, and padding is zeros.
-    pub fn read(&self, spec: &ParameterSpec, device: Device, dtype: DType) -> Result<Tensor> {
-        let (tensor, pieces) = (Tensor::empty(device, &spec.shape, dtype)?, &self.pieces[&spec.name]);
-        self.files.read(pieces, &tensor)?;
+    /// Reads what this rank holds of one of [`Config::parameters`]. New tokens' rows are the mean of the others, and
+    /// padding is zeros.
+    pub fn read(&self, spec: &ParameterSpec, options: &LoadOptions, dtype: DType) -> Result<Tensor> {
+        let (sharding, pieces) = (options.sharding, &self.pieces[&spec.name]);
+        let tensor = Tensor::empty(options.device, &spec.held_shape(sharding), dtype)?;
+        self.files.read(
+            pieces,
+            sharding.held(spec.role(), spec.padded_count(), options.world.rank()).start,
+            &tensor,
+        )?;
         let new_rows = pieces[0].shape[0]..self.config.vocabulary;
         if spec.has_a_row_per_token() && !new_rows.is_empty() {
             let (bytes, precision) = self.files.get(&pieces[0].name).expect("the piece was located");
@@ -85,17 +95,16 @@ fn mean_row(rows: &[u8], precision: Precision, width: usize) -> Vec<u8> {
     bytes
 }
 
-/// As in transformers, a single file goes before an index.
+/// As in transformers, safetensors go before PyTorch's pickles, and a single file before an index.
 fn fetch_weights(repository: &Repository) -> Result<Vec<PathBuf>> {
-    let single = repository.fetch(|name| name == SINGLE_FILE)?;
-    if !single.is_empty() {
-        return Ok(single);
-    }
-    let Some(index) = repository.fetch(|name| name == INDEX_FILE)?.pop() else {
-        let pickled = repository.files().iter().any(|name| name.starts_with("pytorch_model"));
-        let remedy = if pickled { "; load and save its .bin weights with transformers to convert them" } else { "" };
-        refuse!("{} has neither {SINGLE_FILE} nor {INDEX_FILE}{remedy}", repository.folder().display());
+    let candidates = [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"];
+    let Some(first) = candidates.into_iter().find(|name| repository.files().iter().any(|file| file == name)) else {
+        refuse!("{} has none of {}", repository.folder().display(), candidates.join(", "));
     };
+    let index = repository.fetch(|name| name == first)?.remove(0);
+    if !first.ends_with(".json") {
+        return Ok(vec![index]);
+    }
     let shards = read_shard_names(&index)?;
     if let Some(absent) = shards.iter().find(|shard| !repository.files().contains(shard)) {
         refuse!("{} names the shard {absent}, which is not beside it", index.display());

@@ -1,4 +1,4 @@
-//! Memory-mapped safetensors files, matched against the parameters that they should hold.
+//! Memory-mapped weight files, matched against the parameters that they should hold.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -12,6 +12,7 @@ use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::pickled::{self, Pickled};
 use super::{Precision, chunks};
 use crate::layout::{ParameterSpec, Piece};
 
@@ -22,12 +23,18 @@ const MAX_NAMED: usize = 5;
 const PAGE_BYTES: usize = 4096;
 
 pub(super) struct TensorFiles {
-    maps: Vec<Mmap>,
+    sources: Vec<Source>,
     tensors: BTreeMap<String, Entry>,
+}
+
+enum Source {
+    Safetensors(Mmap),
+    Pickled(Pickled),
 }
 
 struct Entry {
     file: usize,
+    /// In a safetensors file its bytes; in a pickle, the start is its number.
     bytes: Range<usize>,
     shape: Vec<usize>,
     dtype: Dtype,
@@ -36,7 +43,7 @@ struct Entry {
 impl TensorFiles {
     /// Reads only the headers.
     pub(super) fn open(paths: &[PathBuf]) -> Result<Self> {
-        let mut files = Self { maps: Vec::new(), tensors: BTreeMap::new() };
+        let mut files = Self { sources: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
             files.add(path, paths).with_context(|| format!("cannot read {}", path.display())).users_mistake()?;
         }
@@ -44,6 +51,32 @@ impl TensorFiles {
     }
 
     fn add(&mut self, path: &Path, paths: &[PathBuf]) -> Result<()> {
+        let is_pickled = path.extension().is_some_and(|extension| extension == "bin");
+        let (source, entries) = if is_pickled {
+            Self::open_pickled(path, self.sources.len())
+        } else {
+            Self::open_safetensors(path, self.sources.len())
+        }?;
+        for (name, entry) in entries {
+            if let Some(earlier) = self.tensors.insert(name.clone(), entry) {
+                bail!("its tensor {name} is in {} too", paths[earlier.file].display());
+            }
+        }
+        self.sources.push(source);
+        Ok(())
+    }
+
+    fn open_pickled(path: &Path, file: usize) -> Result<(Source, Vec<(String, Entry)>)> {
+        let pickled = Pickled::open(path)?;
+        let entries = pickled.tensors().iter().enumerate().map(|(number, tensor)| {
+            let (shape, dtype) = (tensor.shape.clone(), pickled::file_type(tensor.dtype));
+            (tensor.name.clone(), Entry { file, bytes: number..number, shape, dtype })
+        });
+        let entries = entries.collect();
+        Ok((Source::Pickled(pickled), entries))
+    }
+
+    fn open_safetensors(path: &Path, file: usize) -> Result<(Source, Vec<(String, Entry)>)> {
         // SAFETY: the map is only read. As with every reader of safetensors, the file must not be rewritten in place
         // meanwhile; we and the Hub's clients replace files by renaming.
         let map = unsafe { Mmap::map(&File::open(path)?) }?;
@@ -61,15 +94,11 @@ impl TensorFiles {
             outcome => outcome.context("it is not safetensors")?,
         };
         let start = size_of::<u64>() + header_bytes;
-        for (name, info) in header.tensors() {
+        let entries = header.tensors().into_iter().map(|(name, info)| {
             let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-            let entry = Entry { file: self.maps.len(), bytes, shape: info.shape.clone(), dtype: info.dtype };
-            if let Some(earlier) = self.tensors.insert(name.clone(), entry) {
-                bail!("its tensor {name} is in {} too", paths[earlier.file].display());
-            }
-        }
-        self.maps.push(map);
-        Ok(())
+            (name, Entry { file, bytes, shape: info.shape.clone(), dtype: info.dtype })
+        });
+        Ok((Source::Safetensors(map), entries.collect()))
     }
 
     /// Finds the pieces of each parameter, in whichever spelling the files have. Any tensor that is missing,
@@ -115,26 +144,34 @@ impl TensorFiles {
     /// The bytes and format of the tensor `name`, if there is one in a format that we read.
     pub(super) fn get(&self, name: &str) -> Option<(&[u8], Precision)> {
         let entry = self.tensors.get(name)?;
-        Some((&self.maps[entry.file][entry.bytes.clone()], entry.precision()?))
+        let bytes = match &self.sources[entry.file] {
+            Source::Safetensors(map) => &map[entry.bytes.clone()],
+            Source::Pickled(pickled) => &pickled.tensors()[entry.bytes.start].data,
+        };
+        Some((bytes, entry.precision()?))
     }
 
-    /// Copies located `pieces` into `target`, which has their parameter's shape, and zeros what follows them.
-    pub(super) fn read(&self, pieces: &[Piece], target: &Tensor) -> Result<()> {
-        let target = target.reshape(&[target.len()]);
+    /// Fills `target` with the values from `first` on of the parameter that located `pieces` make up, and touches no
+    /// others. Past the pieces' end they are zeros.
+    pub(super) fn read(&self, pieces: &[Piece], first: usize, target: &Tensor) -> Result<()> {
+        let (target, end) = (target.reshape(&[target.len()]), first + target.len());
         for piece in pieces {
-            let (entry, precision) = (&self.tensors[&piece.name], self.precision(piece));
-            let map = &self.maps[entry.file];
-            for chunk in chunks(piece.elements.clone()) {
-                let start = entry.bytes.start + (chunk.start - piece.elements.start) * precision.bytes();
-                let bytes = start..start + chunk.len() * precision.bytes();
+            let (entry, (stored, precision)) =
+                (&self.tensors[&piece.name], self.get(&piece.name).expect("it was located"));
+            for chunk in chunks(piece.elements.start.max(first)..piece.elements.end.min(end)) {
+                let start = (chunk.start - piece.elements.start) * precision.bytes();
+                let bytes = &stored[start..start + chunk.len() * precision.bytes()];
                 if target.device() != Device::Cpu {
-                    fault_in(&map[bytes.clone()]);
+                    fault_in(bytes);
                 }
-                precision.upload(&map[bytes.clone()], &target.rows(chunk))?;
-                release(map, bytes);
+                precision.upload(bytes, &target.rows(chunk.start - first..chunk.end - first))?;
+                if let Source::Safetensors(map) = &self.sources[entry.file] {
+                    release(map, entry.bytes.start + start..entry.bytes.start + start + bytes.len());
+                }
             }
         }
-        target.rows(pieces.last().map_or(0, |piece| piece.elements.end)..target.len()).clear()
+        let filled = pieces.last().map_or(0, |piece| piece.elements.end).clamp(first, end);
+        target.rows(filled - first..target.len()).clear()
     }
 
     pub(super) fn precision(&self, located: &Piece) -> Precision {

@@ -1,7 +1,7 @@
 //! Saves a model as a Hugging Face folder, and tensors that go with its parameters under the same names.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{DType, Device, Parameter, Tensor};
@@ -9,10 +9,10 @@ use flashover_files::write_atomically;
 use serde_json::{Map, Value, json};
 
 use super::reader::TensorFiles;
-use super::writer::{Output, write_file};
+use super::together::{self, Shard};
+use super::writer::Output;
 use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
-use crate::layout::ParameterSpec;
-use crate::model::{Held, Model};
+use crate::model::{Held, LoadOptions, Model};
 
 /// How to save a model.
 #[derive(Clone, Debug)]
@@ -41,26 +41,30 @@ pub fn is_weights_file(name: &str) -> bool {
 
 impl Model {
     /// Writes the weights, `config.json` and `generation_config.json` into `folder`, which must hold no weights yet.
+    /// Several ranks each write shards of their own, and none ever holds more than one whole parameter.
     pub fn save(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
-        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        for entry in fs::read_dir(folder)? {
-            let name = entry?.file_name();
-            ensure!(!is_weights_file(&name.to_string_lossy()), "{} already holds {}", folder.display(), name.display());
-        }
-        let outputs = self.held.iter().enumerate();
-        let outputs: Vec<_> = outputs
-            .flat_map(|(index, held)| Output::of(index, &held.spec, options.precision.unwrap_or(held.stored)))
-            .collect();
+        let world = self.mesh().world();
+        world.on_leader(|| prepare_folder(folder))?;
+        let sources: Vec<_> = self.held.iter().collect();
+        let outputs = sources.iter().enumerate();
+        let outputs = outputs
+            .map(|(index, held)| Output::of(index, &held.spec, options.precision.unwrap_or(held.stored)).collect());
+        let shards =
+            named(&folder.join(SINGLE_FILE), together::plan(outputs.collect(), world.size(), options.max_shard_bytes));
+        let index = (shards.len() > 1).then(|| self.index_of(&shards));
+        self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
+        world.on_leader(|| {
+            index.map_or(Ok(()), |index| write_json(&folder.join(INDEX_FILE), &index))?;
+            self.write_configs(folder, options)
+        })
+    }
+
+    fn write_configs(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
         let share = |precision: &Precision| -> usize {
-            outputs
-                .iter()
-                .filter(|output| output.precision == *precision)
-                .map(|output| output.piece.elements.len())
-                .sum()
+            let held = self.held.iter().filter(|held| options.precision.unwrap_or(held.stored) == *precision);
+            held.map(|held| held.spec.count()).sum()
         };
         let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
-        self.write_weights(folder, outputs, options.max_shard_bytes)?;
-
         let mut config = self.config().to_json(main_precision.name());
         let mut generation = self.generation_config.clone().unwrap_or_else(|| special_ids(&config));
         if let Some(id) = options.eos_token_id {
@@ -72,86 +76,110 @@ impl Model {
         write_json(&folder.join("config.json"), &config.into())
     }
 
-    fn write_weights(&self, folder: &Path, outputs: Vec<Output>, max_shard_bytes: usize) -> Result<()> {
-        let total_size: usize = outputs.iter().map(Output::bytes).sum();
-        let mut shards = split_into_shards(outputs, max_shard_bytes);
-        let source = |index: usize| self.exact_weight(&self.held[index]);
-        if let [only] = &mut shards[..] {
-            return write_file(&folder.join(SINGLE_FILE), only, source);
-        }
-        let (count, mut weight_map) = (shards.len(), Map::new());
-        for (index, shard) in shards.iter_mut().enumerate() {
-            let name = format!("model-{:05}-of-{count:05}.safetensors", index + 1);
-            write_file(&folder.join(&name), shard, source)?;
-            weight_map.extend(shard.iter().map(|output| (output.piece.name.clone(), name.as_str().into())));
+    fn index_of(&self, shards: &[(PathBuf, Shard)]) -> Value {
+        let (mut total_size, mut weight_map) = (0, Map::new());
+        for (path, shard) in shards {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            weight_map.extend(shard.outputs.iter().map(|output| (output.piece.name.clone(), name.clone().into())));
+            total_size += shard.outputs.iter().map(Output::bytes).sum::<usize>();
         }
         let metadata = json!({"total_parameters": self.config().parameter_count(), "total_size": total_size});
-        write_json(&folder.join(INDEX_FILE), &json!({"metadata": metadata, "weight_map": weight_map}))
+        json!({"metadata": metadata, "weight_map": weight_map})
     }
 
-    fn exact_weight(&self, held: &Held) -> Result<Tensor> {
-        match &held.unrounded {
-            Some(checkpoint) => checkpoint.read(&held.spec, Device::Cpu, DType::F32),
-            None => held.parameter.exact(),
-        }
+    fn exact_part(&self, held: &Held) -> Result<Tensor> {
+        let (sharding, world) = (self.mesh().sharding(), self.mesh().world().clone());
+        let exact = match &held.unrounded {
+            Some(checkpoint) => checkpoint.read(
+                &held.spec,
+                &LoadOptions { sharding, world, ..LoadOptions::frozen(Device::Cpu) },
+                DType::F32,
+            ),
+            None => held.updated.exact(),
+        };
+        Ok(self.owned_part(held, &exact?))
     }
 
-    /// The parameters that loading a save made with `options` would not restore bit for bit.
+    /// Those of the [`Model::updated_parameters`] that loading a save made with `options` would not restore bit for bit.
     pub fn rounded_by_saving(&self, options: &SaveOptions) -> Result<Vec<&Parameter>> {
         let mut rounded = Vec::new();
-        for Held { parameter, stored, .. } in &self.held {
+        for Held { updated, stored, .. } in &self.held {
             let saved = options.precision.unwrap_or(*stored);
-            let as_it_was_read = !parameter.is_trainable() && saved.holds(*stored);
-            if !as_it_was_read && !saved.holds(Precision::of(&parameter.exact()?)) {
-                rounded.push(parameter);
+            let as_it_was_read = !updated.is_trainable() && saved.holds(*stored);
+            if !as_it_was_read && !saved.holds(Precision::of(&updated.exact()?)) {
+                rounded.push(updated);
             }
         }
         Ok(rounded)
     }
 
-    /// Writes one tensor of the parameter's shape for each of some parameters, such as its gradient or an optimizer's
-    /// moment, in its own format and under the names and in the layout of [`Model::save`].
+    /// Writes one file with a tensor for each of some [`Model::updated_parameters`], such as its gradient or an
+    /// optimizer's moment: whole, in its own format, and under the names and in the layout of [`Model::save`].
     pub fn write_tensors(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        let specs = self.specs_of(tensors)?.into_iter().enumerate();
-        let mut outputs: Vec<_> =
-            specs.flat_map(|(index, spec)| Output::of(index, spec, Precision::of(&tensors[index].1))).collect();
-        write_file(path, &mut outputs, |index| Ok(tensors[index].1.clone()))
+        self.write_tensors_among(1, path, tensors)
     }
 
-    /// Overwrites `tensors` from a file that [`Model::write_tensors`] wrote for the same parameters.
-    /// If the file does not fit them, none is changed.
+    /// The same with a file for each rank. If there are several, their names are numbered as shards are.
+    pub fn write_tensor_shards(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
+        self.write_tensors_among(self.mesh().world().size(), path, tensors)
+    }
+
+    fn write_tensors_among(&self, writers: usize, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
+        let sources = self.holders_of(tensors)?;
+        let outputs = sources.iter().enumerate();
+        let outputs =
+            outputs.map(|(index, held)| Output::of(index, &held.spec, Precision::of(&tensors[index].1)).collect());
+        let shards = named(path, together::plan(outputs.collect(), writers, usize::MAX));
+        self.write_shards(shards, &sources, |index| Ok(self.owned_part(sources[index], &tensors[index].1)))
+    }
+
+    /// Overwrites `tensors` from what either of those wrote for the same parameters, on any number of ranks.
+    /// If the files do not fit them, none is changed.
     pub fn read_tensors(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        let file = TensorFiles::open(&[path.to_owned()])?;
+        let (files, sources) = (TensorFiles::open(&shards_of(path)?)?, self.holders_of(tensors)?);
         let heading = format!("the tensors in {} do not fit this run", path.display());
-        let located = file.locate(self.specs_of(tensors)?, |_| false, &heading)?;
-        located.iter().zip(tensors).try_for_each(|(pieces, (_, tensor))| file.read(pieces, tensor))
+        let located = files.locate(sources.iter().map(|held| &held.spec), |_| false, &heading)?;
+        let mut all = located.iter().zip(sources).zip(tensors);
+        all.try_for_each(|((pieces, held), (_, tensor))| files.read(pieces, held.updated_start, tensor))
     }
 
-    fn specs_of(&self, tensors: &[(&Parameter, Tensor)]) -> Result<Vec<&ParameterSpec>> {
-        let spec_of = |(parameter, tensor): &(&Parameter, Tensor)| {
-            let name = parameter.name();
-            let held = self.held.iter().find(|held| held.spec.name == name);
-            let spec = &held.with_context(|| format!("the model has no parameter {name}"))?.spec;
-            ensure!(tensor.shape() == spec.shape, "{name} has the shape {:?}, unlike {tensor:?}", spec.shape);
-            Ok(spec)
+    fn holders_of(&self, tensors: &[(&Parameter, Tensor)]) -> Result<Vec<&Held>> {
+        let holder_of = |(parameter, tensor): &(&Parameter, Tensor)| {
+            let held = self.held_named(parameter.name())?;
+            let shape = held.updated.shape();
+            ensure!(tensor.shape() == shape, "{} has the shape {shape:?}, unlike {tensor:?}", parameter.name());
+            Ok(held)
         };
-        tensors.iter().map(spec_of).collect()
+        tensors.iter().map(holder_of).collect()
     }
 }
 
-fn split_into_shards(outputs: Vec<Output>, max_bytes: usize) -> Vec<Vec<Output>> {
-    let (mut shards, mut bytes) = (Vec::<Vec<Output>>::new(), 0);
-    for output in outputs {
-        bytes += output.bytes();
-        match shards.last_mut() {
-            Some(shard) if bytes <= max_bytes => shard.push(output),
-            _ => {
-                bytes = output.bytes();
-                shards.push(vec![output]);
-            }
-        }
+fn prepare_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        ensure!(!is_weights_file(&name.to_string_lossy()), "{} already holds {}", folder.display(), name.display());
     }
-    shards
+    Ok(())
+}
+
+/// `path` for a lone shard, and otherwise names like `model-00001-of-00003.safetensors`.
+fn named(path: &Path, shards: Vec<Shard>) -> Vec<(PathBuf, Shard)> {
+    let (stem, count) = (path.file_stem().unwrap_or_default().display(), shards.len());
+    let name = |number: usize| match count {
+        1 => path.to_owned(),
+        _ => path.with_file_name(format!("{stem}-{number:05}-of-{count:05}.safetensors")),
+    };
+    (1..).map(name).zip(shards).collect()
+}
+
+/// The way back from [`named`].
+fn shards_of(path: &Path) -> Result<Vec<PathBuf>> {
+    let Some(folder) = path.parent().filter(|_| !path.exists()) else { return Ok(vec![path.to_owned()]) };
+    let start = format!("{}-", path.file_stem().unwrap_or_default().display());
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
+    let shards = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&start));
+    Ok(shards.map(|entry| entry.path()).collect())
 }
 
 fn special_ids(config: &Map<String, Value>) -> Map<String, Value> {

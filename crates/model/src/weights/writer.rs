@@ -30,10 +30,20 @@ impl Output {
     }
 }
 
-/// Asks for each `source` tensor when its turn comes, so that only one is alive at a time.
-pub(super) fn write_file(path: &Path, outputs: &mut [Output], source: impl Fn(usize) -> Result<Tensor>) -> Result<()> {
+/// Puts `outputs` in their order in the file, and returns the sources that [`write_file`] will ask for.
+pub(super) fn sources_of(outputs: &mut [Output]) -> Vec<usize> {
     // With the widest format first, every tensor is aligned.
     outputs.sort_by_key(|output| Reverse(output.precision.bytes()));
+    outputs.chunk_by(|a, b| a.source == b.source).map(|outputs| outputs[0].source).collect()
+}
+
+/// Asks for each `source` tensor when its turn comes, so that only one is alive at a time.
+pub(super) fn write_file(
+    path: &Path,
+    outputs: &mut [Output],
+    mut source: impl FnMut(usize) -> Result<Tensor>,
+) -> Result<()> {
+    sources_of(outputs);
     write_atomically_with(path, |file| {
         let header = header(outputs)?;
         file.write_all(&(header.len() as u64).to_le_bytes())?;

@@ -23,7 +23,7 @@ struct Mixture {
 
 impl Mixture {
     fn route(router_logits: &Tensor, weights: &ExpertWeights) -> Result<Self> {
-        let [experts, ..] = weights.dims();
+        let [_, experts] = router_logits.dims();
         let top_k = |logits: &[f32]| {
             let mut ranked: Vec<usize> = (0..experts).collect();
             // Adding zero makes the two zeros a tie, and the stable sort gives ties to the lower index.
@@ -31,8 +31,14 @@ impl Mixture {
             ranked.into_iter().take(weights.top_k)
         };
         let chosen: Vec<usize> = router_logits.to_vec()?.chunks(experts).flat_map(top_k).collect();
-        let mut choices = vec![Vec::new(); experts];
-        chosen.iter().enumerate().for_each(|(choice, &expert)| choices[expert].push(choice));
+        let held = match &weights.admitted {
+            Some(admitted) => admitted.experts().to_vec::<i32>()?.into_iter().map(|it| it.try_into().ok()).collect(),
+            None => chosen.iter().copied().map(Some).collect::<Vec<_>>(),
+        };
+        let mut choices = vec![Vec::new(); weights.dims()[0]];
+        for (choice, expert) in held.into_iter().enumerate() {
+            expert.into_iter().for_each(|expert: usize| choices[expert].push(choice));
+        }
         let busy = choices.into_iter().enumerate().filter(|(_, choices)| !choices.is_empty()).collect();
         Ok(Self { weights: weights.clone(), chosen, busy })
     }
@@ -80,6 +86,11 @@ impl Formula for Mixture {
 impl Experts for Plain {
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
         let mixture = Mixture::route(&router_logits, weights)?;
+        if mixture.busy.is_empty() {
+            return Ok(Traced::new([hidden.zeros_like()?], move |_| {
+                Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
+            }));
+        }
         let output = evaluate(&mixture, &mixture.inputs(&hidden, &router_logits)?, hidden.shape()[1])?;
         Ok(Traced::new([output], move |[upstream]| {
             let ExpertWeights { gate_up, down, .. } = &mixture.weights;

@@ -32,25 +32,29 @@ pub(super) fn write(
     optimizer: &AdamW,
     run: &RunState,
 ) -> Result<()> {
-    fs::create_dir(folder.join("resume")).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let world = model.mesh().world();
+    world.on_leader(|| {
+        fs::create_dir(folder.join("resume")).with_context(|| format!("cannot write in {}", folder.display()))
+    })?;
     let rounded = model.rounded_by_saving(options)?;
     if !rounded.is_empty() {
-        model.write_tensors(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
+        model.write_tensor_shards(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
     }
     for (name, moments) in MOMENTS_FILES.into_iter().zip(moments(optimizer)) {
-        model.write_tensors(&folder.join(name), &moments)?;
+        model.write_tensor_shards(&folder.join(name), &moments)?;
     }
     let exact_weights = rounded.iter().map(|parameter| parameter.name().to_owned()).collect();
-    write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(&Saved { exact_weights, run })?)
+    world.on_leader(|| write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(&Saved { exact_weights, run })?))
 }
 
-/// Takes `model`, which was loaded from `folder`, and a new `optimizer` back to where they were.
+/// Takes `model`, which was loaded from `folder`, and a new `optimizer` back to where they were. Any number of ranks may
+/// have written it. Afterwards the ranks must share their updates.
 pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Result<RunState> {
     let path = folder.join(STATE_FILE);
     let read = || anyhow::Ok(serde_json::from_slice::<Saved<RunState>>(&fs::read(&path)?)?);
     let mut saved = read().with_context(|| format!("cannot read {}", path.display()))?;
     let was_rounded = |parameter: &&Parameter| saved.exact_weights.iter().any(|name| name == parameter.name());
-    let rounded: Vec<_> = model.parameters().filter(was_rounded).collect();
+    let rounded: Vec<_> = model.updated_parameters().filter(was_rounded).collect();
     if !rounded.is_empty() {
         model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
         rounded.iter().try_for_each(|parameter| parameter.refresh())?;

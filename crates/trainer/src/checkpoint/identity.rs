@@ -7,9 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_core::Job;
+use flashover_distributed::Group;
 use flashover_files::hub::Repository;
 use flashover_files::{read_document, refuse};
-use flashover_model::is_weights_file;
+use flashover_model::{ModelSource, is_weights_file};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -18,19 +19,19 @@ const SAMPLES: u64 = 2048;
 const SAMPLE_BYTES: u64 = 4096;
 
 /// Descriptions of a run's model, data and data order, each under the words that a refusal uses for it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity(BTreeMap<String, String>);
 
 impl Identity {
-    /// `model` has its weights fetched, and `vocabulary` includes any growth.
-    pub(crate) fn new(job: &Job, model: &Repository, vocabulary: usize, data_fingerprint: String) -> Result<Self> {
+    /// `model` has its weights fetched.
+    pub(crate) fn new(job: &Job, micro_batches: usize, model: &ModelSource, data_fingerprint: String) -> Result<Self> {
         let parts = [
-            ("model", fingerprint(model)?),
-            ("vocabulary size", vocabulary.to_string()),
+            ("model", fingerprint(model.repository())?),
+            ("vocabulary size", model.config().vocabulary.to_string()),
             ("training data", data_fingerprint),
             ("train_sampling_strategy", job.train_sampling_strategy.to_string()),
             ("data seed", job.data_seed.unwrap_or(job.seed).to_string()),
-            ("examples in a step", (job.per_device_train_batch_size * job.gradient_accumulation_steps).to_string()),
+            ("examples in a step", (job.per_device_train_batch_size * micro_batches).to_string()),
             ("trainable_layers", job.trainable_layers.as_ref().map_or("all".to_owned(), ToString::to_string)),
         ];
         Ok(Self(parts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()))
@@ -38,20 +39,31 @@ impl Identity {
 
     /// Refuses to continue the run that wrote `checkpoint` unless this one is the same.
     pub(crate) fn check_against(&self, recorded: &Self, checkpoint: &Path) -> Result<()> {
-        let change = |(name, now): (&String, &String)| {
-            let then = recorded.0.get(name).filter(|then| *then != now)?;
-            Some(format!("{name} ({then} then, {now} now)"))
-        };
-        let changes: Vec<_> = self.0.iter().filter_map(change).collect();
+        let changes = self.differences(recorded, ["then", "now"]);
         if !changes.is_empty() {
             refuse!(
-                "cannot resume from {}, as this job differs in its {}; undo that, choose another output_dir, or set \
-                 resume_from_checkpoint to false to start afresh",
-                checkpoint.display(),
-                changes.join(" and ")
+                "cannot resume from {}, as this job differs in its {changes}; undo that, choose another output_dir, or \
+                 set resume_from_checkpoint to false to start afresh",
+                checkpoint.display()
             );
         }
         Ok(())
+    }
+
+    /// Refuses ranks that find different files under the same names.
+    pub(crate) fn check_among(&self, world: &Group) -> Result<()> {
+        let all = world.gather(self)?;
+        let Some((rank, other)) = all.iter().enumerate().find(|(_, other)| **other != all[0]) else { return Ok(()) };
+        let changes = other.differences(&all[0], ["on rank 0", &format!("on rank {rank}")]);
+        refuse!("the ranks differ in their {changes}; give every node the same files")
+    }
+
+    fn differences(&self, other: &Self, [there, here]: [&str; 2]) -> String {
+        let change = |(name, own): (&String, &String)| {
+            let theirs = other.0.get(name).filter(|theirs| *theirs != own)?;
+            Some(format!("{name} ({theirs} {there}, {own} {here})"))
+        };
+        self.0.iter().filter_map(change).collect::<Vec<_>>().join(" and ")
     }
 }
 

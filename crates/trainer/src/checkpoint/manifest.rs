@@ -38,6 +38,8 @@ pub(crate) struct RunRecord {
     /// When it first started, which is also the date that its templates see.
     pub(crate) started: TemplateDate,
     pub(crate) token_budget: usize,
+    /// In one step, on all ranks together.
+    pub(crate) micro_batches: usize,
     pub(crate) identity: Identity,
     pub(crate) plugins: Value,
     pub(crate) job: Value,

@@ -77,6 +77,11 @@ fn list(output: &Path) -> Result<(Vec<Checkpoint>, Vec<Impostor>)> {
 
 /// The whole checkpoint that `resume_from_checkpoint` asks for, if any.
 pub(crate) fn to_resume(job: &Job, output: &HeldFolder) -> Result<Option<Checkpoint>> {
+    let folder = output.world().on_leader(|| Ok(choose(job, output)?.map(|checkpoint| checkpoint.folder)))?;
+    output.world().agree(folder.as_deref().map(Checkpoint::open).transpose())
+}
+
+fn choose(job: &Job, output: &HeldFolder) -> Result<Option<Checkpoint>> {
     let (ours, others) = list(output.path())?;
     match &job.resume_from_checkpoint {
         Resume::No => Ok(None),
@@ -116,17 +121,21 @@ pub(crate) fn refuse_as_home(key: &str, folder: &Path, output: &HeldFolder) -> R
 pub(crate) fn publish(output: &HeldFolder, snapshot: &Snapshot) -> Result<PathBuf> {
     let Snapshot { model, export, optimizer, state, record } = *snapshot;
     let draft = output.draft()?;
-    export.write(model, draft.path())?;
-    state.trainer.write(draft.path())?;
+    export.write(model, state, draft.path())?;
     if let Some(optimizer) = optimizer {
         contents::write(draft.path(), model, &export.options, optimizer, state)?;
     }
+    output.world().on_leader(|| seal_and_rename(output, draft.path(), state, record))
+}
+
+fn seal_and_rename(output: &HeldFolder, draft: &Path, state: &RunState, record: &RunRecord) -> Result<PathBuf> {
+    state.trainer.write(draft)?;
     let newest = list(output.path())?.0.first().map_or(0, |checkpoint| checkpoint.manifest.serial);
-    Manifest::seal(draft.path(), newest.saturating_add(1), record)?;
+    Manifest::seal(draft, newest.saturating_add(1), record)?;
 
     let target = folder_of(output.path(), state.trainer.global_step);
     let displaced = target.symlink_metadata().is_ok().then(|| move_aside(&target)).transpose()?;
-    rename(draft.path(), &target)?;
+    rename(draft, &target)?;
     folder::sync(output.path())?;
     if let Some(displaced) = displaced {
         if let (Ok(manifest), false) = (Manifest::read(&displaced), displaced.is_symlink()) {

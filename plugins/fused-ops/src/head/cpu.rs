@@ -2,6 +2,7 @@
 
 use flashover_backend::Tensor;
 use flashover_backend::host::{exp, max, sum, vectorized};
+use flashover_slots::Labels;
 use rayon::prelude::*;
 
 use super::{Chunk, Direction};
@@ -31,29 +32,32 @@ pub(super) fn cross_entropy(chunk: &Chunk) {
         .for_each(|(index, (row, &id, loss, correct))| {
             let (logits, padding) = row.split_at_mut(vocabulary);
             padding.fill(0.0);
-            (*loss, *correct) = score_row(logits, id as usize, weights.map(|weights| weights[index]));
+            (*loss, *correct) = score_row(chunk, logits, id as usize, weights.map(|weights| weights[index]));
         });
 }
 
 /// The loss, and one if `id` is the first of the largest logits. With a weight, leaves the gradient in `logits`.
-fn score_row(logits: &mut [f32], id: usize, weight: Option<f32>) -> (f32, f32) {
+fn score_row(chunk: &Chunk, logits: &mut [f32], id: usize, weight: Option<f32>) -> (f32, f32) {
+    let (Labels { floor, peak, entropy, .. }, z_loss) = (chunk.labels, chunk.z_loss);
     vectorized(
         #[inline(always)]
         || {
             let (target, maximum) = (logits[id], max(logits));
             let correct = target == maximum && !logits[..id].contains(&maximum);
+            let expected = peak * target + if floor > 0.0 { floor * sum(logits) } else { 0.0 };
             for logit in logits.iter_mut() {
                 *logit = exp(*logit - maximum);
             }
             let total = sum(logits);
+            let log_sum = maximum + total.ln();
             if let Some(weight) = weight {
-                let share = weight / total;
+                let share = weight * (1.0 + 2.0 * z_loss * log_sum) / total;
                 for logit in logits.iter_mut() {
-                    *logit *= share;
+                    *logit = *logit * share - weight * floor;
                 }
-                logits[id] -= weight;
+                logits[id] -= weight * peak;
             }
-            (maximum - target + total.ln(), f32::from(correct))
+            (maximum - expected + total.ln() - entropy + z_loss * log_sum * log_sum, f32::from(correct))
         },
     )
 }

@@ -27,12 +27,29 @@ pub(super) fn move_rows(
 }
 
 pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
-    let Chunk { logits, vocabulary, ids, weights, losses, correct } = chunk;
+    let Chunk { logits, vocabulary, labels, z_loss, ids, weights, losses, correct } = chunk;
     let [rows, padded] = logits.dims();
     let launch = Launch::new(rows, THREADS).bytes(logits.byte_len() * if weights.is_some() { 2 } else { 1 });
     let (vocabulary, padded) = (*vocabulary as i32, padded as i32);
     // SAFETY: each tensor has an entry for each block, and the caller asserted that the ids are in the vocabulary.
     unsafe {
-        gpu.launch(&HEAD, "cross_entropy", launch, &[logits, ids, weights, &vocabulary, &padded, losses, correct])
+        gpu.launch(
+            &HEAD,
+            "cross_entropy",
+            launch,
+            &[
+                logits,
+                ids,
+                weights,
+                &vocabulary,
+                &padded,
+                &labels.floor,
+                &labels.peak,
+                &labels.entropy,
+                z_loss,
+                losses,
+                correct,
+            ],
+        )
     }
 }

@@ -5,7 +5,7 @@ mod cuda;
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, product};
-use flashover_slots::{Head, HeadLoss, HeadWeights, Plain, Targets};
+use flashover_slots::{Head, HeadLoss, HeadWeights, Labels, Plain, Targets};
 
 use crate::{Fused, can_fuse};
 
@@ -14,6 +14,8 @@ struct Chunk {
     /// `[targets, padded vocabulary]`. With `weights`, they are replaced by their gradient.
     logits: Tensor,
     vocabulary: usize,
+    labels: Labels,
+    z_loss: f32,
     ids: Tensor,
     weights: Option<Tensor>,
     losses: Tensor,
@@ -67,6 +69,8 @@ impl Head for Fused {
             let chunk = Chunk {
                 logits: all_logits.rows(0..part.len()),
                 vocabulary: *vocabulary,
+                labels: weights.labels(),
+                z_loss: weights.z_loss,
                 ids: targets.device_ids().rows(part.clone()),
                 weights: targets.weights().map(|weights| weights.rows(part.clone())),
                 losses: result.losses.rows(part.clone()),

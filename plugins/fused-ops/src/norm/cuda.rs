@@ -52,7 +52,7 @@ pub(super) fn backward(
     let ([_, kernel], threads) = kernels(hidden);
     // As many blocks as are resident at 64 registers a thread; more would only add partial sums.
     let blocks = tokens.min(gpu.multiprocessors() * (1024 / threads));
-    let (weight, write) = (weights.weight.value()?, weights.weight.gradient());
+    let (weight, write) = (weights.weight.value()?, weights.weight.gradient()?);
     let partials = write.as_ref().map(|_| Tensor::empty(input.device(), &[blocks, hidden], DType::F32)).transpose()?;
     let passes = 3 + usize::from(added.is_some()) + usize::from(scaled.is_some());
     let launch = Launch::new(blocks, threads).bytes(passes * input.byte_len());

@@ -29,8 +29,9 @@ pub(crate) fn forward(
     router_logits: Tensor,
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
-    let routing = Routing::new(sizes, &router_logits.read(), weights.renormalize);
-    let projections = Tensor::empty(Device::Cpu, &[sizes.rows(), 2 * sizes.intermediate], DType::F32)?;
+    let admitted = weights.admitted.as_ref().map(|admitted| admitted.experts().to_vec()).transpose()?;
+    let routing = Routing::new(sizes, &router_logits.read(), weights.renormalize, admitted.as_deref());
+    let projections = Tensor::empty(Device::Cpu, &[sizes.rows, 2 * sizes.intermediate], DType::F32)?;
     let saved = Saved { sizes, hidden, router_logits, weights: weights.clone(), routing, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }
@@ -41,7 +42,7 @@ impl Saved {
         let (gate_up, down) = (self.weights.gate_up.value()?, self.weights.down.value()?);
         let (gate_up, down, hidden) = (gate_up.read(), down.read(), self.hidden.read());
         // First each row's input, then its output.
-        let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows(), width], DType::F32)?;
+        let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows, width], DType::F32)?;
         let (mut rows, mut projections) = (rows.write(), self.projections.write());
 
         tasks.run(tasks.split(&mut rows).zip(tasks.split(&mut projections)), |task, (rows, projections)| {
@@ -59,26 +60,34 @@ impl Saved {
         let (gate_up, down) = (self.weights.gate_up.value()?, self.weights.down.value()?);
         let (gate_up, down, hidden, upstream) = (gate_up.read(), down.read(), self.hidden.read(), upstream.read());
         // First the gradient of each row's output, then its input, then the gradient of that.
-        let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows(), width], DType::F32)?;
+        let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows, width], DType::F32)?;
         let (mut rows, mut projections) = (rows.write(), self.projections.write());
-        let mut weight_gradients = vec![0.0; self.sizes.rows()];
+        let mut weight_gradients = vec![0.0; self.sizes.rows];
 
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections)).zip(tasks.split(&mut weight_gradients));
-        tasks.run_with_gradient(&self.weights.down, shares, |task, ((rows, projections), weight_gradients), target| {
-            let mut activations = vec![0.0; task.rows() * intermediate];
-            task.gather(&upstream, rows);
-            task.multiply(&mut activations, rows, task.weight(&down, width, intermediate));
-            swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
-            task.add_gradient(target, rows, &activations);
-        });
+        tasks.run_with_gradient(
+            self.weights.down.gradient()?,
+            shares,
+            |task, ((rows, projections), weight_gradients), target| {
+                let mut activations = vec![0.0; task.rows() * intermediate];
+                task.gather(&upstream, rows);
+                task.multiply(&mut activations, rows, task.weight(&down, width, intermediate));
+                swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
+                task.add_gradient(target, rows, &activations);
+            },
+        );
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections));
-        tasks.run_with_gradient(&self.weights.gate_up, shares, |task, (rows, projection_gradients), target| {
-            if target.is_some() {
-                task.gather(&hidden, rows);
-            }
-            task.add_gradient(target, projection_gradients, rows);
-            task.multiply(rows, projection_gradients, task.weight(&gate_up, 2 * intermediate, width));
-        });
+        tasks.run_with_gradient(
+            self.weights.gate_up.gradient()?,
+            shares,
+            |task, (rows, projection_gradients), target| {
+                if target.is_some() {
+                    task.gather(&hidden, rows);
+                }
+                task.add_gradient(target, projection_gradients, rows);
+                task.multiply(rows, projection_gradients, task.weight(&gate_up, 2 * intermediate, width));
+            },
+        );
 
         let logit_gradients = self.router_logits.empty_like()?;
         self.routing.logit_gradients(&self.router_logits.read(), &weight_gradients, &mut logit_gradients.write());

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use flashover_backend::Parameter;
+use flashover_backend::GradientWrite;
 use flashover_backend::host::{Matrix, MatrixMut};
 use rayon::prelude::*;
 
@@ -99,11 +99,11 @@ impl<'a> Tasks<'a> {
     /// The same, and `body` must pass its target to [`Task::add_gradient`].
     pub(super) fn run_with_gradient<Share: Send>(
         &self,
-        stacked: &Parameter,
+        write: Option<GradientWrite>,
         shares: impl Iterator<Item = Share>,
         body: impl Fn(&Task, Share, Option<Target>) + Sync,
     ) {
-        let Some(write) = stacked.gradient() else { return self.run(shares, |task, share| body(task, share, None)) };
+        let Some(write) = write else { return self.run(shares, |task, share| body(task, share, None)) };
         let (mut values, size) = (write.tensor.write(), write.tensor.len() / self.0.spans.len());
         for (values, _) in values.chunks_mut(size).zip(&self.0.spans).filter(|(_, span)| span.is_empty()) {
             if !write.accumulate {

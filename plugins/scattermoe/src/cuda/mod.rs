@@ -24,12 +24,12 @@ const MAX_ROWS: usize = 1 << 30;
 
 /// Why the kernels cannot take these sizes, if they cannot.
 pub(crate) fn obstacle(sizes: Sizes) -> Option<String> {
-    let Sizes { experts, hidden, intermediate, .. } = sizes;
+    let Sizes { scored: experts, hidden, intermediate, .. } = sizes;
     if hidden % 8 != 0 || intermediate % 8 != 0 {
         Some(format!("need widths that are multiples of 8, not {hidden} and {intermediate}"))
     } else if experts > MAX_EXPERTS {
         Some(format!("take at most {MAX_EXPERTS} experts, not {experts}"))
-    } else if sizes.rows().max(experts * hidden.max(2 * intermediate)) > MAX_ROWS {
+    } else if sizes.choices().max(experts * hidden.max(2 * intermediate)) > MAX_ROWS {
         Some(format!("take at most {MAX_ROWS} rows of routed tokens or of weights"))
     } else {
         None
@@ -45,7 +45,7 @@ struct Saved {
     projections: Tensor,
 }
 
-/// `sizes` are those of the tensors, with at least one token and no [`obstacle`].
+/// `sizes` are those of the tensors, with at least one row and no [`obstacle`].
 pub(crate) fn forward(
     gpu: &'static Gpu,
     sizes: Sizes,
@@ -53,8 +53,8 @@ pub(crate) fn forward(
     router_logits: Tensor,
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
-    let routing = Routing::new(gpu, sizes, router_logits, weights.renormalize)?;
-    let projections = Tensor::empty(hidden.device(), &[sizes.rows(), 2 * sizes.intermediate], DType::BF16)?;
+    let routing = Routing::new(gpu, sizes, router_logits, weights)?;
+    let projections = Tensor::empty(hidden.device(), &[sizes.rows, 2 * sizes.intermediate], DType::BF16)?;
     let saved = Saved { hidden, weights: weights.clone(), routing, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }
@@ -90,13 +90,13 @@ impl Saved {
         self.launch(Product::ProjectionGradient { upstream, down, activations, row_weight_gradients })?;
         let logit_gradients = routing.logit_gradients(row_weight_gradients)?;
         // With both weights frozen there are no tiles, and nothing is launched.
-        let writes = &[weights.gate_up.gradient(), weights.down.gradient()];
+        let writes = &[weights.gate_up.gradient()?, weights.down.gradient()?];
         self.launch(Product::WeightGradients { hidden, upstream, activations, writes })?;
         Ok(logit_gradients)
     }
 
     fn rows_of(&self, width: usize, dtype: DType) -> Result<Tensor> {
-        Tensor::empty(self.hidden.device(), &[self.routing.sizes.rows(), width], dtype)
+        Tensor::empty(self.hidden.device(), &[self.routing.sizes.rows, width], dtype)
     }
 
     fn launch(&self, product: Product) -> Result<()> {

@@ -122,7 +122,7 @@ impl<'a> Product<'a> {
             ..Layer::default()
         };
         let Call { kernel, mapped, tiles, matrices } = self.describe(sizes, projections, &mut layer);
-        let flops = 2 * matrices * sizes.rows() * sizes.hidden * sizes.intermediate;
+        let flops = 2 * matrices * sizes.rows * sizes.hidden * sizes.intermediate;
         if gpu.use_hopper_kernels() {
             let launch =
                 Launch::new(gpu.multiprocessors().min(tiles), HOPPER_THREADS).shared_bytes(HOPPER_SHARED_BYTES);

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
+use flashover_slots::{Admitted, ExpertWeights};
 
 use super::HEADERS;
 use super::products::TILE_ROWS;
@@ -23,7 +24,7 @@ pub(super) struct Routing {
     pub(super) sizes: Sizes,
     logits: Tensor,
     renormalize: i32,
-    /// These three are `[tokens, top_k]`, each token's best choice first.
+    /// These three are `[tokens, top_k]`, each token's best choice first. A choice that is left out has no row: -1.
     experts: Tensor,
     weights: Tensor,
     rows: Tensor,
@@ -35,29 +36,30 @@ pub(super) struct Routing {
 
 /// An upper bound on the blocks of rows, whose number only the device knows.
 pub(super) fn most_blocks(sizes: Sizes) -> usize {
-    sizes.rows() / TILE_ROWS + sizes.experts.min(sizes.rows())
+    sizes.rows / TILE_ROWS + sizes.experts.min(sizes.rows)
 }
 
 impl Routing {
-    pub(super) fn new(gpu: &'static Gpu, sizes: Sizes, logits: Tensor, renormalize: bool) -> Result<Self> {
+    pub(super) fn new(gpu: &'static Gpu, sizes: Sizes, logits: Tensor, of: &ExpertWeights) -> Result<Self> {
         let empty = |count, dtype| Tensor::empty(Device::Cuda(gpu), &[count], dtype);
         let routing = Self {
             gpu,
             sizes,
             logits,
-            renormalize: renormalize.into(),
-            experts: empty(sizes.rows(), DType::I32)?,
-            weights: empty(sizes.rows(), DType::F32)?,
-            rows: empty(sizes.rows(), DType::I32)?,
-            row_tokens: empty(sizes.rows(), DType::I32)?,
-            row_weights: empty(sizes.rows(), DType::F32)?,
+            renormalize: of.renormalize.into(),
+            experts: empty(sizes.choices(), DType::I32)?,
+            weights: empty(sizes.choices(), DType::F32)?,
+            rows: empty(sizes.choices(), DType::I32)?,
+            row_tokens: empty(sizes.rows, DType::I32)?,
+            row_weights: empty(sizes.rows, DType::F32)?,
             plan: empty(SPAN_WORDS * (1 + sizes.experts + most_blocks(sizes)), DType::I32)?,
         };
         let Self { logits, renormalize, experts, weights, rows, row_tokens, row_weights, plan, .. } = &routing;
         let groups = sizes.tokens.div_ceil(GROUP_TOKENS);
         let (counts, totals) = (&empty(sizes.experts * groups, DType::I32)?, &empty(sizes.experts, DType::I32)?);
-        let [tokens, expert_count, top_k, group_count] =
-            &[sizes.tokens, sizes.experts, sizes.top_k, groups].map(|size| size as i32);
+        let sorted_by = of.admitted.as_ref().map_or(experts, Admitted::experts);
+        let [tokens, scored, expert_count, top_k, group_count] =
+            &[sizes.tokens, sizes.scored, sizes.experts, sizes.top_k, groups].map(|size| size as i32);
         // SAFETY: the tensors have the sizes that the kernels name, and `obstacle` has bounded those. Whatever the
         // logits hold, a token's choices are distinct experts.
         unsafe {
@@ -65,7 +67,7 @@ impl Routing {
                 &ROUTING,
                 "moe_choose_experts",
                 Launch::new(groups, ROUTING_THREADS),
-                &[logits, experts, weights, rows, counts, tokens, expert_count, top_k, renormalize],
+                &[logits, experts, sorted_by, weights, rows, counts, tokens, scored, expert_count, top_k, renormalize],
             )?;
             gpu.launch(
                 &ROUTING,
@@ -76,8 +78,8 @@ impl Routing {
             gpu.launch(
                 &ROUTING,
                 "moe_sort_rows",
-                Launch::new(sizes.rows().div_ceil(ROUTING_THREADS), ROUTING_THREADS),
-                &[experts, weights, counts, totals, rows, row_tokens, row_weights, plan, tokens, expert_count, top_k],
+                Launch::new(sizes.choices().div_ceil(ROUTING_THREADS), ROUTING_THREADS),
+                &[sorted_by, weights, counts, totals, rows, row_tokens, row_weights, plan, tokens, expert_count, top_k],
             )?;
         }
         Ok(routing)
@@ -86,7 +88,7 @@ impl Routing {
     /// Adds up each token's rows: `[rows, hidden]` to `[tokens, hidden]`.
     pub(super) fn sum_rows(&self, row_results: &Tensor) -> Result<Tensor> {
         let Sizes { tokens, hidden, top_k, .. } = self.sizes;
-        assert_eq!(row_results.shape(), [self.sizes.rows(), hidden]);
+        assert_eq!(row_results.shape(), [self.sizes.rows, hidden]);
         let sums = Tensor::empty(row_results.device(), &[tokens, hidden], DType::BF16)?;
         let launch = Launch::over(sums.len() / 8).bytes(row_results.byte_len() + sums.byte_len());
         let [tokens, hidden, top_k] = &[tokens, hidden, top_k].map(|size| size as i32);
@@ -100,9 +102,9 @@ impl Routing {
     /// `row_weight_gradients` is `[rows, parts]`, yet to be summed along each row.
     pub(super) fn logit_gradients(&self, row_weight_gradients: &Tensor) -> Result<Tensor> {
         let Self { gpu, sizes, logits, renormalize, experts, weights, rows, .. } = self;
-        let (gradients, parts) = (logits.empty_like()?, row_weight_gradients.len() / sizes.rows());
+        let (gradients, parts) = (logits.empty_like()?, row_weight_gradients.len() / sizes.rows);
         let [tokens, expert_count, top_k, parts] =
-            &[sizes.tokens, sizes.experts, sizes.top_k, parts].map(|size| size as i32);
+            &[sizes.tokens, sizes.scored, sizes.top_k, parts].map(|size| size as i32);
         // SAFETY: `experts` and `rows` hold indices into the logits and the row gradients.
         unsafe {
             gpu.launch(

@@ -1,0 +1,20 @@
+//! Process groups, collectives and sharding for Flashover.
+//!
+//! A launcher's variables give a process its [`Place`], from which it joins the world as a [`Group`]: on NCCL for GPUs,
+//! and on MPI for CPUs. A [`Sharding`] says which rank holds what, and a [`Mesh`] has the groups that go with it.
+//! A group of one needs no library, and all its collectives are trivial.
+
+mod group;
+pub mod moe;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod nccl;
+mod place;
+mod sharding;
+mod transport;
+mod watchdog;
+
+pub use group::{Collective, Group, Pending};
+pub use place::Place;
+pub use sharding::{Mesh, Sharding};
+pub use watchdog::Watch;

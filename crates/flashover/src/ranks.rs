@@ -1,0 +1,148 @@
+//! Starts a job's processes, or takes this one's place among those that a launcher started.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use flashover_backend::Device;
+use flashover_core::{DeviceChoice, Job};
+use flashover_cuda::Gpu;
+use flashover_distributed::{Group, Place};
+use flashover_files::{Blame, refuse};
+use flashover_trainer::Rank;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
+use tracing::warn;
+
+use crate::exit;
+
+/// How long the other ranks get to end by themselves after one has.
+const GRACE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(50);
+
+/// Runs `work` in each of the job's processes. It must be called before this one has other threads.
+pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCode>) -> Result<ExitCode> {
+    let only_inspects = job.dry_run || job.do_dataprocessing_only;
+    let Some(place) = Place::from_env()? else {
+        let gpus = if job.device == DeviceChoice::Cpu { 0 } else { Gpu::count() };
+        let count = job.process_count(gpus);
+        if count < gpus {
+            warn!("this uses {count} of the node's {gpus} GPUs; set num_processes to {gpus} to use all");
+        }
+        return match count {
+            _ if count == 1 || only_inspects => work(&Rank::alone(job, count)?),
+            _ if gpus == 0 && job.device != DeviceChoice::Cuda => start_on_cpu(count),
+            _ => start_on_gpus(count, gpus),
+        };
+    };
+    if job.num_processes.is_some_and(|count| count > place.ranks) {
+        refuse!("num_processes is more than the {} ranks that the launcher started; remove it", place.ranks);
+    }
+    if only_inspects {
+        return if place.rank == 0 { work(&Rank::alone(job, place.ranks)?) } else { Ok(ExitCode::SUCCESS) };
+    }
+    let address = place.nccl_address();
+    if let Ok(address) = &address {
+        // SAFETY: no other thread exists yet. NCCL takes the address from nowhere else.
+        unsafe { std::env::set_var("NCCL_COMM_ID", address) };
+    }
+    let gpus = if job.device == DeviceChoice::Cpu { 0 } else { Gpu::count() };
+    if gpus > 0 && place.ranks > 1 {
+        address?;
+    }
+    if place.ranks < gpus {
+        warn!("this uses {} of the node's {gpus} GPUs; start a rank for each to use all", place.ranks);
+    }
+    let rank = Rank::join(job, place, exit::at_once)?;
+    let status = work(&rank)?;
+    rank.leave().map(|()| status)
+}
+
+fn this_command() -> Result<Vec<std::ffi::OsString>> {
+    let program = std::env::current_exe().context("cannot find this program, to start it again")?;
+    Ok(std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect())
+}
+
+fn start_on_cpu(count: usize) -> Result<ExitCode> {
+    Group::check_support(Device::Cpu)?;
+    let mut mpirun = Command::new("mpirun");
+    mpirun.args(["-n", &count.to_string(), "--oversubscribe", "--bind-to", "none"]).args(this_command()?);
+    mpirun.env("RAYON_NUM_THREADS", rayon::current_num_threads().div_ceil(count).to_string());
+    supervise([mpirun]).context("CPU ranks are started with Open MPI's mpirun")
+}
+
+fn start_on_gpus(count: usize, gpus: usize) -> Result<ExitCode> {
+    if count > gpus && gpus > 0 {
+        warn!("{count} ranks share {gpus} GPUs over sockets, which is good only for tests; set memory_limit_gib");
+    }
+    let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|probe| probe.local_addr());
+    let (address, command) = (address.context("cannot find a free port for NCCL")?, this_command()?);
+    supervise((0..count).map(|rank| {
+        let mut process = Command::new(&command[0]);
+        process.args(&command[1..]).env("NCCL_COMM_ID", address.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
+        for (name, value) in [("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count), ("RANK", rank), ("LOCAL_RANK", rank)]
+        {
+            process.env(name, value.to_string());
+        }
+        if count > gpus {
+            // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+            process.env("NCCL_HOSTID", format!("rank-{rank}"));
+        }
+        process
+    }))
+}
+
+/// Processes that do not outlive their supervisor's failure.
+struct Children(Vec<Child>);
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+/// Ends as the first process that fails did, and no later than [`GRACE`] after it.
+fn supervise(commands: impl IntoIterator<Item = Command>) -> Result<ExitCode> {
+    // Ctrl-C reaches the children by itself.
+    let [terminated, interrupted] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(SIGTERM, terminated.clone())?;
+    signal_hook::flag::register(SIGINT, interrupted)?;
+    let mut children = Children(Vec::new());
+    for mut command in commands {
+        children.0.push(command.spawn().context("cannot start a process").users_mistake()?);
+    }
+
+    let mut failure: Option<(usize, ExitStatus, Instant)> = None;
+    loop {
+        let statuses = children.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+        let failed =
+            statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, status.filter(|it| !it.success())?)));
+        failure = failure.or(failed.map(|(rank, status)| (rank, status, Instant::now())));
+        if statuses.iter().all(Option::is_some) || failure.is_some_and(|(.., since)| since.elapsed() > GRACE) {
+            break;
+        }
+        if terminated.swap(false, Ordering::Relaxed) {
+            terminate(children.0.iter().zip(&statuses).filter(|(_, status)| status.is_none()).map(|(child, _)| child));
+        }
+        std::thread::sleep(POLL);
+    }
+    match failure.map(|(rank, status, _)| (rank, status, status.code())) {
+        None => Ok(ExitCode::SUCCESS),
+        // It has reported its own cause.
+        Some((.., Some(code))) => Ok(ExitCode::from(code as u8)),
+        Some((rank, status, None)) => {
+            bail!("rank {rank} died ({status}); run the job again to resume from the last checkpoint")
+        }
+    }
+}
+
+fn terminate<'a>(children: impl Iterator<Item = &'a Child>) {
+    let (pids, mut system): (Vec<_>, _) = (children.map(|child| Pid::from_u32(child.id())).collect(), System::new());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&pids), true, ProcessRefreshKind::nothing());
+    pids.iter().filter_map(|&pid| system.process(pid)).for_each(|process| _ = process.kill_with(Signal::Term));
+}
