@@ -1,4 +1,4 @@
-"""Write tests/fixtures by running transformers and PyTorch's AdamW: python tests/make_fixtures.py
+"""Write tests/fixtures by running transformers and PyTorch's AdamW: python tests/make_fixtures.py [NAME ...]
 
 rows.jsonl    ragged pretokenized examples, which every model trains on in order
 job.json      the training job, in Flashover's keys
@@ -12,8 +12,10 @@ NAME/expected.json          each step's loss and gradient norm, the job's batch 
 
 import copy
 import json
+import math
 import random
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +70,7 @@ GRANITE: Json = {
 EXPERTS: Json = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8}
 QWEN_EXPERTS: Json = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 BALANCE: Json = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+GPT_NEOX: Json = {"num_attention_heads": 2, "num_key_value_heads": 2}
 WINDOW: Json = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 LINEAR: Json = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
 YARN: Json = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -81,6 +84,7 @@ class Variant:
     dtype: torch.dtype = torch.bfloat16
     micro_batches: int = 1
     stacked_too: bool = False
+    with_uncertainty: bool = False
     shard_size: str = "1GB"
 
 
@@ -95,7 +99,7 @@ VARIANTS = {
     "mixtral": Variant("mixtral", EXPERTS | {"sliding_window": 7}, stacked_too=True),
     "mixtral_balanced": Variant("mixtral", EXPERTS | BALANCE),
     "granite": Variant("granite", GRANITE),
-    "granite_moe": Variant("granitemoe", GRANITE | EXPERTS | {"num_hidden_layers": 3}, stacked_too=True),
+    "granite_moe": Variant("granitemoe", GRANITE | EXPERTS | {"num_hidden_layers": 3}, stacked_too=True, with_uncertainty=True),
     "granite_moe_shared": Variant("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 12}),
     "qwen2": Variant("qwen2", WINDOW | {"rope_parameters": YARN}),
     "qwen3": Variant("qwen3", {"head_dim": 12, "tie_word_embeddings": True}),
@@ -109,6 +113,17 @@ VARIANTS = {
         "qwen3_moe", QWEN_EXPERTS | BALANCE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}, micro_batches=2
     ),
     "olmoe": Variant("olmoe", {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 8, "pad_token_id": 1}),
+    "gpt_neox": Variant("gpt_neox", GPT_NEOX | {"pad_token_id": 1}, dtype=torch.float16),
+    "gpt_neox_sequential": Variant(
+        "gpt_neox",
+        GPT_NEOX
+        | {
+            "use_parallel_residual": False,
+            "hidden_act": "gelu_fast",
+            "layer_norm_eps": 0.01,
+            "rope_parameters": LINEAR | {"partial_rotary_factor": 0.75},
+        },
+    ),
 }
 
 FULL_SIZE_ROPES: list[Json] = [
@@ -253,6 +268,19 @@ def continue_greedily(model: Any) -> list[int]:
     return ids[len(PROMPT) :]
 
 
+@torch.no_grad()
+def uncertainty(model: Any, rows: list[Json]) -> Json:
+    """Online mixing's three entropy rewards, as means over the rows."""
+    uniform, scores = math.log(VOCABULARY), []
+    for row in rows:
+        logs = model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1].log_softmax(-1)
+        entropy = -(logs.exp() * logs).sum(-1)
+        varentropy = (logs.exp() * logs**2).sum(-1) - entropy**2
+        scores.append([entropy.mean() / uniform, varentropy.mean() / uniform**2, entropy[-1] / uniform])
+    mean, spread, last = torch.tensor(scores).mean(0).tolist()
+    return {"entropy": mean, "entropy3_varent1": 0.75 * mean + 0.25 * spread, "entropy_last_token": last}
+
+
 def write_variant(folder: Path, variant: Variant, rows: list[Json], seed: int) -> None:
     model = make_model(variant, seed)
     stored = copy.deepcopy(model).to(variant.dtype)
@@ -265,6 +293,7 @@ def write_variant(folder: Path, variant: Variant, rows: list[Json], seed: int) -
         "gradient_accumulation_steps": variant.micro_batches,
         "prompt": PROMPT,
         "continuation": continue_greedily(model),
+        **({"uncertainty": uncertainty(model, rows)} if variant.with_uncertainty else {}),
         "steps": train(model, rows, variant.micro_batches, folder),
     }
     write_json(folder / "expected.json", expected)
@@ -286,19 +315,19 @@ def write_json(path: Path, value: Json | list[Json]) -> None:
     path.write_text(json.dumps(value) + "\n")
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    FIXTURES.mkdir()
+    FIXTURES.mkdir(exist_ok=True)
     rows = make_rows()
     (FIXTURES / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     write_json(FIXTURES / "job.json", JOB)
     write_json(FIXTURES / "rope.json", [describe_rope(rope) for rope in FULL_SIZE_ROPES])
-    for name, variant in VARIANTS.items():
+    for name in names:
+        shutil.rmtree(FIXTURES / name, ignore_errors=True)
         for seed in range(100):
             try:
-                write_variant(FIXTURES / name, variant, rows, seed)
+                write_variant(FIXTURES / name, VARIANTS[name], rows, seed)
                 break
             except CloseContest:
                 continue
@@ -308,4 +337,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or list(VARIANTS))

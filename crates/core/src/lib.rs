@@ -6,6 +6,7 @@
 mod callback;
 mod framework;
 mod job;
+mod mixing;
 mod plugin;
 mod registry;
 #[cfg(test)]
@@ -19,5 +20,6 @@ pub use job::{
     Acceleration, DeviceChoice, Interval, Job, Key, LayerSet, LogLevel, PluginFlag, Resume, SamplingStrategy,
     Scheduler, Shape, Steps, TorchDtype, Tracker,
 };
+pub use mixing::{Feedback, Mixer, Mixing};
 pub use plugin::{AccelerationPlugin, ModelLoader, Setup};
 pub use registry::Registration;

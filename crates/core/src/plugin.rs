@@ -9,7 +9,7 @@ use flashover_data::{Batching, Dealing, Sampling};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 
-use crate::{Callback, Job};
+use crate::{Callback, Job, Mixing};
 
 /// Swaps faster parts into a run. The type's fields are its settings, read from its section of the framework file.
 ///
@@ -77,6 +77,8 @@ pub struct Setup {
     pub dealing: Arc<dyn Dealing>,
     /// The order of an epoch's examples.
     pub sampling: Arc<dyn Sampling>,
+    /// Chooses examples during training, if the `data_config` asks for that. It has no plain version.
+    pub mixing: Option<Arc<dyn Mixing>>,
 }
 
 /// Stores weights its own way, as a quantizer does.

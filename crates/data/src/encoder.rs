@@ -4,11 +4,15 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use flashover_files::mistake;
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::chat::{ChatTemplate, Conversation};
 use crate::masking::{Encoded, Labelled};
 use crate::settings::TemplateDate;
 use crate::tokenizer::Tokenizer;
+
+const TOPIC_TOKENS: usize = 512;
 
 pub(crate) struct Encoder {
     tokenizer: Option<Tokenizer>,
@@ -48,6 +52,22 @@ impl Encoder {
 
     pub fn eos(&self) -> Result<&str> {
         self.tokenizer()?.eos_token()
+    }
+
+    pub fn eos_id(&self) -> Result<u32> {
+        let id = self.tokenizer()?.id_of(self.eos()?);
+        id.ok_or_else(|| mistake!("the tokenizer's EOS is not in its vocabulary; correct `eos_token` in its config"))
+    }
+
+    /// The first tokens of a column of any kind: ids as they are, and anything else as text.
+    pub fn topic(&self, value: &Value) -> Result<Vec<u32>> {
+        let mut ids = match (value, Vec::deserialize(value)) {
+            (_, Ok(ids)) => ids,
+            (Value::String(text), _) => self.text(text, TOPIC_TOKENS)?.ids,
+            (other, _) => self.text(&other.to_string(), TOPIC_TOKENS)?.ids,
+        };
+        ids.truncate(TOPIC_TOKENS);
+        Ok(ids)
     }
 
     /// `text` with one EOS at its end.

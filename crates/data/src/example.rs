@@ -15,6 +15,10 @@ pub struct Example {
     ids: Vec<u32>,
     labels: Vec<i32>,
     bounds: Vec<usize>,
+    /// The number of its data set in a mixture, unless it is packed from several.
+    pub(crate) source: Option<u32>,
+    /// The tokens of the column that online mixing categorizes it by, if one is named.
+    pub(crate) topic: Vec<u32>,
 }
 
 /// Tokens that attend to each other and to nothing else.
@@ -36,14 +40,21 @@ impl Example {
         if let Some(first) = labels.first_mut() {
             *first = IGNORED;
         }
-        Self { bounds: vec![0, ids.len()], ids, labels }
+        Self { bounds: vec![0, ids.len()], ids, labels, source: None, topic: Vec::new() }
+    }
+
+    /// One sequence, in which every token after the first is a target.
+    pub fn learned_whole(ids: Vec<u32>) -> Self {
+        let labels = ids.iter().map(|&id| id as i32).collect();
+        Self::new(ids, labels)
     }
 
     /// Joins examples into one row, in which each keeps its boundaries and labels.
     pub fn packed(examples: impl IntoIterator<Item = Example>) -> Self {
-        let mut row = Self { ids: Vec::new(), labels: Vec::new(), bounds: vec![0] };
+        let mut row = Self { bounds: vec![0], ..Self::new(Vec::new(), Vec::new()) };
         for example in examples {
             let start = row.ids.len();
+            row.source = example.source.filter(|_| start == 0 || row.source == example.source);
             row.bounds.extend(example.bounds[1..].iter().map(|end| start + end));
             row.ids.extend(example.ids);
             row.labels.extend(example.labels);
@@ -54,6 +65,19 @@ impl Example {
     /// The tokens of all its sequences.
     pub fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    pub(crate) fn of_source(self, number: usize) -> Self {
+        Self { source: Some(number as u32), ..self }
+    }
+
+    pub(crate) fn into_ids(self) -> Vec<u32> {
+        self.ids
+    }
+
+    /// The tokens that say what it is about: those of `auto_categorize_input_column`, or else all of its own.
+    pub fn topic(&self) -> &[u32] {
+        if self.topic.is_empty() { &self.ids } else { &self.topic }
     }
 
     /// One label for each token.

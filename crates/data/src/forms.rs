@@ -9,8 +9,10 @@ use crate::chat::Conversation;
 use crate::encoder::Encoder;
 use crate::escapes::unescape;
 use crate::example::{Example, IGNORED};
+use crate::filter::Mismatch;
 use crate::masking::{Encoded, Labelled, Markers};
-use crate::row::Row;
+use crate::read::Passage;
+use crate::row::{Row, TEXT_COLUMN};
 use crate::settings::DataSettings;
 use crate::template::Formatter;
 
@@ -22,8 +24,12 @@ pub(crate) enum Outcome {
     /// With the key and text of the marker.
     MarkerMissing(&'static str, String),
     NoTargets,
+    /// A document with no text.
+    Blank,
     /// By a handler.
     Skipped,
+    /// It is no row of this data set.
+    Filtered(Mismatch),
 }
 
 /// The job's formatting keys, checked and compiled.
@@ -82,6 +88,39 @@ impl Forms {
 
     pub fn is_pretokenized(row: &Row) -> bool {
         row.has("input_ids")
+    }
+
+    /// Whether the job's keys and the row leave nothing to learn from but its column `text`.
+    pub fn is_plain_text(&self, row: &Row) -> bool {
+        let has_pair =
+            [["input", "output"], ["prompt", "completion"]].iter().any(|pair| pair.iter().all(|it| row.has(it)));
+        let has_form = Self::is_pretokenized(row) || has_pair || Conversation::usual_column(row).is_some();
+        self.has_no_keys() && !has_form && row.0.contains_key(TEXT_COLUMN)
+    }
+
+    /// Whether each text is learned whole, and yet cut to length, where plain text would lose nothing.
+    pub fn cuts_whole_texts(&self) -> bool {
+        self.markers.is_none() && (self.text_field.is_some() || self.formatter.is_some())
+    }
+
+    /// All of the tokens of a document of plain text, and EOS.
+    pub fn document(&self, text: &str) -> Result<Outcome> {
+        self.passage(&Passage { text: text.into(), own: 0..text.len() })
+    }
+
+    /// The tokens that end within `passage`, with BOS at the start of its document and EOS at the end.
+    pub fn passage(&self, Passage { text, own }: &Passage) -> Result<Outcome> {
+        let (tokenizer, is_first, is_last) = (self.encoder.tokenizer()?, own.start == 0, own.end == text.len());
+        if is_first && is_last && text.trim().is_empty() {
+            return Ok(Outcome::Blank);
+        }
+        let ended = is_last.then(|| self.encoder.ending_in_eos(text.clone())).transpose()?;
+        let text = ended.as_deref().map_or(text.as_str(), str::trim_end);
+        let Encoded { ids, spans } = tokenizer.encode_with_offsets(text, is_first, usize::MAX)?;
+        let is_own = |end: usize| (is_first || end > own.start) && (is_last || end <= own.end);
+        let ids: Vec<_> = ids.into_iter().zip(spans).filter(|(_, span)| is_own(span.end)).map(|(id, _)| id).collect();
+        ids.iter().try_for_each(|&id| self.check_id("token id", id.into()))?;
+        Ok(Outcome::Kept { example: Example::learned_whole(ids), truncated: false })
     }
 
     pub fn example(&self, row: &Row) -> Result<Outcome> {
@@ -192,16 +231,10 @@ impl Forms {
 
     /// Checks the ids and cuts to length. `lengths` are those of a packed row's sequences.
     fn finish(&self, tokens: Labelled, lengths: &[usize]) -> Result<Outcome> {
-        let Encoder { vocabulary, max_tokens, .. } = *self.encoder;
-        let labels = tokens.labels.iter().filter(|&&label| label != i64::from(IGNORED));
-        let mut values = tokens.ids.iter().map(|id| ("token id", id)).chain(labels.map(|label| ("label", label)));
-        if let Some((what, value)) = values.find(|(_, value)| !(0..vocabulary as i64).contains(value)) {
-            refuse!(
-                "{what} {value} is outside the model's vocabulary of {vocabulary}; tokenize with this model's \
-                 tokenizer, and mask labels with {IGNORED}"
-            );
-        }
-        let kept = tokens.ids.len().min(max_tokens);
+        tokens.ids.iter().try_for_each(|&id| self.check_id("token id", id))?;
+        let mut labels = tokens.labels.iter().filter(|&&label| label != i64::from(IGNORED));
+        labels.try_for_each(|&label| self.check_id("label", label))?;
+        let kept = tokens.ids.len().min(self.encoder.max_tokens);
         let mut start = 0;
         let sequences = lengths.iter().chain([&kept]).filter_map(|&length| {
             let range = start..kept.min(start + length);
@@ -214,6 +247,17 @@ impl Forms {
         let truncated = kept < tokens.ids.len();
         Ok(if example.target_count() == 0 { Outcome::NoTargets } else { Outcome::Kept { example, truncated } })
     }
+
+    fn check_id(&self, what: &str, value: i64) -> Result<()> {
+        let vocabulary = self.encoder.vocabulary;
+        if !(0..vocabulary as i64).contains(&value) {
+            refuse!(
+                "{what} {value} is outside the model's vocabulary of {vocabulary}; tokenize with this model's \
+                 tokenizer, and mask labels with {IGNORED}"
+            );
+        }
+        Ok(())
+    }
 }
 
 fn unknown_form(row: &Row) -> anyhow::Error {
@@ -223,8 +267,8 @@ fn unknown_form(row: &Row) -> anyhow::Error {
         return mistake!("column `{column}` is null; fill it in or remove the row");
     }
     mistake!(
-        "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `messages`, or \
-         `input_ids`; for other columns set `dataset_text_field` or `data_formatter_template`",
+        "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `messages`, \
+         `text`, or `input_ids`; for other columns set `dataset_text_field` or `data_formatter_template`",
         row.describe_columns()
     )
 }

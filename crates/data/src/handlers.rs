@@ -90,6 +90,10 @@ impl Handlers {
         configs.iter().map(|config| Handler::new(config, encoder, origin)).collect::<Result<_>>().map(Self)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// `None` if a handler skips the row.
     pub fn apply(&self, mut row: Row, encoder: &Encoder) -> Result<Option<Row>> {
         // A row's whole length matters only to a handler that measures it.

@@ -3,15 +3,18 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use flashover_files::refuse;
+use flashover_files::{parse_bool, refuse};
+use serde_json::Value;
 
-use crate::config::{DataConfig, Fractions};
-use crate::dataset::Dataset;
+use crate::config::{DataConfig, Fractions, Limits};
+use crate::dataset::{Dataset, Recipe};
+use crate::filter::Filter;
 use crate::forms::Forms;
 use crate::handlers::Handlers;
 use crate::locate::{Split, locate};
 use crate::prepare::Purpose;
 use crate::read::{DataFile, Format};
+use crate::row::TEXT_COLUMN;
 use crate::settings::DataSettings;
 
 const ALL_TRAINING: Fractions = Fractions { train: 1.0, validation: 0.0 };
@@ -22,13 +25,14 @@ pub(crate) struct Use {
     pub name: String,
     pub fractions: Fractions,
     pub weight: Option<f64>,
-    /// Whether it is shuffled before it is split.
-    pub shuffle: bool,
+    /// Whether it is shuffled before it is split, if the file says.
+    pub shuffle: Option<bool>,
+    pub limits: Limits,
 }
 
 impl Use {
     fn whole(name: &str, fractions: Fractions) -> Self {
-        Self { name: name.into(), fractions, weight: None, shuffle: false }
+        Self { name: name.into(), fractions, weight: None, shuffle: None, limits: Limits::default() }
     }
 }
 
@@ -69,8 +73,8 @@ impl Planner<'_> {
         for (name, path, split, fractions) in paths {
             let Some(path) = path else { continue };
             let files = locate(path, split, None, self.settings.cache_dir.as_deref());
-            let dataset =
-                self.dataset(path.clone(), files.with_context(|| format!("{name}_data_path"))?, Arc::default(), false);
+            let files = files.with_context(|| format!("{name}_data_path"))?;
+            let dataset = self.dataset(path.clone(), files, Recipe::default(), None, false)?;
             let Some(row) = dataset.first_row()? else { refuse!("{path} has no rows") };
             if training_is_tokenized && !Forms::is_pretokenized(&row) {
                 refuse!("the training data is pretokenized and {path} is not; tokenize both in the same way");
@@ -97,6 +101,10 @@ impl Planner<'_> {
             let label = format!("data set `{}`", entry.name);
             let handlers = entry.data_handlers.as_deref().unwrap_or_default();
             let handlers = Arc::new(Handlers::new(handlers, &self.forms.encoder, &label)?);
+            let filter = Arc::new(Filter::new(entry.wanted.as_ref(), entry.unwanted.as_ref()).context(label.clone())?);
+            let recipe =
+                Recipe { filter, handlers, plain_text: None, topic_column: config.topic_column().map(Into::into) };
+            let (plain_text, limits) = (entry.plain_text.as_ref(), entry.limits());
             let files = |split| -> Result<Vec<DataFile>> {
                 let (format, cache) = (entry.builder.as_deref().and_then(Format::named), settings.cache_dir.as_deref());
                 let found = entry.data_paths.iter().map(|path| locate(path, split, format, cache));
@@ -106,24 +114,51 @@ impl Planner<'_> {
             if self.purpose == Purpose::Training || fractions.validation > 0.0 {
                 let unnamed = if fractions.validation == 1.0 { Split::Validation } else { Split::Train };
                 let files = files(entry.dataset_split_name.as_deref().map_or(unnamed, Split::Named))?;
-                let dataset =
-                    self.dataset(label.clone(), files, handlers.clone(), config.streaming && fractions.train > 0.0);
-                let (weight, shuffle) = (entry.sampling, entry.shuffle.unwrap_or(true));
-                plan.push((dataset, Use { name: entry.name.clone(), fractions, weight, shuffle }));
+                let is_streamed = config.streaming && fractions.train > 0.0;
+                let dataset = self.dataset(label.clone(), files, recipe.clone(), plain_text, is_streamed)?;
+                let (weight, shuffle) = (entry.sampling, entry.shuffle);
+                plan.push((dataset, Use { name: entry.name.clone(), fractions, weight, shuffle, limits }));
             }
             if entry.split.is_none() && entry.dataset_split_name.is_none() {
                 let test = files(Split::TestIfAny)?;
                 if !test.is_empty() {
-                    let dataset = self.dataset(format!("the test split of {label}"), test, handlers, false);
-                    plan.push((dataset, Use::whole(&entry.name, ALL_VALIDATION)));
+                    let dataset =
+                        self.dataset(format!("the test split of {label}"), test, recipe, plain_text, false)?;
+                    plan.push((dataset, Use { limits, ..Use::whole(&entry.name, ALL_VALIDATION) }));
                 }
             }
         }
         Ok(plan)
     }
 
-    fn dataset(&self, label: String, files: Vec<DataFile>, handlers: Arc<Handlers>, streamed: bool) -> Arc<Dataset> {
-        let show_progress = self.settings.show_progress && !streamed;
-        Arc::new(Dataset { label, files, handlers, forms: self.forms.clone(), show_progress, tally: OnceLock::new() })
+    /// `plain_text` is as the `data_config` has it. Unset, the first row decides.
+    fn dataset(
+        &self,
+        label: String,
+        files: Vec<DataFile>,
+        recipe: Recipe,
+        plain_text: Option<&Value>,
+        is_streamed: bool,
+    ) -> Result<Arc<Dataset>> {
+        let (forms, show_progress) = (self.forms.clone(), self.settings.show_progress && !is_streamed);
+        let mut dataset = Dataset { label, files, recipe, forms, is_streamed, show_progress, tally: OnceLock::new() };
+        let is_bare = dataset.recipe.handlers.is_empty() && dataset.recipe.filter.is_empty();
+        let is_text = is_bare && dataset.files.iter().all(|file| file.format == Format::Text);
+        let column = match plain_text {
+            None => (self.forms.has_no_keys() && (is_text || dataset.looks_like_plain_text())).then_some(TEXT_COLUMN),
+            Some(Value::Bool(is_on)) => is_on.then_some(TEXT_COLUMN),
+            Some(Value::String(text)) => {
+                parse_bool(text).map_or(Some(text.as_str()), |is_on| is_on.then_some(TEXT_COLUMN))
+            }
+            Some(other) => refuse!("{}: `plain_text` is {other}; it must be true, false or a column", dataset.label),
+        };
+        dataset.recipe.plain_text = column.map(Into::into);
+        if column.is_some() && is_bare {
+            let text_files = dataset.files.iter_mut().filter(|file| file.format == Format::Text);
+            text_files.for_each(|file| file.format = Format::Document);
+        } else if is_text && self.forms.cuts_whole_texts() {
+            tracing::info!("Each line of {} is an example; as `plain_text` it would be one document", dataset.label);
+        }
+        Ok(Arc::new(dataset))
     }
 }

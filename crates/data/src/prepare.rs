@@ -2,27 +2,23 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_files::refuse;
-use xxhash_rust::xxh3::xxh3_128;
 
-use crate::config::{DataConfig, Stopping};
-use crate::dataset::{Dataset, Examples, Source};
+use crate::assembly::{Assembly, log_counts, store_of};
+use crate::config::DataConfig;
+use crate::dataset::Examples;
 use crate::encoder::Encoder;
 use crate::escapes::unescape;
-use crate::example::{Example, MicroBatch};
+use crate::example::MicroBatch;
 use crate::forms::Forms;
-use crate::mixing::{concatenated, interleaved};
-use crate::packing::{next_window, packed};
-use crate::plan::{Plan, Use};
-use crate::random::Generator;
+use crate::online::Pool;
+use crate::plan::Plan;
+use crate::portion::Portions;
 use crate::settings::DataSettings;
-use crate::steps::{Origin, STREAM_WINDOW, TrainingData, stored};
+use crate::steps::{TrainingData, stored};
 use crate::store::{Counts, Store};
 use crate::tokenizer::Tokenizer;
-
-/// A stored mixture is written out in full, and a tiny weight would make it fill the disk.
-const MAX_MIXED_EXAMPLES: f64 = 1e9;
 
 /// What the data is prepared for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +39,7 @@ pub struct PreparedData {
     pub validation: Vec<ValidationSet>,
 }
 
-/// Examples to score. They are never packed, sampled or streamed.
+/// Examples to score. They are never sampled or streamed, and only plain text is packed.
 #[derive(Clone)]
 pub struct ValidationSet {
     name: String,
@@ -68,6 +64,11 @@ impl ValidationSet {
             examples.peek()?;
             Some(examples.by_ref().take(batch_size.max(1)).collect())
         })
+    }
+
+    /// The same examples, to be read in any order.
+    pub fn pool(&self) -> Pool {
+        Pool::new(self.name.clone(), self.store.clone())
     }
 
     pub(crate) fn in_order(&self) -> Examples {
@@ -105,121 +106,19 @@ pub fn prepare(
     let forms = Arc::new(Forms::new(settings, Arc::new(encoder))?);
     let plan = Plan::new(settings, &config, &forms, purpose)?;
 
-    let mut builder = Builder { settings, config: &config, training: Vec::new(), validation: Vec::new() };
+    let (mut assembly, mut validation) = (Assembly::new(settings, &config, forms.encoder.max_tokens), Vec::new());
     for (dataset, used_as) in plan.0 {
-        builder.add(dataset, used_as, purpose)?;
+        let scratch = settings.scratch_dir.as_deref();
+        let portions = Portions::new(&dataset, &used_as, config.seed, scratch)?;
+        if used_as.fractions.validation > 0.0 {
+            let store = store_of((portions.validation)(), [&*dataset], scratch)?;
+            log_counts(&format!("Validation data `{}`", used_as.name), store.counts);
+            validation.push(ValidationSet { name: used_as.name.clone(), store: Arc::new(store) });
+        }
+        if used_as.fractions.train > 0.0 && purpose == Purpose::Training && used_as.weight != Some(0.0) {
+            assembly.add(dataset, used_as, portions.training)?;
+        }
     }
-    let training =
-        (purpose == Purpose::Training).then(|| builder.training_data(forms.encoder.max_tokens)).transpose()?;
-    Ok(PreparedData { training, validation: builder.validation })
-}
-
-struct Builder<'a> {
-    settings: &'a DataSettings,
-    config: &'a DataConfig,
-    training: Vec<TrainingPart>,
-    validation: Vec<ValidationSet>,
-}
-
-struct TrainingPart {
-    dataset: Arc<Dataset>,
-    source: Source,
-    weight: Option<f64>,
-}
-
-impl Builder<'_> {
-    fn add(&mut self, dataset: Arc<Dataset>, used_as: Use, purpose: Purpose) -> Result<()> {
-        let Use { name, fractions, weight, shuffle } = used_as;
-        let (mut training, mut validation) = (dataset.source(), dataset.source());
-        // Splitting needs a count, and mixing by weight may go through a data set many times.
-        if !fractions.is_whole() || (weight.is_some() && !self.config.streaming) {
-            let store = Arc::new(self.store(dataset.source()(), [])?);
-            let count = store.counts.examples;
-            let (train_size, validation_size) = fractions.sizes(count);
-            let epoch = weight.filter(|&weight| weight > 0.0).map_or(0.0, |weight| train_size as f64 / weight);
-            if self.config.stopping == Stopping::AllExhausted && epoch > MAX_MIXED_EXAMPLES {
-                refuse!(
-                    "to see all of {}, an epoch would have about {epoch:.0} examples; raise its `sampling`, or set \
-                     `sampling_stopping_strategy: first_exhausted` or `streaming: true`",
-                    dataset.label
-                );
-            }
-            if train_size == 0 && fractions.train > 0.0 {
-                refuse!("the `split` of {} leaves none of its {count} examples for training", dataset.label);
-            }
-            let order: Option<Arc<Vec<usize>>> = (shuffle && !fractions.is_whole())
-                .then(|| Generator::splitting(self.config.seed).permutation(count).into());
-            let part = |range: std::ops::Range<usize>| -> Source {
-                let (store, order) = (store.clone(), order.clone());
-                Arc::new(move || {
-                    let order = order.clone();
-                    stored(&store, range.clone().map(move |at| order.as_ref().map_or(at, |order| order[at])))
-                })
-            };
-            (training, validation) = (part(0..train_size), part(train_size..train_size + validation_size));
-        }
-        if fractions.validation > 0.0 {
-            let store = self.store(validation(), [&*dataset])?;
-            if store.counts.examples == 0 {
-                refuse!("the `split` of {} leaves no example for validation", dataset.label);
-            }
-            log_counts(&format!("Validation data `{name}`"), store.counts);
-            self.validation.push(ValidationSet { name, store: Arc::new(store) });
-        }
-        if fractions.train > 0.0 && purpose == Purpose::Training && weight != Some(0.0) {
-            self.training.push(TrainingPart { dataset, source: training, weight });
-        }
-        Ok(())
-    }
-
-    fn training_data(&mut self, max_tokens: usize) -> Result<TrainingData> {
-        let (parts, DataConfig { stopping, seed, streaming, .. }) = (std::mem::take(&mut self.training), self.config);
-        let weighted: Option<Vec<_>> = parts.iter().map(|part| Some((part.source.clone(), part.weight?))).collect();
-        let mut source = match weighted {
-            Some(sources) => interleaved(sources, *stopping, *seed),
-            None => concatenated(parts.iter().map(|part| part.source.clone()).collect()),
-        };
-        if self.settings.packing {
-            source = packed(source, max_tokens);
-        }
-        if !streaming {
-            let store = self.store(source(), parts.iter().map(|part| &*part.dataset))?;
-            log_counts("Training data", store.counts);
-            return Ok(TrainingData { fingerprint: store.hash, origin: Origin::Stored(Arc::new(store)) });
-        }
-
-        // A mistake in the keys or at the start of any file shows now, and not hours into the run.
-        let mut identity = vec![*stopping as u128, u128::from(*seed)];
-        for (source, most) in parts.iter().map(|part| (&part.source, 1)).chain([(&source, STREAM_WINDOW)]) {
-            let start = next_window(&mut source(), most)?.unwrap_or_default();
-            identity.push(self.store(start.into_iter().map(Ok), [])?.hash);
-        }
-        for part in &parts {
-            identity.extend(part.dataset.files.iter().map(|file| u128::from(file.bytes)));
-            identity.push(part.weight.map_or(0, f64::to_bits).into());
-        }
-        tracing::info!("Training data: streamed");
-        let max_steps = self.settings.max_steps.context("streaming needs max_steps")?;
-        let fingerprint = xxh3_128(bytemuck::cast_slice(&identity));
-        Ok(TrainingData { origin: Origin::Streamed { source, max_steps, max_tokens }, fingerprint })
-    }
-
-    /// The counts include what was dropped from `datasets`, which `examples` come from.
-    fn store<'d>(
-        &self,
-        examples: impl Iterator<Item = Result<Example>>,
-        datasets: impl IntoIterator<Item = &'d Dataset>,
-    ) -> Result<Store> {
-        let mut store = Store::collect(examples, self.settings.scratch_dir.as_deref())?;
-        for tally in datasets.into_iter().filter_map(|dataset| dataset.tally.get()) {
-            store.counts.dropped += tally.dropped();
-            store.counts.truncated += tally.truncated;
-        }
-        Ok(store)
-    }
-}
-
-fn log_counts(what: &str, counts: Counts) {
-    let Counts { examples, tokens, targets, longest, .. } = counts;
-    tracing::info!("{what}: {examples} examples, {tokens} tokens, {targets} targets; the longest has {longest} tokens");
+    let training = (purpose == Purpose::Training).then(|| assembly.finish()).transpose()?;
+    Ok(PreparedData { training, validation })
 }

@@ -6,6 +6,8 @@ use anyhow::Result;
 use flashover_files::{mistake, nearest, refuse};
 use serde_json::{Map, Value};
 
+/// Where text files put their text, and where plain text is looked for.
+pub(crate) const TEXT_COLUMN: &str = "text";
 const MAX_COLUMNS_NAMED: usize = 20;
 
 /// Values by column name, in the file's order.
@@ -13,6 +15,10 @@ const MAX_COLUMNS_NAMED: usize = 20;
 pub(crate) struct Row(pub Map<String, Value>);
 
 impl Row {
+    pub fn of_text(text: &str) -> Self {
+        Self([(TEXT_COLUMN.into(), text.into())].into_iter().collect())
+    }
+
     /// Whether the column is there and not null. Columnar files fill with nulls what a row does not have.
     pub fn has(&self, column: &str) -> bool {
         self.0.get(column).is_some_and(|value| !value.is_null())

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::dataset::{Examples, Source};
 use crate::example::{Example, MicroBatch};
+use crate::online::OnlineData;
 use crate::packing::next_window;
 use crate::sampling::Sampling;
 use crate::store::{Counts, Store};
@@ -27,7 +28,8 @@ impl StepSize {
         Self { batch_size: batch_size.max(1), accumulation: accumulation.max(1) }
     }
 
-    fn examples(self) -> usize {
+    /// How many examples that is.
+    pub fn examples(self) -> usize {
         self.batch_size.saturating_mul(self.accumulation)
     }
 }
@@ -45,6 +47,17 @@ pub struct Step {
 }
 
 impl Step {
+    /// Step `number`, from one, of a run that chooses its own `examples`, of which there is at least one.
+    pub fn of(examples: Vec<Example>, size: StepSize, number: usize, steps_per_epoch: usize) -> Self {
+        let mut examples = examples.into_iter();
+        let micro_batches = std::iter::repeat_with(|| Vec::from_iter(examples.by_ref().take(size.batch_size)));
+        Self {
+            micro_batches: micro_batches.take_while(|micro_batch| !micro_batch.is_empty()).collect(),
+            epoch: number as f64 / steps_per_epoch as f64,
+            ends_epoch: number.is_multiple_of(steps_per_epoch),
+        }
+    }
+
     /// How many examples it has, on all ranks together; a packed row is one.
     pub fn example_count(&self) -> usize {
         self.micro_batches.iter().map(Vec::len).sum()
@@ -66,6 +79,8 @@ impl Step {
 pub struct TrainingData {
     pub(crate) origin: Origin,
     pub(crate) fingerprint: u128,
+    pub(crate) sources: Vec<(String, Counts)>,
+    pub(crate) online: Option<OnlineData>,
 }
 
 #[derive(Clone)]
@@ -81,6 +96,16 @@ impl TrainingData {
             Origin::Stored(store) => Some(store.counts),
             Origin::Streamed { .. } => None,
         }
+    }
+
+    /// Each data set's name, and what it gives to an epoch before `packing`. The counts of streamed data are zero.
+    pub fn sources(&self) -> &[(String, Counts)] {
+        &self.sources
+    }
+
+    /// The data sets apart, if a plugin is to mix them. All else here then describes them end to end.
+    pub fn online(&self) -> Option<&OnlineData> {
+        self.online.as_ref()
     }
 
     /// The tokens of the longest example; for streamed data, of the longest that there can be.

@@ -12,6 +12,7 @@ use crate::example::Example;
 
 /// What a store's tokens may take of memory. Tests spill at once.
 const MEMORY_BYTES: usize = if cfg!(test) { 256 } else { 16 << 20 };
+const NO_SOURCE: u32 = u32::MAX;
 
 /// How much data there is, after everything that is done to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,8 +32,18 @@ pub struct Counts {
     pub truncated: usize,
 }
 
+impl Counts {
+    pub(crate) fn add(&mut self, example: &Example) {
+        self.examples += 1;
+        self.tokens += example.token_count();
+        self.targets += example.target_count();
+        self.longest = self.longest.max(example.token_count());
+    }
+}
+
 pub(crate) struct Store {
-    /// For each example, 32-bit words: the number of its sequences, their lengths, its ids, its labels.
+    /// For each example, 32-bit words: the number of its sequences, their lengths, its ids, its labels, its topic, and
+    /// its source.
     words: Spill,
     /// For each example, 64-bit: where its words start, and how many bytes they are.
     index: Spill,
@@ -52,14 +63,13 @@ impl Store {
             record.extend(example.sequences().map(|sequence| sequence.ids.len() as u32));
             record.extend_from_slice(example.ids());
             record.extend_from_slice(bytemuck::cast_slice(example.labels()));
+            record.extend_from_slice(&example.topic);
+            hash.update(bytemuck::cast_slice(&record));
+            record.push(example.source.unwrap_or(NO_SOURCE));
             let bytes: &[u8] = bytemuck::cast_slice(&record);
             index.append(bytemuck::bytes_of(&[words.length(), bytes.len() as u64]))?;
             words.append(bytes)?;
-            hash.update(bytes);
-            counts.examples += 1;
-            counts.tokens += example.token_count();
-            counts.targets += example.target_count();
-            counts.longest = counts.longest.max(example.token_count());
+            counts.add(&example);
         }
         Ok(Self { words, index, counts, hash: hash.digest128() })
     }
@@ -69,14 +79,18 @@ impl Store {
         self.index.read((number * size_of_val(&entry)) as u64, bytemuck::bytes_of_mut(&mut entry))?;
         let mut record = vec![0u32; entry[1] as usize / size_of::<u32>()];
         self.words.read(entry[0], bytemuck::cast_slice_mut(&mut record))?;
-        let (lengths, tokens) = record[1..].split_at(record[0] as usize);
+        let source = record.pop().filter(|&source| source != NO_SOURCE);
+        let (lengths, rest) = record[1..].split_at(record[0] as usize);
+        let (tokens, topic) = rest.split_at(2 * lengths.iter().sum::<u32>() as usize);
         let (ids, labels) = tokens.split_at(tokens.len() / 2);
         let mut start = 0;
-        Ok(Example::packed(lengths.iter().map(|&length| {
+        let mut example = Example::packed(lengths.iter().map(|&length| {
             let range = start..start + length as usize;
             start = range.end;
             Example::new(ids[range.clone()].to_vec(), bytemuck::cast_slice(&labels[range]).to_vec())
-        })))
+        }));
+        (example.source, example.topic) = (source, topic.to_vec());
+        Ok(example)
     }
 }
 

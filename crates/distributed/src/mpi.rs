@@ -69,6 +69,7 @@ fn run(group: &SimpleCommunicator, collective: &Collective) -> Result<()> {
             for root in 0..size {
                 let (part, process) = (&values[part_of(values.len(), root, size)], group.process_at_rank(root as i32));
                 match root == rank {
+                    _ if part.is_empty() => {}
                     true => process.reduce_into_root(part, &mut own.write::<f32>()[..], SystemOperation::sum()),
                     false => process.reduce_into(part, SystemOperation::sum()),
                 }
@@ -86,7 +87,9 @@ fn run(group: &SimpleCommunicator, collective: &Collective) -> Result<()> {
 
 fn exchange(group: &SimpleCommunicator, sends: &[Tensor], receives: &[Tensor]) -> Result<()> {
     let ((send_counts, send_starts), (receive_counts, receive_starts)) = (layout(sends)?, layout(receives)?);
-    let [mut sent, mut received] = [sends, receives].map(|all| vec![0u8; all.iter().map(Tensor::byte_len).sum()]);
+    // An empty vector's address is 1, which Open MPI takes for MPI_IN_PLACE.
+    let buffer = |all: &[Tensor]| vec![0u8; all.iter().map(Tensor::byte_len).sum::<usize>().max(1)];
+    let (mut sent, mut received) = (buffer(sends), buffer(receives));
     for (tensor, &start) in sends.iter().zip(&send_starts) {
         tensor.download(&mut sent[start as usize..][..tensor.byte_len()])?;
     }

@@ -3,19 +3,22 @@
 //! Downloads go into the cache that Python's `huggingface_hub` keeps, so neither fetches what the other has.
 
 mod download;
+mod places;
 #[cfg(test)]
 mod tests;
+mod upload;
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hf_hub::{Cache, CacheRepo, Repo, RepoType, api::RepoInfo};
 use reqwest::StatusCode;
 
 use crate::{Blame, mistake, refuse};
-use download::Server;
+use download::{Listing, Server};
+use places::{Kind, Repo};
+pub use upload::Destination;
 
 /// How long the Hub has to list a repository before the cached copy is used instead.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,7 +26,7 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Where repositories come from and where they are kept.
 #[derive(Clone)]
 pub struct Hub {
-    cache: Cache,
+    cache: PathBuf,
     endpoint: String,
     token: Option<String>,
     offline: bool,
@@ -52,7 +55,7 @@ impl Hub {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let offline = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
         Self {
-            cache: Cache::new(cache),
+            cache,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: token.filter(|token| !token.is_empty()),
             offline: offline.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str())),
@@ -61,15 +64,15 @@ impl Hub {
 
     /// Opens the model in the folder `name_or_path` or, if there is no such folder, the one of that name on the Hub.
     pub fn model(&self, name_or_path: &str) -> Result<Repository> {
-        self.open(name_or_path, RepoType::Model, "model")
+        self.open(name_or_path, Kind::Model, "model")
     }
 
     /// Opens a data set as [`Hub::model`] opens a model.
     pub fn dataset(&self, name_or_path: &str) -> Result<Repository> {
-        self.open(name_or_path, RepoType::Dataset, "data set")
+        self.open(name_or_path, Kind::Dataset, "data set")
     }
 
-    fn open(&self, name: &str, kind: RepoType, noun: &str) -> Result<Repository> {
+    fn open(&self, name: &str, kind: Kind, noun: &str) -> Result<Repository> {
         let path = Path::new(name);
         if path.is_dir() {
             return Repository::local(path);
@@ -80,19 +83,17 @@ impl Hub {
         if !is_name(name) {
             refuse!("there is no {noun} folder {name}, and that is not a Hub name such as owner/name");
         }
-        let repo = Repo::new(name.to_owned(), kind);
-        let cached = self.cached_snapshot(&repo);
+        let repo = Repo::new(name, kind, &self.cache);
+        let cached = repo.cached_snapshot();
         if self.offline {
-            let cache = self.cache.path().display();
+            let cache = self.cache.display();
             let missing =
                 || mistake!("there is no folder {name}, {cache} has no such {noun}, and HF_HUB_OFFLINE is set");
             return Repository::local(&cached.ok_or_else(missing)?);
         }
         let server = Server::new(&self.endpoint, self.token.clone())?;
         match (server.list(&repo), cached) {
-            (Ok(listing), _) => {
-                Repository::remote(listing, Remote { server, cache: self.cache.repo(repo.clone()), repo })
-            }
+            (Ok(listing), _) => Repository::remote(listing, Remote { server, repo }),
             (Err(error), Some(cached)) => {
                 tracing::warn!("cannot look up {name} at {} ({error}); using the cached copy", self.endpoint);
                 Repository::local(&cached)
@@ -109,17 +110,21 @@ impl Hub {
             },
         }
     }
-
-    fn cached_snapshot(&self, repo: &Repo) -> Option<PathBuf> {
-        let reference = self.cache.path().join(repo.folder_name()).join("refs").join(repo.revision());
-        let commit = fs::read_to_string(reference).ok()?;
-        Some(self.cache.repo(repo.clone()).pointer_path(commit.trim())).filter(|folder| folder.is_dir())
-    }
 }
 
 /// Whether `text` has the form of a Hub name: `name` or `owner/name`.
 pub fn is_name(text: &str) -> bool {
     text.split('/').count() <= 2 && text.split('/').all(is_plain_word)
+}
+
+/// Whether the Hub would create a repository of this name.
+pub(crate) fn is_repository_id(text: &str) -> bool {
+    let is_allowed = |word: &str| word.len() <= 96 && !word.ends_with(['-', '.']);
+    is_name(text)
+        && text.split('/').all(is_allowed)
+        && !text.contains("--")
+        && !text.contains("..")
+        && !text.ends_with(".git")
 }
 
 fn is_plain_word(word: &str) -> bool {
@@ -153,7 +158,6 @@ pub struct Repository {
 struct Remote {
     server: Server,
     repo: Repo,
-    cache: CacheRepo,
 }
 
 impl Repository {
@@ -167,13 +171,13 @@ impl Repository {
         Ok(Self { folder: folder.to_owned(), files, remote: None })
     }
 
-    fn remote(listing: RepoInfo, remote: Remote) -> Result<Self> {
+    fn remote(listing: Listing, remote: Remote) -> Result<Self> {
         anyhow::ensure!(is_plain_word(&listing.sha), "the Hub names a commit {:?}", listing.sha);
         let stays_inside =
             |name: &String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         let mut files: Vec<_> = listing.siblings.into_iter().map(|file| file.rfilename).filter(stays_inside).collect();
         files.sort();
-        Ok(Self { folder: remote.cache.pointer_path(&listing.sha), files, remote: Some(remote) })
+        Ok(Self { folder: remote.repo.snapshot(&listing.sha), files, remote: Some(remote) })
     }
 
     /// The folder that holds the files fetched so far.

@@ -1,6 +1,7 @@
 //! How Flashover finds, reads and writes users' files, and reports their mistakes.
 
 mod atomic;
+pub mod card;
 mod document;
 pub mod hub;
 mod mistake;

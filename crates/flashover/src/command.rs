@@ -1,10 +1,12 @@
 //! The commands and their help.
 
+use std::path::PathBuf;
+
 use clap::{CommandFactory, FromArgMatches, Parser};
 use flashover_core::Key;
 
 use crate::flags::JobArguments;
-use crate::{generate, selftest};
+use crate::{generate, merge, selftest};
 
 /// Fine-tunes language models, above all mixtures of experts. Hugging Face checkpoints go in and come out.
 #[derive(Parser)]
@@ -16,6 +18,23 @@ pub(crate) enum Command {
     Eval(JobArguments),
     /// Continues a prompt, or answers it as a chat
     Generate(generate::Arguments),
+    /// Trains an expert for each domain, merges them, and scores every model on every domain
+    Experts {
+        /// The study's YAML or JSON file
+        plan: PathBuf,
+    },
+    /// Merges experts into one model
+    Merge(merge::Arguments),
+    /// Uploads a saved model to the Hugging Face Hub, with the token in HF_TOKEN or the stored one
+    Upload {
+        /// A model's folder, or a checkpoint
+        dir: PathBuf,
+        /// owner/name, or a name under the token's user
+        repo: String,
+        /// Makes the repository private, if it has to be created
+        #[arg(long)]
+        private: bool,
+    },
     /// Lists the plugins that are linked in
     Plugins,
     /// Lists the sample jobs and framework files, or prints one

@@ -6,6 +6,8 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result};
 use flashover_core::LogLevel;
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 const LEVEL_VARIABLE: &str = "LOG_LEVEL";
 
@@ -24,8 +26,10 @@ pub(crate) fn start_log(level: LogLevel) {
     };
     let coloured = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time().with_ansi(coloured);
+    // The Hub's client narrates every request.
+    let filter = Targets::new().with_default(level).with_targets([("hf_", Level::WARN), ("xet", Level::WARN)]);
     // A program that embeds this one may have installed a subscriber of its own, which then stays.
-    let _ = log.with_writer(flashover_trainer::log_writer).log_internal_errors(false).try_init();
+    let _ = log.with_writer(flashover_trainer::log_writer).log_internal_errors(false).finish().with(filter).try_init();
     if let Err(error) = from_environment {
         tracing::warn!("{error:#}");
     }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use flashover_data::Tokenizer;
+use flashover_experts::Ensemble;
 use flashover_model::GenerationOptions;
 use flashover_trainer::{Rank, Session};
 
@@ -44,7 +45,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     options.seed = job.seed;
     options.check()?;
 
-    let session = Session::open(&job, &Rank::alone(&job, 1)?)?;
+    let ensemble = Ensemble::of(&job)?;
+    let session = ensemble.as_ref().map_or_else(|| Session::open(&job, &Rank::alone(&job, 1)?), Ensemble::session)?;
     let tokenizer = session.tokenizer()?;
     options.stop_ids = tokenizer.eos_ids();
     let prompt = match arguments.chat {
@@ -52,7 +54,11 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
         false => tokenizer.encode(&arguments.prompt, true)?,
     };
     let mut text = TextStream::after(if arguments.chat { &[] } else { &prompt }, tokenizer)?;
-    session.load_frozen()?.generate(&prompt, &options, |id| print(text.push(id)?))?;
+    let show = |id| print(text.push(id)?);
+    match ensemble {
+        Some(ensemble) => ensemble.generate(&prompt, &options, show),
+        None => session.load_frozen()?.generate(&prompt, &options, show),
+    }?;
     print_line(text.rest()?)
 }
 

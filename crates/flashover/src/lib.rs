@@ -6,16 +6,21 @@ mod console;
 mod exit;
 mod flags;
 mod generate;
+mod merge;
+mod processes;
 mod ranks;
 mod selftest;
+mod study;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use flashover_core::Job;
-use flashover_trainer::Outcome;
+use flashover_core::{Job, LogLevel};
+use flashover_experts::Ensemble;
+use flashover_files::hub::Hub;
+use flashover_trainer::{Outcome, Upload};
 // A plugin's crate is linked only if some code mentions it.
-use {flashover_fused_ops as _, flashover_padding_free as _, flashover_scattermoe as _};
+use {flashover_data_mixing as _, flashover_fused_ops as _, flashover_padding_free as _, flashover_scattermoe as _};
 
 use crate::command::Command;
 
@@ -37,6 +42,12 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Eval(job) => return evaluate(job.into_job()?),
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Experts { plan } => return study::run(&plan),
+        Command::Merge(arguments) => merge::run(arguments),
+        Command::Upload { dir, repo, private } => {
+            console::start_log(LogLevel::Passive);
+            Upload::of(&dir)?.to(&Hub::from_env(None)?.destination(&repo, None, private)?)
+        }
         Command::Plugins => catalogue::plugins(),
         Command::Configs { name } => catalogue::configs(name.as_deref()),
         Command::Arguments { name } => catalogue::arguments(&name),
@@ -49,9 +60,13 @@ fn evaluate(mut job: Job) -> Result<ExitCode> {
     // One job serves every command, and these keys are about training.
     (job.dry_run, job.do_dataprocessing_only) = (false, false);
     ranks::on_every_rank(&job, |rank| {
-        let evaluation = flashover_trainer::evaluate(&job, rank)?;
+        let evaluation = match Ensemble::of(&job)? {
+            Some(_) if !rank.leads() => return Ok(ExitCode::SUCCESS),
+            Some(ensemble) => serde_json::to_string(&ensemble.evaluate()?),
+            None => serde_json::to_string(&flashover_trainer::evaluate(&job, rank)?),
+        };
         if rank.leads() {
-            console::print_line(serde_json::to_string(&evaluation)?)?;
+            console::print_line(evaluation?)?;
         }
         Ok(ExitCode::SUCCESS)
     })

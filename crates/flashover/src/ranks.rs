@@ -1,27 +1,19 @@
 //! Starts a job's processes, or takes this one's place among those that a launcher started.
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Child, Command, ExitCode, ExitStatus};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use flashover_backend::Device;
 use flashover_core::{DeviceChoice, Job};
 use flashover_cuda::Gpu;
 use flashover_distributed::{Group, Place};
-use flashover_files::{Blame, refuse};
+use flashover_files::refuse;
 use flashover_trainer::Rank;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
 use tracing::warn;
 
 use crate::exit;
-
-/// How long the other ranks get to end by themselves after one has.
-const GRACE: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(50);
+use crate::processes::{supervise, this_program};
 
 /// Runs `work` in each of the job's processes. It must be called before this one has other threads.
 pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCode>) -> Result<ExitCode> {
@@ -62,8 +54,7 @@ pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCo
 }
 
 fn this_command() -> Result<Vec<std::ffi::OsString>> {
-    let program = std::env::current_exe().context("cannot find this program, to start it again")?;
-    Ok(std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect())
+    Ok(std::iter::once(this_program()?.into()).chain(std::env::args_os().skip(1)).collect())
 }
 
 fn start_on_cpu(count: usize) -> Result<ExitCode> {
@@ -93,56 +84,4 @@ fn start_on_gpus(count: usize, gpus: usize) -> Result<ExitCode> {
         }
         process
     }))
-}
-
-/// Processes that do not outlive their supervisor's failure.
-struct Children(Vec<Child>);
-
-impl Drop for Children {
-    fn drop(&mut self) {
-        for child in &mut self.0 {
-            let _ = child.kill().and_then(|()| child.wait());
-        }
-    }
-}
-
-/// Ends as the first process that fails did, and no later than [`GRACE`] after it.
-fn supervise(commands: impl IntoIterator<Item = Command>) -> Result<ExitCode> {
-    // Ctrl-C reaches the children by itself.
-    let [terminated, interrupted] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
-    signal_hook::flag::register(SIGTERM, terminated.clone())?;
-    signal_hook::flag::register(SIGINT, interrupted)?;
-    let mut children = Children(Vec::new());
-    for mut command in commands {
-        children.0.push(command.spawn().context("cannot start a process").users_mistake()?);
-    }
-
-    let mut failure: Option<(usize, ExitStatus, Instant)> = None;
-    loop {
-        let statuses = children.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
-        let failed =
-            statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, status.filter(|it| !it.success())?)));
-        failure = failure.or(failed.map(|(rank, status)| (rank, status, Instant::now())));
-        if statuses.iter().all(Option::is_some) || failure.is_some_and(|(.., since)| since.elapsed() > GRACE) {
-            break;
-        }
-        if terminated.swap(false, Ordering::Relaxed) {
-            terminate(children.0.iter().zip(&statuses).filter(|(_, status)| status.is_none()).map(|(child, _)| child));
-        }
-        std::thread::sleep(POLL);
-    }
-    match failure.map(|(rank, status, _)| (rank, status, status.code())) {
-        None => Ok(ExitCode::SUCCESS),
-        // It has reported its own cause.
-        Some((.., Some(code))) => Ok(ExitCode::from(code as u8)),
-        Some((rank, status, None)) => {
-            bail!("rank {rank} died ({status}); run the job again to resume from the last checkpoint")
-        }
-    }
-}
-
-fn terminate<'a>(children: impl Iterator<Item = &'a Child>) {
-    let (pids, mut system): (Vec<_>, _) = (children.map(|child| Pid::from_u32(child.id())).collect(), System::new());
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&pids), true, ProcessRefreshKind::nothing());
-    pids.iter().filter_map(|&pid| system.process(pid)).for_each(|process| _ = process.kill_with(Signal::Term));
 }

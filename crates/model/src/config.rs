@@ -1,14 +1,18 @@
 //! A model's shape and arithmetic, from its `config.json` as transformers 4 or 5 writes it.
 
+mod difference;
 mod keys;
 mod rope;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_files::{read_document, refuse};
+use flashover_slots::Gelu;
 use serde_json::{Map, Value};
 
+use crate::adapter::Adapter;
 use crate::families::{self, Family};
 use crate::layout::{ParameterSpec, Weights};
 use crate::openmoe::OpenMoe;
@@ -41,7 +45,12 @@ pub struct Config {
     pub intermediate: usize,
     /// The experts of each sparse layer; `None` if no layer is sparse.
     pub experts: Option<ExpertsConfig>,
+    /// The LoRA adapter on it, if there is one.
+    pub adapter: Option<Arc<Adapter>>,
+    /// `quantization_config`, if its checkpoint holds packed weights.
+    pub quantization: Option<Value>,
     pub(crate) openmoe: Option<OpenMoe>,
+    pub(crate) gpt_neox: Option<GptNeoX>,
     pub(crate) mlp_bias: bool,
     pub(crate) norm_epsilon: f32,
     pub(crate) rope: Rope,
@@ -52,6 +61,14 @@ pub struct Config {
     pub(crate) padding_id: Option<u32>,
     pub(crate) family: &'static Family,
     keys: Keys,
+}
+
+/// The choices within GPT-NeoX's kind of layer, which has LayerNorms and an MLP without a gate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GptNeoX {
+    /// Whether the MLP reads the layer's input, and not that plus attention's output.
+    pub(crate) parallel_residual: bool,
+    pub(crate) gelu: Gelu,
 }
 
 /// The shape of attention.
@@ -119,9 +136,7 @@ impl Config {
         let keys = keys.with_defaults(family.defaults);
         let mut config = Self::common(keys.clone(), family)?;
         (family.configure)(&keys, &mut config)?;
-        let activations =
-            if config.openmoe.is_some() { vec!["swiglu".into()] } else { vec!["silu".into(), "swish".into()] };
-        keys.require("hidden_act", &activations)?;
+        keys.require("hidden_act", &Vec::from_iter(family.dialect.activations.iter().map(|&name| name.into())))?;
         Ok(config)
     }
 
@@ -133,9 +148,6 @@ impl Config {
     /// Reads the keys that every family has: a dense model without biases, for the family to amend.
     fn common(keys: Keys, family: &'static Family) -> Result<Self> {
         keys.require("is_causal", &[true.into()])?;
-        if keys.get::<Value>("quantization_config")?.is_some() {
-            return Err(keys.fault("quantization_config", "marks quantized weights; use the unquantized model"));
-        }
         let vocabulary = keys.size("vocab_size", MAX_VOCABULARY)?;
         let hidden = keys.size("hidden_size", MAX_HIDDEN)?;
         let attention = AttentionConfig::read(&keys, hidden)?;
@@ -151,10 +163,13 @@ impl Config {
             layers: vec![LayerConfig::default(); keys.size("num_hidden_layers", MAX_LAYERS)?],
             intermediate: keys.size("intermediate_size", MAX_INTERMEDIATE)?,
             experts: None,
+            adapter: None,
+            quantization: keys.get("quantization_config")?,
             openmoe: None,
+            gpt_neox: None,
             mlp_bias: false,
-            norm_epsilon: keys.positive("rms_norm_eps")? as f32,
-            rope: Rope::read(&keys, attention.head_size, max_positions)?,
+            norm_epsilon: keys.positive(family.dialect.norm_epsilon)? as f32,
+            rope: Rope::read(&keys, family.dialect, attention.head_size, max_positions)?,
             embedding_scale: 1.0,
             branch_scale: 1.0,
             logit_scale: 1.0,
@@ -188,7 +203,7 @@ impl Config {
 
     /// Refuses the random noise that transformers would add in training, and Flashover does not.
     pub fn check_trainable(&self) -> Result<()> {
-        for key in ["attention_dropout", "router_jitter_noise"] {
+        for key in ["attention_dropout", "hidden_dropout", "router_jitter_noise"] {
             if let Some(rate) = self.keys.get::<f64>(key)?.filter(|&rate| rate != 0.0) {
                 let problem = format!("is {rate}, and Flashover trains without it; set it to 0 in a copy of the model");
                 return Err(self.keys.fault(key, &problem));
@@ -239,9 +254,11 @@ impl Config {
         json.insert("architectures".into(), [self.family.architecture].into());
         json.insert("model_type".into(), self.family.model_type.into());
         json.insert("vocab_size".into(), self.vocabulary.into());
+        json.insert("tie_word_embeddings".into(), self.tied.into());
+        json.remove("quantization_config");
         json.insert("dtype".into(), dtype.into());
         json.insert("torch_dtype".into(), dtype.into());
-        self.rope.write(&mut json);
+        self.rope.write(self.family.dialect, &mut json);
         if let Some((experts, names)) = self.experts.as_ref().zip(self.family.moe) {
             json.retain(|key, _| !families::EXPERT_COUNT_KEYS.contains(&key.as_str()));
             json.insert(names.count_key.into(), experts.count.into());

@@ -17,7 +17,7 @@ use flashover_slots::{
 use crate::config::Config;
 use crate::expert_exchange::{Choices, run_experts};
 use crate::generation::LayerCache;
-use crate::layout::{Dense, FeedForward, Mixture, Mlp, TripleMixture, TripleMlp, Weights};
+use crate::layout::{Dense, FeedForward, Layer, Mixture, Mlp, TripleMixture, TripleMlp, Weights};
 use crate::model::Model;
 use crate::openmoe::{self, Router};
 use crate::ops::{self, BalanceGradient, RouterStatistics};
@@ -77,8 +77,7 @@ impl<'a> Decoder<'a> {
 
     /// The input of layer `index`, from the residual stream below it.
     pub(crate) fn enter(&self, tape: &mut Tape, index: usize, residual: Var) -> Result<Stream> {
-        let [normed] = tape.apply([residual.clone()], |[x]| self.slots.norm.rms(x, &self.norm_before(index)))?;
-        Ok([residual, normed])
+        Ok([residual.clone(), self.normalize(tape, residual, self.norm_before(index))?])
     }
 
     /// One layer. The last one's normed output is the head's input.
@@ -91,10 +90,17 @@ impl<'a> Decoder<'a> {
     ) -> Result<Stream> {
         let (layer, [residual, normed]) = (&self.weights.layers[index], input);
         let attended = self.attention(tape, index, normed, cache)?;
-        let [mut residual, normed] = self.add_and_norm(tape, residual, attended, self.norm(&layer.mlp_norm))?;
+        let [mut residual, normed] = if self.config.gpt_neox.is_some_and(|layer| layer.parallel_residual) {
+            let normed = self.normalize(tape, residual.clone(), self.norm(&layer.mlp_norm))?;
+            let [residual] = tape.apply([residual, attended], add)?;
+            [residual, normed]
+        } else {
+            self.add_and_norm(tape, residual, attended, self.norm(&layer.mlp_norm))?
+        };
         let transformed = match &layer.feed_forward {
             FeedForward::Dense(mlp) => self.mlp(tape, mlp, normed)?,
             FeedForward::Sparse(mixture) => self.mixture(tape, index, mixture, normed)?,
+            FeedForward::Ungated { up, down } => self.ungated_mlp(tape, [up, down], normed)?,
             FeedForward::TripleDense(mlp) => self.triple_mlp(tape, mlp, normed)?,
             FeedForward::TripleSparse(mixture) => {
                 let (routed, norm) =
@@ -112,18 +118,37 @@ impl<'a> Decoder<'a> {
         let heads = Heads::new(shape.query_heads, shape.key_value_heads, shape.head_size);
         let options = AttentionOptions::new(shape.scale, self.config.layers[index].sliding_window);
 
-        let mut qkv = self.project(tape, &layer.qkv, x)?; // [T, (query heads + 2 * key-value heads) * head size]
-        if let Some(weights) = &layer.qk_norm {
-            [qkv] =
-                tape.apply([qkv], |[qkv]| ops::qk_norm(qkv, heads.query_width(), weights, self.config.norm_epsilon))?;
-        }
-        let [qkv] =
-            tape.apply([qkv], |[qkv]| self.slots.rotary.forward(qkv, &heads, &self.rotary_table, &self.sequences))?;
+        let qkv = self.rotated_qkv(tape, layer, &heads, x)?;
         let [attended] = match cache {
             Some(cache) => [tape.input(cache.attend(qkv.value(), &heads, &options)?)],
             None => tape.apply([qkv], |[qkv]| self.slots.attention.forward(qkv, &heads, &options, &self.sequences))?,
         };
         self.project(tape, &layer.attention_output, attended)
+    }
+
+    /// `[T, (query heads + 2 * key-value heads) * head size]`.
+    fn rotated_qkv(&self, tape: &mut Tape, layer: &Layer<Parameter>, heads: &Heads, x: Var) -> Result<Var> {
+        let (table, sequences) = (&self.rotary_table, &self.sequences);
+        if self.config.gpt_neox.is_some() {
+            let Dense { weight, bias } = &layer.qkv;
+            let exact = self.linear(tape, Projection::new(weight.clone(), bias.clone()).with_float32_output(), x)?;
+            let bias = bias.as_ref().map(Parameter::value).transpose()?;
+            let [qkv] = tape.apply([exact], |[exact]| ops::centred_rotary(exact, bias, heads, table, sequences))?;
+            return Ok(qkv);
+        }
+        let mut qkv = self.project(tape, &layer.qkv, x)?;
+        if let Some(weights) = &layer.qk_norm {
+            [qkv] =
+                tape.apply([qkv], |[qkv]| ops::qk_norm(qkv, heads.query_width(), weights, self.config.norm_epsilon))?;
+        }
+        let [qkv] = tape.apply([qkv], |[qkv]| self.slots.rotary.forward(qkv, heads, table, sequences))?;
+        Ok(qkv)
+    }
+
+    fn ungated_mlp(&self, tape: &mut Tape, [up, down]: [&Dense<Parameter>; 2], x: Var) -> Result<Var> {
+        let (form, up) = (self.config.gpt_neox.expect("it is GPT-NeoX").gelu, self.project(tape, up, x)?); // [T, I]
+        let [activated] = tape.apply([up], |[up]| self.slots.activation.gelu(up, form))?;
+        self.project(tape, down, activated)
     }
 
     fn mlp(&self, tape: &mut Tape, mlp: &Mlp<Parameter>, x: Var) -> Result<Var> {
@@ -215,7 +240,18 @@ impl<'a> Decoder<'a> {
 
     fn add_and_norm(&self, tape: &mut Tape, residual: Var, branch: Var, norm: NormWeights) -> Result<Stream> {
         let scale = self.config.branch_scale;
-        tape.apply([residual, branch], |[residual, branch]| self.slots.norm.add_rms(residual, branch, scale, &norm))
+        tape.apply([residual, branch], |[residual, branch]| match norm.bias {
+            Some(_) => self.slots.norm.add_layer(residual, branch, scale, &norm),
+            None => self.slots.norm.add_rms(residual, branch, scale, &norm),
+        })
+    }
+
+    fn normalize(&self, tape: &mut Tape, x: Var, norm: NormWeights) -> Result<Var> {
+        let [normed] = tape.apply([x], |[x]| match norm.bias {
+            Some(_) => self.slots.norm.layer(x, &norm),
+            None => self.slots.norm.rms(x, &norm),
+        })?;
+        Ok(normed)
     }
 
     fn project(&self, tape: &mut Tape, dense: &Dense<Parameter>, x: Var) -> Result<Var> {
@@ -237,8 +273,10 @@ impl<'a> Decoder<'a> {
         self.norm(self.weights.layers.get(index).map_or(&self.weights.final_norm, |layer| &layer.attention_norm))
     }
 
-    fn norm(&self, weight: &Parameter) -> NormWeights {
-        NormWeights::new(weight.clone(), self.config.norm_epsilon)
+    fn norm(&self, Dense { weight, bias }: &Dense<Parameter>) -> NormWeights {
+        let mut norm = NormWeights::new(weight.clone(), self.config.norm_epsilon);
+        norm.bias = bias.clone();
+        norm
     }
 
     /// The stream after the lowest `layers`, with nothing kept. `caches` has one for each layer, or none.

@@ -1,5 +1,6 @@
 //! The model families. Each is one file that says how it departs from a plain Llama, and one line in [`ALL`].
 
+mod gpt_neox;
 mod granite;
 mod granite_moe;
 mod granite_moe_shared;
@@ -17,10 +18,11 @@ use anyhow::Result;
 
 use crate::config::{Config, ExpertsConfig, Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
 
-pub(crate) static ALL: [&Family; 12] = [
+pub(crate) static ALL: [&Family; 13] = [
     &granite::FAMILY,
     &granite_moe::FAMILY,
     &granite_moe_shared::FAMILY,
+    &gpt_neox::FAMILY,
     &llama::FAMILY,
     &mistral::FAMILY,
     &mixtral::FAMILY,
@@ -39,12 +41,44 @@ pub(crate) const EXPERT_COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_exper
 pub(crate) struct Family {
     pub(crate) architecture: &'static str,
     pub(crate) model_type: &'static str,
+    pub(crate) dialect: &'static Dialect,
     /// A JSON object: what transformers assumes for a key that `config.json` lacks, where that is not null or false.
     pub(crate) defaults: &'static str,
     /// Reads the family's own keys into a config that holds the common ones.
     pub(crate) configure: fn(&Keys, &mut Config) -> Result<()>,
     pub(crate) moe: Option<&'static MoeNames>,
 }
+
+/// How a family spells what all of them have: first tensors, then keys of the config.
+#[derive(Debug)]
+pub(crate) struct Dialect {
+    pub(crate) embedding: &'static str,
+    /// What comes before a layer's index.
+    pub(crate) layers: &'static str,
+    pub(crate) final_norm: &'static str,
+    /// The published name, then any that transformers 5 has in memory.
+    pub(crate) head: &'static [&'static str],
+    /// The ends of the names of tensors that older checkpoints hold, and that follow from the config.
+    pub(crate) buffers: &'static [&'static str],
+    pub(crate) norm_epsilon: &'static str,
+    pub(crate) rope_theta: &'static str,
+    /// The share of a head that is rotated, if it can be less than all.
+    pub(crate) rotary_share: Option<&'static str>,
+    /// The values of `hidden_act`.
+    pub(crate) activations: &'static [&'static str],
+}
+
+const LLAMA_DIALECT: Dialect = Dialect {
+    embedding: "model.embed_tokens.weight",
+    layers: "model.layers",
+    final_norm: "model.norm.weight",
+    head: &["lm_head.weight"],
+    buffers: &[".rotary_emb.inv_freq", ".self_attn.sin", ".self_attn.cos"],
+    norm_epsilon: "rms_norm_eps",
+    rope_theta: "rope_theta",
+    rotary_share: None,
+    activations: &["silu", "swish"],
+};
 
 /// How a family spells the parts of a sparse layer. Tensor names are relative to the layer.
 ///

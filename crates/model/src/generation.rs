@@ -5,6 +5,7 @@ use flashover_backend::Tensor;
 use flashover_files::refuse;
 use flashover_slots::{AttentionOptions, Heads, Projection, Sequences, plain};
 
+use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::model::Model;
 use crate::sampling::Sampler;
@@ -50,6 +51,35 @@ impl GenerationOptions {
         }
         Ok(())
     }
+
+    /// [`Model::generate`] with the logits of `predict`, which may stand for several models of one `config`.
+    pub fn continue_with(
+        &self,
+        config: &Config,
+        prompt: &[u32],
+        mut predict: impl FnMut(&[u32]) -> Result<Vec<f32>>,
+        mut on_token: impl FnMut(u32) -> Result<()>,
+    ) -> Result<Vec<u32>> {
+        self.check()?;
+        let limit = config.max_positions;
+        if prompt.is_empty() || prompt.len() > limit {
+            refuse!("the prompt has {} tokens; this model takes from 1 to {limit}", prompt.len());
+        }
+        let (mut sampler, mut ids) = (Sampler::new(self), prompt.to_vec());
+        while ids.len() - prompt.len() < self.max_new_tokens {
+            if ids.len() > limit {
+                tracing::warn!("stopping at the model's limit of {limit} positions");
+                break;
+            }
+            let id = sampler.pick(&predict(&ids)?);
+            if self.stop_ids.contains(&id) || config.eos_token_ids.contains(&id) {
+                break;
+            }
+            on_token(id)?;
+            ids.push(id);
+        }
+        Ok(ids.split_off(prompt.len()))
+    }
 }
 
 impl Model {
@@ -59,29 +89,21 @@ impl Model {
         &self,
         prompt: &[u32],
         options: &GenerationOptions,
-        mut on_token: impl FnMut(u32) -> Result<()>,
+        on_token: impl FnMut(u32) -> Result<()>,
     ) -> Result<Vec<u32>> {
-        options.check()?;
         self.check_ids(prompt)?;
-        let limit = self.config().max_positions;
-        if prompt.is_empty() || prompt.len() > limit {
-            refuse!("the prompt has {} tokens; this model takes from 1 to {limit}", prompt.len());
-        }
+        options.continue_with(self.config(), prompt, self.predictor(), on_token)
+    }
+
+    /// A function from a text so far to the `[vocabulary]` logits of its next token. Each text must be a longer version
+    /// of the one before, since only the new tokens are run.
+    pub fn predictor(&self) -> impl FnMut(&[u32]) -> Result<Vec<f32>> {
         let mut caches: Vec<_> = self.config().layers.iter().map(|_| LayerCache::default()).collect();
-        let (mut sampler, mut ids) = (Sampler::new(options), prompt.to_vec());
-        while ids.len() - prompt.len() < options.max_new_tokens {
-            if ids.len() > limit {
-                tracing::warn!("stopping at the model's limit of {limit} positions");
-                break;
-            }
-            let id = sampler.pick(&self.next_logits(&ids, &mut caches)?);
-            if options.stop_ids.contains(&id) || self.config().eos_token_ids.contains(&id) {
-                break;
-            }
-            on_token(id)?;
-            ids.push(id);
+        move |ids| {
+            ensure!(ids.len() > caches[0].tokens, "the text has not grown since the last prediction");
+            self.check_ids(&ids[caches[0].tokens..])?;
+            self.next_logits(ids, &mut caches)
         }
-        Ok(ids.split_off(prompt.len()))
     }
 
     /// Runs the `ids` that the caches lack, of which there is at least one.

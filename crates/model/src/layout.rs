@@ -13,9 +13,6 @@ use flashover_distributed::Sharding;
 use crate::config::{Config, ExpertsConfig};
 use crate::families::MlpNames;
 
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
-
 const DENSE_MLP: MlpNames =
     MlpNames { gate_up: &["mlp.gate_proj.weight", "mlp.up_proj.weight"], down: "mlp.down_proj.weight" };
 
@@ -110,20 +107,21 @@ impl ParameterSpec {
 pub(crate) struct Weights<P> {
     pub(crate) embedding: P,
     pub(crate) layers: Vec<Layer<P>>,
-    pub(crate) final_norm: P,
+    pub(crate) final_norm: Dense<P>,
     /// `None` when the embedding serves.
     pub(crate) head: Option<P>,
 }
 
 pub(crate) struct Layer<P> {
-    pub(crate) attention_norm: P,
+    pub(crate) attention_norm: Dense<P>,
     pub(crate) qkv: Dense<P>,
     pub(crate) qk_norm: Option<[P; 2]>,
     pub(crate) attention_output: Dense<P>,
-    pub(crate) mlp_norm: P,
+    pub(crate) mlp_norm: Dense<P>,
     pub(crate) feed_forward: FeedForward<P>,
 }
 
+/// A projection's parameters, or a norm's.
 pub(crate) struct Dense<P> {
     pub(crate) weight: P,
     pub(crate) bias: Option<P>,
@@ -132,6 +130,11 @@ pub(crate) struct Dense<P> {
 pub(crate) enum FeedForward<P> {
     Dense(Mlp<P>),
     Sparse(Mixture<P>),
+    /// GPT-NeoX's MLP, which has no gate.
+    Ungated {
+        up: Dense<P>,
+        down: Dense<P>,
+    },
     /// OpenMoE's two kinds of layer.
     TripleDense(TripleMlp<P>),
     TripleSparse(TripleMixture<P>),
@@ -147,7 +150,7 @@ pub(crate) struct TripleMlp<P> {
 pub(crate) struct TripleMixture<P> {
     pub(crate) router: P,
     pub(crate) experts: TripleMlp<P>,
-    pub(crate) extra_norm: P,
+    pub(crate) extra_norm: Dense<P>,
     pub(crate) extra_mlp: TripleMlp<P>,
 }
 
@@ -169,14 +172,14 @@ type Make<'a, P> = &'a mut dyn FnMut(ParameterSpec) -> Result<P>;
 impl<P> Weights<P> {
     /// Calls `make` for each parameter, from the bottom of the model to the top.
     pub(crate) fn build(config: &Config, make: Make<P>) -> Result<Self> {
-        let mut builder = Builder { config, make, layer: None };
+        let (mut builder, names) = (Builder { config, make, layer: None }, config.family.dialect);
         // Some writers keep only the head's name for a tied matrix.
-        let embedding =
-            builder.token_matrix("embedding", if config.tied { &[EMBEDDING, HEAD] } else { &[EMBEDDING] })?;
+        let aliases = [&[names.embedding][..], if config.tied { names.head } else { &[] }].concat();
+        let embedding = builder.token_matrix("embedding", &aliases)?;
         let layers = (0..config.layers.len()).map(|index| builder.layer(index)).collect::<Result<_>>()?;
         builder.layer = None;
-        let final_norm = builder.whole("final_norm", &["model.norm.weight"], &[config.hidden])?;
-        let head = (!config.tied).then(|| builder.token_matrix("head", &[HEAD])).transpose()?;
+        let final_norm = builder.norm("final_norm", names.final_norm)?;
+        let head = (!config.tied).then(|| builder.token_matrix("head", names.head)).transpose()?;
         Ok(Self { embedding, layers, final_norm, head })
     }
 }
@@ -190,6 +193,9 @@ struct Builder<'a, P> {
 impl<P> Builder<'_, P> {
     fn layer(&mut self, index: usize) -> Result<Layer<P>> {
         self.layer = Some(index);
+        if self.config.gpt_neox.is_some() {
+            return self.gpt_neox_layer();
+        }
         let Config { hidden, attention, .. } = self.config;
         let (queries, keys) = (attention.query_width(), attention.key_width());
         let qkv = [
@@ -200,7 +206,7 @@ impl<P> Builder<'_, P> {
         let output = [("self_attn.o_proj.weight", *hidden)];
         let is_openmoe = self.config.openmoe.is_some();
         Ok(Layer {
-            attention_norm: self.whole("attention_norm", &["input_layernorm.weight"], &[*hidden])?,
+            attention_norm: self.norm("attention_norm", "input_layernorm.weight")?,
             qkv: self.dense("qkv", &qkv, *hidden, attention.qkv_bias)?,
             qk_norm: match attention.qk_norm_widths() {
                 Some([query, key]) => Some([
@@ -210,13 +216,38 @@ impl<P> Builder<'_, P> {
                 None => None,
             },
             attention_output: self.dense("attention_output", &output, queries, attention.output_bias)?,
-            mlp_norm: self.whole("mlp_norm", &["post_attention_layernorm.weight"], &[*hidden])?,
+            mlp_norm: self.norm("mlp_norm", "post_attention_layernorm.weight")?,
             feed_forward: match self.config.experts.as_ref().filter(|_| self.config.layers[index].sparse) {
                 Some(experts) if is_openmoe => FeedForward::TripleSparse(self.triple_mixture(experts.count)?),
                 None if is_openmoe => FeedForward::TripleDense(self.triple_mlp("mlp")?),
                 Some(experts) => FeedForward::Sparse(self.mixture(experts)?),
                 None => FeedForward::Dense(self.mlp("mlp", &DENSE_MLP, self.config.intermediate)?),
             },
+        })
+    }
+
+    /// Its `qkv` stays as it is stored: each head's query, key and value together.
+    fn gpt_neox_layer(&mut self) -> Result<Layer<P>> {
+        let Config { hidden, intermediate: width, .. } = *self.config;
+        let bias = self.config.attention.qkv_bias;
+        Ok(Layer {
+            attention_norm: self.norm("attention_norm", "input_layernorm.weight")?,
+            qkv: self.dense("qkv", &[("attention.query_key_value.weight", 3 * hidden)], hidden, bias)?,
+            qk_norm: None,
+            attention_output: self.dense("attention_output", &[("attention.dense.weight", hidden)], hidden, bias)?,
+            mlp_norm: self.norm("mlp_norm", "post_attention_layernorm.weight")?,
+            feed_forward: FeedForward::Ungated {
+                up: self.dense("mlp.up", &[("mlp.dense_h_to_4h.weight", width)], hidden, true)?,
+                down: self.dense("mlp.down", &[("mlp.dense_4h_to_h.weight", hidden)], width, true)?,
+            },
+        })
+    }
+
+    fn norm(&mut self, name: &str, weight: &str) -> Result<Dense<P>> {
+        let (shape, bias) = ([self.config.hidden], self.config.gpt_neox.map(|_| weight.replace(".weight", ".bias")));
+        Ok(Dense {
+            weight: self.whole(name, &[weight], &shape)?,
+            bias: bias.map(|bias| self.whole(&format!("{name}.bias"), &[&bias], &shape)).transpose()?,
         })
     }
 
@@ -251,7 +282,7 @@ impl<P> Builder<'_, P> {
                 up: self.whole("experts.up", &["mlp.experts.wi_up"], &[count, hidden, width])?,
                 down: self.whole("experts.down", &["mlp.experts.wo"], &[count, width, hidden])?,
             },
-            extra_norm: self.whole("extra_norm", &["pre_extra_mlp_layernorm.weight"], &[hidden])?,
+            extra_norm: self.norm("extra_norm", "pre_extra_mlp_layernorm.weight")?,
             extra_mlp: self.triple_mlp("extra_mlp")?,
         })
     }
@@ -315,7 +346,7 @@ impl<P> Builder<'_, P> {
         if let Some(layer) = self.layer {
             name.insert_str(0, &format!("layers.{layer}."));
             for (tensor, _) in spellings.iter_mut().flat_map(|spelling| &mut spelling.tensors) {
-                tensor.insert_str(0, &format!("model.layers.{layer}."));
+                tensor.insert_str(0, &format!("{}.{layer}.", self.config.family.dialect.layers));
             }
         }
         (self.make)(ParameterSpec {

@@ -3,6 +3,7 @@
 //! A model is opened in stages, each of which refuses what it can before the next one's slower work:
 //! [`ModelSource`] reads the [`Config`], [`Checkpoint`] checks the weight files, and [`Model::load`] loads them.
 
+mod adapter;
 mod config;
 mod decoder;
 mod expert_exchange;
@@ -17,8 +18,10 @@ mod pass;
 mod replicas;
 mod sampling;
 mod source;
+mod uncertainty;
 mod weights;
 
+pub use adapter::Adapter;
 pub use config::{AttentionConfig, Config, ExpertsConfig, LayerConfig};
 pub use generation::GenerationOptions;
 pub use layout::ParameterSpec;
@@ -27,4 +30,5 @@ pub use model::{LoadOptions, Model};
 pub use ops::check_kernels;
 pub use pass::{Batch, PassOptions, PassOutput};
 pub use source::ModelSource;
+pub use uncertainty::Uncertainty;
 pub use weights::{Checkpoint, Precision, SaveOptions, is_weights_file};

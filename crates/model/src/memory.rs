@@ -79,7 +79,9 @@ impl ActivationMemory {
             let most = FUSED_LOGITS[usize::from(options.device != Device::Cpu)].min(FUSED_ROWS * vocabulary);
             let trained = if options.trainable_layers.is_none() { vocabulary * config.hidden } else { 0 };
             let scratch = Scratch { per_token: stream, fixed: sizes.float_gradient(trained) };
-            (scratch, (sizes.value * vocabulary, sizes.value * most))
+            let is_widened = config.gpt_neox.is_some() && sizes.value < FLOAT;
+            let per_logit = sizes.value + usize::from(is_widened) * FLOAT;
+            (scratch, (per_logit * vocabulary, per_logit * most))
         };
         Self {
             layers: config.layers.iter().skip(lowest).map(|layer| sizes.layer(layer)).collect(),
@@ -141,6 +143,9 @@ impl Sizes<'_> {
         let (feed_forward_kept, feed_forward) = match (&self.config.openmoe, layer.sparse) {
             (Some(settings), is_sparse) => self.triple(if is_sparse { settings.training_capacity } else { 0.0 }),
             (None, true) => self.mixture(),
+            (None, false) if self.config.gpt_neox.is_some() => {
+                (2 * self.value * intermediate, self.mlp(intermediate).1)
+            }
             (None, false) => self.mlp(intermediate),
         };
         // Each of the two norms keeps its input, and the projection after it keeps its output.

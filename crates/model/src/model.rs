@@ -178,7 +178,7 @@ impl Model {
         if let Some(table) = cached.as_ref().filter(|table| table.cos.shape()[0] >= positions) {
             return Ok(table.clone());
         }
-        let shape = [positions.next_power_of_two(), self.config.attention.head_size / 2];
+        let shape = [positions.next_power_of_two(), self.config.rope.pairs()];
         let (cos, sin) = self.config.rope.tables(shape[0]);
         let upload = |values: Vec<f32>| Tensor::from_slice(self.device, &shape, &values);
         Ok(cached.insert(RotaryTable::new(upload(cos)?, upload(sin)?)).clone())

@@ -1,6 +1,7 @@
 //! The decoder's few operations that are not slots. Each has a CPU loop, which is its reference, and a CUDA kernel.
 
 mod balance;
+mod centred_rotary;
 mod check;
 mod embedding;
 mod gated_sum;
@@ -9,6 +10,7 @@ mod rows;
 mod triple_gate;
 
 pub(crate) use balance::{BalanceGradient, RouterStatistics};
+pub(crate) use centred_rotary::centred_rotary;
 pub use check::check_kernels;
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;

@@ -130,9 +130,8 @@ impl Model {
                 Kept::Input { index, residual } => record(&decoder, index, restart(&decoder, index, residual)?)?.0,
             };
             gradients = recording.backward(gradients)?;
-            // A layer's first parameter is the norm before it, whose backward pass is on the tape below.
-            let first = self.held.iter().position(|held| held.spec.layer == Some(index));
-            reduction.start_from(first.expect("a layer has parameters") + 1)?;
+            // A layer starts with the norm before it, whose backward pass is on the tape below.
+            reduction.start_from(self.position_of(&self.weights.layers[index].qkv.weight))?;
         }
         entry.backward(gradients)?;
         reduction.finish()?;
@@ -184,6 +183,10 @@ impl Model {
         Ok(Recording::finish(tape, None, output))
     }
 
+    fn position_of(&self, parameter: &Parameter) -> usize {
+        self.held.iter().position(|held| held.spec.name == parameter.name()).expect("it is the model's")
+    }
+
     pub(crate) fn head(&self) -> &Parameter {
         self.weights.head.as_ref().unwrap_or(&self.weights.embedding)
     }
@@ -191,6 +194,7 @@ impl Model {
     fn head_loss(&self, [residual, hidden]: Stream<Tensor>, targets: &Targets) -> Result<HeadLoss> {
         drop(residual);
         let mut weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, self.config().logit_scale);
+        weights.float32_logits = self.config().gpt_neox.is_some();
         // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
         if let Some(settings) = self.config().openmoe.as_ref().filter(|_| targets.weights().is_some()) {
             (weights.label_smoothing, weights.z_loss) = (settings.label_smoothing, settings.output_z_factor);

@@ -29,6 +29,9 @@ impl ModelSource {
 
     fn new(repository: Repository, name: &str) -> Result<Self> {
         if repository.fetch(|file| file == "config.json")?.is_empty() {
+            if repository.files().iter().any(|file| file == "cbtm.json") {
+                refuse!("{name} is a c-BTM ensemble, which only evaluates and generates; name one of its cbtm_experts");
+            }
             let inner = repository.files().iter().rev().find_map(|file| file.strip_suffix("/config.json"));
             let hint = inner.map(|inner| format!("; did you mean its folder {inner}?")).unwrap_or_default();
             refuse!("{name} has no config.json, so it is not a Hugging Face model{hint}");

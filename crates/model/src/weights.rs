@@ -1,6 +1,8 @@
 //! Weights in and out of files.
 
+mod average;
 mod checkpoint;
+mod companions;
 mod pickled;
 mod precision;
 mod reader;

@@ -5,7 +5,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
 
-use crate::Traced;
+use crate::{Plain, Traced};
 
 /// A dense projection's parameters.
 #[derive(Debug, Clone)]
@@ -43,14 +43,21 @@ pub trait Linear: Any + Send + Sync {
 pub struct NormWeights {
     /// `[hidden]`.
     pub weight: Parameter,
-    /// Added to the mean square.
+    /// `[hidden]`. Only a LayerNorm has one, and it must.
+    pub bias: Option<Parameter>,
+    /// Added to the mean square, or to the variance.
     pub epsilon: f32,
 }
 
 impl NormWeights {
     /// A norm without a bias.
     pub fn new(weight: Parameter, epsilon: f32) -> Self {
-        Self { weight, epsilon }
+        Self { weight, bias: None, epsilon }
+    }
+
+    /// Makes them a LayerNorm's.
+    pub fn with_bias(self, bias: Parameter) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 }
 
@@ -67,19 +74,59 @@ pub trait Norm: Any + Send + Sync {
         branch_scale: f32,
         weights: &NormWeights,
     ) -> Result<Traced<2, 2>> {
-        let sum = residual.add_scaled(&branch, branch_scale)?;
-        let Traced { outputs: [normed], backward } = self.rms(sum.clone(), weights)?;
-        Ok(Traced::new([sum, normed], move |[sum_gradient, normed_gradient]| {
-            let [through_norm] = backward([normed_gradient])?;
-            let gradient = sum_gradient.add_scaled(&through_norm, 1.0)?;
-            let branch_gradient = if branch_scale == 1.0 { gradient.clone() } else { gradient.scaled(branch_scale)? };
-            Ok([gradient, branch_gradient])
-        }))
+        add_then(residual, branch, branch_scale, |sum| self.rms(sum, weights))
     }
+
+    /// `weight * (input - mean(input)) / sqrt(variance(input) + epsilon) + bias`.
+    fn layer(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+        Plain.layer(input, weights)
+    }
+
+    /// As [`Norm::add_rms`], with [`Norm::layer`].
+    fn add_layer(
+        &self,
+        residual: Tensor,
+        branch: Tensor,
+        branch_scale: f32,
+        weights: &NormWeights,
+    ) -> Result<Traced<2, 2>> {
+        add_then(residual, branch, branch_scale, |sum| self.layer(sum, weights))
+    }
+}
+
+fn add_then(
+    residual: Tensor,
+    branch: Tensor,
+    branch_scale: f32,
+    norm: impl FnOnce(Tensor) -> Result<Traced<1, 1>>,
+) -> Result<Traced<2, 2>> {
+    let sum = residual.add_scaled(&branch, branch_scale)?;
+    let Traced { outputs: [normed], backward } = norm(sum.clone())?;
+    Ok(Traced::new([sum, normed], move |[sum_gradient, normed_gradient]| {
+        let [through_norm] = backward([normed_gradient])?;
+        let gradient = sum_gradient.add_scaled(&through_norm, 1.0)?;
+        let branch_gradient = if branch_scale == 1.0 { gradient.clone() } else { gradient.scaled(branch_scale)? };
+        Ok([gradient, branch_gradient])
+    }))
+}
+
+/// How GELU finds the normal distribution's `Φ(x)`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gelu {
+    /// `(1 + erf(x / sqrt(2))) / 2`.
+    Exact,
+    /// `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2`.
+    Tanh,
 }
 
 /// The activation between the two projections of a dense feed-forward block.
 pub trait Activation: Any + Send + Sync {
     /// `silu(gate) * up`: `[tokens, 2 * intermediate]`, the gate half first, to `[tokens, intermediate]`.
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>>;
+
+    /// `input * Φ(input)`, of `[tokens, intermediate]`.
+    fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
+        Plain.gelu(input, form)
+    }
 }

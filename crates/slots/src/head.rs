@@ -20,6 +20,8 @@ pub struct HeadWeights {
     pub label_smoothing: f32,
     /// Adds this times the square of the logits' log-sum-exp to each target's loss.
     pub z_loss: f32,
+    /// Whether the logits must stay in float32. Pythia's are all near 1,000, where bf16 has steps of 4 or 8.
+    pub float32_logits: bool,
 }
 
 /// The distribution that a target's logits are scored against.
@@ -38,7 +40,7 @@ impl HeadWeights {
     /// `weight` has at least `vocabulary` rows.
     pub fn new(weight: Parameter, vocabulary: usize, logit_scale: f32) -> Self {
         assert!(vocabulary <= weight.shape()[0], "{} has fewer than {vocabulary} rows", weight.name());
-        Self { weight, vocabulary, logit_scale, label_smoothing: 0.0, z_loss: 0.0 }
+        Self { weight, vocabulary, logit_scale, label_smoothing: 0.0, z_loss: 0.0, float32_logits: false }
     }
 
     /// The labels that `label_smoothing` makes.

@@ -19,7 +19,7 @@ mod tape;
 use std::sync::Arc;
 
 pub use attention::{Attention, AttentionOptions, Heads, Rotary, RotaryTable};
-pub use dense::{Activation, Linear, Norm, NormWeights, Projection};
+pub use dense::{Activation, Gelu, Linear, Norm, NormWeights, Projection};
 pub use experts::{Admitted, ExpertWeights, Experts};
 pub use head::{Head, HeadLoss, HeadWeights, Labels, Targets};
 pub use notice::notice_once;

@@ -3,11 +3,24 @@
 use anyhow::{Context, Result};
 use flashover_core::{Interval, Job};
 use flashover_data::{StepSize, TrainingData};
+use tracing::warn;
 
 /// The steps of the whole run. An epoch's last, partial step counts as one.
 pub(crate) fn total_steps(job: &Job, data: &TrainingData, size: StepSize) -> Result<usize> {
     let by_epochs = || Some((job.num_train_epochs * data.steps_per_epoch(size)? as f64).ceil() as usize);
     job.step_limit().or_else(by_epochs).context("streamed data needs max_steps")
+}
+
+/// Warns of checkpoints that `save_at_steps` asks for, and that a run of `total` steps would not leave.
+pub(crate) fn check_extra_saves(job: &Job, total: usize) {
+    let (reached, beyond): (Vec<usize>, Vec<usize>) = job.save_at_steps.iter().partition(|&&step| step <= total);
+    if !beyond.is_empty() {
+        warn!("save_at_steps has {beyond:?}, but the run ends at step {total}");
+    }
+    let has_others = job.save_strategy != Interval::No && !reached.is_empty();
+    if job.save_total_limit.is_some_and(|limit| limit > 0 && (has_others || limit < reached.len())) {
+        warn!("save_total_limit also deletes the checkpoints of save_at_steps, oldest first");
+    }
 }
 
 /// What follows a step.
@@ -29,7 +42,7 @@ impl Due {
         Self {
             log: falls(job.logging_strategy, job.logging_steps, false) || (step == 1 && job.logging_first_step),
             evaluation: falls(job.eval_strategy, job.steps_between_evaluations(), true),
-            checkpoint: falls(job.save_strategy, job.save_steps, true),
+            checkpoint: falls(job.save_strategy, job.save_steps, true) || job.save_at_steps.contains(&step),
         }
     }
 }
@@ -59,5 +72,7 @@ mod tests {
             "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 0.35,
         });
         assert_eq!(steps_with_events(by_steps), [vec![1, 3, 6, 9], vec![3, 6, 9, 10], vec![4, 8, 10]]);
+        assert_eq!(steps_with_events(json!({"save_at_steps": [5, 1, 4, 11]}))[2], [1, 4, 5, 8, 10]);
+        assert_eq!(steps_with_events(json!({"save_at_steps": [2], "save_strategy": "no"}))[2], [2]);
     }
 }

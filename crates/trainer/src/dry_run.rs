@@ -8,6 +8,7 @@ use flashover_model::LoadOptions;
 
 use crate::cadence::total_steps;
 use crate::console::print;
+use crate::feed::mixer_for;
 use crate::memory::MemoryPlan;
 use crate::session::Session;
 use crate::traffic::Traffic;
@@ -22,10 +23,16 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
     let plan = MemoryPlan::fit(setup, options, training, micro_batches, None)?;
 
+    mixer_for(setup, training, &data.validation)?;
+
     let plugins: Vec<_> = session.framework.active().iter().map(|plugin| plugin.name).collect();
     let mut text = String::new();
     writeln!(text, "Plugins: {}", if plugins.is_empty() { "none".to_owned() } else { plugins.join(", ") })?;
     writeln!(text, "Training data: {}", training.counts().map_or("streamed".to_owned(), describe))?;
+    let sources = training.sources().iter().filter(|(_, counts)| training.sources().len() > 1 && counts.examples > 0);
+    for (name, Counts { examples, tokens, targets, .. }) in sources {
+        writeln!(text, "  from `{name}`: {examples} examples, {tokens} tokens, {targets} targets")?;
+    }
     for set in &data.validation {
         writeln!(text, "Validation data `{}`: {}", set.name(), describe(set.counts()))?;
     }

@@ -3,22 +3,20 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use flashover_core::{Job, Metrics, Setup};
-use flashover_data::{BatchLimits, MicroBatch, Purpose, ValidationSet};
+use flashover_data::{Purpose, ValidationSet};
 use flashover_model::Model;
 use serde::Serialize;
 
 use crate::Rank;
 use crate::console::progress_bar;
-use crate::feed::{batcher, passes};
-use crate::memory::evaluation_budget;
-use crate::prefetch::Prefetch;
+use crate::feed::{passes, scoring_batches};
 use crate::session::Session;
 use crate::step::{sum, sum_over};
 
-/// Each rank's batching sees this many micro-batches at a time, so that it can fill its token budget.
-const MICRO_BATCHES_AT_ONCE: usize = 64;
+/// What the data of `validation_data_path` is called.
+const UNNAMED: &str = "validation";
 
 /// How well a model predicts some data.
 #[derive(Clone, Debug, Serialize)]
@@ -59,10 +57,8 @@ struct Sums {
 /// Scores the job's model on its validation data.
 pub fn evaluate(job: &Job, rank: &Rank) -> Result<Evaluation> {
     let mut session = Session::open(job, rank)?;
-    let data = session.prepare_data(&session.framework.data_settings(), Purpose::Evaluation)?;
-    let budget = evaluation_budget(session.setup(), &session.frozen_options()?)?;
-    let evaluation = score(&session.load_frozen()?, session.setup(), &data.validation, budget, || false)?;
-    evaluation.context("the evaluation was cut short")
+    let data = session.data(Purpose::Evaluation)?;
+    session.score(&data.validation)
 }
 
 /// Gives `None` as soon as `should_stop` says so on any rank.
@@ -74,13 +70,11 @@ pub(crate) fn score(
     should_stop: impl Fn() -> bool,
 ) -> Result<Option<Evaluation>> {
     let (started, world) = (Instant::now(), model.mesh().world());
-    let limits = BatchLimits::new(token_budget, setup.config.has_capacity());
     let bar = progress_bar(&setup.job, "evaluating", 0, sets.iter().map(|set| set.counts().tokens).sum());
     let (mut overall, mut datasets) = (Sums::default(), BTreeMap::new());
     for set in sets {
-        let (mut loss, mut correct, own_batches) = (0.0, 0.0, batcher(setup, world, limits));
-        let groups = groups(set, setup.job.per_device_eval_batch_size, MICRO_BATCHES_AT_ONCE * world.size());
-        for batches in Prefetch::new(groups.map(move |group| group.map(&own_batches)))? {
+        let (mut loss, mut correct) = (0.0, 0.0);
+        for batches in scoring_batches(set.pool().examples(), setup, world, token_budget)? {
             for batch in passes(&world.agree(batches)?, world)? {
                 if world.gather(&should_stop())?.contains(&true) {
                     return Ok(None);
@@ -100,18 +94,6 @@ pub(crate) fn score(
     Ok(Some(Evaluation { overall: overall.score(), datasets, examples, seconds: started.elapsed().as_secs_f64() }))
 }
 
-fn groups(
-    set: &ValidationSet,
-    batch_size: usize,
-    count: usize,
-) -> impl Iterator<Item = Result<Vec<MicroBatch>>> + Send + use<> {
-    let mut micro_batches = set.micro_batches(batch_size).peekable();
-    std::iter::from_fn(move || {
-        micro_batches.peek()?;
-        Some(micro_batches.by_ref().take(count).collect())
-    })
-}
-
 impl Sums {
     fn add(&mut self, other: Self) {
         self.loss += other.loss;
@@ -127,11 +109,11 @@ impl Sums {
 }
 
 impl Evaluation {
-    /// Under transformers' names. Several data sets each add an `eval_NAME_loss`.
+    /// Under transformers' names. Each data set of a `data_config` adds an `eval_NAME_loss`.
     pub(crate) fn metrics(&self) -> Metrics {
         let mut metrics = Metrics::new();
         metrics.insert("eval_loss".into(), self.overall.eval_loss.into());
-        for (name, score) in self.datasets.iter().filter(|_| self.datasets.len() > 1) {
+        for (name, score) in self.datasets.iter().filter(|(name, _)| self.datasets.len() > 1 || *name != UNNAMED) {
             metrics.insert(format!("eval_{name}_loss"), score.eval_loss.into());
         }
         metrics.insert("eval_mean_token_accuracy".into(), self.overall.mean_token_accuracy.into());

@@ -1,12 +1,16 @@
 //! Turns the data's steps into the batches that this rank's model reads.
 
-use anyhow::Result;
-use flashover_core::Setup;
-use flashover_data::{Batch, BatchLimits, MicroBatch, Step};
+use anyhow::{Context, Result, ensure};
+use flashover_core::{Mixer, Setup};
+use flashover_data::{Batch, BatchLimits, Example, MicroBatch, Step, TrainingData, ValidationSet};
 use flashover_distributed::Group;
+use flashover_files::refuse;
 
 use crate::prefetch::Prefetch;
 use crate::run::Plan;
+
+/// Each rank's batching sees this many micro-batches of an evaluation at a time, so that it can fill its token budget.
+const MICRO_BATCHES_AT_ONCE: usize = 64;
 
 /// One optimizer step, ready for the device. The batches are this rank's, and the counts are of all ranks.
 pub(crate) struct StepInput {
@@ -19,10 +23,65 @@ pub(crate) struct StepInput {
     pub(crate) ends_epoch: bool,
 }
 
-/// The steps that follow `steps_done`, made on another thread.
-pub(crate) fn training_steps(plan: &Plan, steps_done: usize) -> Result<Prefetch<Result<StepInput>>> {
+/// Where a run's steps come from.
+pub(crate) enum Feed {
+    /// Made ahead, on another thread.
+    Ordered(Prefetch<Result<StepInput>>),
+    /// Drawn when they are due, since each may depend on the one before.
+    Mixed(Box<dyn Mixer>),
+}
+
+impl Feed {
+    /// The steps that follow `steps_done`, in the data's own order.
+    pub(crate) fn ordered(plan: &Plan, steps_done: usize) -> Result<Self> {
+        let prepare = preparer(plan);
+        let steps = plan.training.steps(plan.step_size, plan.setup.sampling.clone(), steps_done);
+        let steps = steps.take(plan.total_steps.saturating_sub(steps_done));
+        Prefetch::new(steps.map(move |step| step.map(&prepare))).map(Self::Ordered)
+    }
+
+    /// Step `number`, which follows the last one asked for.
+    pub(crate) fn next(&mut self, plan: &Plan, number: usize) -> Result<StepInput> {
+        match self {
+            Self::Ordered(steps) => steps.next().context("the training data ended early")?,
+            Self::Mixed(mixer) => {
+                let (count, longest) = (plan.step_size.examples(), plan.setup.job.max_seq_length);
+                let examples = mixer.draw(count)?;
+                let fits = |example: &Example| example.token_count() <= longest && example.target_count() > 0;
+                ensure!(
+                    examples.len() == count && examples.iter().all(fits),
+                    "the mixing plugin must give {count} examples, each with a target and at most {longest} tokens"
+                );
+                let per_epoch = plan.training.steps_per_epoch(plan.step_size).context("mixed data is stored")?;
+                Ok(preparer(plan)(Step::of(examples, plan.step_size, number, per_epoch)))
+            }
+        }
+    }
+
+    pub(crate) fn mixer(&mut self) -> Option<&mut Box<dyn Mixer>> {
+        if let Self::Mixed(mixer) = self { Some(mixer) } else { None }
+    }
+}
+
+/// The plugin's mixer, if the data is to be mixed during training.
+pub(crate) fn mixer_for(
+    setup: &Setup,
+    training: &TrainingData,
+    validation: &[ValidationSet],
+) -> Result<Option<Box<dyn Mixer>>> {
+    let Some(online) = training.online() else { return Ok(None) };
+    let Some(mixing) = &setup.mixing else {
+        refuse!(
+            "the data_config has `type: odm`, and the plugin at `training.odm.odm` is off; set acceleration to auto or \
+             listed and do not turn the plugin off, or use `type: default`"
+        );
+    };
+    mixing.start(setup, online, validation).map(Some)
+}
+
+fn preparer(plan: &Plan) -> impl Fn(Step) -> StepInput + use<> {
     let own_batches = batcher(plan.setup, plan.world, plan.memory.limits);
-    let batch = move |step: Step| StepInput {
+    move |step| StepInput {
         micro_batches: step.micro_batches.len(),
         examples: step.example_count(),
         tokens: step.token_count(),
@@ -30,17 +89,31 @@ pub(crate) fn training_steps(plan: &Plan, steps_done: usize) -> Result<Prefetch<
         epoch: step.epoch,
         ends_epoch: step.ends_epoch,
         batches: own_batches(step.micro_batches),
-    };
-    let steps = plan.training.steps(plan.step_size, plan.setup.sampling.clone(), steps_done);
-    Prefetch::new(steps.take(plan.total_steps.saturating_sub(steps_done)).map(move |step| step.map(&batch)))
+    }
+}
+
+/// This rank's batches of examples that are scored and not learned, some at a time.
+pub(crate) fn scoring_batches(
+    examples: impl Iterator<Item = Result<Example>> + Send + 'static,
+    setup: &Setup,
+    world: &Group,
+    token_budget: usize,
+) -> Result<Prefetch<Result<Vec<Batch>>>> {
+    let own_batches = batcher(setup, world, BatchLimits::new(token_budget, setup.config.has_capacity()));
+    let micro_batches = in_groups(examples, setup.job.per_device_eval_batch_size.max(1));
+    Prefetch::new(in_groups(micro_batches, MICRO_BATCHES_AT_ONCE * world.size()).map(move |it| it.map(&own_batches)))
+}
+
+fn in_groups<T>(items: impl Iterator<Item = Result<T>>, size: usize) -> impl Iterator<Item = Result<Vec<T>>> {
+    let mut items = items.peekable();
+    std::iter::from_fn(move || {
+        items.peek()?;
+        Some(items.by_ref().take(size).collect())
+    })
 }
 
 /// Makes this rank's batches of the micro-batches of all ranks.
-pub(crate) fn batcher(
-    setup: &Setup,
-    world: &Group,
-    limits: BatchLimits,
-) -> impl Fn(Vec<MicroBatch>) -> Vec<Batch> + use<> {
+fn batcher(setup: &Setup, world: &Group, limits: BatchLimits) -> impl Fn(Vec<MicroBatch>) -> Vec<Batch> + use<> {
     let (dealing, batching, rank, ranks) = (setup.dealing.clone(), setup.batching.clone(), world.rank(), world.size());
     move |micro_batches| batching.batches(&dealing.deal(micro_batches, ranks, limits.keep_micro_batches)[rank], limits)
 }

@@ -11,12 +11,14 @@ use flashover_files::{Blame, refuse, write_atomically};
 use flashover_model::{LoadOptions, Model};
 use tracing::{info, warn};
 
-use crate::cadence::total_steps;
+use crate::cadence::{check_extra_saves, total_steps};
 use crate::checkpoint::{self, Checkpoint, Identity, RunRecord};
 use crate::export::Export;
+use crate::feed::mixer_for;
 use crate::folder::{self, HeldFolder, is_same};
 use crate::memory::MemoryPlan;
 use crate::monitor::Monitors;
+use crate::publish::destination_of;
 use crate::run::{Plan, Run};
 use crate::schedule::Curve;
 use crate::session::Session;
@@ -46,6 +48,9 @@ pub fn train(job: &Job, rank: &Rank) -> Result<Outcome> {
     let session = Session::open(job, rank)?;
     let job = session.setup().job.clone();
     let (curve, options) = (Curve::of(&job)?, session.load_options()?);
+    if job.save_at_steps.contains(&0) {
+        refuse!("save_at_steps has 0, where the model is still the base model; steps count from 1");
+    }
     log_balance_loss(session.setup());
     if job.dry_run {
         return dry_run::report(session, &options).map(|()| Outcome::Inspected);
@@ -82,6 +87,7 @@ fn launch(
     let own_model_folder = take_model_folder(job, session.source.repository().folder(), output)?;
     let model_folder = job.save_model_dir.as_ref().map(|_| own_model_folder.as_ref().unwrap_or(output));
     world.on_leader(|| job.dump_gradients.as_deref().map_or(Ok(()), check_gradients_file))?;
+    let destination = world.agree(if world.leads() { destination_of(job) } else { Ok(None) })?;
     let resumed = checkpoint::to_resume(job, output)?;
     let recorded = resumed.as_ref().map(|checkpoint| &checkpoint.manifest.run);
     let mut monitors = world.agree(world.leads().then(|| Monitors::connect(job, output.path())).transpose())?;
@@ -97,6 +103,8 @@ fn launch(
     let micro_batches = micro_batches_in_a_step(job, world.size(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
     let total_steps = total_steps(job, &training, step_size)?;
+    check_extra_saves(job, total_steps);
+    let mixer = world.agree(mixer_for(setup, &training, &validation))?;
     let memory = MemoryPlan::fit(setup, options, &training, micro_batches, recorded.map(|run| run.token_budget))?;
     memory.check(setup, &training)?;
     info!("memory: {memory}");
@@ -141,10 +149,11 @@ fn launch(
         memory,
         output,
         model_folder,
+        destination,
         export: Export::new(job, session.tokenizer.as_ref()),
         record,
     };
-    Run::new(&plan, model, optimizer, state, callbacks, monitors)?.complete()
+    Run::new(&plan, model, optimizer, state, mixer, callbacks, monitors)?.complete()
 }
 
 /// On all ranks together. The same job keeps its steps when it resumes on another number of ranks.
@@ -166,7 +175,7 @@ fn take_model_folder(job: &Job, base_model: &Path, output: &HeldFolder) -> Resul
     let world = output.world();
     world.on_leader(|| checkpoint::refuse_as_home("model_name_or_path", base_model, output))?;
     let Some(path) = &job.save_model_dir else {
-        if job.save_strategy == Interval::No {
+        if job.save_strategy == Interval::No && job.save_at_steps.is_empty() {
             warn!("the trained model will not be saved: save_strategy is no, and save_model_dir is not set");
         }
         return Ok(None);

@@ -2,21 +2,25 @@
 //!
 //! Every rank runs it, and every decision rests on what they have agreed on, so that they never part ways.
 
+mod feedback;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{AdamW, Device};
-use flashover_core::{Callback, Job, Metrics, Progress, Setup};
+use flashover_core::{Callback, Job, Metrics, Mixer, Progress, Setup};
 use flashover_data::{StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
+use flashover_files::hub::Destination;
 use flashover_model::Model;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
+use self::feedback::StepFeedback;
 use crate::cadence::Due;
 use crate::checkpoint::{self, RunRecord, Snapshot};
 use crate::export::Export;
-use crate::feed::{StepInput, training_steps};
+use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
 use crate::memory::{GIB, MemoryPlan};
 use crate::monitor::Monitors;
@@ -24,7 +28,7 @@ use crate::schedule::Schedule;
 use crate::signals::Signals;
 use crate::state::{RunState, SinceLog, mean};
 use crate::step::{self, StepOptions};
-use crate::{Outcome, console, evaluation};
+use crate::{Outcome, Upload, console, evaluation};
 
 /// The first steps also load kernels and grow the memory pool, so `profile` waits for this one.
 const PROFILED_STEP: usize = 4;
@@ -41,6 +45,8 @@ pub(crate) struct Plan<'a> {
     pub(crate) memory: MemoryPlan,
     pub(crate) output: &'a HeldFolder,
     pub(crate) model_folder: Option<&'a HeldFolder>,
+    /// Only rank 0 has it.
+    pub(crate) destination: Option<Destination>,
     pub(crate) export: Export<'a>,
     pub(crate) record: RunRecord,
 }
@@ -52,6 +58,7 @@ pub(crate) struct Run<'a> {
     optimizer: AdamW,
     state: RunState,
     progress: Progress,
+    feed: Feed,
     callbacks: Vec<Box<dyn Callback>>,
     /// Only rank 0 has them.
     monitors: Option<Monitors>,
@@ -75,12 +82,21 @@ struct Work {
     time: Duration,
 }
 
+/// The figures of one step alone.
+#[derive(Clone, Copy)]
+struct Taken {
+    loss: f64,
+    gradient_norm: f64,
+    learning_rate: f64,
+}
+
 impl<'a> Run<'a> {
     pub(crate) fn new(
         plan: &'a Plan<'a>,
         model: Model,
         optimizer: AdamW,
         mut state: RunState,
+        mixer: Option<Box<dyn Mixer>>,
         callbacks: Vec<Box<dyn Callback>>,
         monitors: Option<Monitors>,
     ) -> Result<Self> {
@@ -88,6 +104,10 @@ impl<'a> Run<'a> {
         let mut progress = Progress::default();
         (progress.step, progress.total_steps) = (state.trainer.global_step, plan.total_steps);
         progress.epoch = state.trainer.epoch;
+        let mut feed = mixer.map_or_else(|| Feed::ordered(plan, progress.step), |mixer| Ok(Feed::Mixed(mixer)))?;
+        if let Some((mixer, saved)) = feed.mixer().zip(state.mixer.take()) {
+            plan.world.agree(mixer.restore(saved).context("cannot resume the mixing of the data"))?;
+        }
         Ok(Self {
             plan,
             job: &plan.setup.job,
@@ -95,6 +115,7 @@ impl<'a> Run<'a> {
             optimizer,
             state,
             progress,
+            feed,
             callbacks,
             monitors,
             signals: Signals::listen()?,
@@ -107,19 +128,19 @@ impl<'a> Run<'a> {
     }
 
     pub(crate) fn complete(mut self) -> Result<Outcome> {
-        let mut steps = training_steps(self.plan, self.progress.step)?;
         self.notify(|callback, progress| callback.on_train_begin(progress))?;
         self.catch_up()?;
 
         while !self.is_over() && self.signal.is_none() {
             let started = Instant::now();
-            let input = self.plan.world.agree(steps.next().context("the training data ended early")?)?;
-            let metrics = self.step(&input)?;
+            let input = self.plan.world.agree(self.feed.next(self.plan, self.progress.step + 1))?;
+            let taken = self.step(&input)?;
             self.done.time += started.elapsed();
+            self.tell_mixer(taken)?;
             self.notify(|callback, progress| callback.on_step_end(progress))?;
 
             if self.due(&input).log {
-                self.log(metrics)?;
+                self.log(taken)?;
             }
             if self.due(&input).evaluation {
                 self.evaluate()?;
@@ -172,8 +193,7 @@ impl<'a> Run<'a> {
         Due { checkpoint: due.checkpoint && step > 0, ..due }
     }
 
-    /// Takes a step, and returns those of its metrics that the log reports for one step alone.
-    fn step(&mut self, input: &StepInput) -> Result<Value> {
+    fn step(&mut self, input: &StepInput) -> Result<Taken> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
         let options = StepOptions {
@@ -213,23 +233,31 @@ impl<'a> Run<'a> {
         if self.monitors.as_mut().is_some_and(|monitors| monitors.step(number, result.loss).is_break()) {
             self.progress.request_stop();
         }
-        Ok(json!({"grad_norm": result.gradient_norm, "learning_rate": options.learning_rate}))
+        Ok(Taken { loss: result.loss, gradient_norm: result.gradient_norm, learning_rate: options.learning_rate })
     }
 
-    fn log(&mut self, last_step: Value) -> Result<()> {
+    fn tell_mixer(&mut self, Taken { loss, gradient_norm, .. }: Taken) -> Result<()> {
+        let Some(mixer) = self.feed.mixer() else { return Ok(()) };
+        let feedback =
+            StepFeedback { plan: self.plan, model: &self.model, step: self.progress.step, loss, gradient_norm };
+        self.plan.world.agree(mixer.learn(&feedback))
+    }
+
+    fn log(&mut self, last_step: Taken) -> Result<()> {
         let SinceLog { steps, targets, correct } = std::mem::take(&mut self.state.since_log);
         let before = std::mem::replace(&mut self.done_at_last_log, self.done);
         let peak_bytes = self.plan.world.gather(&self.model.device().peak_bytes()?)?;
         let mut entry = metrics(json!({
             "loss": mean(&self.state.losses[self.state.losses.len() - steps..]),
-            "grad_norm": last_step["grad_norm"],
-            "learning_rate": last_step["learning_rate"],
+            "grad_norm": last_step.gradient_norm,
+            "learning_rate": last_step.learning_rate,
             "num_tokens": self.state.trainer.num_input_tokens_seen,
             "mean_token_accuracy": correct as f64 / targets as f64,
             "tokens_per_second": (self.done.tokens - before.tokens) as f64 / (self.done.time - before.time).as_secs_f64(),
             "peak_memory_gib": peak_bytes.into_iter().max().unwrap_or(0) as f64 / GIB,
         }));
         entry.extend(self.state.expert_imbalance().map(|imbalance| ("expert_imbalance".to_owned(), imbalance.into())));
+        entry.extend(self.feed.mixer().into_iter().flat_map(|mixer| mixer.metrics()));
         let entry = self.record(entry)?;
         self.notify(|callback, progress| callback.on_log(progress, &entry))
     }
@@ -253,6 +281,7 @@ impl<'a> Run<'a> {
         if self.job.load_best_model_at_end {
             self.state.trainer.consider_as_best(checkpoint::folder_of(output.path(), self.progress.step));
         }
+        self.state.mixer = self.plan.world.agree(self.feed.mixer().map(|mixer| mixer.state()).transpose())?;
         let optimizer = is_resumable.then_some(&self.optimizer);
         let snapshot = Snapshot { model: &self.model, export, optimizer, state: &self.state, record };
         let folder = checkpoint::publish(output, &snapshot).context("cannot save a checkpoint")?;
@@ -286,7 +315,13 @@ impl<'a> Run<'a> {
             self.save_final_model(target).context("cannot save the model")?;
             info!("saved the model in {}", target.path().display());
         }
-        self.end(Outcome::Finished)
+        let (plan, last_checkpoint) = (self.plan, checkpoint::folder_of(self.plan.output.path(), self.progress.step));
+        let best = self.state.trainer.best_model_checkpoint.clone().filter(|_| self.job.load_best_model_at_end);
+        self.end(Outcome::Finished)?;
+        let folder = plan.model_folder.map(|folder| folder.path().to_owned()).or(best).unwrap_or(last_checkpoint);
+        plan.world
+            .agree(plan.destination.as_ref().map_or(Ok(()), |destination| Upload::of(&folder)?.to(destination)))?;
+        Ok(Outcome::Finished)
     }
 
     fn end(self, outcome: Outcome) -> Result<Outcome> {

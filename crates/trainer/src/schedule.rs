@@ -38,6 +38,7 @@ pub(crate) enum Curve {
     },
     Restarts {
         cycles: f64,
+        floor: f64,
     },
     InverseSqrt {
         timescale: Option<f64>,
@@ -71,11 +72,6 @@ enum Ramp {
 struct NoSettings {}
 
 #[derive(Deserialize)]
-struct Cycles {
-    num_cycles: Option<f64>,
-}
-
-#[derive(Deserialize)]
 struct Floored {
     num_cycles: Option<f64>,
     min_lr: Option<f64>,
@@ -95,20 +91,13 @@ struct Timed {
 }
 
 impl Curve {
-    /// Reads `lr_scheduler_type` and `lr_scheduler_kwargs`.
+    /// Reads `lr_scheduler_type`, `lr_scheduler_kwargs` and `min_lr`.
     pub(crate) fn of(job: &Job) -> Result<Self> {
         let (name, peak) = (job.lr_scheduler_type, job.learning_rate);
-        let share_of_peak = |rate: f64| if peak > 0.0 { rate / peak } else { 0.0 };
-        Ok(match name {
+        let curve = match name {
             Scheduler::Constant => settings(job).map(|NoSettings {}| Self::Constant)?,
             Scheduler::ConstantWithWarmup => settings(job).map(|NoSettings {}| Self::ConstantWithWarmup)?,
             Scheduler::Linear => settings(job).map(|NoSettings {}| Self::Polynomial { power: 1.0, floor: 0.0 })?,
-            Scheduler::Cosine => {
-                Self::Cosine { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(0.5), floor: 0.0 }
-            }
-            Scheduler::CosineWithRestarts => {
-                Self::Restarts { cycles: settings::<Cycles>(job)?.num_cycles.unwrap_or(1.0) }
-            }
             Scheduler::WarmupStableDecay => Self::Plateau(settings(job)?),
             Scheduler::InverseSqrt => match settings::<Timed>(job)?.timescale {
                 Some(0.0) => refuse!("lr_scheduler_kwargs: timescale must be above 0"),
@@ -120,20 +109,38 @@ impl Curve {
                 if end >= peak {
                     refuse!("lr_scheduler_kwargs: lr_end ({end:?}) must be below learning_rate ({peak:?})");
                 }
-                Self::Polynomial { power: power.unwrap_or(1.0), floor: share_of_peak(end) }
+                Self::Polynomial { power: power.unwrap_or(1.0), floor: share_of(peak, end) }
             }
-            Scheduler::CosineWithMinLr | Scheduler::CosineWarmupWithMinLr => {
-                let Floored { num_cycles, min_lr, min_lr_rate, warmup_lr_rate: first } = settings(job)?;
-                let Some(floor) = min_lr.map(share_of_peak).xor(min_lr_rate) else {
-                    refuse!("the {name} schedule needs either min_lr or min_lr_rate in lr_scheduler_kwargs");
-                };
-                let cycles = num_cycles.unwrap_or(0.5);
-                match name {
-                    Scheduler::CosineWarmupWithMinLr => Self::EagerCosine { cycles, floor, first },
-                    _ if first.is_some() => refuse!("warmup_lr_rate needs the cosine_warmup_with_min_lr schedule"),
-                    _ => Self::Cosine { cycles, floor },
-                }
+            Scheduler::Cosine
+            | Scheduler::CosineWithRestarts
+            | Scheduler::CosineWithMinLr
+            | Scheduler::CosineWarmupWithMinLr => return Self::cosine(job),
+        };
+        if job.min_lr.is_some() {
+            refuse!("min_lr is where a cosine schedule ends, and lr_scheduler_type is {name}; change one of them");
+        }
+        Ok(curve)
+    }
+
+    fn cosine(job: &Job) -> Result<Self> {
+        let Floored { num_cycles, min_lr, min_lr_rate, warmup_lr_rate: first } = settings(job)?;
+        let (name, peak) = (job.lr_scheduler_type, job.learning_rate);
+        let floor = match (job.min_lr, min_lr, min_lr_rate) {
+            (Some(rate), None, None) | (None, Some(rate), None) if !(0.0..=peak).contains(&rate) => {
+                refuse!("min_lr ({rate:?}) must be between 0 and learning_rate ({peak:?})")
             }
+            (Some(rate), None, None) | (None, Some(rate), None) => share_of(peak, rate),
+            (None, None, Some(share)) => share,
+            (None, None, None) if matches!(name, Scheduler::Cosine | Scheduler::CosineWithRestarts) => 0.0,
+            (Some(_), ..) => refuse!("min_lr and lr_scheduler_kwargs both say where the schedule ends; keep one"),
+            _ => refuse!("the {name} schedule needs either min_lr or min_lr_rate in lr_scheduler_kwargs"),
+        };
+        let cycles = num_cycles.unwrap_or(0.5);
+        Ok(match name {
+            Scheduler::CosineWarmupWithMinLr => Self::EagerCosine { cycles, floor, first },
+            _ if first.is_some() => refuse!("warmup_lr_rate needs the cosine_warmup_with_min_lr schedule"),
+            Scheduler::CosineWithRestarts => Self::Restarts { cycles: num_cycles.unwrap_or(1.0), floor },
+            _ => Self::Cosine { cycles, floor },
         })
     }
 
@@ -147,6 +154,10 @@ impl Curve {
         }
         Schedule { curve: self, peak: job.learning_rate, warmup: warmup as f64, total: total as f64 }
     }
+}
+
+fn share_of(peak: f64, rate: f64) -> f64 {
+    if peak > 0.0 { rate / peak } else { 0.0 }
 }
 
 fn settings<T: DeserializeOwned>(job: &Job) -> Result<T> {
@@ -176,7 +187,7 @@ impl Schedule {
             Curve::Polynomial { power, floor } => raised((1.0 - progress(step)).powf(power), floor),
             Curve::Cosine { cycles, floor } => raised(wave(cycles * progress(step)), floor),
             Curve::EagerCosine { cycles, floor, .. } => raised(wave(cycles * progress(step + 1.0)), floor),
-            Curve::Restarts { cycles } => wave((cycles * progress(step)).fract() / 2.0),
+            Curve::Restarts { cycles, floor } => raised(wave((cycles * progress(step)).fract() / 2.0), floor),
             Curve::InverseSqrt { timescale } => {
                 let timescale = timescale.unwrap_or(if warmup > 0.0 { warmup } else { 10_000.0 });
                 (timescale / (timescale + step - warmup)).sqrt()
@@ -247,6 +258,33 @@ mod tests {
             let actual = rates(case["job"].clone(), expected.len());
             let agree = actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < 1e-17);
             assert!(agree, "{}: {actual:?} against {expected:?}", case["job"]);
+        }
+    }
+
+    #[test]
+    fn min_lr_is_the_floor_of_every_cosine_schedule() {
+        let rates_of = |name: &str, mut keys: Value| {
+            (keys["lr_scheduler_type"], keys["learning_rate"], keys["warmup_steps"]) =
+                (name.into(), 1.into(), 2.into());
+            rates(keys, 10)
+        };
+        let (as_key, as_setting) = (json!({"min_lr": 0.25}), json!({"lr_scheduler_kwargs": {"min_lr": 0.25}}));
+        for (name, in_transformers) in [
+            ("cosine", "cosine_with_min_lr"),
+            ("cosine_with_restarts", "cosine_with_min_lr"),
+            ("cosine_with_min_lr", "cosine_with_min_lr"),
+            ("cosine_warmup_with_min_lr", "cosine_warmup_with_min_lr"),
+        ] {
+            let expected = rates_of(in_transformers, as_setting.clone());
+            assert_eq!(rates_of(name, as_key.clone()), expected, "{name}");
+            assert_eq!(rates_of(name, as_setting.clone()), expected, "{name}");
+        }
+        for (keys, cause) in [
+            (json!({"min_lr": 1e-6}), "lr_scheduler_type is linear"),
+            (json!({"lr_scheduler_type": "cosine", "min_lr": 1}), "between 0 and learning_rate"),
+            (json!({"lr_scheduler_type": "cosine", "min_lr": 0, "lr_scheduler_kwargs": {"min_lr": 0}}), "keep one"),
+        ] {
+            assert_refused(Curve::of(&job(keys)), cause);
         }
     }
 

@@ -21,10 +21,11 @@ static INSTALLED: Mutex<(Option<Flags>, usize)> = Mutex::new((None, 0));
 
 /// While one is alive, SIGTERM and a first Ctrl-C are only noted. A second Ctrl-C ends the process at once; a second
 /// SIGTERM does not, since a scheduler and a launcher often both send one.
-pub(crate) struct Signals(Flags);
+pub struct Signals(Flags);
 
 impl Signals {
-    pub(crate) fn listen() -> Result<Self> {
+    /// Starts noting them.
+    pub fn listen() -> Result<Self> {
         let (installed, listeners) = &mut *INSTALLED.lock().expect("nothing panics under this lock");
         let flags = installed.clone().map_or_else(Flags::install, Ok).context("cannot listen for signals")?;
         *installed = Some(flags.clone());
@@ -36,7 +37,7 @@ impl Signals {
     }
 
     /// The number of the signal that has arrived, if one has.
-    pub(crate) fn received(&self) -> Option<i32> {
+    pub fn received(&self) -> Option<i32> {
         Some(self.0.received.load(SeqCst) as i32).filter(|&signal| signal != 0)
     }
 }

@@ -20,6 +20,9 @@ pub(crate) struct RunState {
     pub(crate) expert_load: Vec<Vec<u64>>,
     /// A signal cut this step's evaluation short.
     pub(crate) owes_evaluation: bool,
+    /// The state of the plugin that mixes the data, as of the last save.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) mixer: Option<serde_json::Value>,
 }
 
 /// `trainer_state.json`. It has only keys of transformers' `TrainerState`, which can therefore read it.

@@ -15,7 +15,8 @@ extern "C" __global__ void move_labelled_rows(bf16* spread, bf16* packed, const 
 constexpr int THREADS = 1024;
 constexpr float LOWEST = -3e38f;  // not infinite, so that the difference of two is zero
 
-DEVICE Float8 load_logits(const bf16* row, int column, int vocabulary) {
+template <typename Logit>
+DEVICE Float8 load_logits(const Logit* row, int column, int vocabulary) {
     Float8 logits = load8(row + column);
     if (column + 8 > vocabulary) {
 #pragma unroll
@@ -33,12 +34,12 @@ DEVICE float block_max(float value) {
     return warp_max(warp_maxima[threadIdx.x % WARP_SIZE]);
 }
 
-// A block takes one row of `logits`, [rows, padded]. With `weights`, it overwrites the row with its gradient. Every
-// token's label is `floor`, and the target's `peak` more.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    cross_entropy(bf16* logits, const int* ids, const float* weights, int vocabulary, int padded, float floor,
-                  float peak, float entropy, float z_loss, float* losses, float* correct) {
-    bf16* row = logits + (i64)blockIdx.x * padded;
+// A block takes one row of `logits`, [rows, padded]. With `weights`, it writes that row of `gradient`, which may be
+// `logits` itself. Every token's label is `floor`, and the target's `peak` more.
+template <typename Logit>
+DEVICE void score_row(const Logit* logits, bf16* gradient, const int* ids, const float* weights, int vocabulary,
+                      int padded, float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {
+    const Logit* row = logits + (i64)blockIdx.x * padded;
     int id = ids[blockIdx.x];
     float target = to_float(row[id]), maximum = LOWEST, sum = 0.0f, logit_sum = 0.0f;
     // The prediction is the first of equal logits, as argmax has it.
@@ -79,6 +80,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             float label = column + i == id ? floor + peak : column + i < vocabulary ? floor : 0.0f;
             values[i] = fast_exp2((values[i] - row_maximum) * LOG2_E) * share - weight * label;
         }
-        store8(row + column, values);
+        store8(gradient + (i64)blockIdx.x * padded + column, values);
     }
 }
+
+#define CROSS_ENTROPY(name, Logit)                                                                                    \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2)                                                          \
+        name(const Logit* logits, bf16* gradient, const int* ids, const float* weights, int vocabulary, int padded,   \
+             float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {                   \
+        score_row(logits, gradient, ids, weights, vocabulary, padded, floor, peak, entropy, z_loss, losses, correct); \
+    }
+
+CROSS_ENTROPY(cross_entropy, bf16)
+CROSS_ENTROPY(cross_entropy_float32, float)

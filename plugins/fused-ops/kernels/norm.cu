@@ -1,15 +1,16 @@
-// RMSNorm with the residual add. A block holds a whole row in registers: VECTORS times eight values in each thread.
+// RMSNorm or, if CENTRED, LayerNorm, with the residual add. A block holds a whole row in registers: VECTORS times eight
+// values in each thread. Only LayerNorm uses `bias`, `means` and `bias_partials`.
 #include "prelude.cuh"
 
 DEVICE int column_of(int vector) { return (vector * blockDim.x + threadIdx.x) * 8; }
 
 // `branch` and `sum` are null without the add.
-template <int VECTORS>
-DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, float epsilon,
-                    int hidden, bf16* sum, bf16* normed, float* inverse_roots) {
+template <int VECTORS, bool CENTRED>
+DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, const bf16* bias,
+                    float epsilon, int hidden, bf16* sum, bf16* normed, float* means, float* inverse_roots) {
     i64 row = (i64)blockIdx.x * hidden;
     Float8 values[VECTORS] = {};
-    float squares = 0.0f;
+    float total = 0.0f, squares = 0.0f;
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) {
         int column = column_of(v);
@@ -24,7 +25,23 @@ DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, c
             values[v] = unpack8(pack8(values[v]));
         }
 #pragma unroll
-        for (int i = 0; i < 8; i++) squares += values[v][i] * values[v][i];
+        for (int i = 0; i < 8; i++) {
+            if (CENTRED) total += values[v][i];
+            else squares += values[v][i] * values[v][i];
+        }
+    }
+    if (CENTRED) {
+        float mean = block_sum(total) / hidden;
+        if (threadIdx.x == 0) means[blockIdx.x] = mean;
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            if (column_of(v) >= hidden) continue;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                values[v][i] -= mean;
+                squares += values[v][i] * values[v][i];
+            }
+        }
     }
     float inverse_root = rsqrtf(block_sum(squares) / hidden + epsilon);
     if (threadIdx.x == 0) inverse_roots[blockIdx.x] = inverse_root;
@@ -35,6 +52,11 @@ DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, c
         Float8 scale = load8(weight + column);
 #pragma unroll
         for (int i = 0; i < 8; i++) values[v][i] *= inverse_root * scale[i];
+        if (CENTRED) {
+            Float8 shift = load8(bias + column);
+#pragma unroll
+            for (int i = 0; i < 8; i++) values[v][i] += shift[i];
+        }
         store8(normed + row + column, values[v]);
     }
 }
@@ -43,16 +65,17 @@ DEVICE uint4 load_or_zero(const bf16* source, i64 at, bool wanted) {
     return wanted ? *reinterpret_cast<const uint4*>(source + at) : make_uint4(0, 0, 0, 0);
 }
 
-// A block takes every gridDim.x-th row, and leaves its share of the weight's gradient in a row of `weight_partials`.
-// `sum_gradient`, `branch_gradient` and `weight_partials` may each be null.
-template <int VECTORS>
-DEVICE void backward(const bf16* input, const float* inverse_roots, const bf16* weight, const bf16* normed_gradient,
-                     const bf16* sum_gradient, float branch_scale, int tokens, int hidden, bf16* input_gradient,
-                     bf16* branch_gradient, float* weight_partials) {
-    Float8 weight_gradient[VECTORS] = {};
+// A block takes every gridDim.x-th row, and leaves its share of the parameters' gradients in a row of their partials.
+// `sum_gradient`, `branch_gradient` and the partials may each be null.
+template <int VECTORS, bool CENTRED>
+DEVICE void backward(const bf16* input, const float* means, const float* inverse_roots, const bf16* weight,
+                     const bf16* normed_gradient, const bf16* sum_gradient, float branch_scale, int tokens, int hidden,
+                     bf16* input_gradient, bf16* branch_gradient, float* weight_partials, float* bias_partials) {
+    Float8 weight_gradient[VECTORS] = {}, bias_gradient[VECTORS] = {};
     for (int token = blockIdx.x; token < tokens; token += gridDim.x) {
         i64 row = (i64)token * hidden;
         float inverse_root = inverse_roots[token], projection = 0.0f;
+        float mean = CENTRED ? means[token] : 0.0f, drift = 0.0f;
         uint4 inputs[VECTORS], upstreams[VECTORS], passed[VECTORS], weights[VECTORS];
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
@@ -67,12 +90,14 @@ DEVICE void backward(const bf16* input, const float* inverse_roots, const bf16* 
             Float8 x = unpack8(inputs[v]), upstream = unpack8(upstreams[v]), scale = unpack8(weights[v]);
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                float term = upstream[i] * x[i] * inverse_root;
+                float term = upstream[i] * (x[i] - mean) * inverse_root;
                 weight_gradient[v][i] += term;
                 projection += term * scale[i];
+                if (CENTRED) bias_gradient[v][i] += upstream[i], drift += upstream[i] * scale[i];
             }
         }
         projection = block_sum(projection) / hidden * inverse_root;
+        if (CENTRED) drift = block_sum(drift) / hidden;
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
             int column = column_of(v);
@@ -80,7 +105,8 @@ DEVICE void backward(const bf16* input, const float* inverse_roots, const bf16* 
             Float8 x = unpack8(inputs[v]), upstream = unpack8(upstreams[v]), scale = unpack8(weights[v]);
             Float8 gradient = unpack8(passed[v]);
 #pragma unroll
-            for (int i = 0; i < 8; i++) gradient[i] += inverse_root * (upstream[i] * scale[i] - x[i] * projection);
+            for (int i = 0; i < 8; i++)
+                gradient[i] += inverse_root * (upstream[i] * scale[i] - (x[i] - mean) * projection - drift);
             store8(input_gradient + row + column, gradient);
             if (!branch_gradient) continue;
 #pragma unroll
@@ -89,31 +115,37 @@ DEVICE void backward(const bf16* input, const float* inverse_roots, const bf16* 
         }
     }
 #pragma unroll
-    for (int v = 0; v < VECTORS; v++)
-        if (weight_partials && column_of(v) < hidden)
-            store8(weight_partials + (i64)blockIdx.x * hidden + column_of(v), weight_gradient[v]);
+    for (int v = 0; v < VECTORS; v++) {
+        if (column_of(v) >= hidden) continue;
+        i64 at = (i64)blockIdx.x * hidden + column_of(v);
+        if (weight_partials) store8(weight_partials + at, weight_gradient[v]);
+        if (CENTRED && bias_partials) store8(bias_partials + at, bias_gradient[v]);
+    }
 }
 
-#define NORM_KERNELS(suffix, VECTORS, MOST_THREADS, BLOCKS)                                                           \
+#define NORM_KERNELS(name, CENTRED, VECTORS, MOST_THREADS)                                                            \
     extern "C" __global__ void __launch_bounds__(MOST_THREADS)                                                        \
-        rms_norm##suffix(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight,               \
-                         float epsilon, int hidden, bf16* sum, bf16* normed, float* inverse_roots) {                  \
-        forward<VECTORS>(input, branch, branch_scale, weight, epsilon, hidden, sum, normed, inverse_roots);           \
+        name(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, const bf16* bias,         \
+             float epsilon, int hidden, bf16* sum, bf16* normed, float* means, float* inverse_roots) {                \
+        forward<VECTORS, CENTRED>(input, branch, branch_scale, weight, bias, epsilon, hidden, sum, normed, means,     \
+                                  inverse_roots);                                                                     \
     }                                                                                                                 \
-    extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS) rms_norm##suffix##_backward(                   \
-        const bf16* input, const float* inverse_roots, const bf16* weight, const bf16* normed_gradient,               \
-        const bf16* sum_gradient, float branch_scale, int tokens, int hidden, bf16* input_gradient,                   \
-        bf16* branch_gradient, float* weight_partials) {                                                              \
-        backward<VECTORS>(input, inverse_roots, weight, normed_gradient, sum_gradient, branch_scale, tokens, hidden,  \
-                          input_gradient, branch_gradient, weight_partials);                                          \
+    extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) name##_backward(                                    \
+        const bf16* input, const float* means, const float* inverse_roots, const bf16* weight,                        \
+        const bf16* normed_gradient, const bf16* sum_gradient, float branch_scale, int tokens, int hidden,            \
+        bf16* input_gradient, bf16* branch_gradient, float* weight_partials, float* bias_partials) {                  \
+        backward<VECTORS, CENTRED>(input, means, inverse_roots, weight, normed_gradient, sum_gradient, branch_scale,  \
+                                   tokens, hidden, input_gradient, branch_gradient, weight_partials, bias_partials);  \
     }
 
-NORM_KERNELS(, 1, 1024, 1)
-NORM_KERNELS(_wide, 4, 512, 1)
+NORM_KERNELS(rms_norm, false, 1, 1024)
+NORM_KERNELS(rms_norm_wide, false, 4, 512)
+NORM_KERNELS(layer_norm, true, 1, 1024)
+NORM_KERNELS(layer_norm_wide, true, 4, 512)
 
 // Adds up the partials in a fixed order. A block of 1024 threads takes 32 columns, a warp for every 32nd row.
-extern "C" __global__ void rms_norm_weight_gradient(const float* partials, int rows, int hidden, bf16* gradient,
-                                                    int accumulate, u32 seed) {
+extern "C" __global__ void norm_parameter_gradient(const float* partials, int rows, int hidden, bf16* gradient,
+                                                   int accumulate, u32 seed) {
     __shared__ float sums[WARP_SIZE][WARP_SIZE + 1];
     int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE, first = blockIdx.x * WARP_SIZE;
     float sum = 0.0f;

@@ -1,19 +1,31 @@
-//! Flashover plugin: RMSNorm with the residual add, the rotary embedding, SwiGLU, and the output head with its loss,
+//! Flashover plugin: norms with the residual add, the rotary embedding, activations, and the output head with its loss,
 //! each in one pass over memory.
 
+mod gelu;
 mod head;
 mod norm;
 mod plugin;
 mod rotary;
 mod swiglu;
 
+use anyhow::Result;
 use flashover_backend::{Device, Tensor};
-use flashover_slots::notice_once;
+use flashover_slots::{Activation, Gelu, Traced, notice_once};
 
 /// Fills the norm, rotary, activation and head slots.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Fused;
+
+impl Activation for Fused {
+    fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+        swiglu::swiglu(gate_up)
+    }
+
+    fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
+        gelu::gelu(input, form)
+    }
+}
 
 /// The kernels move this many values at a time.
 const VECTOR: usize = 8;

@@ -14,7 +14,7 @@ use crate::Fused;
 
 register_plugin!(
     Registration::new::<FusedOps>("fused_ops_and_kernels")
-        .described_as("RMSNorm with the residual add, RoPE, SwiGLU, and the output head with its loss in chunks")
+        .described_as("norms with the residual add, RoPE, activations, and the output head with its loss in chunks")
         .any_of(&["training.fused_ops_and_kernels", "peft.quantization.fused_ops_and_kernels"])
         .on_by_default("{fast_loss: true, fast_rms_layernorm: true, fast_rope_embeddings: true}")
 );

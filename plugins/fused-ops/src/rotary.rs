@@ -3,19 +3,16 @@
 use anyhow::Result;
 use flashover_backend::{Device, Tensor};
 use flashover_cuda::{Launch, Module, kernel_module};
-use flashover_slots::{Heads, Plain, Rotary, RotaryTable, Sequences, Traced};
+use flashover_slots::{Heads, Rotary, RotaryTable, Sequences, Traced};
 use rayon::prelude::*;
 
-use crate::{Fused, VECTOR, can_fuse, rows_per_task};
+use crate::{Fused, VECTOR, rows_per_task};
 
 kernel_module!(static ROTARY = Module::new("rotary", include_str!("../kernels/rotary.cu")));
 
 impl Rotary for Fused {
     fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>> {
         let [positions, pairs] = table.cos.dims();
-        if !can_fuse("the rotary embedding", &qkv, &[heads.size, pairs]) {
-            return Plain.forward(qkv, heads, table, sequences);
-        }
         assert!(sequences.position_count() <= positions && 2 * pairs <= heads.size, "{table:?} does not fit {heads:?}");
         let rotation = Rotation { heads: *heads, table: table.clone(), positions: sequences.positions() };
         // A rotation's transpose turns the other way, so nothing of `qkv` is kept.
@@ -39,14 +36,17 @@ impl Rotation {
             return Ok(qkv);
         };
         let pairs = table.cos.shape()[1];
-        let launch = Launch::over(tokens * rotated_heads * pairs / VECTOR).bytes(8 * tokens * rotated_heads * pairs);
+        let aligned = heads.size.is_multiple_of(VECTOR) && pairs.is_multiple_of(VECTOR);
+        let (kernel, per_thread) = if aligned { ("rotary", VECTOR) } else { ("rotary_by_pair", 1) };
+        let launch =
+            Launch::over(tokens * rotated_heads * pairs / per_thread).bytes(8 * tokens * rotated_heads * pairs);
         let [tokens, rotated_heads, size, pairs, width] =
             [tokens, rotated_heads, heads.size, pairs, width].map(|size| size as i32);
         // SAFETY: the shape of `qkv` and the table's reach were asserted.
         unsafe {
             gpu.launch(
                 &ROTARY,
-                "rotary",
+                kernel,
                 launch,
                 &[&qkv, positions, &table.cos, &table.sin, &direction, &tokens, &rotated_heads, &size, &pairs, &width],
             )

@@ -7,44 +7,42 @@ use flashover_cuda::{Launch, Module, kernel_module};
 use flashover_slots::{Activation, Plain, Traced};
 use rayon::prelude::*;
 
-use crate::{Fused, VECTOR, can_fuse, rows_per_task};
+use crate::{VECTOR, can_fuse, rows_per_task};
 
 kernel_module!(static SWIGLU = Module::new("swiglu", include_str!("../kernels/swiglu.cu")));
 
-impl Activation for Fused {
-    fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
-        let (tokens, width) = (gate_up.shape()[0], gate_up.shape()[1] / 2);
-        if !can_fuse("SwiGLU", &gate_up, &[width]) {
-            return Plain.swiglu(gate_up);
-        }
-        let output = Tensor::empty(gate_up.device(), &[tokens, width], gate_up.dtype())?;
-        let (launch, bytes) = (Launch::over(output.len() / VECTOR), output.byte_len());
-        let (outputs, columns) = (output.len() as i64, width as i32);
+pub(crate) fn swiglu(gate_up: Tensor) -> Result<Traced<1, 1>> {
+    let (tokens, width) = (gate_up.shape()[0], gate_up.shape()[1] / 2);
+    if !can_fuse("SwiGLU", &gate_up, &[width]) {
+        return Plain.swiglu(gate_up);
+    }
+    let output = Tensor::empty(gate_up.device(), &[tokens, width], gate_up.dtype())?;
+    let (launch, bytes) = (Launch::over(output.len() / VECTOR), output.byte_len());
+    let (outputs, columns) = (output.len() as i64, width as i32);
+    match gate_up.device() {
+        Device::Cpu => forward_on_cpu(&gate_up.read(), width, &mut output.write()),
+        // SAFETY: `gate_up` has two values for each of the `outputs`.
+        Device::Cuda(gpu) => unsafe {
+            gpu.launch(&SWIGLU, "swiglu", launch.bytes(3 * bytes), &[&gate_up, &outputs, &columns, &output])?
+        },
+    }
+    Ok(Traced::new([output], move |[upstream]| {
+        assert_eq!(upstream.dims(), [tokens, width]);
+        let gradient = gate_up.empty_like()?;
         match gate_up.device() {
-            Device::Cpu => forward_on_cpu(&gate_up.read(), width, &mut output.write()),
-            // SAFETY: `gate_up` has two values for each of the `outputs`.
+            Device::Cpu => backward_on_cpu(&gate_up.read(), &upstream.read(), width, &mut gradient.write()),
+            // SAFETY: as above, and `gradient` has the shape of `gate_up`.
             Device::Cuda(gpu) => unsafe {
-                gpu.launch(&SWIGLU, "swiglu", launch.bytes(3 * bytes), &[&gate_up, &outputs, &columns, &output])?
+                gpu.launch(
+                    &SWIGLU,
+                    "swiglu_backward",
+                    launch.bytes(5 * bytes),
+                    &[&gate_up, &upstream, &outputs, &columns, &gradient],
+                )?
             },
         }
-        Ok(Traced::new([output], move |[upstream]| {
-            assert_eq!(upstream.dims(), [tokens, width]);
-            let gradient = gate_up.empty_like()?;
-            match gate_up.device() {
-                Device::Cpu => backward_on_cpu(&gate_up.read(), &upstream.read(), width, &mut gradient.write()),
-                // SAFETY: as above, and `gradient` has the shape of `gate_up`.
-                Device::Cuda(gpu) => unsafe {
-                    gpu.launch(
-                        &SWIGLU,
-                        "swiglu_backward",
-                        launch.bytes(5 * bytes),
-                        &[&gate_up, &upstream, &outputs, &columns, &gradient],
-                    )?
-                },
-            }
-            Ok([gradient])
-        }))
-    }
+        Ok([gradient])
+    }))
 }
 
 fn forward_on_cpu(gate_up: &[f32], width: usize, output: &mut [f32]) {

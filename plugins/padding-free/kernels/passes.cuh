@@ -18,6 +18,13 @@
 // A warp's rows of an operand, as the left side of a product.
 using Fragments = u32[HEAD_SIZE / 16][4];
 
+// A pass makes COLUMNS columns of its results. With heads of 256 the backward passes lack the registers for all of them,
+// so blockIdx.y chooses which, and each such block makes the scores for itself.
+template <int COLUMNS>
+DEVICE int first_result_column() {
+    return COLUMNS == HEAD_SIZE ? 0 : blockIdx.y * COLUMNS;
+}
+
 // The streamed tokens that a step's scores belong to.
 struct Columns {
     int start;
@@ -49,11 +56,11 @@ struct HoldsQueries {
 };
 
 struct Forward : HoldsQueries {
-    static constexpr int HELD = 1, SCORES = 1, RESULTS = 1;
+    static constexpr int HELD = 1, SCORES = 1, RESULTS = 1, COLUMNS = HEAD_SIZE;
     static constexpr bool HOLDS_STATISTICS = false;
     static DEVICE constexpr int tile_of_result(int) { return 1; }
 
-    float results[RESULTS][HEAD_SIZE / 2] = {};
+    float results[RESULTS][COLUMNS / 2] = {};
     // Weights are 2 ^ (score - reference). The start is finite so that a row that has seen nothing yet gets zeros.
     float references[2] = {-1e30f, -1e30f};
     float sums[2] = {};
@@ -115,11 +122,11 @@ struct Forward : HoldsQueries {
 
 // Runs before KeyGradient, for which it leaves `delta`. It holds the output too, but only to find that.
 struct QueryGradient : HoldsQueries {
-    static constexpr int HELD = 3, SCORES = 2, RESULTS = 1;
+    static constexpr int HELD = 3, SCORES = 2, RESULTS = 1, COLUMNS = HEAD_SIZE == 256 ? 128 : HEAD_SIZE;
     static constexpr bool HOLDS_STATISTICS = true;
     static DEVICE constexpr int tile_of_result(int) { return 0; }
 
-    float results[RESULTS][HEAD_SIZE / 2] = {};
+    float results[RESULTS][COLUMNS / 2] = {};
     float log_sum_exp[2];
     float delta[2] = {};
 
@@ -136,7 +143,8 @@ struct QueryGradient : HoldsQueries {
             const int token = visibility.token + 8 * half;
             log_sum_exp[half] = first_log_sum_exp[8 * half];
             delta[half] = quad_sum(delta[half]);
-            if (column_of_lane() == 0) problem.delta[problem.statistic(head, token)] = delta[half];
+            const bool writes = column_of_lane() == 0 && first_result_column<COLUMNS>() == 0;
+            if (writes) problem.delta[problem.statistic(head, token)] = delta[half];
         }
     }
 
@@ -158,19 +166,19 @@ struct QueryGradient : HoldsQueries {
         for (int half = 0; half < 2; ++half) {
             const int token = visibility.token + 8 * half;
             bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width() + head * HEAD_SIZE;
-            store_row(row, token < problem.tokens, results[0], half, problem.scale);
+            store_row(row + first_result_column<COLUMNS>(), token < problem.tokens, results[0], half, problem.scale);
         }
     }
 };
 
 // Walks from the diagonal on to the last query that sees its keys, once for each head of the group.
 struct KeyGradient {
-    static constexpr int HELD = 2, SCORES = 2, RESULTS = 2;
+    static constexpr int HELD = 2, SCORES = 2, RESULTS = 2, COLUMNS = HEAD_SIZE == 256 ? 64 : HEAD_SIZE;
     static constexpr bool HOLDS_STATISTICS = false, STREAMS_STATISTICS = true;
     static DEVICE constexpr int tile_of_result(int result) { return result; }
 
     Visibility<true> visibility;
-    float results[RESULTS][HEAD_SIZE / 2] = {};
+    float results[RESULTS][COLUMNS / 2] = {};
 
     static DEVICE Place slab(const Problem&, const Task& task, int index) {
         return {(task.first_slab + index) * SLAB_TOKENS, task.key_value_head};
@@ -212,7 +220,7 @@ struct KeyGradient {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int token = visibility.token + 8 * half;
-            bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width();
+            bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width() + first_result_column<COLUMNS>();
             store_row(row + problem.key_column(head), token < problem.tokens, results[0], half, problem.scale);
             store_row(row + problem.value_column(head), token < problem.tokens, results[1], half, 1.0f);
         }

@@ -3,7 +3,7 @@
 #include "passes.cuh"
 
 constexpr int THREADS = SLAB_TOKENS / WARP_ROWS * WARP_SIZE;
-constexpr int TILE_TOKENS = 64;
+constexpr int TILE_TOKENS = HEAD_SIZE == 256 ? 32 : 64;  // so that two stages fit the 99 KB of consumer cards
 constexpr int ROW_BYTES = HEAD_SIZE * sizeof(bf16);
 
 struct Stage {
@@ -40,11 +40,12 @@ DEVICE void start_loading(Stage& stage, const Problem& problem, Place place) {
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
         const Rows rows(problem, Pass::streamed(problem, tile, place.head));
-        const u32 target = shared_address(stage.tiles[tile]) + swizzled<ROW_BYTES>(row, chunk);
         const bf16* source = rows[place.token + row] + 8 * chunk;
 #pragma unroll
         for (int offset = 0; offset < TILE_TOKENS; offset += ROWS_AT_ONCE, source += ROWS_AT_ONCE * rows.width) {
-            cp_async_or_zero(target + offset * ROW_BYTES, source, place.token + row + offset < problem.tokens);
+            // The swizzle repeats every eight rows.
+            const u32 target = shared_address(stage.tiles[tile]) + swizzled<ROW_BYTES>(row + offset % 8, chunk);
+            cp_async_or_zero(target + offset / 8 * 8 * ROW_BYTES, source, place.token + row + offset < problem.tokens);
         }
     }
     if (Pass::STREAMS_STATISTICS && threadIdx.x < TILE_TOKENS / 4) {
@@ -91,9 +92,10 @@ DEVICE void step(Pass& pass, const Fragments (&held)[Pass::HELD], const Problem&
     for (int k = 0; k < SPAN / 16; ++k) {
 #pragma unroll
         for (int result = 0; result < Pass::RESULTS; ++result) {
-            const u32 rows = tiles + (Pass::tile_of_result(result) * TILE_TOKENS + 16 * k) * ROW_BYTES;
+            const u32 rows = tiles + (Pass::tile_of_result(result) * TILE_TOKENS + 16 * k) * ROW_BYTES +
+                             first_result_column<Pass::COLUMNS>() * u32(sizeof(bf16));
 #pragma unroll
-            for (int column = 0; column < HEAD_SIZE; column += 16) {
+            for (int column = 0; column < Pass::COLUMNS; column += 16) {
                 u32 right[4];
                 ldmatrix_transposed(right, rows + swizzled<ROW_BYTES>(lane() % 16, column / 8 + lane() / 16));
                 multiply(pass.results[result], column, weights[result][k], right);
@@ -141,7 +143,10 @@ DEVICE void run(const Problem& problem) {
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) \
         name(const __grid_constant__ Problem problem)
 
-constexpr bool SMALL_HEADS = HEAD_SIZE == 64;
-KERNEL(attention_forward, SMALL_HEADS ? 4 : 3) { run<Forward, 64>(problem); }
-KERNEL(attention_query_gradient, SMALL_HEADS ? 3 : 2) { run<QueryGradient, SMALL_HEADS ? 64 : 32>(problem); }
-KERNEL(attention_key_gradient, 2) { run<KeyGradient, SMALL_HEADS ? 64 : 16>(problem); }
+DEVICE constexpr int by_head_size(int of_64, int of_128, int of_256) {
+    return HEAD_SIZE == 64 ? of_64 : HEAD_SIZE == 128 ? of_128 : of_256;
+}
+
+KERNEL(attention_forward, by_head_size(4, 3, 2)) { run<Forward, by_head_size(64, 64, 32)>(problem); }
+KERNEL(attention_query_gradient, by_head_size(3, 2, 2)) { run<QueryGradient, by_head_size(64, 32, 16)>(problem); }
+KERNEL(attention_key_gradient, 2) { run<KeyGradient, by_head_size(64, 16, 16)>(problem); }

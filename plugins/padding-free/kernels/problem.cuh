@@ -1,4 +1,4 @@
-// What every attention kernel is given, and how it finds a head's columns. HEAD_SIZE is 64 or 128.
+// What every attention kernel is given, and how it finds a head's columns. HEAD_SIZE is 64, 128 or 256.
 #pragma once
 #include "prelude.cuh"
 

@@ -8,7 +8,7 @@ use crate::{cpu, cuda};
 
 /// Causal attention over sequences of any lengths that never holds a whole matrix of scores.
 ///
-/// On a GPU it takes heads of 64 or 128, and hands others to the plain attention with a notice.
+/// On a GPU it takes heads of up to 256, and hands larger ones to the plain attention with a notice.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct FlashAttention {}

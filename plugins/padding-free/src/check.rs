@@ -10,7 +10,7 @@ use crate::FlashAttention;
 pub(crate) fn all(device: Device) -> Result<Vec<Finding>> {
     let slot = FlashAttention::default();
     let mut findings = flashover_slots::check::attention(&slot, device)?;
-    for size in [64, 128] {
+    for size in [64, 128, 256] {
         findings.extend(Case::with_distant_outlier(size)?.compare(&slot, device)?);
         if device != Device::Cpu {
             findings.extend(Case::with_many_tasks(size)?.compare(&slot, device)?);
@@ -158,7 +158,7 @@ mod tests {
         for portable_only in [true, false] {
             gpu.set_portable_only(portable_only);
             assert_passed(&all(device).unwrap());
-            for size in [64, 128] {
+            for size in [64, 128, 256] {
                 assert_passed(&past_32_bits(device, Heads::new(16, 1, size)).unwrap());
             }
         }

@@ -9,6 +9,7 @@ mod cpu;
 mod cuda;
 mod multipack;
 mod plugins;
+mod widening;
 
 pub use attention::FlashAttention;
 pub use batching::FlattenedBatching;

@@ -25,23 +25,18 @@ impl Claims {
         self.slot("head", plugin, before.slots.head, &mut after.slots.head)?;
         self.slot("batching", plugin, before.batching, &mut after.batching)?;
         self.slot("dealing", plugin, before.dealing, &mut after.dealing)?;
-        self.slot("sampling", plugin, before.sampling, &mut after.sampling)
+        self.slot("sampling", plugin, before.sampling, &mut after.sampling)?;
+        self.slot("mixing", plugin, before.mixing, &mut after.mixing)
     }
 
     pub(super) fn held_by(&self, plugin: &str) -> Vec<&'static str> {
         self.0.iter().filter(|(_, (holder, _))| *holder == plugin).map(|(slot, _)| *slot).collect()
     }
 
-    fn slot<T: ?Sized>(
-        &mut self,
-        slot: &'static str,
-        plugin: &Selected,
-        before: Arc<T>,
-        after: &mut Arc<T>,
-    ) -> Result<()> {
+    fn slot<T: Filling>(&mut self, slot: &'static str, plugin: &Selected, before: T, after: &mut T) -> Result<()> {
         let name = plugin.registration.name;
         match self.0.get(slot) {
-            _ if Arc::ptr_eq(&before, after) => {}
+            _ if before.is(after) => {}
             Some((holder, true)) if plugin.named => {
                 refuse!("the plugins {holder} and {name} both fill the {slot} slot; name only one of them")
             }
@@ -49,5 +44,25 @@ impl Claims {
             _ => drop(self.0.insert(slot, (name, plugin.named))),
         }
         Ok(())
+    }
+}
+
+/// What a slot holds, which is told apart by its address.
+trait Filling {
+    fn is(&self, other: &Self) -> bool;
+}
+
+impl<T: ?Sized> Filling for Arc<T> {
+    fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self, other)
+    }
+}
+
+impl<T: Filling> Filling for Option<T> {
+    fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Some(own), Some(other)) => own.is(other),
+            (own, other) => own.is_none() && other.is_none(),
+        }
     }
 }

@@ -134,6 +134,7 @@ impl fmt::Display for ActivePlugin {
         write!(formatter, "plugin {} is active ({})", self.name, if self.named { "named" } else { "automatic" })?;
         match self.slots.as_slice() {
             [] => formatter.write_str(" and holds no slot"),
+            ["mixing"] => formatter.write_str(" and mixes the data"),
             slots => write!(formatter, " and replaces the plain {}", slots.join(", ")),
         }
     }
@@ -155,6 +156,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         batching: Arc::new(PaddedBatching),
         dealing: Arc::new(RoundRobinDealing),
         sampling,
+        mixing: None,
     }
 }
 

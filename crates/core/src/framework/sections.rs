@@ -20,7 +20,6 @@ const FUSED_OPS: &str = "training.fused_ops_and_kernels";
 pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[
     ("peft.quantization.bitsandbytes", "4-bit quantization"),
     ("peft.quantization.auto_gptq", "GPTQ quantization"),
-    ("training.odm.odm", "online data mixing"),
     ("training.mamba.cp", "Mamba context parallelism"),
 ];
 

@@ -3,6 +3,7 @@
 mod columnar;
 mod csv;
 mod json;
+mod passages;
 mod text;
 
 use std::fmt;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use flashover_files::{Blame, mistake};
 use indicatif::ProgressBar;
 
+pub(crate) use self::passages::Passage;
 use crate::row::Row;
 
 pub(crate) const MAX_ROW_BYTES: usize = 16 << 20;
@@ -28,7 +30,10 @@ pub(crate) enum Format {
     Csv,
     Parquet,
     Arrow,
+    /// A row for each line.
     Text,
+    /// A text file that is one document.
+    Document,
 }
 
 impl Format {
@@ -101,12 +106,18 @@ enum Body {
     /// With the columns that are null if the text lacks them.
     Json(Vec<u8>, Option<Arc<[String]>>),
     Parsed(Row),
+    Passage(Passage),
 }
 
 impl Record {
+    pub fn passage(&self) -> Option<&Passage> {
+        if let Body::Passage(passage) = &self.body { Some(passage) } else { None }
+    }
+
     pub fn parse(self) -> Result<(Row, Place)> {
         let row = match self.body {
             Body::Parsed(row) => row,
+            Body::Passage(Passage { text, own }) => Row::of_text(&text[own]),
             Body::Json(text, columns) => {
                 let mut row = json::parse(&text, &self.place)?;
                 for column in columns.iter().flat_map(|columns| columns.iter()) {
@@ -149,6 +160,7 @@ fn open(file: DataFile, progress: &ProgressBar) -> Result<Box<dyn RecordReader>>
             Format::Json => Box::new(json::JsonReader::new(text()?, place)),
             Format::Csv => Box::new(csv::CsvReader::new(text()?, place)?),
             Format::Text => Box::new(text::TextReader { input: text()?, place }),
+            Format::Document => Box::new(passages::PassageReader::new(text()?, place)),
             Format::Parquet | Format::Arrow => Box::new(columnar::ColumnarReader::new(place, progress)?),
         })
     };

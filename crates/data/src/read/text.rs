@@ -27,8 +27,7 @@ impl RecordReader for TextReader {
             }
             let line = std::str::from_utf8(&line).map_err(|_| place.not_utf8())?.trim_end_matches(['\r', '\n']);
             if !line.trim().is_empty() {
-                let row = Row([("text".into(), line.into())].into_iter().collect());
-                return Ok(Some(Record { place, bytes, body: Body::Parsed(row) }));
+                return Ok(Some(Record { place, bytes, body: Body::Parsed(Row::of_text(line)) }));
             }
         }
     }

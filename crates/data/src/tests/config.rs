@@ -8,7 +8,7 @@ fn with_handlers(handlers: &str, rows: impl IntoIterator<Item = Value>) -> Job {
 }
 
 /// Ids below 100 are from `a`, which has 10 rows, and the others from `b`, which has 400.
-fn two_sets(processor: &str, a: &str, b: &str) -> Job {
+pub(super) fn two_sets(processor: &str, a: &str, b: &str) -> Job {
     let yaml = format!(
         "dataprocessor: {{{processor}}}\ndatasets:\n- {{name: a, data_paths: ['DIR/a.jsonl'], {a}}}\n\
          - {{name: b, data_paths: ['DIR/b.jsonl'], {b}}}"
@@ -128,7 +128,6 @@ fn bad_configs_are_refused_with_the_cause() {
         ("", "split: {train: 0.01}", "", "leaves none of its 10 examples"),
         ("", "split: {validation: 1}", "split: {validation: 1}", "there is no training data"),
         ("streaming: true", "split: {train: 0.5}", "", "streamed data cannot be split"),
-        ("type: odm, odm: {gamma: 0.1}", "", "", "online data mixing (`odm`) is not supported"),
         ("chat_template_base64: abcde", "", "", "chat_template_base64 is not"),
         ("chat_template: a, chat_template_path: b", "", "", "give only one of"),
         ("", "samplng: 1", "", "did you mean `sampling`?"),

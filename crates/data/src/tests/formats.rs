@@ -118,7 +118,9 @@ fn damaged_files_are_refused_by_name_and_line() {
 fn rows_past_the_limits_are_refused() {
     let huge = "a".repeat(MAX_ROW_BYTES + (1 << 18));
     for (name, start) in [("a.jsonl", "\n{\"input\": \""), ("a.csv", "input,output\n\""), ("a.txt", "\n")] {
-        Job::on_file(name, format!("{start}{huge}")).is_refused("line 2: the row is larger than the limit of 16 MiB");
+        let mut job = Job::on_file(name, format!("{start}{huge}"));
+        job.settings.dataset_text_field = Some("text".into());
+        job.is_refused("line 2: the row is larger than the limit of 16 MiB");
     }
     Job::on_file("a.json", format!("{{\"a\": {}", "[".repeat(100_000))).is_refused("past the limit of 64 levels");
 }

@@ -127,7 +127,7 @@ fn pretokenized_rows_need_no_tokenizer_and_lose_their_padding() {
     let mut job = Job::on_rows([padded, json!({"input_ids": [8, 9]})]);
     job.tokenizer = None;
     let expected = [Example::new(vec![5, 6, 7], vec![IGNORED, IGNORED, 7]), Example::new(vec![8, 9], vec![IGNORED, 9])];
-    assert_eq!(job.examples(), expected);
+    assert_eq!(job.examples(), expected.map(|example| example.of_source(0)));
 }
 
 #[test]

@@ -4,6 +4,8 @@ mod config;
 mod formats;
 mod forms;
 mod locations;
+mod mixing;
+mod plain_text;
 mod steps;
 mod transformers;
 

@@ -81,6 +81,21 @@ impl Tokenizer {
         self.pipeline.get_vocab(true).into_values().max().map_or(0, |highest| highest as usize + 1)
     }
 
+    /// What makes `other` give a text different ids, if anything does. How the two were saved does not count.
+    pub fn difference_from(&self, other: &Self) -> Result<Option<&'static str>> {
+        const PROBE: &str = "  Ünïcode's e\u{301} ﬁne,\tCAPS\r\n\n12345.678 x_y() 漢字 🙂 ";
+        let merges = |it: &Self| serde_json::to_value(it.pipeline.get_model()).map(|mut model| model["merges"].take());
+        Ok(if self.pipeline.get_vocab(true) != other.pipeline.get_vocab(true) {
+            Some("vocabulary")
+        } else if merges(self)? != merges(other)? {
+            Some("merges")
+        } else if self.encode(PROBE, true)? != other.encode(PROBE, true)? {
+            Some("normalizing, splitting or special tokens")
+        } else {
+            None
+        })
+    }
+
     /// Makes each of `tokens` a special token, and returns how many of them needed a new id.
     pub fn add_special_tokens(&mut self, tokens: &[String]) -> Result<usize> {
         if tokens.iter().any(String::is_empty) {
@@ -121,6 +136,10 @@ impl Tokenizer {
     pub(crate) fn eos_token(&self) -> Result<&str> {
         let eos = self.config.named_tokens.get("eos_token").map(String::as_str);
         eos.context("the tokenizer has no EOS token; name an `eos_token` in tokenizer_config.json").users_mistake()
+    }
+
+    pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
+        self.pipeline.token_to_id(token)
     }
 
     /// `bos_token`, `eos_token` and the like, as templates see them.

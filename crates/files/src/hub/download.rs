@@ -1,6 +1,6 @@
 //! Talks to the Hub as Python's client does: `HEAD` for a file's identity, then a `GET` that resumes.
 //!
-//! hf-hub's own transfer wants the identity on a ranged `GET`, which mirrors made for Python's client do not give.
+//! hf-hub's own download does not resume a broken transfer.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -8,18 +8,30 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hf_hub::{Repo, api::RepoInfo};
 use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::{Method, StatusCode, Url, header, redirect::Policy};
+use serde::Deserialize;
 
-use super::{LISTING_TIMEOUT, Remote, is_plain_word};
+use super::{LISTING_TIMEOUT, Remote, Repo, is_plain_word};
 use crate::{Blame, mistake};
 
 /// How long a transfer may stand still.
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// How many attempts in a row may end without a new byte.
 const FRUITLESS_ATTEMPTS: usize = 3;
+
+/// One commit's files.
+#[derive(Deserialize)]
+pub(super) struct Listing {
+    pub(super) sha: String,
+    pub(super) siblings: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ListedFile {
+    pub(super) rfilename: String,
+}
 
 pub(super) struct Server {
     endpoint: Url,
@@ -46,8 +58,8 @@ impl Server {
         Ok(Self { endpoint, token, anywhere: client(Policy::default())?, same_origin })
     }
 
-    pub(super) fn list(&self, repo: &Repo) -> reqwest::Result<RepoInfo> {
-        let request = self.request(&self.anywhere, Method::GET, &format!("api/{}", repo.api_url()));
+    pub(super) fn list(&self, repo: &Repo) -> reqwest::Result<Listing> {
+        let request = self.request(&self.anywhere, Method::GET, &repo.listing_url);
         request.timeout(LISTING_TIMEOUT).send()?.error_for_status()?.json()
     }
 
@@ -123,17 +135,17 @@ impl Server {
 impl Remote {
     /// Fetches the file `name` into the cache's blobs, and links `destination` to it.
     pub(super) fn download(&self, commit: &str, name: &str, destination: &Path) -> Result<()> {
-        let path = format!("{}/resolve/{commit}/{name}", self.repo.url());
-        let failure = || format!("cannot download {name} of {}", self.repo.url());
+        let path = format!("{}/resolve/{commit}/{name}", self.repo.url);
+        let failure = || format!("cannot download {name} of {}", self.repo.url);
         let (etag, size) = self.server.describe(&path).with_context(failure)?;
-        let blob = self.cache.blob_path(&etag);
+        let blob = self.repo.blob(&etag);
         let _lock = self.prepare(&etag, destination).with_context(failure).users_mistake()?;
         if destination.exists() {
             return Ok(());
         }
         if !blob.exists() {
             if let Some(size) = size.filter(|&size| size > 50_000_000) {
-                tracing::info!("downloading {name} of {} ({} MB)", self.repo.url(), size / 1_000_000);
+                tracing::info!("downloading {name} of {} ({} MB)", self.repo.url, size / 1_000_000);
             }
             let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
             let bar = ProgressBar::new(size.unwrap_or_default()).with_style(style).with_message(name.to_owned());
@@ -144,14 +156,12 @@ impl Remote {
         // Relative, so that the cache can move: up from the file's folder through `snapshots/COMMIT`.
         let up: PathBuf = std::iter::repeat_n("..", name.split('/').count() + 1).collect();
         link(&up.join("blobs").join(&etag), destination).or_else(|_| fs::rename(&blob, destination))?;
-        Ok(self.cache.create_ref(commit)?)
+        self.repo.record_commit(commit)
     }
 
     /// Makes the folders, and takes the lock that Python's client takes for the same blob.
     fn prepare(&self, etag: &str, destination: &Path) -> Result<File> {
-        let blob = self.cache.blob_path(etag);
-        let cache = blob.ancestors().nth(3).context("the cache has no folder")?;
-        let lock = cache.join(".locks").join(self.repo.folder_name()).join(format!("{etag}.lock"));
+        let (blob, lock) = (self.repo.blob(etag), self.repo.lock(etag));
         for folder in [&blob, &lock, destination].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder)
                 .with_context(|| format!("cannot create {}; set cache_dir or HF_HOME", folder.display()))?;

@@ -168,7 +168,7 @@ fn wrong_names_are_refused_with_the_cause() {
 fn the_cache_is_where_python_keeps_it() {
     let cache = |cache_dir: Option<&str>, set: &[&str]| {
         let lookup = |name: &str| set.contains(&name).then(|| name.to_owned());
-        Hub::from_variables(cache_dir.map(Path::new), lookup).cache.path().clone()
+        Hub::from_variables(cache_dir.map(Path::new), lookup).cache.clone()
     };
     let all = ["HF_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"];
     assert_eq!(cache(Some("chosen"), &all), Path::new("chosen"));

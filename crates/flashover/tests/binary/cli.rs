@@ -327,3 +327,9 @@ fn selftest_passes_on_the_cpu() {
     assert_eq!(verdicts, ["ok", "ok"]);
     sandbox.run("selftest --only scatermoe").failed(1, "did you mean `scattermoe`?");
 }
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn several_cpu_ranks_need_a_build_with_mpi() {
+    sandbox().run("train job.yaml --num_processes 2").failed(1, "--features mpi");
+}

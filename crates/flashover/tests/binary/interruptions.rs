@@ -1,41 +1,14 @@
 //! Runs that are killed, signalled, starved of disk or started twice.
 
-use std::io::{BufRead, BufReader, Lines};
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::checkpoints::{JOB, ending};
+use crate::running::Running;
 use crate::sandbox::{Ran, Sandbox};
-
-struct Running {
-    child: Child,
-    log: Lines<BufReader<ChildStderr>>,
-}
-
-impl Running {
-    fn start(sandbox: &Sandbox, arguments: &str) -> Self {
-        let mut child = sandbox.command(arguments).stderr(Stdio::piped()).spawn().unwrap();
-        Self { log: BufReader::new(child.stderr.take().unwrap()).lines(), child }
-    }
-
-    #[track_caller]
-    fn await_line(&mut self, phrase: &str) {
-        assert!(self.log.any(|line| line.unwrap().contains(phrase)), "the run ended without `{phrase}`");
-    }
-
-    fn signal(&self, name: &str) {
-        let kill = format!("kill -s {name} {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-
-    fn status(mut self) -> Option<i32> {
-        self.log.for_each(drop);
-        self.child.wait().unwrap().code()
-    }
-}
 
 #[test]
 fn a_run_killed_at_any_moment_resumes_to_the_same_end() {

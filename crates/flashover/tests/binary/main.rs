@@ -1,6 +1,5 @@
 //! End-to-end tests of the binary. They are one program, so that they link once.
 
-mod adapters;
 mod checkpoints;
 mod cli;
 mod experts;
@@ -11,9 +10,10 @@ mod mixing;
 mod openmoe;
 mod parity;
 mod publishing;
-mod quantization;
 #[cfg(all(unix, feature = "mpi"))]
 mod ranks;
+#[cfg(unix)]
+mod running;
 mod sandbox;
 mod tensors;
 mod trackers;

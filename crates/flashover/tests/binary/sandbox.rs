@@ -6,7 +6,10 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const SETTINGS: [&str; 9] = [
+const SETTINGS: [&str; 12] = [
+    "HF_TOKEN",
+    "HF_TOKEN_PATH",
+    "HF_ENDPOINT",
     "SFT_TRAINER_CONFIG_JSON_ENV_VAR",
     "SFT_TRAINER_CONFIG_JSON_PATH",
     "ACCELERATION_FRAMEWORK_CONFIG_FILE",
@@ -97,6 +100,7 @@ impl Sandbox {
         let mut command = Command::new(env!("CARGO_BIN_EXE_flashover"));
         command.args(arguments.split_whitespace()).current_dir(&self.0);
         command.env("CUDA_VISIBLE_DEVICES", "").env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub"));
+        command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
         for name in SETTINGS {
             command.env_remove(name);
         }
@@ -129,6 +133,12 @@ impl Ran {
     pub fn succeeded(&self) -> &str {
         assert_eq!(self.status, Some(0), "{}", self.stderr);
         &self.stdout
+    }
+
+    /// Asserts success, and parses standard output.
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(self.succeeded()).unwrap()
     }
 
     /// Asserts the exit status, and that the closing error gives `cause`.

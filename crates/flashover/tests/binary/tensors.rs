@@ -58,3 +58,16 @@ pub fn assert_numbers_close(actual: &[f64], expected: &[f64], tolerance: f64, la
     let agree = actual.len() == expected.len() && actual.iter().zip(expected).all(is_close);
     assert!(agree, "{label}: {actual:?} is not {expected:?}");
 }
+
+/// Rewrites a bf16 file, after `change` has seen each tensor's name and values.
+pub fn edit_weights(path: &Path, change: impl Fn(&str, &mut [f32])) {
+    let (bytes, Tensors(mut values)) = (fs::read(path).unwrap(), Tensors::read(path));
+    values.iter_mut().for_each(|(name, values)| change(name, values));
+    let encode = |values: &Vec<f32>| values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect();
+    let encoded: BTreeMap<_, Vec<u8>> = values.iter().map(|(name, values)| (name, encode(values))).collect();
+    let views = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(|(name, view)| {
+        let view = safetensors::tensor::TensorView::new(Dtype::BF16, view.shape().to_vec(), &encoded[&name]).unwrap();
+        (name, view)
+    });
+    safetensors::serialize_to_file(views, None, path).unwrap();
+}

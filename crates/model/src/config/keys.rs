@@ -90,8 +90,9 @@ impl Keys {
     pub(crate) fn require(&self, key: &str, implemented: &[Value]) -> Result<()> {
         match self.get::<Value>(key)? {
             Some(value) if !implemented.contains(&value) => {
-                let first = implemented.first().unwrap_or(&Value::Null);
-                Err(self.fault(key, &format!("is {value}; Flashover implements only {first}")))
+                let all = implemented.iter().map(Value::to_string).reduce(|all, next| format!("{all} or {next}"));
+                let all = all.unwrap_or_else(|| Value::Null.to_string());
+                Err(self.fault(key, &format!("is {value}; Flashover implements only {all}")))
             }
             _ => Ok(()),
         }

@@ -6,6 +6,10 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::Keys;
+use crate::families::Dialect;
+
+const THETA: &str = "rope_theta";
+const SHARE: &str = "partial_rotary_factor";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
@@ -14,29 +18,54 @@ pub(crate) struct Rope {
     /// Multiplies the cosines and sines.
     amplitude: f32,
     theta: f64,
+    /// How much of each head is rotated.
+    share: f64,
     /// `rope_scaling` as transformers 4 spells it.
     scaling: Value,
 }
 
 impl Rope {
     /// transformers 4 writes `rope_theta` beside `rope_scaling`; 5 writes all of it under `rope_parameters`.
-    pub(crate) fn read(keys: &Keys, head_size: usize, max_positions: usize) -> Result<Self> {
+    pub(crate) fn read(keys: &Keys, dialect: &Dialect, head_size: usize, max_positions: usize) -> Result<Self> {
         let nested = keys.nested("rope_scaling")?.or(keys.nested("rope_parameters")?);
-        for keys in nested.iter().chain([keys]) {
-            keys.require("partial_rotary_factor", &[1.0.into(), 1.into()])?;
-        }
-        let nested_theta = nested.as_ref().map(|nested| nested.optional_positive("rope_theta")).transpose()?.flatten();
-        let theta = nested_theta.or(keys.optional_positive("rope_theta")?).unwrap_or(10_000.0);
+        // A value under transformers 5's name, or else under the family's own.
+        let read = |name: &str, own_name: &str, default: f64| {
+            let inner = nested.as_ref().map(|nested| nested.optional_positive(name)).transpose()?.flatten();
+            let value = inner.or(keys.optional_positive(own_name)?).unwrap_or(default);
+            match keys.optional_positive(name)? {
+                // transformers 4 would take it, and 5 would not.
+                Some(outer) if name != own_name && outer != value => {
+                    Err(keys.fault(name, &format!("is {outer}, but {own_name} comes to {value}; make them equal")))
+                }
+                _ => Ok(value),
+            }
+        };
+        let theta = read(THETA, dialect.rope_theta, 10_000.0)?;
         if theta <= 1.0 {
-            return Err(keys.fault("rope_theta", &format!("is {theta}; it must be above 1")));
+            return Err(keys.fault(dialect.rope_theta, &format!("is {theta}; it must be above 1")));
         }
-        let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / head_size as f32)) as f32;
-        let frequencies = (0..head_size / 2).map(|pair| 1.0 / power(pair)).collect();
-        let mut rope = Self { frequencies, amplitude: 1.0, theta, scaling: Value::Null };
+        let share = match dialect.rotary_share {
+            Some(key) => read(SHARE, key, 1.0)?,
+            None => nested.iter().chain([keys]).try_for_each(require_whole_heads).map(|()| 1.0)?,
+        };
+        let size = (head_size as f64 * share) as usize;
+        if !(2..=head_size).contains(&size) || !size.is_multiple_of(2) {
+            let problem =
+                format!("is {share}; it must rotate an even number, from 2 up, of a head's {head_size} values");
+            return Err(keys.fault(dialect.rotary_share.unwrap_or(SHARE), &problem));
+        }
+        let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / size as f32)) as f32;
+        let frequencies = (0..size / 2).map(|pair| 1.0 / power(pair)).collect();
+        let mut rope = Self { frequencies, amplitude: 1.0, theta, share, scaling: Value::Null };
         if let Some(nested) = nested {
             rope.scale(&nested, keys, max_positions as f64)?;
         }
         Ok(rope)
+    }
+
+    /// Takes over what only says how `other` was written, which leaves what it computes to be compared.
+    pub(super) fn spell_as(&mut self, other: &Self) {
+        (self.theta, self.share, self.scaling) = (other.theta, other.share, other.scaling.clone());
     }
 
     fn scale(&mut self, keys: &Keys, outer: &Keys, max_positions: f64) -> Result<()> {
@@ -66,7 +95,7 @@ impl Rope {
         if kind != "linear" {
             scaling.insert(ORIGINAL.into(), (original as u64).into());
         }
-        scaling.shift_remove("rope_theta");
+        scaling.retain(|key, _| key != THETA && key != SHARE);
         scaling.insert("rope_type".into(), kind.into());
         self.scaling = scaling.into();
         Ok(())
@@ -114,18 +143,30 @@ impl Rope {
     }
 
     /// Writes transformers 4's spelling, which 5 reads too. Given only 5's, 4 silently uses its default theta.
-    pub(crate) fn write(&self, json: &mut Map<String, Value>) {
+    pub(crate) fn write(&self, dialect: &Dialect, json: &mut Map<String, Value>) {
         json.shift_remove("rope_parameters");
-        json.insert("rope_theta".into(), self.theta.into());
+        json.extend([THETA, dialect.rope_theta].map(|key| (key.into(), self.theta.into())));
+        if let Some(own_name) = dialect.rotary_share {
+            json.extend([SHARE, own_name].map(|key| (key.into(), self.share.into())));
+        }
         json.insert("rope_scaling".into(), self.scaling.clone());
     }
 
-    /// The cosines and the sines, each `[positions, head size / 2]`.
+    /// How many pairs of a head's values are rotated.
+    pub(crate) fn pairs(&self) -> usize {
+        self.frequencies.len()
+    }
+
+    /// The cosines and the sines, each `[positions, pairs]`.
     pub(crate) fn tables(&self, positions: usize) -> (Vec<f32>, Vec<f32>) {
         let angles =
             (0..positions).flat_map(|position| self.frequencies.iter().map(move |step| position as f32 * step));
         angles.map(|angle| (angle.cos() * self.amplitude, angle.sin() * self.amplitude)).unzip()
     }
+}
+
+fn require_whole_heads(keys: &Keys) -> Result<()> {
+    keys.require(SHARE, &[1.into(), 1.0.into()])
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use crate::config::{Config, Keys};
 pub(super) static FAMILY: Family = Family {
     architecture: "GraniteForCausalLM",
     model_type: "granite",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "eos_token_id": 2}"#,
     configure: |keys, config| {
         config.mlp_bias = keys.flag("mlp_bias")?;

@@ -5,6 +5,7 @@ use super::{Family, MlpNames, MoeNames, granite, read_attention_bias, read_exper
 pub(super) static FAMILY: Family = Family {
     architecture: "GraniteMoeForCausalLM",
     model_type: "granitemoe",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "eos_token_id": 2,
         "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001}"#,
     configure: |keys, config| {

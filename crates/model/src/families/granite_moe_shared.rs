@@ -8,6 +8,7 @@ const WIDTH_KEY: &str = "shared_intermediate_size";
 pub(super) static FAMILY: Family = Family {
     architecture: "GraniteMoeSharedForCausalLM",
     model_type: "granitemoeshared",
+    dialect: &super::LLAMA_DIALECT,
     defaults: granite_moe::FAMILY.defaults,
     configure: |keys, config| {
         (granite_moe::FAMILY.configure)(keys, config)?;

@@ -5,6 +5,7 @@ use super::{Family, MlpNames, MoeNames, STACKED_EXPERTS, read_experts, read_slid
 pub(super) static FAMILY: Family = Family {
     architecture: "MixtralForCausalLM",
     model_type: "mixtral",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "eos_token_id": 2, "rope_theta": 1e6,
         "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001}"#,
     configure: |keys, config| {

@@ -6,6 +6,7 @@ use crate::config::QkNorm;
 pub(super) static FAMILY: Family = Family {
     architecture: "OlmoeForCausalLM",
     model_type: "olmoe",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "pad_token_id": 1, "eos_token_id": 50279,
         "num_experts": 64, "num_experts_per_tok": 8, "router_aux_loss_coef": 0.01}"#,
     configure: |keys, config| {

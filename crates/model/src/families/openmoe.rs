@@ -1,13 +1,14 @@
 //! OpenMoE, as ColossalAI defines it: a Llama with unscaled attention and a three-way gate, and in every few layers
 //! experts with a capacity, followed by an extra MLP.
 
-use super::Family;
+use super::{Dialect, Family, LLAMA_DIALECT};
 use crate::config::{ExpertsConfig, MAX_EXPERTS};
 use crate::openmoe::OpenMoe;
 
 pub(super) static FAMILY: Family = Family {
     architecture: "OpenMoeForCausalLM",
     model_type: "llama",
+    dialect: &Dialect { activations: &["swiglu"], ..LLAMA_DIALECT },
     defaults: r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "eos_token_id": 1, "router_topk": 2,
         "router_capacity_factor_train": 1.25, "router_capacity_factor_eval": 2.0, "router_min_capacity": 4,
         "router_drop_tks": true, "router_aux_loss_factor": 0.01, "router_z_loss_factor": 0.0001,

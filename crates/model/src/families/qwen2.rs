@@ -8,6 +8,7 @@ use crate::config::{Config, Keys};
 pub(super) static FAMILY: Family = Family {
     architecture: "Qwen2ForCausalLM",
     model_type: "qwen2",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 32,
         "sliding_window": 4096, "max_window_layers": 28}"#,
     configure: |keys, config| {

@@ -8,6 +8,7 @@ use crate::config::{Config, Keys, MAX_INTERMEDIATE};
 pub(super) static FAMILY: Family = Family {
     architecture: "Qwen2MoeForCausalLM",
     model_type: "qwen2_moe",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 16, "qkv_bias": true,
         "sliding_window": 4096, "max_window_layers": 28, "num_experts": 60, "num_experts_per_tok": 4,
         "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632, "router_aux_loss_coef": 0.001}"#,

@@ -6,6 +6,7 @@ use crate::config::QkNorm;
 pub(super) static FAMILY: Family = Family {
     architecture: "Qwen3MoeForCausalLM",
     model_type: "qwen3_moe",
+    dialect: &super::LLAMA_DIALECT,
     defaults: r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 4,
         "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "router_aux_loss_coef": 0.001}"#,

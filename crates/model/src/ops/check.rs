@@ -3,8 +3,10 @@
 use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{DType, Device, Parameter, Role, Tensor};
+use flashover_slots::{Heads, RotaryTable, Sequences};
 
-use super::{RouterStatistics, RowTable, best_experts, embed, gated_sum, qk_norm, triple_gate};
+use super::{RouterStatistics, RowTable, best_experts, centred_rotary, embed, gated_sum, qk_norm, triple_gate};
+use crate::uncertainty::uncertainty_of;
 
 /// A case's results by name.
 type Results = Vec<(&'static str, Tensor)>;
@@ -29,6 +31,16 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
     // Tokens, query and key columns, then the width of each weight.
     for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
         compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
+    }
+    // Tokens, heads, their size, and the pairs that are rotated.
+    for shape in [[0, 2, 8, 1], [5, 3, 10, 5], [301, 8, 64, 8], [77, 2, 256, 32]] {
+        compare(format!("centred rotary, {shape:?}"), rounded, &|device| centred_rotary_case(device, shape))?;
+    }
+    for (rows, vocabulary) in [(0, 8), (3, 1), (37, 50_277)] {
+        compare(format!("uncertainty, {rows} x {vocabulary}"), 1e-4, &|device| {
+            let logits = random_tensor(device, &[rows, vocabulary + 5], 3.0, 1)?.cast(DType::F32)?;
+            Ok(vec![("entropy and varentropy", uncertainty_of(&logits, vocabulary, 0.5)?)])
+        })?;
     }
     // Tokens, experts, and how many each token takes. All of this is float32.
     for shape in [[1, 2, 1], [37, 5, 4], [5000, 40, 8], [300, 1024, 3]] {
@@ -97,6 +109,16 @@ fn qk_norm_case(device: Device, [tokens, queries, keys, query_width, key_width]:
         ("query weight's gradient", query),
         ("key weight's gradient", key),
     ])
+}
+
+fn centred_rotary_case(device: Device, [tokens, heads, size, pairs]: [usize; 4]) -> Result<Results> {
+    let (heads, sequences) = (Heads::new(heads, heads, size), Sequences::new(device, &[0, tokens / 3, tokens])?);
+    let random = |shape: &[usize], seed| random_tensor(device, shape, 1.0, seed);
+    let table = |seed| random(&[tokens, pairs], seed)?.cast(DType::F32);
+    let (stored, bias) = (random(&[tokens, heads.qkv_width()], 1)?.cast(DType::F32)?, random(&[heads.qkv_width()], 2)?);
+    let traced = centred_rotary(stored, Some(bias), &heads, &RotaryTable::new(table(3)?, table(4)?), &sequences)?;
+    let ([output], [gradient]) = (traced.outputs, (traced.backward)([random(&[tokens, heads.qkv_width()], 5)?])?);
+    Ok(vec![("output", output), ("gradient", gradient)])
 }
 
 /// The logits are exact in bf16, so there are ties.

@@ -15,7 +15,7 @@ use super::reader::TensorFiles;
 use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
 use crate::LoadOptions;
 use crate::config::Config;
-use crate::layout::{EMBEDDING, HEAD, ParameterSpec, Piece};
+use crate::layout::{ParameterSpec, Piece};
 
 /// Mapped weight files that hold exactly the tensors that the config calls for. Clones share the maps.
 #[derive(Clone)]
@@ -37,15 +37,15 @@ impl Checkpoint {
         let files = TensorFiles::open(&fetch_weights(repository)?)?;
         let folder = repository.folder().display();
         let specs = stored.parameters();
-        // Older checkpoints hold the rotary frequencies or tables, which follow from the config.
+        let names = stored.family.dialect;
         let redundant = |name: &str| {
-            [".rotary_emb.inv_freq", ".self_attn.sin", ".self_attn.cos"].iter().any(|end| name.ends_with(end))
-                || (stored.tied && name == HEAD)
+            names.buffers.iter().any(|end| name.ends_with(end)) || (stored.tied && names.head.contains(&name))
         };
         let located =
             files.locate(&specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
-        if stored.tied && files.get(EMBEDDING).zip(files.get(HEAD)).is_some_and(|(embedding, head)| embedding != head) {
-            refuse!("in {folder}, {HEAD} differs from {EMBEDDING}; set tie_word_embeddings to false in config.json");
+        let (embedding, head) = (names.embedding, names.head[0]);
+        if stored.tied && files.get(embedding).zip(files.get(head)).is_some_and(|(one, other)| one != other) {
+            refuse!("in {folder}, {head} differs from {embedding}; set tie_word_embeddings to false in config.json");
         }
         let pieces = specs.into_iter().map(|spec| spec.name).zip(located).collect();
         Ok(Self { config, files: Arc::new(files), pieces: Arc::new(pieces), generation_config })
@@ -75,10 +75,15 @@ impl Checkpoint {
         Ok(tensor)
     }
 
+    /// Fills `target` with a parameter's values from number `first` on.
+    pub(super) fn read_values(&self, spec: &ParameterSpec, first: usize, target: &Tensor) -> Result<()> {
+        self.files.read(&self.pieces[&spec.name], first, target)
+    }
+
     /// The narrowest format that holds all of a parameter's tensors.
     pub(crate) fn precision(&self, spec: &ParameterSpec) -> Precision {
         let of_pieces = self.pieces[&spec.name].iter().map(|piece| self.files.precision(piece));
-        of_pieces.reduce(|a, b| if a == b { a } else { Precision::F32 }).expect("a parameter has a piece")
+        of_pieces.reduce(Precision::holding_both).expect("a parameter has a piece")
     }
 }
 

@@ -51,6 +51,10 @@ impl Precision {
         self == other || self == Self::F32
     }
 
+    pub(crate) fn holding_both(self, other: Self) -> Self {
+        if self == other { self } else { Self::F32 }
+    }
+
     /// Overwrites `target` with `bytes` of this format. In the tensor's own format they go straight to the device.
     pub(crate) fn upload(self, bytes: &[u8], target: &Tensor) -> Result<()> {
         if target.device() == Device::Cpu && target.dtype() == DType::F32 {

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{DType, Device, Parameter, Tensor};
-use flashover_files::write_atomically;
-use serde_json::{Map, Value, json};
 
+use super::companions::Companions;
 use super::reader::TensorFiles;
 use super::together::{self, Shard};
-use super::writer::Output;
-use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
+use super::writer::{Output, write_file};
+use super::{Checkpoint, INDEX_FILE, Precision, SINGLE_FILE};
 use crate::model::{Held, LoadOptions, Model};
 
 /// How to save a model.
@@ -32,7 +31,7 @@ impl Default for SaveOptions {
     }
 }
 
-/// Whether a file of this name is a model's weights, one shard of them, or their index.
+/// Whether a file of this name is a model's weights as we write them, one shard of them, or their index.
 pub fn is_weights_file(name: &str) -> bool {
     let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
     let is_shard = numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok());
@@ -51,40 +50,9 @@ impl Model {
             .map(|(index, held)| Output::of(index, &held.spec, options.precision.unwrap_or(held.stored)).collect());
         let shards =
             named(&folder.join(SINGLE_FILE), together::plan(outputs.collect(), world.size(), options.max_shard_bytes));
-        let index = (shards.len() > 1).then(|| self.index_of(&shards));
+        let companions = Companions::new(self.config(), self.generation_config.as_ref(), &shards, options);
         self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
-        world.on_leader(|| {
-            index.map_or(Ok(()), |index| write_json(&folder.join(INDEX_FILE), &index))?;
-            self.write_configs(folder, options)
-        })
-    }
-
-    fn write_configs(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
-        let share = |precision: &Precision| -> usize {
-            let held = self.held.iter().filter(|held| options.precision.unwrap_or(held.stored) == *precision);
-            held.map(|held| held.spec.count()).sum()
-        };
-        let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
-        let mut config = self.config().to_json(main_precision.name());
-        let mut generation = self.generation_config.clone().unwrap_or_else(|| special_ids(&config));
-        if let Some(id) = options.eos_token_id {
-            add_eos(&mut config, id);
-            add_eos(&mut generation, id);
-        }
-        write_json(&folder.join(GENERATION_FILE), &generation.into())?;
-        // Last, so that a folder with a config is whole.
-        write_json(&folder.join("config.json"), &config.into())
-    }
-
-    fn index_of(&self, shards: &[(PathBuf, Shard)]) -> Value {
-        let (mut total_size, mut weight_map) = (0, Map::new());
-        for (path, shard) in shards {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            weight_map.extend(shard.outputs.iter().map(|output| (output.piece.name.clone(), name.clone().into())));
-            total_size += shard.outputs.iter().map(Output::bytes).sum::<usize>();
-        }
-        let metadata = json!({"total_parameters": self.config().parameter_count(), "total_size": total_size});
-        json!({"metadata": metadata, "weight_map": weight_map})
+        world.on_leader(|| companions.write(folder))
     }
 
     fn exact_part(&self, held: &Held) -> Result<Tensor> {
@@ -154,6 +122,23 @@ impl Model {
     }
 }
 
+impl Checkpoint {
+    /// Saves other weights for this model, each `source` of the `outputs` when its turn comes.
+    pub(super) fn save_tensors(
+        &self,
+        outputs: Vec<Vec<Output>>,
+        folder: &Path,
+        options: &SaveOptions,
+        mut source: impl FnMut(usize) -> Result<Tensor>,
+    ) -> Result<()> {
+        prepare_folder(folder)?;
+        let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, 1, options.max_shard_bytes));
+        let companions = Companions::new(self.config(), self.generation_config.as_ref(), &shards, options);
+        shards.into_iter().try_for_each(|(path, mut shard)| write_file(&path, &mut shard.outputs, &mut source))?;
+        companions.write(folder)
+    }
+}
+
 fn prepare_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     for entry in fs::read_dir(folder)? {
@@ -180,23 +165,4 @@ fn shards_of(path: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
     let shards = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&start));
     Ok(shards.map(|entry| entry.path()).collect())
-}
-
-fn special_ids(config: &Map<String, Value>) -> Map<String, Value> {
-    let is_special = |key: &str| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&key);
-    config.clone().into_iter().filter(|(key, id)| is_special(key) && !id.is_null()).collect()
-}
-
-fn add_eos(json: &mut Map<String, Value>, id: u32) {
-    let (ids, id) = (json.entry("eos_token_id").or_insert(Value::Null), Value::from(id));
-    match ids {
-        Value::Null => *ids = id,
-        Value::Array(list) if !list.contains(&id) => list.insert(0, id),
-        Value::Number(_) if *ids != id => *ids = json!([id, ids]),
-        _ => {}
-    }
-}
-
-fn write_json(path: &Path, json: &Value) -> Result<()> {
-    write_atomically(path, format!("{json:#}\n"))
 }

@@ -25,6 +25,10 @@ impl Output {
         spec.pieces().map(move |piece| Self { source, piece, precision })
     }
 
+    pub(super) fn with_source(self, source: usize) -> Self {
+        Self { source, ..self }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.piece.elements.len() * self.precision.bytes()
     }

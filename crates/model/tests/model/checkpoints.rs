@@ -88,6 +88,18 @@ fn stored_rotary_frequencies_are_passed_over() {
 }
 
 #[test]
+fn pythias_stored_buffers_are_passed_over() {
+    let folder = altered("gpt_neox", |_, tensors| {
+        for (buffer, dtype) in [("bias", Dtype::BOOL), ("masked_bias", Dtype::U8), ("rotary_emb.inv_freq", Dtype::U8)] {
+            let mut tensor = tensors["gpt_neox.final_layer_norm.bias"].clone();
+            (tensor.dtype, tensor.shape) = (dtype, vec![tensor.bytes.len()]);
+            tensors.insert(format!("gpt_neox.layers.1.attention.{buffer}"), tensor);
+        }
+    });
+    assert_eq!(losses(&load(folder.path())), losses(&load(&model_folder("gpt_neox"))));
+}
+
+#[test]
 fn damaged_files_are_refused_with_the_cause() {
     let folder = altered("llama", |_, _| ());
     let file = folder.path().join("model.safetensors");
@@ -105,7 +117,7 @@ fn damaged_files_are_refused_with_the_cause() {
         assert_refused(open(&folder), "model.safetensors");
     }
     fs::rename(&file, folder.path().join("pytorch_model.bin")).unwrap();
-    assert_refused(open(&folder), "convert");
+    assert_refused(open(&folder), "pytorch_model.bin");
     fs::create_dir(folder.path().join("checkpoint-5")).unwrap();
     fs::rename(folder.path().join("config.json"), folder.path().join("checkpoint-5/config.json")).unwrap();
     assert_refused(open(&folder), "did you mean its folder checkpoint-5?");
@@ -143,11 +155,9 @@ fn parameters_are_marked_for_decay_and_as_experts() {
 fn a_loader_may_supply_its_own_parameters() {
     let (checkpoint, options) = (open(model_folder("mixtral")).unwrap(), LoadOptions::new(Device::Cpu));
     let model = Model::load_with(&checkpoint, &options, |spec| match spec.expert {
-        true => Ok(Parameter::new(
-            &spec.name,
-            checkpoint.read(spec, Device::Cpu, Device::Cpu.compute_dtype())?,
-            Role::Expert,
-        )),
+        true => {
+            Ok(Parameter::new(&spec.name, checkpoint.read(spec, &options, Device::Cpu.compute_dtype())?, Role::Expert))
+        }
         false => checkpoint.parameter(spec, &options),
     })
     .unwrap();

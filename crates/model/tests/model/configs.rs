@@ -47,7 +47,6 @@ fn what_is_wrong_or_not_implemented_is_refused_by_key() {
         ("llama", json!({"architectures": null, "model_type": "gpt2"}), "model_type is gpt2"),
         ("llama", json!({"model_type": "mistral"}), "model_type is mistral"),
         ("llama", json!({"hidden_act": "gelu"}), "hidden_act is \"gelu\""),
-        ("llama", json!({"quantization_config": {"bits": 4}}), "quantized"),
         ("llama", json!({"hidden_size": 0}), "hidden_size is 0"),
         ("llama", json!({"hidden_size": null}), "hidden_size is missing"),
         ("llama", json!({"vocab_size": -1}), "vocab_size"),

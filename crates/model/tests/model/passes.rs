@@ -27,7 +27,9 @@ fn expert_load(output: &PassOutput) -> Vec<i32> {
 fn every_family_has_a_fixture() {
     let covered: Vec<_> =
         names().iter().map(|name| Config::read(&model_folder(name)).unwrap().architecture()).collect();
-    assert_eq!(Config::architectures().find(|architecture| !covered.contains(architecture)), None);
+    // transformers has no OpenMoE, which has a reference and tests of its own.
+    let missing: Vec<_> = Config::architectures().filter(|architecture| !covered.contains(architecture)).collect();
+    assert_eq!(missing, ["OpenMoeForCausalLM"]);
 }
 
 #[test]

@@ -21,6 +21,15 @@ impl Trial {
         random_tensor(self.device, shape, deviation, self.draws)
     }
 
+    /// Random rows, each around a mean of its own.
+    pub(super) fn off_centre(&mut self, [rows, columns]: [usize; 2], deviation: f32) -> Result<Tensor> {
+        let mut values = self.random(&[rows, columns], deviation)?.to_vec::<f32>()?;
+        for (row, mean) in values.chunks_mut(columns).zip(self.random(&[rows], 2.0 * deviation)?.to_vec::<f32>()?) {
+            row.iter_mut().for_each(|value| *value += mean);
+        }
+        Tensor::from_slice(self.device, &[rows, columns], &values)?.cast(DType::BF16)?.cast(self.device.compute_dtype())
+    }
+
     /// The same parameter on every pass. Its gradient starts as NaN, which shows a write that leaves something out.
     pub(super) fn parameter(&mut self, name: &str, shape: &[usize], deviation: f32) -> Result<Parameter> {
         if let Some(parameter) = self.parameters.iter().find(|parameter| parameter.name() == name) {

@@ -8,7 +8,8 @@ use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{AdamW, AdamWSettings, DType, Device, Parameter, Role, Tensor};
 
 use crate::{
-    AttentionOptions, ExpertWeights, HeadWeights, Heads, NormWeights, RotaryTable, Sequences, Slots, Targets, Traced,
+    AttentionOptions, ExpertWeights, Gelu, HeadWeights, Heads, NormWeights, RotaryTable, Sequences, Slots, Targets,
+    Traced,
 };
 
 /// The free memory that [`large_offsets`] needs.
@@ -73,6 +74,13 @@ pub fn large_offsets(slots: &Slots, device: Device) -> Result<Vec<Finding>> {
         let weights = NormWeights::new(weight(&[WIDTH], 1.0)?.trainable()?, 1e-5);
         let traced = slots.norm.add_rms(input(WIDTH, 1, blocks)?, input(WIDTH, 2, blocks)?, 0.5, &weights)?;
         forward_and_backward(traced)
+    })?;
+    check("layer norm", &*slots.norm, WIDTH, &|blocks| {
+        let weights = NormWeights::new(weight(&[WIDTH], 1.0)?.trainable()?, 1e-5).with_bias(weight(&[WIDTH], 1.0)?);
+        forward_and_backward(slots.norm.layer(input(WIDTH, 1, blocks)?, &weights)?)
+    })?;
+    check("gelu", &*slots.activation, WIDTH, &|blocks| {
+        forward_and_backward(slots.activation.gelu(input(WIDTH, 1, blocks)?, Gelu::Exact)?)
     })?;
     check("swiglu", &*slots.activation, WIDTH, &|blocks| {
         let traced = slots.activation.swiglu(input(WIDTH, 1, blocks)?)?;

@@ -16,7 +16,7 @@ use self::harness::compare;
 pub use self::large::{LARGE_OFFSETS_BYTES, large_offsets};
 use crate::Admitted;
 use crate::{
-    Activation, Attention, AttentionOptions, ExpertWeights, Experts, Head, HeadWeights, Heads, Linear, Norm,
+    Activation, Attention, AttentionOptions, ExpertWeights, Experts, Gelu, Head, HeadWeights, Heads, Linear, Norm,
     NormWeights, Plain, Projection, Rotary, RotaryTable, Sequences, Targets,
 };
 
@@ -52,7 +52,14 @@ pub fn linear(slot: &dyn Linear, device: Device) -> Result<Vec<Finding>> {
     })
 }
 
-/// Checks a norm, alone and with the residual add.
+/// Overwrites a matrix's first column.
+fn fill_first_column(matrix: &Tensor, value: f32) -> Result<()> {
+    let [rows, _] = matrix.dims();
+    let column = Tensor::from_slice(matrix.device(), &[rows, 1], &vec![value; rows])?;
+    matrix.copy_columns(0, &column.cast(matrix.dtype())?, 0..1)
+}
+
+/// Checks RMSNorm and LayerNorm, alone and with the residual add.
 pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
     let cases = [
         (0, 64, 1.0),
@@ -63,7 +70,7 @@ pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
         (35, 5128, 0.22),
         (3, 16384, 1.0),
     ];
-    each(cases, |(tokens, hidden, branch_scale)| {
+    let rms = each(cases, |(tokens, hidden, branch_scale)| {
         compare(&format!("norm, {tokens} tokens of {hidden}"), [slot, &Plain], device, |slot, trial| {
             // Small inputs, so that epsilon matters.
             let weights = NormWeights::new(trial.parameter("weight", &[hidden], 1.0)?, 1e-3);
@@ -72,27 +79,48 @@ pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
             let (residual, branch) = (trial.random(&[tokens, hidden], 0.05)?, trial.random(&[tokens, hidden], 0.1)?);
             trial.trace(["residual", "branch"], slot.add_rms(residual, branch, branch_scale, &weights)?)
         })
-    })
+    })?;
+    let layer = each(cases, |(tokens, hidden, branch_scale)| {
+        compare(&format!("layer norm, {tokens} tokens of {hidden}"), [slot, &Plain], device, |slot, trial| {
+            let weights = NormWeights::new(trial.parameter("weight", &[hidden], 1.0)?, 1e-3)
+                .with_bias(trial.parameter("bias", &[hidden], 1.0)?);
+            let traced = slot.layer(trial.off_centre([tokens, hidden], 0.05)?, &weights)?;
+            trial.trace(["input"], traced)?;
+            let (residual, branch) = (trial.off_centre([tokens, hidden], 0.05)?, trial.random(&[tokens, hidden], 0.1)?);
+            trial.trace(["residual", "branch"], slot.add_layer(residual, branch, branch_scale, &weights)?)
+        })
+    })?;
+    Ok([rms, layer].concat())
 }
 
-/// Checks an activation.
+/// Checks SwiGLU and both forms of GELU.
 pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>> {
-    each([(0, 64, 1.0), (1, 8, 1.0), (13, 37, 3.0), (131, 1544, 3.0), (5, 64, 60.0)], |(tokens, width, deviation)| {
-        compare(&format!("swiglu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
+    let cases = [(0, 64, 1.0), (1, 8, 1.0), (13, 37, 3.0), (131, 1544, 3.0), (5, 64, 60.0)];
+    each(cases, |(tokens, width, deviation)| {
+        let swiglu = compare(&format!("swiglu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
             let traced = slot.swiglu(trial.random(&[tokens, 2 * width], deviation)?)?;
             trial.trace(["input"], traced)
-        })
+        })?;
+        let gelu = each([Gelu::Exact, Gelu::Tanh], |form| {
+            compare(&format!("{form:?} gelu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
+                let traced = slot.gelu(trial.random(&[tokens, width], deviation)?, form)?;
+                trial.trace(["input"], traced)
+            })
+        })?;
+        Ok([swiglu, gelu].concat())
     })
 }
 
 /// Checks a rotary embedding, of whole heads and of their first part.
 pub fn rotary(slot: &dyn Rotary, device: Device) -> Result<Vec<Finding>> {
-    let cases: [(&[usize], _, _); 5] = [
+    let cases: [(&[usize], _, _); 7] = [
         (&[], Heads::new(2, 1, 64), 32),
         (&[1, 300, 17], Heads::new(6, 2, 64), 32),
         (&[33, 5], Heads::new(3, 3, 128), 64),
         (&[9, 2], Heads::new(2, 1, 64), 8),
         (&[7, 4], Heads::new(3, 1, 10), 5),
+        (&[131, 1], Heads::new(3, 3, 80), 10),
+        (&[40], Heads::new(2, 2, 256), 32),
     ];
     each(cases, |(lengths, heads, pairs)| {
         compare(
@@ -114,7 +142,7 @@ pub fn rotary(slot: &dyn Rotary, device: Device) -> Result<Vec<Finding>> {
 
 /// Checks attention, with grouped heads and sliding windows.
 pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
-    let cases: [(&[usize], _, _); 9] = [
+    let cases: [(&[usize], _, _); 16] = [
         (&[], Heads::new(2, 1, 64), None),
         (&[1, 2, 63, 64, 65, 0, 127, 128, 129, 7], Heads::new(6, 2, 64), None),
         (&[531], Heads::new(2, 2, 64), None),
@@ -124,6 +152,13 @@ pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
         (&[389, 40], Heads::new(8, 1, 128), Some(129)),
         (&[257], Heads::new(1, 1, 128), Some(4096)),
         (&[9, 30], Heads::new(3, 1, 10), Some(5)),
+        (&[], Heads::new(2, 2, 256), None),
+        (&[1, 31, 33, 0, 161, 64, 7], Heads::new(2, 2, 256), None),
+        (&[203, 40], Heads::new(3, 1, 256), Some(45)),
+        (&[], Heads::new(2, 1, 80), None),
+        (&[70, 1, 33], Heads::new(4, 4, 32), None),
+        (&[5, 131], Heads::new(4, 2, 80), None),
+        (&[77], Heads::new(1, 1, 137), Some(50)),
     ];
     each(cases, |(lengths, heads, window)| {
         let label = format!("attention, lengths {lengths:?}, {heads:?}, window {window:?}");
@@ -219,11 +254,15 @@ pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
         (203, 3, 72, 515, 640, 1.0 / 6.0, 0.0),
         (37, 99, 37, 20_011, 20_096, 1.0, 0.0),
         (51, 3, 72, 13, 128, 1.0, 0.2),
+        (45, 4, 40, 9_001, 9_088, 1.0, 0.0),
         (9, 99, 16, 256_384, 256_384, 1.0, 0.05),
     ];
-    each(cases, |(tokens, unlabelled, hidden, vocabulary, padded, scale, regularization)| {
+    // All but the largest run again with float32 logits.
+    let cases = cases.map(|case| (case, false)).into_iter().chain(cases[..7].iter().map(|&case| (case, true)));
+    each(cases, |((tokens, unlabelled, hidden, vocabulary, padded, scale, regularization), float32)| {
+        let logits = if float32 { ", float32 logits" } else { "" };
         compare(
-            &format!("head, {tokens} tokens of {hidden}, vocabulary {vocabulary}"),
+            &format!("head, {tokens} tokens of {hidden}, vocabulary {vocabulary}{logits}"),
             [slot, &Plain],
             device,
             |slot, trial| {
@@ -231,6 +270,12 @@ pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
                 let (mut weights, states) =
                     (HeadWeights::new(weight, vocabulary, scale), trial.random(&[tokens, hidden], 1.0)?);
                 (weights.label_smoothing, weights.z_loss) = (regularization, regularization / 2.0);
+                weights.float32_logits = float32;
+                if float32 && scale == 1.0 && regularization == 0.0 {
+                    // Adds 64 to every logit, which bf16 would then round to halves.
+                    fill_first_column(&weights.weight.value()?, 0.25)?;
+                    fill_first_column(&states, 256.0)?;
+                }
                 let rows: Vec<usize> = (0..tokens).filter(|row| row % unlabelled != 0).collect();
                 let ids: Vec<u32> =
                     (0..rows.len()).map(|index| (vocabulary - 1 - index * 7919 % vocabulary) as u32).collect();

@@ -1,13 +1,15 @@
 //! Plain projections, norms and activations.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
 use anyhow::Result;
 use burn::tensor::activation::silu;
-use flashover_backend::{DType, Tensor, product};
+use flashover_backend::{DType, Parameter, Tensor, product};
 
 use super::Plain;
 use super::bridge::Bridge;
 use super::formula::{Formula, Node, differentiate, evaluate, gradient_for};
-use crate::{Activation, Linear, Norm, NormWeights, Projection, Traced};
+use crate::{Activation, Gelu, Linear, Norm, NormWeights, Projection, Traced};
 
 /// Nothing but the backend's products, so every configuration uses it.
 impl Linear for Plain {
@@ -15,7 +17,7 @@ impl Linear for Plain {
         let Projection { weight, bias, float32_output } = projection.clone();
         let (device, tokens, outputs) = (input.device(), input.shape()[0], weight.shape()[0]);
         let [forward_name, input_name, weight_name] = match float32_output {
-            true => ["router", "router, input gradient", "router, weight gradient"],
+            true => ["float32 projection", "float32 projection, input gradient", "float32 projection, weight gradient"],
             false => ["projection", "projection, input gradient", "projection, weight gradient"],
         };
         let output =
@@ -51,16 +53,41 @@ impl Formula for RmsNorm {
     }
 }
 
+/// Of `[input, weight, bias]`.
+struct LayerNorm(RmsNorm);
+
+impl Formula for LayerNorm {
+    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+        let centred = inputs[0].clone() - inputs[0].clone().mean_dim(1);
+        self.0.apply(&[centred, inputs[1].clone()]) + inputs[2].clone()
+    }
+}
+
+/// A formula of `input` and then of `parameters`, each of which is one row. Its output has the shape of `input`.
+fn trace(formula: impl Formula + 'static, input: Tensor, parameters: Vec<Parameter>) -> Result<Traced<1, 1>> {
+    let [_, width] = input.dims();
+    let (mut inputs, mut wanted) = (vec![input], vec![true]);
+    for parameter in &parameters {
+        inputs.push(parameter.value()?.reshape(&[1, width]));
+        wanted.push(parameter.is_trainable());
+    }
+    Ok(Traced::new([evaluate(&formula, &inputs, width)?], move |[upstream]| {
+        let mut gradients = differentiate(&formula, &inputs, &wanted, &upstream)?;
+        for (parameter, gradient) in parameters.iter().zip(&gradients[1..]) {
+            gradient.iter().try_for_each(|gradient| parameter.add_gradient(gradient))?;
+        }
+        Ok([gradient_for(&inputs[0], &mut gradients[0])?])
+    }))
+}
+
 impl Norm for Plain {
     fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
-        let (formula, weight, [_, hidden]) =
-            (RmsNorm { epsilon: weights.epsilon }, weights.weight.clone(), input.dims());
-        let inputs = [input, weight.value()?.reshape(&[1, hidden])];
-        Ok(Traced::new([evaluate(&formula, &inputs, hidden)?], move |[upstream]| {
-            let mut gradients = differentiate(&formula, &inputs, &[true, weight.is_trainable()], &upstream)?;
-            gradients[1].iter().try_for_each(|gradient| weight.add_gradient(gradient))?;
-            Ok([gradient_for(&inputs[0], &mut gradients[0])?])
-        }))
+        trace(RmsNorm { epsilon: weights.epsilon }, input, vec![weights.weight.clone()])
+    }
+
+    fn layer(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+        let NormWeights { weight, bias, epsilon } = weights.clone();
+        trace(LayerNorm(RmsNorm { epsilon }), input, vec![weight, bias.expect("a LayerNorm has a bias")])
     }
 }
 
@@ -77,7 +104,23 @@ impl Formula for SwiGlu {
     }
 }
 
+impl Formula for Gelu {
+    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+        let x = || inputs[0].clone();
+        let signed = match self {
+            Self::Exact => (x() * FRAC_1_SQRT_2).erf(),
+            // It has reached one by ten, and a GPU's tanh may overflow far beyond.
+            Self::Tanh => ((x() + x() * x() * x() * 0.044715) * FRAC_2_PI.sqrt()).clamp(-10.0, 10.0).tanh(),
+        };
+        x() * (signed + 1.0) * 0.5
+    }
+}
+
 impl Activation for Plain {
+    fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
+        trace(form, input, Vec::new())
+    }
+
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
         let (columns, inputs) = (gate_up.shape()[1] / 2, [gate_up]);
         Ok(Traced::new([evaluate(&SwiGlu, &inputs, columns)?], move |[upstream]| {

@@ -71,7 +71,10 @@ impl Identity {
 fn fingerprint(model: &Repository) -> Result<String> {
     let mut hash = Xxh3::new();
     hash.update(read_document(&model.folder().join("config.json"))?.to_string().as_bytes());
-    let weights = model.files().iter().filter(|name| is_weights_file(name)).map(|name| model.folder().join(name));
+    let has_safetensors = model.files().iter().any(|name| is_weights_file(name));
+    let is_read =
+        |name: &&String| if has_safetensors { is_weights_file(name) } else { name.starts_with("pytorch_model") };
+    let weights = model.files().iter().filter(is_read).map(|name| model.folder().join(name));
     for path in weights.filter(|path| path.exists()) {
         sample(&path, &mut hash).with_context(|| format!("cannot read {}", path.display()))?;
     }

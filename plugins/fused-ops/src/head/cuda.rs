@@ -1,7 +1,7 @@
 //! Launches the head's kernels.
 
 use anyhow::Result;
-use flashover_backend::Tensor;
+use flashover_backend::{DType, Tensor};
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
 
 use super::{Chunk, Direction};
@@ -27,18 +27,21 @@ pub(super) fn move_rows(
 }
 
 pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
-    let Chunk { logits, vocabulary, labels, z_loss, ids, weights, losses, correct } = chunk;
+    let Chunk { logits, gradient, vocabulary, labels, z_loss, ids, weights, losses, correct } = chunk;
     let [rows, padded] = logits.dims();
-    let launch = Launch::new(rows, THREADS).bytes(logits.byte_len() * if weights.is_some() { 2 } else { 1 });
+    let launch =
+        Launch::new(rows, THREADS).bytes(logits.byte_len() + weights.as_ref().map_or(0, |_| gradient.byte_len()));
+    let kernel = if logits.dtype() == DType::F32 { "cross_entropy_float32" } else { "cross_entropy" };
     let (vocabulary, padded) = (*vocabulary as i32, padded as i32);
     // SAFETY: each tensor has an entry for each block, and the caller asserted that the ids are in the vocabulary.
     unsafe {
         gpu.launch(
             &HEAD,
-            "cross_entropy",
+            kernel,
             launch,
             &[
                 logits,
+                gradient,
                 ids,
                 weights,
                 &vocabulary,

@@ -9,10 +9,13 @@ use flashover_slots::{Head, HeadLoss, HeadWeights, Labels, Plain, Targets};
 
 use crate::{Fused, can_fuse};
 
-/// One chunk of targets. Each tensor but the logits has a value for each of them.
+/// One chunk of targets. Each tensor but the two matrices has a value for each of them.
 struct Chunk {
-    /// `[targets, padded vocabulary]`. With `weights`, they are replaced by their gradient.
+    /// `[targets, padded vocabulary]`.
     logits: Tensor,
+    /// Receives the logits' gradient, with `weights`. It is `logits` itself, unless they are wider than the device's
+    /// compute format.
+    gradient: Tensor,
     vocabulary: usize,
     labels: Labels,
     z_loss: f32,
@@ -60,7 +63,10 @@ impl Head for Fused {
         let result =
             HeadLoss::new(per_target()?, per_target()?, targets.weights().map(|_| hidden.zeros_like()).transpose()?);
         let size = chunk_rows(device, targets.len(), padded_vocabulary);
-        let all_logits = Tensor::empty(device, &[size, padded_vocabulary], hidden.dtype())?;
+        let matrix = |dtype| Tensor::empty(device, &[size, padded_vocabulary], dtype);
+        let all_gradients = matrix(hidden.dtype())?;
+        let widened = weights.float32_logits && hidden.dtype() != DType::F32;
+        let all_logits = if widened { matrix(DType::F32)? } else { all_gradients.clone() };
         for start in (0..targets.len()).step_by(size) {
             let part = start..targets.len().min(start + size);
             let rows = targets.device_rows().rows(part.clone());
@@ -68,6 +74,7 @@ impl Head for Fused {
             move_rows(&hidden, &labelled, &rows, Direction::Pack)?;
             let chunk = Chunk {
                 logits: all_logits.rows(0..part.len()),
+                gradient: all_gradients.rows(0..part.len()),
                 vocabulary: *vocabulary,
                 labels: weights.labels(),
                 z_loss: weights.z_loss,
@@ -83,9 +90,9 @@ impl Head for Fused {
             }
 
             let Some(hidden_gradient) = &result.hidden_gradient else { continue };
-            let weight_gradient = product(chunk.logits.t(), &labelled).scaled(*logit_scale);
+            let weight_gradient = product(chunk.gradient.t(), &labelled).scaled(*logit_scale);
             parameter.add_gradient_product(weight_gradient.named("head, weight gradient"))?;
-            product(&chunk.logits, &weight)
+            product(&chunk.gradient, &weight)
                 .scaled(*logit_scale)
                 .named("head, input gradient")
                 .store(&labelled, false)?;

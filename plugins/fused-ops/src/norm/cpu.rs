@@ -1,8 +1,8 @@
-//! RMSNorm's loops on the CPU.
+//! The norms' loops on the CPU.
 
 use anyhow::Result;
-use flashover_backend::host::{dot, vectorized};
-use flashover_backend::{Device, Tensor};
+use flashover_backend::host::{dot, sum, vectorized};
+use flashover_backend::{Device, Parameter, Tensor};
 use rayon::prelude::*;
 
 use super::{Branch, Kept};
@@ -23,27 +23,32 @@ pub(super) fn forward(residual: &Tensor, branch: Branch, kept: &Kept) -> Result<
         );
     }
     let (weight, epsilon) = (&*weight.read::<f32>(), kept.weights.epsilon);
-    (
+    let bias = kept.weights.bias.as_ref().map(Parameter::value).transpose()?;
+    let bias = bias.as_ref().map(Tensor::read::<f32>);
+    let bias = bias.as_deref();
+    let means: Vec<f32> = (
         kept.input.read().par_chunks(hidden),
         normed.write().par_chunks_mut(hidden),
         kept.inverse_roots.write().par_iter_mut(),
     )
         .into_par_iter()
         .with_min_len(rows_per_task(hidden))
-        .for_each(|(input, normed, inverse_root): (&[f32], &mut [f32], &mut f32)| {
+        .map(|(input, normed, inverse_root): (&[f32], &mut [f32], &mut f32)| {
             vectorized(
                 #[inline(always)]
                 || {
-                    let factor = (dot(input, input) / hidden as f32 + epsilon).sqrt().recip();
-                    normed
-                        .iter_mut()
-                        .zip(input)
-                        .zip(weight)
-                        .for_each(|((normed, x), weight)| *normed = x * factor * weight);
+                    let mean = if bias.is_some() { sum(input) / hidden as f32 } else { 0.0 };
+                    normed.iter_mut().zip(input).for_each(|(normed, x)| *normed = x - mean);
+                    let factor = (dot(normed, normed) / hidden as f32 + epsilon).sqrt().recip();
+                    normed.iter_mut().zip(weight).for_each(|(normed, weight)| *normed = *normed * factor * weight);
+                    normed.iter_mut().zip(bias.unwrap_or_default()).for_each(|(normed, bias)| *normed += bias);
                     *inverse_root = factor;
+                    mean
                 },
-            );
-        });
+            )
+        })
+        .collect();
+    kept.means.iter().for_each(|kept| kept.write().copy_from_slice(&means));
     Ok(normed)
 }
 
@@ -59,35 +64,34 @@ pub(super) fn backward(
     if let Some((sum_gradient, _)) = added {
         gradient.copy_from(sum_gradient)?;
     }
+    let means = kept.means.as_ref().map(Tensor::read::<f32>);
+    let means = means.as_deref();
     // Tasks are fixed stretches of rows, added in order, so the result does not depend on the number of threads.
-    let partials: Vec<Vec<f32>> = (
+    let partials: Vec<[Vec<f32>; 2]> = (
         kept.input.read().par_chunks(rows * hidden),
         upstream.read().par_chunks(rows * hidden),
         kept.inverse_roots.read().par_chunks(rows),
         gradient.write().par_chunks_mut(rows * hidden),
     )
         .into_par_iter()
-        .map(|(inputs, upstreams, inverse_roots, gradients)| {
-            let mut partial = vec![0.0; hidden];
+        .enumerate()
+        .map(|(task, (inputs, upstreams, inverse_roots, gradients))| {
+            let [mut partials, mut scratch] = [(); 2].map(|()| [vec![0.0; hidden], vec![0.0; hidden]]);
             for (token, gradient) in gradients.chunks_mut(hidden).enumerate() {
-                let row = token * hidden..(token + 1) * hidden;
                 if added.is_none() {
                     gradient.fill(0.0);
                 }
-                add_row_gradients(
-                    &inputs[row.clone()],
-                    &upstreams[row],
-                    weight,
-                    inverse_roots[token],
-                    gradient,
-                    &mut partial,
-                );
+                let row = Row {
+                    input: &inputs[token * hidden..][..hidden],
+                    upstream: &upstreams[token * hidden..][..hidden],
+                    mean: means.map(|means| means[task * rows + token]),
+                    inverse_root: inverse_roots[token],
+                };
+                row.add_gradients(weight, &mut scratch, gradient, &mut partials);
             }
-            partial
+            partials
         })
         .collect();
-    let mut total = vec![0f32; hidden];
-    partials.iter().for_each(|partial| total.iter_mut().zip(partial).for_each(|(total, partial)| *total += partial));
     if let (Some(scaled), Some((_, scale))) = (scaled, added) {
         scaled
             .write()
@@ -95,28 +99,54 @@ pub(super) fn backward(
             .zip(gradient.read::<f32>().iter())
             .for_each(|(scaled, value): (&mut f32, _)| *scaled = scale * value);
     }
-    kept.weights.weight.add_gradient(&Tensor::from_slice(Device::Cpu, &[hidden], &total)?)
+    for (index, parameter) in [&kept.weights.weight].into_iter().chain(&kept.weights.bias).enumerate() {
+        let mut total = vec![0f32; hidden];
+        for partials in &partials {
+            total.iter_mut().zip(&partials[index]).for_each(|(total, partial)| *total += partial);
+        }
+        parameter.add_gradient(&Tensor::from_slice(Device::Cpu, &[hidden], &total)?)?;
+    }
+    Ok(())
 }
 
-fn add_row_gradients(
-    input: &[f32],
-    upstream: &[f32],
-    weight: &[f32],
+/// One token in the backward pass.
+struct Row<'a> {
+    input: &'a [f32],
+    upstream: &'a [f32],
+    mean: Option<f32>,
     inverse_root: f32,
-    gradient: &mut [f32],
-    weight_gradient: &mut [f32],
-) {
-    vectorized(
-        #[inline(always)]
-        || {
-            let weighted: Vec<f32> = upstream.iter().zip(weight).map(|(upstream, weight)| upstream * weight).collect();
-            let projection = dot(&weighted, input) / input.len() as f32 * inverse_root * inverse_root;
-            for ((gradient, weighted), x) in gradient.iter_mut().zip(&weighted).zip(input) {
-                *gradient += inverse_root * (weighted - x * projection);
-            }
-            for ((gradient, upstream), x) in weight_gradient.iter_mut().zip(upstream).zip(input) {
-                *gradient += upstream * x * inverse_root;
-            }
-        },
-    );
+}
+
+impl Row<'_> {
+    /// Adds to the input's `gradient`, and to the weight's and the bias's.
+    fn add_gradients(
+        &self,
+        weight: &[f32],
+        [unit, weighted]: &mut [Vec<f32>; 2],
+        gradient: &mut [f32],
+        [weight_gradient, bias_gradient]: &mut [Vec<f32>; 2],
+    ) {
+        let Self { input, upstream, mean, inverse_root } = *self;
+        vectorized(
+            #[inline(always)]
+            || {
+                let (centre, hidden) = (mean.unwrap_or(0.0), input.len() as f32);
+                unit.iter_mut().zip(input).for_each(|(unit, x)| *unit = (x - centre) * inverse_root);
+                for ((weighted, upstream), weight) in weighted.iter_mut().zip(upstream).zip(weight) {
+                    *weighted = upstream * weight;
+                }
+                let projection = dot(weighted, unit) / hidden;
+                let drift = if mean.is_some() { sum(weighted) / hidden } else { 0.0 };
+                for ((gradient, weighted), unit) in gradient.iter_mut().zip(&*weighted).zip(&*unit) {
+                    *gradient += inverse_root * (weighted - unit * projection - drift);
+                }
+                for ((gradient, upstream), unit) in weight_gradient.iter_mut().zip(upstream).zip(&*unit) {
+                    *gradient += upstream * unit;
+                }
+                if mean.is_some() {
+                    bias_gradient.iter_mut().zip(upstream).for_each(|(gradient, upstream)| *gradient += upstream);
+                }
+            },
+        );
+    }
 }

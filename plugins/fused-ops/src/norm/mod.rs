@@ -1,4 +1,4 @@
-//! RMSNorm, alone or with the residual add before it.
+//! RMSNorm and LayerNorm, alone or with the residual add before it.
 
 mod cpu;
 mod cuda;
@@ -13,7 +13,9 @@ use crate::{Fused, can_fuse};
 struct Kept {
     /// `[tokens, hidden]`: what was normalized.
     input: Tensor,
-    /// Float32 `[tokens]`: `1 / sqrt(mean square + epsilon)`.
+    /// Float32 `[tokens]`: what a LayerNorm took off each row. An RMSNorm has none.
+    means: Option<Tensor>,
+    /// Float32 `[tokens]`: `1 / sqrt(mean square + epsilon)` of what was left.
     inverse_roots: Tensor,
     weights: NormWeights,
 }
@@ -24,16 +26,19 @@ type Branch<'a> = Option<(&'a Tensor, f32)>;
 fn fits(input: &Tensor) -> bool {
     let [_, hidden] = input.dims();
     if input.device() != Device::Cpu && hidden > cuda::WIDEST {
-        notice_once(format!("RMSNorm runs unfused: its kernel takes rows of up to {}, not {hidden}", cuda::WIDEST));
+        notice_once(format!("the norm runs unfused: its kernel takes rows of up to {}, not {hidden}", cuda::WIDEST));
         return false;
     }
-    can_fuse("RMSNorm", input, &[hidden])
+    can_fuse("the norm", input, &[hidden])
 }
 
+/// With a bias it is a LayerNorm.
 fn forward(residual: Tensor, branch: Branch, weights: &NormWeights) -> Result<(Tensor, Kept)> {
+    let per_token = || Tensor::empty(residual.device(), &residual.shape()[..1], DType::F32);
     let kept = Kept {
         input: if branch.is_some() { residual.empty_like()? } else { residual.clone() },
-        inverse_roots: Tensor::empty(residual.device(), &residual.shape()[..1], DType::F32)?,
+        means: weights.bias.as_ref().map(|_| per_token()).transpose()?,
+        inverse_roots: per_token()?,
         weights: weights.clone(),
     };
     let normed = match residual.device() {
@@ -54,28 +59,42 @@ fn backward(kept: &Kept, normed_gradient: &Tensor, added: Branch) -> Result<[Ten
     Ok([gradient.clone(), scaled.unwrap_or(gradient)])
 }
 
+fn alone(input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+    let (normed, kept) = forward(input, None, weights)?;
+    Ok(Traced::new([normed], move |[upstream]| backward(&kept, &upstream, None).map(|[gradient, _]| [gradient])))
+}
+
+fn after_add(residual: Tensor, branch: Tensor, scale: f32, weights: &NormWeights) -> Result<Traced<2, 2>> {
+    let (normed, kept) = forward(residual, Some((&branch, scale)), weights)?;
+    Ok(Traced::new([kept.input.clone(), normed], move |[sum_gradient, normed_gradient]| {
+        backward(&kept, &normed_gradient, Some((&sum_gradient, scale)))
+    }))
+}
+
 impl Norm for Fused {
     fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
-        if !fits(&input) {
-            return Plain.rms(input, weights);
-        }
-        let (normed, kept) = forward(input, None, weights)?;
-        Ok(Traced::new([normed], move |[upstream]| backward(&kept, &upstream, None).map(|[gradient, _]| [gradient])))
+        assert!(weights.bias.is_none(), "an RMSNorm has no bias");
+        if fits(&input) { alone(input, weights) } else { Plain.rms(input, weights) }
     }
 
-    fn add_rms(
-        &self,
-        residual: Tensor,
-        branch: Tensor,
-        branch_scale: f32,
-        weights: &NormWeights,
-    ) -> Result<Traced<2, 2>> {
-        if !fits(&residual) {
-            return Plain.add_rms(residual, branch, branch_scale, weights);
+    fn add_rms(&self, residual: Tensor, branch: Tensor, scale: f32, weights: &NormWeights) -> Result<Traced<2, 2>> {
+        assert!(weights.bias.is_none(), "an RMSNorm has no bias");
+        match fits(&residual) {
+            true => after_add(residual, branch, scale, weights),
+            false => Plain.add_rms(residual, branch, scale, weights),
         }
-        let (normed, kept) = forward(residual, Some((&branch, branch_scale)), weights)?;
-        Ok(Traced::new([kept.input.clone(), normed], move |[sum_gradient, normed_gradient]| {
-            backward(&kept, &normed_gradient, Some((&sum_gradient, branch_scale)))
-        }))
+    }
+
+    fn layer(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
+        assert!(weights.bias.is_some(), "a LayerNorm has a bias");
+        if fits(&input) { alone(input, weights) } else { Plain.layer(input, weights) }
+    }
+
+    fn add_layer(&self, residual: Tensor, branch: Tensor, scale: f32, weights: &NormWeights) -> Result<Traced<2, 2>> {
+        assert!(weights.bias.is_some(), "a LayerNorm has a bias");
+        match fits(&residual) {
+            true => after_add(residual, branch, scale, weights),
+            false => Plain.add_layer(residual, branch, scale, weights),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
 
-use super::schedule::{Held, SLAB_TOKENS};
+use super::schedule::Held;
 
 const HEADERS: &[(&str, &str)] = &[
     ("problem.cuh", include_str!("../../kernels/problem.cuh")),
@@ -21,6 +21,7 @@ const fn hopper(name: &'static str, defines: &'static [&'static str]) -> Module 
 
 kernel_module!(static PORTABLE_64 = portable("attention_64", &["HEAD_SIZE=64"]));
 kernel_module!(static PORTABLE_128 = portable("attention_128", &["HEAD_SIZE=128"]));
+kernel_module!(static PORTABLE_256 = portable("attention_256", &["HEAD_SIZE=256"]));
 kernel_module!(static HOPPER_64 = hopper("attention_64_hopper", &["HEAD_SIZE=64"]));
 kernel_module!(static HOPPER_128 = hopper("attention_128_hopper", &["HEAD_SIZE=128"]));
 
@@ -69,18 +70,18 @@ pub(super) struct Kernels {
     pub(super) gpu: &'static Gpu,
     pub(super) module: &'static Module,
     pub(super) hopper: bool,
-    head_size: usize,
+    pub(super) head_size: usize,
 }
 
 impl Kernels {
-    /// `None` for a head size that has none.
-    pub(super) fn find(gpu: &'static Gpu, head_size: usize) -> Option<Self> {
-        let hopper = gpu.use_hopper_kernels();
-        let module = match (hopper, head_size) {
-            (false, 64) => &PORTABLE_64,
-            (false, 128) => &PORTABLE_128,
-            (true, 64) => &HOPPER_64,
-            (true, 128) => &HOPPER_128,
+    /// The smallest that take heads of `least_size`, if any do.
+    pub(super) fn find(gpu: &'static Gpu, least_size: usize) -> Option<Self> {
+        let (module, hopper, head_size) = match (gpu.use_hopper_kernels(), least_size) {
+            (false, ..=64) => (&PORTABLE_64, false, 64),
+            (true, ..=64) => (&HOPPER_64, true, 64),
+            (false, ..=128) => (&PORTABLE_128, false, 128),
+            (true, ..=128) => (&HOPPER_128, true, 128),
+            (_, ..=256) => (&PORTABLE_256, false, 256),
             _ => return None,
         };
         Some(Self { gpu, module, hopper, head_size })
@@ -100,12 +101,19 @@ impl Kernels {
         self.gpu.multiprocessors() * if self.hopper { 1 } else { 4 }
     }
 
-    pub(super) fn launch(&self, tasks: usize) -> Launch {
+    pub(super) fn launch(&self, pass: Pass, tasks: usize) -> Launch {
         if self.hopper {
             Launch::new(tasks.min(self.workers()), (self.slabs() + 1) * SLAB_THREADS).shared_bytes(HOPPER_SHARED_BYTES)
         } else {
+            // `TILE_TOKENS` of `portable.cu`, and how many times the pass's `COLUMNS` go into a head.
+            let (tile_tokens, parts) = match (self.head_size, pass) {
+                (256, Pass::Forward) => (32, 1),
+                (256, Pass::QueryGradient) => (32, 2),
+                (256, Pass::KeyGradient) => (32, 4),
+                _ => (64, 1),
+            };
             // Two stages, each of two bf16 tiles and two lists of floats.
-            Launch::new(tasks, SLAB_THREADS).shared_bytes(2 * 2 * SLAB_TOKENS * (2 * self.head_size + 4))
+            Launch::new([tasks, parts], SLAB_THREADS).shared_bytes(2 * 2 * tile_tokens * (2 * self.head_size + 4))
         }
     }
 }

@@ -13,6 +13,7 @@ use flashover_slots::{Attention, AttentionOptions, Heads, Plain, Sequences, Trac
 
 use self::kernels::{Kernels, Pass};
 use self::schedule::{Held, SLAB_TOKENS, Task, Visibility};
+use crate::widening::widened;
 
 pub(crate) fn forward(
     gpu: &'static Gpu,
@@ -23,12 +24,22 @@ pub(crate) fn forward(
 ) -> Result<Traced<1, 1>> {
     let Some(kernels) = Kernels::find(gpu, heads.size).filter(|_| options.scale > 0.0) else {
         notice_once(format!(
-            "flash attention takes heads of 64 or 128 and a positive scale, and this model has {} and {}; using the \
+            "flash attention takes heads of up to 256 and a positive scale, and this model has {} and {}; using the \
              plain attention, which is slow and needs memory quadratic in a sequence's length",
             heads.size, options.scale
         ));
         return Plain.forward(qkv, heads, options, sequences);
     };
+    widened(qkv, heads, kernels.head_size, |qkv, heads| attend(kernels, qkv, heads, options, sequences))
+}
+
+fn attend(
+    kernels: Kernels,
+    qkv: Tensor,
+    heads: &Heads,
+    options: &AttentionOptions,
+    sequences: &Sequences,
+) -> Result<Traced<1, 1>> {
     let (device, window) = (qkv.device(), options.sliding_window);
     let schedule =
         sequences.cached((heads, window, kernels.hopper), || Schedule::new(&kernels, heads, window, sequences))?;
@@ -121,7 +132,7 @@ impl Layer {
         };
         let (qkv_bytes, output_bytes) = (self.qkv.byte_len(), self.output.byte_len());
         let launch = kernels
-            .launch(problem.task_count as usize)
+            .launch(pass, problem.task_count as usize)
             .flops(2 * pass.useful_products() * self.schedule.pairs * heads.query_width())
             .bytes(match pass {
                 Pass::Forward => qkv_bytes + output_bytes,

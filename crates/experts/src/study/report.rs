@@ -1,0 +1,95 @@
+//! A study's results: `results.md`, `results.json` and `results.svg`.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use flashover_files::card::{escape, table};
+use flashover_files::write_atomically;
+use serde_json::{Map, Value, json};
+
+use super::heat_map;
+use super::runs::write_json;
+
+const FORMAT_VERSION: u64 = 1;
+
+pub(super) struct Row {
+    pub(super) model: String,
+    /// If it is an expert.
+    domain: Option<String>,
+    /// One for each domain, or why there are none.
+    pub(super) losses: Result<Vec<f64>, String>,
+}
+
+impl Row {
+    pub(super) fn new(model: String, domain: Option<&str>, losses: Result<Vec<f64>>) -> Self {
+        Self { model, domain: domain.map(str::to_owned), losses: losses.map_err(|error| format!("{error:#}")) }
+    }
+}
+
+/// The first row is the base model's.
+pub(super) struct Report {
+    pub(super) domains: Vec<String>,
+    pub(super) rows: Vec<Row>,
+}
+
+impl Report {
+    pub(super) fn missing(&self) -> Vec<&str> {
+        self.rows.iter().filter(|row| row.losses.is_err()).map(|row| row.model.as_str()).collect()
+    }
+
+    /// How far a model's loss on a domain is above the base's.
+    pub(super) fn change(&self, row: &Row, column: usize) -> Option<f64> {
+        Some(row.losses.as_ref().ok()?[column] - self.rows[0].losses.as_ref().ok()?[column])
+    }
+
+    /// The column of an expert's own domain, if it is worse there than the base.
+    pub(super) fn flagged(&self, row: &Row) -> Option<usize> {
+        let column = self.domains.iter().position(|domain| Some(domain) == row.domain.as_ref())?;
+        (self.change(row, column)? > 0.0).then_some(column)
+    }
+
+    /// Returns the Markdown.
+    pub(super) fn write(&self, folder: &Path) -> Result<String> {
+        let describe = |row: &Row| match &row.losses {
+            Ok(losses) => {
+                let scores = losses.iter().map(|loss| json!({"loss": loss, "perplexity": loss.exp()}));
+                let domains: Map<_, _> = self.domains.iter().cloned().zip(scores).collect();
+                json!({"model": row.model, "domains": domains, "worse_than_base": self.flagged(row).is_some()})
+            }
+            Err(error) => json!({"model": row.model, "error": error}),
+        };
+        let models = Value::from_iter(self.rows.iter().map(describe));
+        write_json(&folder.join("results.json"), &json!({"format_version": FORMAT_VERSION, "models": models}))?;
+        write_atomically(&folder.join("results.svg"), heat_map::draw(self)?)?;
+        let markdown = self.markdown()?;
+        write_atomically(&folder.join("results.md"), &markdown)?;
+        Ok(markdown)
+    }
+
+    fn markdown(&self) -> Result<String> {
+        let domains = self.domains.iter().map(String::as_str);
+        let headings: Vec<_> = ["Perplexity"].into_iter().chain(domains).chain(["Geometric mean"]).collect();
+        let cells = |row: &Row| {
+            let mut cells = vec![row.model.clone()];
+            if let Ok(losses) = &row.losses {
+                let mean = losses.iter().sum::<f64>() / losses.len() as f64;
+                cells.extend(losses.iter().chain([&mean]).map(|loss| format!("{:.2}", loss.exp())));
+            }
+            self.flagged(row).into_iter().for_each(|column| cells[1 + column] += " (!)");
+            cells.resize(headings.len(), "none".to_owned());
+            cells
+        };
+        let mut text = table(&headings, self.rows.iter().map(cells));
+        for row in &self.rows {
+            match (&row.losses, self.flagged(row)) {
+                (Err(error), _) => writeln!(text, "\n{} has no result: {}.", escape(&row.model), escape(error))?,
+                (_, Some(_)) => {
+                    writeln!(text, "\n(!) {} is worse than the base on its own domain.", escape(&row.model))?
+                }
+                _ => {}
+            }
+        }
+        Ok(text)
+    }
+}

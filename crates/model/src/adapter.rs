@@ -1,0 +1,5 @@
+//! LoRA adapters.
+
+/// Which weights have low-rank factors.
+#[derive(Debug)]
+pub struct Adapter;

@@ -1,0 +1,48 @@
+//! The weighted mean of several checkpoints, one tensor at a time.
+
+use std::path::Path;
+
+use anyhow::Result;
+use flashover_backend::{DType, Device, Tensor};
+
+use super::writer::Output;
+use super::{Checkpoint, Precision, SaveOptions};
+use crate::layout::ParameterSpec;
+
+impl Checkpoint {
+    /// Writes the mean of `models` into `folder`, which must hold no weights yet, with the first one's config.
+    ///
+    /// Their weights must add up to one. Sums are in float32, and a tensor that is the same in all is copied.
+    ///
+    /// # Panics
+    /// If there are none, or [`Config::difference_from`](crate::Config::difference_from) finds one.
+    pub fn save_average(models: &[(Self, f32)], folder: &Path, options: &SaveOptions) -> Result<()> {
+        let (first, _) = &models[0];
+        assert!(models.iter().all(|(other, _)| first.config().difference_from(other.config()).is_none()));
+        let specs = first.config().parameters();
+        let (mut outputs, mut places) = (Vec::new(), Vec::new());
+        for spec in &specs {
+            let stored = models.iter().map(|(model, _)| model.precision(spec)).reduce(Precision::holding_both);
+            for mut output in Output::of(0, spec, options.precision.or(stored).expect("there is a model")) {
+                let length = output.piece.elements.len();
+                let start = std::mem::replace(&mut output.piece.elements, 0..length).start;
+                outputs.push(vec![output.with_source(places.len())]);
+                places.push((spec, start, length));
+            }
+        }
+        first.save_tensors(outputs, folder, options, |source| mean(models, places[source]))
+    }
+}
+
+fn mean(models: &[(Checkpoint, f32)], (spec, start, length): (&ParameterSpec, usize, usize)) -> Result<Tensor> {
+    let floats = || Tensor::zeros(Device::Cpu, &[length], DType::F32);
+    let (first, other, sum, mut all_equal) = (floats()?, floats()?, floats()?, true);
+    for (index, (model, weight)) in models.iter().enumerate() {
+        let values = if index == 0 { &first } else { &other };
+        model.read_values(spec, start, values)?;
+        let values = values.read::<f32>();
+        all_equal &= values.iter().zip(first.read::<f32>().iter()).all(|(own, first)| own.to_bits() == first.to_bits());
+        sum.write::<f32>().iter_mut().zip(values.iter()).for_each(|(sum, value)| *sum += weight * value);
+    }
+    Ok(if all_equal { first } else { sum })
+}

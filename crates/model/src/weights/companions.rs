@@ -1,0 +1,68 @@
+//! The JSON files that go with saved weights.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use flashover_files::write_atomically;
+use serde_json::{Map, Value, json};
+
+use super::together::Shard;
+use super::writer::Output;
+use super::{GENERATION_FILE, INDEX_FILE, Precision, SaveOptions};
+use crate::Config;
+
+/// By name, in the order of writing. The config is last, so that a folder that has one is whole.
+pub(super) struct Companions(Vec<(&'static str, Value)>);
+
+impl Companions {
+    pub(super) fn new(
+        config: &Config,
+        generation: Option<&Map<String, Value>>,
+        shards: &[(PathBuf, Shard)],
+        options: &SaveOptions,
+    ) -> Self {
+        let share = |precision: &Precision| -> usize {
+            let outputs = shards.iter().flat_map(|(_, shard)| &shard.outputs);
+            outputs.filter(|output| output.precision == *precision).map(|output| output.piece.elements.len()).sum()
+        };
+        let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
+        let mut json = config.to_json(main_precision.name());
+        let mut generation = generation.cloned().unwrap_or_else(|| special_ids(&json));
+        if let Some(id) = options.eos_token_id {
+            add_eos(&mut json, id);
+            add_eos(&mut generation, id);
+        }
+        let index = (shards.len() > 1).then(|| (INDEX_FILE, index_of(config, shards)));
+        Self(index.into_iter().chain([(GENERATION_FILE, generation.into()), ("config.json", json.into())]).collect())
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        self.0.iter().try_for_each(|(name, json)| write_atomically(&folder.join(name), format!("{json:#}\n")))
+    }
+}
+
+fn index_of(config: &Config, shards: &[(PathBuf, Shard)]) -> Value {
+    let (mut total_size, mut weight_map) = (0, Map::new());
+    for (path, shard) in shards {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        weight_map.extend(shard.outputs.iter().map(|output| (output.piece.name.clone(), name.clone().into())));
+        total_size += shard.outputs.iter().map(Output::bytes).sum::<usize>();
+    }
+    let metadata = json!({"total_parameters": config.parameter_count(), "total_size": total_size});
+    json!({"metadata": metadata, "weight_map": weight_map})
+}
+
+fn special_ids(config: &Map<String, Value>) -> Map<String, Value> {
+    let is_special = |key: &str| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&key);
+    config.clone().into_iter().filter(|(key, id)| is_special(key) && !id.is_null()).collect()
+}
+
+fn add_eos(json: &mut Map<String, Value>, id: u32) {
+    let (ids, id) = (json.entry("eos_token_id").or_insert(Value::Null), Value::from(id));
+    match ids {
+        Value::Null => *ids = id,
+        Value::Array(list) if !list.contains(&id) => list.insert(0, id),
+        Value::Number(_) if *ids != id => *ids = json!([id, ids]),
+        _ => {}
+    }
+}
