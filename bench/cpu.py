@@ -55,9 +55,8 @@ def main(job_file: Path) -> None:
         flashover(job_file, folder, "--train_sampling_strategy", "sequential")
         history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
     print(f"Flashover: {history[-1]['train_runtime']:.1f} s, first loss {history[0]['loss']:.4f}", flush=True)
-    for experts in ("eager", "grouped_mm") if "expert_imbalance" in history[0] else ("eager",):
-        seconds, loss = transformers_run(job, rows, experts)
-        print(f"transformers, {experts}: {seconds:.1f} s, first loss {loss:.4f}", flush=True)
+    seconds, loss = transformers_run(job, rows, "grouped_mm" if "expert_imbalance" in history[0] else "eager")
+    print(f"transformers: {seconds:.1f} s, first loss {loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
     return gradients
 
 
-def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> bool:
+def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], names_strays: bool = True) -> bool:
     """Prints the tensors that stray, and a summary."""
     strays, worst_cosine, worst_norm_error = 0, 1.0, 0.0
     for name, want in theirs.items():
@@ -42,7 +42,8 @@ def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> boo
         cosine, ratio = float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
         worst_cosine, worst_norm_error = min(worst_cosine, cosine), max(worst_norm_error, abs(ratio - 1))
         if not (cosine >= MIN_COSINE and abs(ratio - 1) <= MAX_NORM_ERROR):
-            print(f"{name}: cosine {cosine:.4f}, norm ratio {ratio:.3f}")
+            if names_strays:
+                print(f"{name}: cosine {cosine:.4f}, norm ratio {ratio:.3f}")
             strays += 1
     print(
         f"{len(theirs) - strays} of {len(theirs)} gradients agree;",

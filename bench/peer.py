@@ -1,7 +1,8 @@
-"""Time a PyTorch stack on the benchmark: python peer.py DIR STACK DATA:MICRO[:ckpt][:exact] ...
+"""Time a PyTorch stack on the benchmark: python peer.py DIR STACK DATA:MICRO[:ckpt][:exact][:lora] ...
 
 Full fine-tune, bf16, fused AdamW, clipping at 1.0, examples in file order. One JSON line per case.
 MICRO is the examples in a micro-batch; `ckpt` turns gradient checkpointing on.
+`lora` trains PEFT's adapters on attention and experts instead.
 `exact` keeps fp32 master weights and moments: slower, and the reference for the loss curve.
 
 stock     transformers, a loop over experts, padded batches
@@ -30,7 +31,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.granitemoe import modeling_granitemoe as granite
 
-from shapes import EXAMPLES_PER_STEP, LEARNING_RATE, STEPS, WARM_STEPS
+from shapes import EXAMPLES_PER_STEP, LEARNING_RATE, LORA, STEPS, WARM_STEPS
 
 TIMED_STEPS = int(os.environ.get("TIMED_STEPS", STEPS - WARM_STEPS))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -105,7 +106,7 @@ def count_targets(rows: list[Row]) -> int:
     return sum(label != -100 for row in rows for label in row["labels"][1:])
 
 
-def load(folder: Path, stack: str, dtype: torch.dtype = torch.bfloat16) -> Any:
+def load(folder: Path, stack: str, dtype: torch.dtype = torch.bfloat16, lora: bool = False) -> Any:
     AttentionInterface.register("flat", flat_attention)
     dense = "num_experts_per_tok" not in json.loads((folder / "config.json").read_text())
     model = AutoModelForCausalLM.from_pretrained(
@@ -115,6 +116,10 @@ def load(folder: Path, stack: str, dtype: torch.dtype = torch.bfloat16) -> Any:
         attn_implementation="sdpa" if stack in ("stock", "grouped") else "flat",
         experts_implementation="eager" if stack == "stock" or dense else "grouped_mm",
     )
+    if lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        inject_adapter_in_model(LoraConfig(**LORA), model)
     if stack == "compiled":
         for layer in model.model.layers:
             layer.compile()
@@ -183,10 +188,10 @@ def run(root: Path, stack: str, case: str) -> dict[str, Any]:
     data, micro, *options = case.split(":")
     rows = read_rows(root / f"{data}.jsonl")
     size, loss_of = EXAMPLES_PER_STEP[data], padded_loss if stack in ("stock", "grouped") else flat_loss
-    model = load(root / "model", stack)
+    model = load(root / "model", stack, lora="lora" in options)
     if "ckpt" in options:
         model.gradient_checkpointing_enable()
-    weights = list(model.parameters())
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     masters = [w.detach().float() for w in weights] if "exact" in options else weights
     optimizer = torch.optim.AdamW(masters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
     losses, norms, rates = [], [], []

@@ -12,8 +12,12 @@ CEILING_TFLOPS, CEILING_TERABYTES = 681.0, 3.0
 
 
 def peer_of(row: Row, rows: list[Row]) -> Row | None:
+    def is_rival(other: Row) -> bool:
+        is_alike = other["case"].startswith("LoRA") == row["case"].startswith("LoRA")
+        return other["stack"] != "flashover" and "error" not in other and is_alike
+
     same_files = (other for other in rows if (other["shape"], other["data"]) == (row["shape"], row["data"]))
-    return next((other for other in same_files if other["stack"] != "flashover" and "error" not in other), None)
+    return next((other for other in same_files if is_rival(other)), None)
 
 
 def print_table(rows: list[Row]) -> None:

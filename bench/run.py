@@ -16,7 +16,7 @@ from typing import Any
 
 import product
 from report import draw_chart, print_profile, print_table
-from shapes import EXAMPLES_PER_STEP, HEADLINE, SHAPES, STEPS, WARM_STEPS
+from shapes import EXAMPLES_PER_STEP, HEADLINE, LORA, SHAPES, STEPS, WARM_STEPS
 
 # The losses of fp32 master weights (`peer.py DIR compiled DATA:MICRO:ckpt:exact`), by step, and the distance allowed.
 EXACT_LOSSES = {"instruct": {1: 10.7746, 12: 10.1484, 24: 10.0346}, "long": {1: 10.7687, 12: 10.1573, 24: 10.0070}}
@@ -25,6 +25,9 @@ LOSS_TOLERANCES = {1: 0.002, 12: 0.01, 24: 0.01}
 PEER_CASES = {HEADLINE: ["long:2", "instruct:64"]}
 ROOMY_PEER_CASES = ["long:4", "instruct:128"]
 SHORT_RUN = 10
+# Keys with which a run does not follow those losses.
+OTHER_CURVES = {"peft_method", "trainable_layers", "optim"}
+SMALL_CARD_GIB = 23
 
 SCATTERMOE: dict[str, Any] = {"moe": {"scattermoe": {}}}
 PADDING_FREE: dict[str, Any] = {"attention": {"padding_free": {"method": "huggingface"}}}
@@ -59,18 +62,28 @@ class Benchmark:
         run = self.train(shape, data, **keys)
         self.record(shape=shape, data=data, stack="flashover", case=case, **run.summary())
         for step, exact in EXACT_LOSSES[data].items():
-            if shape == HEADLINE and step <= len(run.steps):
+            if shape == HEADLINE and step <= len(run.steps) and not keys.keys() & OTHER_CURVES:
                 loss = run.losses()[step - 1]
                 if not abs(loss - exact) <= LOSS_TOLERANCES[step]:
                     self.failures.append(f"{data}, {case}: loss {loss:.4f} at step {step}, not {exact}")
 
-    def peer(self, shape: str, steps: int) -> None:
-        cases = PEER_CASES.get(shape, ROOMY_PEER_CASES)
+    def require(self, holds: bool, failure: str) -> None:
+        self.failures += [] if holds else [failure]
+
+    def default_row(self, data: str) -> dict[str, Any]:
+        """The headline shape's full fine-tune, which is run if it has not been."""
+        wanted = dict(shape=HEADLINE, data=data, case="default").items()
+        if not any(wanted <= row.items() for row in self.rows):
+            self.ours(HEADLINE, data, "default")
+        return next(row for row in self.rows if wanted <= row.items())
+
+    def peer(self, shape: str, steps: int, option: str = "") -> None:
+        cases = [f"{case}:{option}" for case in PEER_CASES.get(shape, ROOMY_PEER_CASES)]
         done = self.script("peer.py", self.workload(shape), self.stack, *cases, TIMED_STEPS=str(steps - WARM_STEPS))
         done.check_returncode()
         for row in map(json.loads, done.stdout.splitlines()):
-            data, micro = row.pop("case").split(":")
-            self.record(shape=shape, data=data, case=f"micro-batches of {micro}", **row)
+            data, micro, _ = row.pop("case").split(":")
+            self.record(shape=shape, data=data, case=f"{'LoRA, ' * bool(option)}micro-batches of {micro}", **row)
 
 
 def speed(benchmark: Benchmark) -> None:
@@ -109,6 +122,54 @@ def memory(benchmark: Benchmark) -> None:
             benchmark.ours(HEADLINE, data, case, **keys)
             if benchmark.rows[-1]["driver_gib"] > keys["memory_limit_gib"]:
                 benchmark.failures.append(f"{data}, {case}: the driver saw {benchmark.rows[-1]['driver_gib']} GiB")
+
+
+def lora(benchmark: Benchmark) -> None:
+    """LoRA on attention and experts, on bf16 and NF4 weights."""
+    for data in EXAMPLES_PER_STEP:
+        full = benchmark.default_row(data)["tokens_per_s"]
+        benchmark.ours(HEADLINE, data, "LoRA", peft_method="lora", max_steps=SHORT_RUN, **LORA)
+        benchmark.ours(HEADLINE, data, "LoRA on NF4", peft_method="lora", max_steps=SHORT_RUN, bnb_qlora="nf4", **LORA)
+        plain, packed = (row["tokens_per_s"] for row in benchmark.rows[-2:])
+        benchmark.require(plain >= full, f"{data}: LoRA is slower than the full fine-tune")
+        benchmark.require(packed >= 0.8 * plain, f"{data}: NF4 keeps under 80% of LoRA's speed")
+
+
+def lora_peer(benchmark: Benchmark) -> None:
+    """The peer with PEFT's adapters on the same targets."""
+    benchmark.peer(HEADLINE, SHORT_RUN, "lora")
+
+
+def eight_bit(benchmark: Benchmark) -> None:
+    """A full fine-tune with 8-bit moments, within the memory of a 24 GB card."""
+    full = benchmark.default_row("instruct")["loss"]
+    benchmark.ours(
+        HEADLINE, "instruct", "8-bit AdamW, 23 GiB limit", optim="adamw_8bit", memory_limit_gib=SMALL_CARD_GIB
+    )
+    distance = max(abs(ours - theirs) for ours, theirs in zip(benchmark.rows[-1]["loss"], full, strict=True))
+    print(f"its losses are within {distance:.4f} of the bf16 optimizer's", flush=True)
+    benchmark.require(distance <= 0.02 and benchmark.rows[-1]["driver_gib"] <= SMALL_CARD_GIB, "8-bit AdamW strays")
+
+
+def deep(benchmark: Benchmark) -> None:
+    """NF4 LoRA on Qwen3-30B-A3B's shape, 4,096 tokens at a time, within the same memory."""
+    folder = benchmark.root / "qwen3-30b"
+    if not (folder / "long.jsonl").exists():
+        benchmark.script("deep_model.py", folder).check_returncode()
+    keys = dict(peft_method="lora", bnb_qlora="nf4", optim="adamw_8bit", memory_limit_gib=SMALL_CARD_GIB, max_steps=4)
+    run = product.train(folder / "model", folder / "long.jsonl", 1, env={}, **keys, **LORA)
+    benchmark.record(
+        shape=folder.name, data="long", stack="flashover", case="LoRA on NF4, 23 GiB limit", **run.summary()
+    )
+    benchmark.require(max(run.driver_gib, default=0) <= SMALL_CARD_GIB, "Qwen3-30B passes its limit")
+
+
+def frozen(benchmark: Benchmark) -> None:
+    """Only the top quarter of the layers."""
+    for data in EXAMPLES_PER_STEP:
+        full = benchmark.default_row(data)["tokens_per_s"]
+        benchmark.ours(HEADLINE, data, "layers 24-31", trainable_layers="24-31", max_steps=SHORT_RUN)
+        benchmark.require(benchmark.rows[-1]["tokens_per_s"] >= 1.7 * full, f"{data}: freezing gains under 1.7 times")
 
 
 def portable(benchmark: Benchmark) -> None:
@@ -169,7 +230,11 @@ def endurance(benchmark: Benchmark) -> None:
 
 SUITES: dict[str, Callable[[Benchmark], None]] = {
     suite.__name__: suite
-    for suite in (speed, peer, gradients, memory, portable, plugins, shapes, kernels, startup, endurance)
+    for suites in (
+        (speed, peer, gradients, memory, portable, plugins, shapes, kernels, startup, endurance),
+        (lora, lora_peer, eight_bit, deep, frozen),
+    )
+    for suite in suites
 }
 
 

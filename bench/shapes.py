@@ -8,6 +8,14 @@ LEARNING_RATE = 5e-5
 EXAMPLES_PER_STEP = {"instruct": 128, "long": 8}
 
 HEADLINE = "granite-3b"
+# In the keys that PEFT and Flashover share.
+LORA: dict[str, Any] = dict(
+    r=16,
+    lora_alpha=16,
+    lora_dropout=0.0,
+    target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+    target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+)
 GRANITE: dict[str, Any] = dict(
     model_type="granitemoe",
     num_key_value_heads=8,

@@ -99,7 +99,9 @@ VARIANTS = {
     "mixtral": Variant("mixtral", EXPERTS | {"sliding_window": 7}, stacked_too=True),
     "mixtral_balanced": Variant("mixtral", EXPERTS | BALANCE),
     "granite": Variant("granite", GRANITE),
-    "granite_moe": Variant("granitemoe", GRANITE | EXPERTS | {"num_hidden_layers": 3}, stacked_too=True, with_uncertainty=True),
+    "granite_moe": Variant(
+        "granitemoe", GRANITE | EXPERTS | {"num_hidden_layers": 3}, stacked_too=True, with_uncertainty=True
+    ),
     "granite_moe_shared": Variant("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 12}),
     "qwen2": Variant("qwen2", WINDOW | {"rope_parameters": YARN}),
     "qwen3": Variant("qwen3", {"head_dim": 12, "tie_word_embeddings": True}),

@@ -8,6 +8,9 @@ import shutil
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
+from transformers import get_scheduler
+
 from make_fixtures import (
     JOB,
     NEW_TOKENS,
@@ -21,8 +24,6 @@ from make_fixtures import (
     write_json,
 )
 from openmoe_reference import OpenMoe, shapes_of
-from safetensors.torch import save_file
-from transformers import get_scheduler
 
 FOLDER = Path(__file__).parent / "openmoe"
 BATCH_SIZE = 2

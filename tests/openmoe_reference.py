@@ -86,7 +86,7 @@ class OpenMoe:
         output = torch.zeros_like(x)
         for expert in range(experts):
             # Every first choice queues before any second choice.
-            queue = (chosen.T == expert).nonzero()[:, 1]
+            queue = (expert == chosen.T).nonzero()[:, 1]
             tokens, self.dropped = queue[:capacity], self.dropped + len(queue[capacity:])
             result = gated(x[tokens] @ gates[expert], x[tokens] @ up[expert]) @ down[expert]
             output = output.index_add(0, tokens, probabilities[tokens, expert, None] * result)

@@ -4,7 +4,7 @@
 constexpr int THREADS = 256;
 constexpr int BLOCK_VALUES = 32768;
 
-// Without a master the moments are bf16, with one they are float.
+// Without a master the moments are bf16, with one they are float. `adamw_8bit` has them as src/optimizer/eight_bit.rs.
 struct Entry {
     bf16* weight;
     float* master;
@@ -115,4 +115,101 @@ extern "C" __global__ void __launch_bounds__(THREADS) adamw(const Entry* table, 
     if (!stretch.entry.decays) step.kept_share = 1.0f;
     if (stretch.entry.master) update_stretch(stretch, stretch.entry.master, clip, step);
     else update_stretch(stretch, stretch.entry.weight, clip, step);
+}
+
+// A warp's block of 256 moments. A lane has the eight from `at`.
+template <bool IS_FIRST>
+struct Coded {
+    static constexpr float TOP = IS_FIRST ? 127.0f : 255.0f;
+    u64* codes;
+    float* scale;
+
+    DEVICE Coded(void* words, i64 count, i64 at)
+        : codes(static_cast<u64*>(words) + at / 8), scale(static_cast<float*>(words) + (count + 255) / 256 * 64 + at / 256) {}
+
+    static DEVICE float share_of(float code) {
+        float square = code * code * (1.0f / (TOP * TOP));
+        return IS_FIRST ? square : square * square;
+    }
+
+    static DEVICE float root(float value) {
+        asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+        return value;
+    }
+
+    DEVICE Float8 load() const {
+        Float8 values;
+        u64 all = *codes;
+        float own_scale = *scale;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            u8 byte = all >> 8 * i;
+            float code = IS_FIRST ? (float)(signed char)byte : (float)byte;
+            values[i] = copysignf(own_scale * share_of(code), code);
+        }
+        return values;
+    }
+
+    DEVICE void store(const Float8& values, u32 seed, i64 at) const {
+        float largest = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(values[i]));
+        largest = warp_max(largest);
+        float new_scale = __uint_as_float((__float_as_uint(largest) + (noise(~seed, at / 256) >> 16)) & 0xffff0000u);
+        float inverse = 1.0f / new_scale;
+        u64 all = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            float size = fabsf(values[i]), share = size == largest ? 1.0f : fminf(size * inverse, 1.0f);
+            float below = fminf(floorf(TOP * (IS_FIRST ? root(share) : root(root(share)))), TOP - 1.0f);
+            float low = share_of(below), high = share_of(below + 1.0f);
+            float random = (noise(seed, at + i / 2 * 2) >> i % 2 * 16 & 0xffff) * 0x1p-16f + 0x1p-17f;
+            float magnitude = size == largest ? TOP : below + (share - low > (high - low) * random);
+            int code = size == 0.0f || new_scale == 0.0f ? 0 : IS_FIRST ? copysignf(magnitude, values[i]) : fmaxf(magnitude, 1.0f);
+            all |= (u64)(u8)code << 8 * i;
+        }
+        *codes = all;
+        __syncwarp();  // every lane has read the old scale
+        if (threadIdx.x % WARP_SIZE == 0) *scale = new_scale;
+    }
+};
+
+template <typename Exact>
+DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float clip, const Step& step) {
+    constexpr bool HAS_MASTER = sizeof(Exact) == sizeof(float);
+    const Entry& entry = stretch.entry;
+    u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40), second_seed = noise(seed, 2ull << 40);
+    // Whole warps go round. Past the end, gradients and moments are zero.
+    for (i64 at = stretch.start + threadIdx.x * 8; at / 256 * 256 < stretch.end; at += THREADS * 8) {
+        Coded<true> firsts(entry.first, entry.count, at);
+        Coded<false> seconds(entry.second, entry.count, at);
+        Float8 first = firsts.load(), second = seconds.load();
+        if (at < stretch.vector_end) {
+            Float8 weight = load8(weights + at), gradient = load8(entry.gradient + at);
+#pragma unroll
+            for (int i = 0; i < 8; i++) update(weight[i], first[i], second[i], gradient[i] * clip, step);
+            store(weights + at, weight, seed, at);
+            if (HAS_MASTER) store8(entry.weight + at, weight);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                if (at + i >= stretch.end) continue;
+                float weight = to_float(weights[at + i]);
+                update(weight, first[i], second[i], to_float(entry.gradient[at + i]) * clip, step);
+                store(weights + at + i, weight, seed, at + i);
+                if (HAS_MASTER) entry.weight[at + i] = to_bf16(weight);
+            }
+        }
+        firsts.store(first, first_seed, at);
+        seconds.store(second, second_seed, at);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) adamw_8bit(const Entry* table, int entries, const float* norm, Step step) {
+    if (!(*norm < INFINITE_FLOAT)) return;
+    float clip = fminf(step.max_norm / (*norm + 1e-6f), 1.0f);
+    Stretch stretch = find_stretch(table, entries);
+    if (!stretch.entry.decays) step.kept_share = 1.0f;
+    if (stretch.entry.master) update_stretch_8bit(stretch, stretch.entry.master, clip, step);
+    else update_stretch_8bit(stretch, stretch.entry.weight, clip, step);
 }

@@ -90,6 +90,16 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * two_to_the_power }
 }
 
+/// 32 random bits for one position of one stream: the kernels' `noise`.
+#[inline(always)]
+pub fn noise(seed: u32, index: usize) -> u32 {
+    let (low, high) = (index as u32, (index as u64 >> 32) as u32);
+    let bits = low.wrapping_mul(0x9e37_79b1).wrapping_add(high.wrapping_mul(0x85eb_ca77)).wrapping_add(seed);
+    let bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
+    let bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
+    bits ^ (bits >> 16)
+}
+
 /// `1 / (1 + e^-x)`.
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {

@@ -2,8 +2,10 @@
 
 pub mod check;
 mod device;
+mod dropout;
 mod elementwise;
 pub mod host;
+mod low_rank;
 mod optimizer;
 mod parameter;
 mod product;
@@ -11,7 +13,8 @@ mod tensor;
 
 pub use device::Device;
 pub use half::bf16;
-pub use optimizer::{AdamW, AdamWSettings, Moments, sum_of_squares};
-pub use parameter::{GradientWrite, Parameter, Role};
+pub use low_rank::LowRank;
+pub use optimizer::{AdamW, AdamWSettings, Moment, Moments, sum_of_squares};
+pub use parameter::{GradientWrite, Packed, Parameter, Role, noise_seed};
 pub use product::{Factor, Product, product};
 pub use tensor::{DType, Scalar, Tensor, Values, ValuesMut};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 
-use crate::{DType, Product, Tensor};
+use crate::{DType, Device, LowRank, Product, Tensor, product};
 
 /// Whether a parameter belongs to routed experts. Optimizer groups and sharding follow from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -17,13 +17,26 @@ pub enum Role {
     Expert,
 }
 
+/// A frozen weight in a form of its own, such as four bits for each value.
+pub trait Packed: std::fmt::Debug + Send + Sync {
+    /// Overwrites `dense`, which has the weight's shape and its device's compute format.
+    fn unpack(&self, dense: &Tensor) -> Result<()>;
+}
+
+#[derive(Debug, Clone)]
+enum Stored {
+    Dense(Tensor),
+    Packed { packed: Arc<dyn Packed>, device: Device, shape: Vec<usize> },
+}
+
 /// A weight, frozen unless made [`trainable`](Self::trainable). Clones share the weight and the gradient.
 #[derive(Debug, Clone)]
 pub struct Parameter {
     name: Arc<str>,
     role: Role,
     decays: bool,
-    value: Tensor,
+    stored: Stored,
+    low_rank: Option<Arc<LowRank>>,
     master: Option<Tensor>,
     gradient: Option<Arc<Gradient>>,
 }
@@ -37,8 +50,8 @@ struct Gradient {
 }
 
 impl Gradient {
-    fn in_buffer(buffer: Tensor) -> Arc<Self> {
-        Arc::new(Self { buffer: Mutex::new(Some(buffer)), holds_a_sum: AtomicBool::new(false) })
+    fn in_buffer(buffer: impl Into<Option<Tensor>>) -> Arc<Self> {
+        Arc::new(Self { buffer: Mutex::new(buffer.into()), holds_a_sum: AtomicBool::new(false) })
     }
 
     fn buffer(&self) -> MutexGuard<'_, Option<Tensor>> {
@@ -62,12 +75,55 @@ impl Parameter {
     /// A frozen parameter. `value` is in its device's compute format.
     pub fn new(name: &str, value: Tensor, role: Role) -> Self {
         assert_eq!(value.dtype(), value.device().compute_dtype(), "{name} is {value:?}");
-        Self { name: name.into(), role, decays: true, value, master: None, gradient: None }
+        Self::stored(name, Stored::Dense(value), role)
     }
 
-    /// Gives it a gradient buffer.
+    /// A frozen parameter whose dense weight exists only while it is in use.
+    pub fn packed(name: &str, packed: Arc<dyn Packed>, device: Device, shape: &[usize], role: Role) -> Self {
+        Self::stored(name, Stored::Packed { packed, device, shape: shape.to_vec() }, role)
+    }
+
+    fn stored(name: &str, stored: Stored, role: Role) -> Self {
+        Self { name: name.into(), role, decays: true, stored, low_rank: None, master: None, gradient: None }
+    }
+
+    /// Gives a dense parameter a gradient buffer.
     pub fn trainable(self) -> Result<Self> {
-        Ok(Self { gradient: Some(Gradient::in_buffer(self.value.empty_like()?)), ..self })
+        Ok(Self { gradient: Some(Gradient::in_buffer(self.dense().empty_like()?)), ..self })
+    }
+
+    /// A frozen stack of matrices plus `low_rank`.
+    ///
+    /// If the factors train, a slot has two ways. It may treat the parameter as any trainable one, and
+    /// [`Parameter::pass_gradient_to_factors`] does the rest. Or it may add to the factors' gradients itself.
+    pub fn adapted(self, low_rank: LowRank) -> Self {
+        assert!(!self.is_trainable() && low_rank.fits(self.shape()), "{low_rank:?} does not fit {self:?}");
+        let gradient = low_rank.a.is_trainable().then(|| Gradient::in_buffer(None));
+        Self { low_rank: Some(Arc::new(low_rank)), gradient, ..self }
+    }
+
+    /// What [`Parameter::adapted`] added.
+    pub fn low_rank(&self) -> Option<&LowRank> {
+        self.low_rank.as_deref()
+    }
+
+    /// Turns any gradient that an adapted parameter has received into its factors', and frees it.
+    pub fn pass_gradient_to_factors(&self) -> Result<()> {
+        let (Some(LowRank { a, b, scale }), Some(gradient)) = (self.low_rank(), &self.gradient) else { return Ok(()) };
+        let Some(whole) = gradient.buffer().take() else { return Ok(()) };
+        self.reset_gradient();
+        a.add_gradient_product(product(&b.value()?, &whole).scaled(*scale))?;
+        b.add_gradient_product(product(&a.value()?, whole.t()).scaled(*scale))
+    }
+
+    #[track_caller]
+    fn dense(&self) -> &Tensor {
+        let Stored::Dense(value) = &self.stored else { panic!("{} is packed, and so cannot change", self.name) };
+        value
+    }
+
+    fn empty(&self) -> Result<Tensor> {
+        Tensor::empty(self.device(), self.shape(), self.device().compute_dtype())
     }
 
     /// Splits off the flat `range` of a trainable parameter for an optimizer that updates only those values.
@@ -76,13 +132,13 @@ impl Parameter {
     /// copy. Its gradient is a view too, unless `own_gradient`, which releases the whole one.
     pub fn split_off_shard(&mut self, range: Range<usize>, own_gradient: bool) -> Result<Self> {
         let view = |whole: &Tensor| whole.reshape(&[whole.len()]).rows(range.clone());
-        let value = view(&self.value);
+        let value = view(self.dense());
         let whole_gradient = if own_gradient { self.take_gradient() } else { self.summed_gradient() }?;
         let whole_gradient = whole_gradient.with_context(|| format!("{} is frozen", self.name))?;
         self.reset_gradient();
         let gradient = Gradient::in_buffer(if own_gradient { value.empty_like()? } else { view(&whole_gradient) });
         let master = self.master.take().map(|master| view(&master).scaled(1.0)).transpose()?;
-        Ok(Self { value, master, gradient: Some(gradient), ..self.clone() })
+        Ok(Self { stored: Stored::Dense(value), master, gradient: Some(gradient), ..self.clone() })
     }
 
     /// Exempts it from weight decay, as norms and biases are.
@@ -92,8 +148,8 @@ impl Parameter {
 
     /// Keeps a float32 copy of a bf16 weight. The optimizer updates that, and rounds it into the weight.
     pub fn with_master(self, master: Tensor) -> Self {
-        let kinds = (self.value.dtype(), master.dtype(), master.shape(), master.device());
-        assert_eq!(kinds, (DType::BF16, DType::F32, self.value.shape(), self.value.device()), "{}", self.name);
+        let kinds = (self.dense().dtype(), master.dtype(), master.shape(), master.device());
+        assert_eq!(kinds, (DType::BF16, DType::F32, self.shape(), self.device()), "{}", self.name);
         Self { master: Some(master), ..self }
     }
 
@@ -104,7 +160,18 @@ impl Parameter {
 
     /// Its sizes, outermost first.
     pub fn shape(&self) -> &[usize] {
-        self.value.shape()
+        match &self.stored {
+            Stored::Dense(value) => value.shape(),
+            Stored::Packed { shape, .. } => shape,
+        }
+    }
+
+    /// Where it is.
+    pub fn device(&self) -> Device {
+        match &self.stored {
+            Stored::Dense(value) => value.device(),
+            Stored::Packed { device, .. } => *device,
+        }
     }
 
     /// Whether it is shared or an expert's.
@@ -125,18 +192,29 @@ impl Parameter {
     /// The dense weight, in the device's compute format. The storage is free to build it on demand, so ask again in
     /// the backward pass in place of keeping it.
     pub fn value(&self) -> Result<Tensor> {
-        Ok(self.value.clone())
+        let (base, built) = match &self.stored {
+            Stored::Dense(value) if self.low_rank.is_none() => return Ok(value.clone()),
+            Stored::Dense(value) => (value.clone(), self.empty()?),
+            Stored::Packed { packed, .. } => {
+                let built = self.empty()?;
+                packed.unpack(&built)?;
+                (built.clone(), built)
+            }
+        };
+        let seed = xxhash_rust::xxh3::xxh3_64(self.name.as_bytes()) as u32;
+        self.low_rank.iter().try_for_each(|low_rank| low_rank.add(&base, &built, seed))?;
+        Ok(built)
     }
 
     /// The weight at its full precision: the master copy if there is one. After writing to it, call
     /// [`Parameter::refresh`].
     pub fn exact(&self) -> Result<Tensor> {
-        Ok(self.master.as_ref().unwrap_or(&self.value).clone())
+        self.master.clone().map_or_else(|| self.value(), Ok)
     }
 
     /// Rounds the master copy, if there is one, into the weight.
     pub fn refresh(&self) -> Result<()> {
-        self.master.as_ref().map_or(Ok(()), |master| self.value.assign(master))
+        self.master.as_ref().map_or(Ok(()), |master| self.dense().assign(master))
     }
 
     /// Claims the gradient for one contribution, which the caller must then write. `None` if frozen.
@@ -144,11 +222,11 @@ impl Parameter {
         static WRITES: AtomicU32 = AtomicU32::new(0);
         let Some(gradient) = &self.gradient else { return Ok(None) };
         let mut buffer = gradient.buffer();
-        let tensor = buffer.clone().map_or_else(|| self.value.empty_like(), Ok)?;
+        let tensor = buffer.clone().map_or_else(|| self.empty(), Ok)?;
         Ok(Some(GradientWrite {
             tensor: buffer.insert(tensor).clone(),
             accumulate: gradient.holds_a_sum.swap(true, Ordering::Relaxed),
-            seed: rounding_seed(&[WRITES.fetch_add(1, Ordering::Relaxed).into()]),
+            seed: noise_seed(&[WRITES.fetch_add(1, Ordering::Relaxed).into()]),
         }))
     }
 
@@ -200,6 +278,6 @@ impl Parameter {
 }
 
 /// Scrambles counters into a seed. The kernels' streams of noise for nearby seeds would be shifted copies of each other.
-pub(crate) fn rounding_seed(counters: &[u64]) -> u32 {
+pub fn noise_seed(counters: &[u64]) -> u32 {
     xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(counters)) as u32
 }

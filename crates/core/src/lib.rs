@@ -17,8 +17,8 @@ pub use framework::{ActivePlugin, Framework};
 #[doc(hidden)]
 pub use inventory;
 pub use job::{
-    Acceleration, DeviceChoice, Interval, Job, Key, LayerSet, LogLevel, PluginFlag, Resume, SamplingStrategy,
-    Scheduler, Shape, Steps, TorchDtype, Tracker,
+    Acceleration, DeviceChoice, Interval, Job, Key, LayerSet, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume,
+    SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Tracker,
 };
 pub use mixing::{Feedback, Mixer, Mixing};
 pub use plugin::{AccelerationPlugin, ModelLoader, Setup};

@@ -79,6 +79,14 @@ pub struct Setup {
     pub sampling: Arc<dyn Sampling>,
     /// Chooses examples during training, if the `data_config` asks for that. It has no plain version.
     pub mixing: Option<Arc<dyn Mixing>>,
+    pub(crate) loader: Option<Arc<dyn ModelLoader>>,
+}
+
+impl Setup {
+    /// The bits of each weight of a parameter, if a plugin's loader packs it. It is known from `augmentation` on.
+    pub fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
+        self.loader.as_ref()?.packed_bits(spec)
+    }
 }
 
 /// Stores weights its own way, as a quantizer does.

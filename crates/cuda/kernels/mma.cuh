@@ -76,3 +76,27 @@ __device__ __forceinline__ void mma_m16n8k16(float (&c)[4], const u32 (&a)[4], u
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+// Eight values, or zeros unless `valid`.
+__device__ __forceinline__ uint4 load_or_zero(const bf16* source, bool valid) {
+    return valid ? __ldg(reinterpret_cast<const uint4*>(source)) : make_uint4(0, 0, 0, 0);
+}
+
+// c[16 x 64] += a[16 x 16] * b[16 x 64], for a `b` that comes straight from rows in global memory.
+//
+// rows[i] is the columns 8g to 8g + 7 of b's row `strip_row(i)`. `strip_result` gives the sums back in rows.
+__device__ __forceinline__ void mma_strip(float (&c)[8][4], const u32 (&a)[4], const uint4 (&rows)[4]) {
+#pragma unroll
+    for (int j = 0; j < 8; j++) {
+        auto word = [&](int i) { return j < 2 ? rows[i].x : j < 4 ? rows[i].y : j < 6 ? rows[i].z : rows[i].w; };
+        u32 halves = j % 2 ? 0x7632 : 0x5410;
+        mma_m16n8k16(c[j], a, __byte_perm(word(0), word(1), halves), __byte_perm(word(2), word(3), halves));
+    }
+}
+
+__device__ __forceinline__ int strip_row(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8; }
+
+// Of c's row g + 8 * (i / 2), the eight columns from 16t + 8 * (i % 2).
+__device__ __forceinline__ Float8 strip_result(const float (&c)[8][4], int i) {
+    return {{c[0][i], c[1][i], c[2][i], c[3][i], c[4][i], c[5][i], c[6][i], c[7][i]}};
+}

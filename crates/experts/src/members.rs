@@ -26,7 +26,7 @@ impl Members {
             if source.config().adapter.is_some() || source.config().quantization.is_some() {
                 refuse!("{name} is an adapter or quantized; make a plain model of it with `flashover merge --adapter`");
             }
-            Ok((Tokenizer::load(source.repository().fetch_tokenizer()?)?, source))
+            Ok((Tokenizer::load(source.fetch_tokenizer()?)?, source))
         };
         let (mut tokenizers, sources): (Vec<_>, Vec<_>) = names.iter().map(open).collect::<Result<_>>()?;
         let Some(first) = names.first() else { refuse!("there is no model to merge") };

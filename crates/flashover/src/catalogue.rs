@@ -8,11 +8,15 @@ use serde_json::{Value, json};
 
 use crate::console::{print, print_table};
 
-/// The job key that stands for each section of a framework file. Its values are the section's, in order.
-const KEYS_OF_SECTIONS: [(&str, &str); 3] = [
-    ("fast_moe", "/plugins/training/moe/scattermoe"),
-    ("padding_free", "/plugins/training/attention/padding_free"),
-    ("fast_kernels", "/plugins/training/fused_ops_and_kernels"),
+/// The job key that stands for each section of a framework file, and how many of the section's first values it takes.
+const KEYS_OF_SECTIONS: [(&str, &str, usize); 7] = [
+    ("fast_moe", "/plugins/training/moe/scattermoe", 1),
+    ("padding_free", "/plugins/training/attention/padding_free", 1),
+    ("multipack", "/plugins/training/dataloader/multipack", 1),
+    ("fast_kernels", "/plugins/training/fused_ops_and_kernels", 3),
+    ("fast_kernels", "/plugins/peft/quantization/fused_ops_and_kernels", 3),
+    ("bnb_qlora", "/plugins/peft/quantization/bitsandbytes", 1),
+    ("auto_gptq", "/plugins/peft/quantization/auto_gptq", 1),
 ];
 
 pub(crate) fn plugins() -> Result<()> {
@@ -55,10 +59,16 @@ pub(crate) fn arguments(name: &str) -> Result<()> {
         "learning_rate": 5e-5,
         "acceleration": "listed",
     });
-    for (key, section) in KEYS_OF_SECTIONS {
+    for (key, section, count) in KEYS_OF_SECTIONS {
         if let Some(Value::Object(settings)) = framework.pointer(section) {
-            job[key] = settings.values().cloned().collect();
+            job[key] = settings.values().take(count).cloned().collect();
         }
+    }
+    if framework.pointer("/plugins/peft").is_some() {
+        (job["peft_method"], job["learning_rate"]) = ("lora".into(), 2e-4.into());
+    }
+    if let Some(degree) = job["fast_moe"][0].as_u64().filter(|&degree| degree > 1) {
+        job["num_processes"] = degree.into();
     }
     print(format_args!("# Add model_name_or_path and training_data_path, here or as flags.\n{}", to_yaml(&job)?))
 }

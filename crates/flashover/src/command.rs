@@ -23,7 +23,7 @@ pub(crate) enum Command {
         /// The study's YAML or JSON file
         plan: PathBuf,
     },
-    /// Merges experts into one model
+    /// Merges experts into one model, or an adapter into its base
     Merge(merge::Arguments),
     /// Uploads a saved model to the Hugging Face Hub, with the token in HF_TOKEN or the stored one
     Upload {
@@ -57,7 +57,8 @@ impl Command {
             matches!(key.group, "Model" | "Data" | "Acceleration" | "Ranks" | "Memory")
                 || key.name == "per_device_eval_batch_size"
         };
-        let for_generate = |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration");
+        let for_generate =
+            |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration" | "bnb_qlora");
         let parser = Self::command()
             .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
             .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate));

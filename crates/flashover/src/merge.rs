@@ -1,4 +1,4 @@
-//! `merge`: several experts into one model.
+//! `merge`: several experts into one model, or an adapter into its base.
 
 use std::path::PathBuf;
 
@@ -7,6 +7,7 @@ use flashover_core::{Job, LogLevel};
 use flashover_experts::{Corpus, Domains, Members, Routing};
 use flashover_files::hub::Hub;
 use flashover_files::refuse;
+use flashover_trainer::{Rank, Session};
 use serde_json::json;
 
 use crate::console;
@@ -26,8 +27,17 @@ enum Method {
 #[command(rename_all = "snake_case")]
 pub(crate) struct Arguments {
     /// The experts' folders or Hub names
-    #[arg(long, value_name = "MODEL", num_args = 1.., required = true)]
+    #[arg(long, value_name = "MODEL", num_args = 1.., required_unless_present = "adapter")]
     models: Vec<String>,
+    /// A LoRA adapter to merge into its base model instead
+    #[arg(long, value_name = "ADAPTER", conflicts_with_all = ["models", "method", "weights", "Cbtm"])]
+    adapter: Option<String>,
+    /// The adapter's base model, in place of the one that it names
+    #[arg(long, alias = "base-model-name-or-path", value_name = "MODEL", requires = "adapter")]
+    base_model_name_or_path: Option<String>,
+    /// The dtype of the weights that an adapter is merged into [default: the base model's]
+    #[arg(long, alias = "torch-dtype", value_name = "DTYPE", requires = "adapter")]
+    torch_dtype: Option<String>,
     /// Where the result goes
     #[arg(long, alias = "output-dir", value_name = "FOLDER")]
     output_dir: PathBuf,
@@ -64,38 +74,53 @@ struct Cbtm {
     temperature: Option<f64>,
 }
 
-pub(crate) fn run(Arguments { models, output_dir, method, weights, cache_dir, cbtm }: Arguments) -> Result<()> {
+pub(crate) fn run(arguments: Arguments) -> Result<()> {
     console::start_log(LogLevel::Passive);
+    match &arguments.adapter {
+        Some(adapter) => merge_adapter(adapter, &arguments)?,
+        None => merge_experts(&arguments)?,
+    }
+    tracing::info!("saved the model in {}", arguments.output_dir.display());
+    Ok(())
+}
+
+fn merge_adapter(adapter: &str, arguments: &Arguments) -> Result<()> {
+    let keys = json!({
+        "model_name_or_path": adapter, "base_model_name_or_path": arguments.base_model_name_or_path, "device": "cpu",
+        "torch_dtype": arguments.torch_dtype, "cache_dir": arguments.cache_dir,
+    });
+    let job = Job::from_document(&keys, "command line")?;
+    Session::open(&job, &Rank::alone(&job, 1)?)?.merge_adapter(&arguments.output_dir)
+}
+
+fn merge_experts(Arguments { models, output_dir, method, weights, cache_dir, cbtm, .. }: &Arguments) -> Result<()> {
     match method {
-        Method::Average if cbtm != Cbtm::default() => refuse!("those flags are for `--method cbtm`; add that"),
+        Method::Average if *cbtm != Cbtm::default() => refuse!("those flags are for `--method cbtm`; add that"),
         Method::Cbtm if !weights.is_empty() => refuse!("c-BTM finds its own weights; remove --weights"),
         Method::Cbtm if cbtm.corpus.is_none() && cbtm.domains.len() != models.len() => {
             refuse!("c-BTM needs --domains with text for each of the {} models, or one --corpus", models.len())
         }
         _ => {}
     }
-    let members = Members::open(&models, &Hub::from_env(cache_dir.as_deref())?)?;
-    if method == Method::Average {
-        members.average(&weights, &output_dir)?;
-    } else {
-        let mut routing = Routing::default();
-        (routing.top_k, routing.temperature) = (cbtm.top_k, cbtm.temperature.unwrap_or(routing.temperature));
-        routing.check()?;
-        // With packing, a text field needs no response marker.
-        let job_of = |data: &str| {
-            let keys = json!({
-                "model_name_or_path": models[0], "cache_dir": cache_dir, "training_data_path": data, "packing": true,
-                "dataset_text_field": cbtm.dataset_text_field, "max_seq_length": DOCUMENT_TOKENS,
-            });
-            Job::from_document(&keys, "command line")
-        };
-        let read = |data: &String| Corpus::read(data, &job_of(data)?);
-        let domains = match &cbtm.corpus {
-            Some(data) => Domains::Unlabelled { corpus: read(data)?, job: Box::new(job_of(data)?) },
-            None => Domains::Named(cbtm.domains.iter().map(read).collect::<Result<_>>()?),
-        };
-        members.cbtm(&domains, routing, &output_dir)?;
+    let members = Members::open(models, &Hub::from_env(cache_dir.as_deref())?)?;
+    if *method == Method::Average {
+        return members.average(weights, output_dir);
     }
-    tracing::info!("saved the model in {}", output_dir.display());
-    Ok(())
+    let mut routing = Routing::default();
+    (routing.top_k, routing.temperature) = (cbtm.top_k, cbtm.temperature.unwrap_or(routing.temperature));
+    routing.check()?;
+    // With packing, a text field needs no response marker.
+    let job_of = |data: &str| {
+        let keys = json!({
+            "model_name_or_path": models[0], "cache_dir": cache_dir, "training_data_path": data, "packing": true,
+            "dataset_text_field": cbtm.dataset_text_field, "max_seq_length": DOCUMENT_TOKENS,
+        });
+        Job::from_document(&keys, "command line")
+    };
+    let read = |data: &String| Corpus::read(data, &job_of(data)?);
+    let domains = match &cbtm.corpus {
+        Some(data) => Domains::Unlabelled { corpus: read(data)?, job: Box::new(job_of(data)?) },
+        None => Domains::Named(cbtm.domains.iter().map(read).collect::<Result<_>>()?),
+    };
+    members.cbtm(&domains, routing, output_dir)
 }

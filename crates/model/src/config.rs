@@ -12,7 +12,7 @@ use flashover_files::{read_document, refuse};
 use flashover_slots::Gelu;
 use serde_json::{Map, Value};
 
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Target};
 use crate::families::{self, Family};
 use crate::layout::{ParameterSpec, Weights};
 use crate::openmoe::OpenMoe;
@@ -216,11 +216,20 @@ impl Config {
     pub fn parameters(&self) -> Vec<ParameterSpec> {
         let mut specs = Vec::new();
         let collected = Weights::build(self, &mut |spec| {
+            let (spec, factors) = self.under_adapter(spec);
             specs.push(spec);
+            specs.extend(factors.into_iter().flat_map(|(_, pair)| pair));
             Ok(())
         });
         collected.expect("collecting cannot fail");
         specs
+    }
+
+    pub(crate) fn under_adapter(&self, spec: ParameterSpec) -> (ParameterSpec, Vec<(&Target, [ParameterSpec; 2])>) {
+        match &self.adapter {
+            Some(adapter) => adapter.apply(spec),
+            None => (spec, Vec::new()),
+        }
     }
 
     /// The number of weights, as transformers counts them.
@@ -245,6 +254,15 @@ impl Config {
                 "embedding_size_multiple_of is {multiple_of}; it must be positive and leave at most {MAX_VOCABULARY} ids"
             ),
         }
+        Ok(())
+    }
+
+    /// An adapter's embedding may have any number of rows.
+    pub(crate) fn set_vocabulary(&mut self, rows: usize) -> Result<()> {
+        if !(1..=MAX_VOCABULARY).contains(&rows) {
+            refuse!("the adapter's embedding has {rows} rows; it must have from 1 to {MAX_VOCABULARY}");
+        }
+        self.vocabulary = rows;
         Ok(())
     }
 

@@ -3,17 +3,18 @@
 //! `T` is the batch's tokens, `H` the hidden width, `I` an MLP's width and `E` the number of experts.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use anyhow::Result;
-use flashover_backend::{Parameter, Tensor};
+use flashover_backend::{Parameter, Tensor, noise_seed};
 use flashover_distributed::Group;
 use flashover_slots::{
     Admitted, AttentionOptions, ExpertWeights, Heads, NormWeights, Projection, RotaryTable, Sequences, Slots, Tape,
     Traced, Var,
 };
 
+use crate::adapter::{Dropout, Factors, with_factors};
 use crate::config::Config;
 use crate::expert_exchange::{Choices, run_experts};
 use crate::generation::LayerCache;
@@ -30,12 +31,15 @@ pub(crate) type Stream<T = Var> = [T; 2];
 pub(crate) struct Decoder<'a> {
     config: &'a Config,
     weights: &'a Weights<Parameter>,
+    factors: &'a HashMap<String, Vec<Factors>>,
     slots: &'a Slots,
     expert_peers: &'a Group,
     /// `[T]`, or empty if there is none.
     padding: &'a [bool],
     sequences: Sequences,
     rotary_table: RotaryTable,
+    /// Set in training, where an adapter may have dropout.
+    pub(crate) dropout_seed: Option<u64>,
     /// While it is set, every router adds to it.
     pub(crate) statistics: Option<RouterStatistics>,
     /// Set if the balance loss applies. It is known only after the last layer, which is in time for the backward pass.
@@ -55,11 +59,13 @@ impl<'a> Decoder<'a> {
         Ok(Self {
             config,
             weights,
+            factors: &model.factors,
             slots,
             expert_peers: model.mesh().expert_peers(),
             padding,
             sequences,
             rotary_table,
+            dropout_seed: None,
             statistics: None,
             balance: None,
             capacity: None,
@@ -264,8 +270,23 @@ impl<'a> Decoder<'a> {
     }
 
     fn linear(&self, tape: &mut Tape, projection: Projection, x: Var) -> Result<Var> {
-        let [y] = tape.apply([x], |[x]| self.slots.linear.forward(x, &projection))?;
+        let [y] = tape.apply([x], |[x]| match self.factors.get(projection.weight.name()) {
+            Some(parts) => {
+                with_factors(x.clone(), self.slots.linear.forward(x, &projection)?, parts, self.dropout(&parts[0]))
+            }
+            None => self.slots.linear.forward(x, &projection),
+        })?;
         Ok(y)
+    }
+
+    /// A recomputed layer gets the same one.
+    fn dropout(&self, factors: &Factors) -> Option<Dropout> {
+        let rate =
+            Some(self.config.adapter.as_ref()?.dropout).filter(|&rate| rate > 0.0 && factors.target.takes_dropout)?;
+        Some(Dropout {
+            rate,
+            seed: noise_seed(&[self.dropout_seed?, xxhash_rust::xxh3::xxh3_64(factors.a.name().as_bytes())]),
+        })
     }
 
     /// The norm at the start of layer `index`; past the last layer, the final norm.

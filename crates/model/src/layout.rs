@@ -10,6 +10,7 @@ use anyhow::Result;
 use flashover_backend::Role;
 use flashover_distributed::Sharding;
 
+use crate::adapter::Part;
 use crate::config::{Config, ExpertsConfig};
 use crate::families::MlpNames;
 
@@ -28,6 +29,10 @@ pub struct ParameterSpec {
     pub layer: Option<usize>,
     /// Whether it is a stack of routed experts, one for each index of its first axis. All else is shared.
     pub expert: bool,
+    /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
+    pub is_packable: bool,
+    /// `None` if the model has no adapter.
+    pub(crate) part: Option<Part>,
     /// The ways in which a checkpoint may hold it. We write the first.
     pub(crate) spellings: Vec<Spelling>,
 }
@@ -35,8 +40,9 @@ pub struct ParameterSpec {
 /// Named tensors, `repeats` times over with the repeat's index for `*`.
 #[derive(Clone, Debug)]
 pub(crate) struct Spelling {
-    tensors: Vec<(String, Vec<usize>)>,
+    pub(crate) tensors: Vec<(String, Vec<usize>)>,
     repeats: usize,
+    reversed: Option<[usize; 3]>,
 }
 
 /// One checkpoint tensor, and the elements of its parameter that it holds.
@@ -45,11 +51,17 @@ pub(crate) struct Piece {
     pub(crate) name: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) elements: Range<usize>,
+    /// Set to its sizes in memory if the file has those axes in the reverse order.
+    pub(crate) reversed: Option<[usize; 3]>,
 }
 
 impl Spelling {
-    fn of(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
-        Self { tensors: tensors.into_iter().collect(), repeats: 1 }
+    pub(crate) fn of(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
+        Self { tensors: tensors.into_iter().collect(), repeats: 1, reversed: None }
+    }
+
+    pub(crate) fn reversing(self, reversed: Option<[usize; 3]>) -> Self {
+        Self { reversed, ..self }
     }
 
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> {
@@ -57,7 +69,12 @@ impl Spelling {
         tensors.scan(0, |end, (index, (name, shape))| {
             let start = *end;
             *end += shape.iter().product::<usize>();
-            Some(Piece { name: name.replace('*', &index.to_string()), shape: shape.clone(), elements: start..*end })
+            Some(Piece {
+                name: name.replace('*', &index.to_string()),
+                shape: shape.clone(),
+                elements: start..*end,
+                reversed: self.reversed,
+            })
         })
     }
 }
@@ -65,7 +82,7 @@ impl Spelling {
 impl ParameterSpec {
     /// The number of its weights, without padding.
     pub fn count(&self) -> usize {
-        let Spelling { tensors, repeats } = &self.spellings[0];
+        let Spelling { tensors, repeats, .. } = &self.spellings[0];
         repeats * tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>()
     }
 
@@ -91,7 +108,29 @@ impl ParameterSpec {
 
     /// Whether it trains when only `trainable_layers` do; `None` stands for the whole model.
     pub fn is_trainable(&self, trainable_layers: Option<&BTreeSet<usize>>) -> bool {
-        trainable_layers.is_none_or(|layers| self.layer.is_some_and(|layer| layers.contains(&layer)))
+        let is_among = |layers: &BTreeSet<usize>| match self.layer {
+            Some(layer) => layers.contains(&layer),
+            None => self.part == Some(Part::Whole) && !layers.is_empty(),
+        };
+        self.is_saved() && trainable_layers.is_none_or(is_among)
+    }
+
+    /// The matrices that a published checkpoint has of it, in order: each one's module and `[outputs, inputs]`.
+    pub fn matrices(&self) -> Vec<(String, [usize; 2])> {
+        let of_piece = |piece: Piece| {
+            let (stack, &matrix) = piece.shape.split_last_chunk()?;
+            Some(vec![(piece.name.trim_end_matches(".weight").to_owned(), matrix); stack.iter().product()])
+        };
+        self.pieces().filter_map(of_piece).flatten().collect()
+    }
+
+    /// Under an adapter, the base model is not.
+    pub(crate) fn is_saved(&self) -> bool {
+        self.part != Some(Part::Frozen)
+    }
+
+    pub(crate) fn is_factor(&self) -> bool {
+        matches!(self.part, Some(Part::A | Part::B))
     }
 
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> {
@@ -342,6 +381,7 @@ impl<P> Builder<'_, P> {
     }
 
     fn parameter(&mut self, name: &str, shape: &[usize], mut spellings: Vec<Spelling>) -> Result<P> {
+        let is_packable = self.layer.is_some() && (shape.len() == 3 || name.ends_with(".weight"));
         let mut name = name.to_owned();
         if let Some(layer) = self.layer {
             name.insert_str(0, &format!("layers.{layer}."));
@@ -354,6 +394,8 @@ impl<P> Builder<'_, P> {
             shape: shape.to_vec(),
             layer: self.layer,
             expert: shape.len() == 3,
+            is_packable,
+            part: None,
             spellings,
         })
     }

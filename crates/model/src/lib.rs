@@ -21,7 +21,7 @@ mod source;
 mod uncertainty;
 mod weights;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, LoraOptions};
 pub use config::{AttentionConfig, Config, ExpertsConfig, LayerConfig};
 pub use generation::GenerationOptions;
 pub use layout::ParameterSpec;
@@ -31,4 +31,4 @@ pub use ops::check_kernels;
 pub use pass::{Batch, PassOptions, PassOutput};
 pub use source::ModelSource;
 pub use uncertainty::Uncertainty;
-pub use weights::{Checkpoint, Precision, SaveOptions, is_weights_file};
+pub use weights::{Checkpoint, Precision, RawTensor, SaveOptions, is_weights_file};

@@ -57,8 +57,10 @@ impl Scratch {
 impl ActivationMemory {
     /// For a model that will be loaded with `options` and given `slots`.
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions) -> Self {
-        let lowest =
-            options.trainable_layers.as_ref().map_or(0, |layers| layers.first().copied().unwrap_or(usize::MAX));
+        let mut trained = config.parameters();
+        trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
+        let lowest = trained.first().map_or(usize::MAX, |spec| spec.layer.unwrap_or(0));
+        let trains_head = trained.iter().any(|spec| spec.has_a_row_per_token());
         let sizes = Sizes {
             config,
             slots,
@@ -70,14 +72,14 @@ impl ActivationMemory {
         let matrix = FLOAT * vocabulary * config.hidden;
         let (head, logits) = if is_plain(&*slots.head) {
             let per_logit = PLAIN_LOGIT_COPIES * FLOAT;
-            let matrices = if options.trainable_layers.is_none() { 3 } else { 1 };
+            let matrices = if trains_head { 3 } else { 1 };
             (
                 Scratch { per_token: 4 * FLOAT * config.hidden, fixed: matrices * matrix },
                 (per_logit * vocabulary, per_logit * PLAIN_LOGITS),
             )
         } else {
             let most = FUSED_LOGITS[usize::from(options.device != Device::Cpu)].min(FUSED_ROWS * vocabulary);
-            let trained = if options.trainable_layers.is_none() { vocabulary * config.hidden } else { 0 };
+            let trained = if trains_head { vocabulary * config.hidden } else { 0 };
             let scratch = Scratch { per_token: stream, fixed: sizes.float_gradient(trained) };
             let is_widened = config.gpt_neox.is_some() && sizes.value < FLOAT;
             let per_logit = sizes.value + usize::from(is_widened) * FLOAT;

@@ -1,16 +1,17 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use flashover_backend::{DType, Device, Parameter, Tensor};
+use flashover_backend::{DType, Device, LowRank, Parameter, Tensor};
 use flashover_distributed::{Group, Mesh, Sharding};
 use flashover_files::refuse;
 use flashover_slots::{RotaryTable, Slots};
 use serde_json::{Map, Value};
 
+use crate::adapter::Factors;
 use crate::config::Config;
 use crate::layout::{ParameterSpec, Weights};
 use crate::weights::{Checkpoint, Precision};
@@ -73,8 +74,10 @@ pub struct Model {
     device: Device,
     mesh: Mesh,
     pub(crate) weights: Weights<Parameter>,
-    /// The same parameters as `weights`, in a list.
+    /// The same parameters as `weights`, each followed by its factors.
     pub(crate) held: Vec<Held>,
+    /// Those of dense projections, by the weight's name. The experts' are part of their `weights`.
+    pub(crate) factors: HashMap<String, Vec<Factors>>,
     pub(crate) generation_config: Option<Map<String, Value>>,
     rotary_table: Mutex<Option<RotaryTable>>,
 }
@@ -110,8 +113,8 @@ impl Model {
         let computed = if device.compute_dtype() == DType::F32 { Precision::F32 } else { Precision::BF16 };
         let (mesh, sharding, rank) =
             (Mesh::new(&options.world, options.sharding)?, options.sharding, options.world.rank());
-        let mut held = Vec::new();
-        let weights = Weights::build(&config, &mut |spec| {
+        let (mut held, mut factors) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let mut hold = |spec: ParameterSpec| {
             let (mut parameter, stored) = (load(&spec)?, checkpoint.precision(&spec));
             ensure!(
                 parameter.name() == spec.name && parameter.shape() == spec.held_shape(sharding),
@@ -130,6 +133,22 @@ impl Model {
                 (parameter.clone(), held_start)
             };
             held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
+            anyhow::Ok(parameter)
+        };
+        let weights = Weights::build(&config, &mut |spec| {
+            let (spec, pairs) = config.under_adapter(spec);
+            let (is_expert, mut parameter) = (spec.expert, hold(spec)?);
+            for (target, [a, b]) in pairs {
+                let (a, b) = (hold(a)?, hold(b)?);
+                match is_expert {
+                    true => parameter = parameter.adapted(LowRank::new(a, b, target.scale)),
+                    false => factors.entry(parameter.name().to_owned()).or_default().push(Factors {
+                        target: target.clone(),
+                        a,
+                        b,
+                    }),
+                }
+            }
             Ok(parameter)
         })?;
         let generation_config = checkpoint.generation_config.clone();
@@ -140,6 +159,7 @@ impl Model {
             mesh,
             weights,
             held,
+            factors,
             generation_config,
             rotary_table: Mutex::default(),
         })

@@ -9,6 +9,7 @@ use flashover_files::refuse;
 use flashover_slots::{HeadLoss, HeadWeights, Sequences, Tape, Targets, Var, VarId};
 
 use crate::decoder::{Decoder, Stream};
+use crate::layout::FeedForward;
 use crate::model::Model;
 use crate::ops::RouterStatistics;
 use crate::replicas::Reduction;
@@ -49,12 +50,21 @@ pub struct PassOptions {
     pub count_expert_load: bool,
     /// Whether it is the step's last, after which the ranks' gradients must have been added up.
     pub ends_step: bool,
+    /// Of an adapter's dropout. Each pass of a run should have its own.
+    pub dropout_seed: u64,
 }
 
 impl PassOptions {
     /// For a pass that is the whole step.
     pub fn new(target_weight: f32) -> Self {
-        Self { target_weight, balance_weight: 1.0, recomputed_layers: 0, count_expert_load: false, ends_step: true }
+        Self {
+            target_weight,
+            balance_weight: 1.0,
+            recomputed_layers: 0,
+            count_expert_load: false,
+            ends_step: true,
+            dropout_seed: 0,
+        }
     }
 }
 
@@ -88,6 +98,7 @@ impl Model {
     pub fn train_pass(&self, batch: &Batch, options: &PassOptions) -> Result<PassOutput> {
         let (mut decoder, targets) = self.prepare(batch)?;
         let targets = targets.with_weights(&vec![options.target_weight; batch.target_ids.len()])?;
+        decoder.dropout_seed = Some(options.dropout_seed);
         let (config, coefficient) = (self.config(), self.config().balance_coefficient());
         if let Some(experts) = config.experts.as_ref().filter(|_| coefficient.is_some() || options.count_expert_load) {
             let layers = config.sparse_layer_count();
@@ -130,6 +141,9 @@ impl Model {
                 Kept::Input { index, residual } => record(&decoder, index, restart(&decoder, index, residual)?)?.0,
             };
             gradients = recording.backward(gradients)?;
+            if let FeedForward::Sparse(mixture) = &self.weights.layers[index].feed_forward {
+                [&mixture.gate_up, &mixture.down].into_iter().try_for_each(Parameter::pass_gradient_to_factors)?;
+            }
             // A layer starts with the norm before it, whose backward pass is on the tape below.
             reduction.start_from(self.position_of(&self.weights.layers[index].qkv.weight))?;
         }

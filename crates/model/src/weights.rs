@@ -1,5 +1,6 @@
 //! Weights in and out of files.
 
+mod adapter;
 mod average;
 mod checkpoint;
 mod companions;
@@ -12,6 +13,8 @@ mod writer;
 
 pub use checkpoint::Checkpoint;
 pub use precision::Precision;
+pub use reader::RawTensor;
+pub(crate) use reader::TensorFiles;
 pub use save::{SaveOptions, is_weights_file};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -24,4 +27,11 @@ const CHUNK: usize = 1 << 24;
 /// Cuts a range of values into chunks.
 fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range<usize>> {
     range.clone().step_by(CHUNK).map(move |start| start..range.end.min(start + CHUNK))
+}
+
+/// `values` of these sizes with their axes in the reverse order.
+fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) -> Vec<f32> {
+    (0..values.len())
+        .map(|at| values[(at % first * middle + at / first % middle) * last + at / (first * middle)])
+        .collect()
 }

@@ -6,23 +6,28 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashover_core::{Job, TorchDtype};
+use flashover_core::{Setup, TorchDtype};
 use flashover_data::Tokenizer;
 use flashover_distributed::Group;
 use flashover_files::card::{FILE as CARD_FILE, is_users};
 use flashover_files::hub::is_tokenizer_file;
-use flashover_files::write_atomically_with;
+use flashover_files::{write_atomically, write_atomically_with};
 use flashover_model::{Model, Precision, SaveOptions, is_weights_file};
+use serde_json::json;
 
+use crate::Session;
 use crate::folder::{self, Draft, HeldFolder, file_names, rename};
 use crate::state::RunState;
 
 /// A model's, an adapter's and an ensemble's. A folder loads only if it has one of them.
 pub(crate) const CONFIG_FILES: [&str; 3] = ["config.json", "adapter_config.json", "cbtm.json"];
-const OTHER_MODEL_FILES: [&str; 5] = [
+const ADDED_TOKENS_FILE: &str = "added_tokens_info.json";
+const OTHER_MODEL_FILES: [&str; 7] = [
     "generation_config.json",
-    "added_tokens_info.json",
+    ADDED_TOKENS_FILE,
     "adapter_model.safetensors",
+    "new_embeddings.safetensors",
+    "token_matrices.safetensors",
     "cbtm_router.json",
     "cbtm_experts",
 ];
@@ -30,13 +35,12 @@ const OTHER_MODEL_FILES: [&str; 5] = [
 /// How a run saves its model.
 pub(crate) struct Export<'a> {
     pub(crate) options: SaveOptions,
-    tokenizer: Option<&'a Tokenizer>,
-    job: Job,
+    session: &'a Session,
 }
 
 impl<'a> Export<'a> {
-    pub(crate) fn new(job: &Job, tokenizer: Option<&'a Tokenizer>) -> Self {
-        let mut options = SaveOptions::default();
+    pub(crate) fn new(session: &'a Session) -> Self {
+        let (job, tokenizer, mut options) = (&session.setup().job, session.tokenizer.as_ref(), SaveOptions::default());
         options.precision = job.torch_dtype.and_then(|dtype| match dtype {
             TorchDtype::Auto => None,
             TorchDtype::Bfloat16 => Some(Precision::BF16),
@@ -44,7 +48,8 @@ impl<'a> Export<'a> {
             TorchDtype::Float32 => Some(Precision::F32),
         });
         options.eos_token_id = tokenizer.and_then(|tokenizer| tokenizer.eos_ids().first().copied());
-        Self { options, tokenizer, job: job.clone() }
+        options.new_tokens_for_vllm = job.lora_post_process_for_vllm.then(|| session.new_tokens.clone());
+        Self { options, session }
     }
 
     /// Writes `model` into a folder that holds none.
@@ -64,8 +69,21 @@ impl<'a> Export<'a> {
     }
 
     fn write_companions(&self, state: &RunState, step: usize, folder: &Path) -> Result<()> {
-        self.tokenizer.map_or(Ok(()), |tokenizer| tokenizer.save(folder))?;
-        card::write(&self.job, state, step, folder)
+        let (Session { tokenizer, new_tokens, source, .. }, Setup { job, config, .. }) =
+            (self.session, self.session.setup());
+        tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder))?;
+        if config.adapter.is_some() {
+            let info = json!({"num_new_tokens": new_tokens.len(), "new_embedding_size": config.vocabulary});
+            write_atomically(&folder.join(ADDED_TOKENS_FILE), info.to_string())?;
+        }
+        card::write(job, source.base_name(), state, step, folder)
+    }
+
+    /// For a model that an adapter was merged into, and that will be in `home`.
+    pub(crate) fn write_merged_companions(&self, home: &Path, folder: &Path) -> Result<()> {
+        let Session { tokenizer, source, .. } = self.session;
+        tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder))?;
+        card::of_merged(home, &self.session.setup().job.model_name_or_path, source.base_name()).write(folder)
     }
 
     /// As [`OutputFolder::replace_model`], on all ranks.

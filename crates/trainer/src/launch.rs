@@ -8,7 +8,7 @@ use flashover_core::{Interval, Job, Setup};
 use flashover_data::{PreparedData, Purpose, StepSize};
 use flashover_distributed::moe;
 use flashover_files::{Blame, refuse, write_atomically};
-use flashover_model::{LoadOptions, Model};
+use flashover_model::{LoadOptions, Model, ModelSource};
 use tracing::{info, warn};
 
 use crate::cadence::{check_extra_saves, total_steps};
@@ -84,7 +84,7 @@ fn launch(
     output: &HeldFolder,
 ) -> Result<Outcome> {
     let world = output.world();
-    let own_model_folder = take_model_folder(job, session.source.repository().folder(), output)?;
+    let own_model_folder = take_model_folder(job, &session.source, output)?;
     let model_folder = job.save_model_dir.as_ref().map(|_| own_model_folder.as_ref().unwrap_or(output));
     world.on_leader(|| job.dump_gradients.as_deref().map_or(Ok(()), check_gradients_file))?;
     let destination = world.agree(if world.leads() { destination_of(job) } else { Ok(None) })?;
@@ -150,7 +150,7 @@ fn launch(
         output,
         model_folder,
         destination,
-        export: Export::new(job, session.tokenizer.as_ref()),
+        export: Export::new(&session),
         record,
     };
     Run::new(&plan, model, optimizer, state, mixer, callbacks, monitors)?.complete()
@@ -171,16 +171,19 @@ fn micro_batches_in_a_step(job: &Job, ranks: usize, recorded: Option<&RunRecord>
 }
 
 /// Holds `save_model_dir`, unless it is `output_dir` or unset.
-fn take_model_folder(job: &Job, base_model: &Path, output: &HeldFolder) -> Result<Option<HeldFolder>> {
+fn take_model_folder(job: &Job, model: &ModelSource, output: &HeldFolder) -> Result<Option<HeldFolder>> {
     let world = output.world();
-    world.on_leader(|| checkpoint::refuse_as_home("model_name_or_path", base_model, output))?;
+    let inputs = || model.repositories().map(|repository| repository.folder());
+    world
+        .on_leader(|| inputs().try_for_each(|input| checkpoint::refuse_as_home("model_name_or_path", input, output)))?;
     let Some(path) = &job.save_model_dir else {
         if job.save_strategy == Interval::No && job.save_at_steps.is_empty() {
             warn!("the trained model will not be saved: save_strategy is no, and save_model_dir is not set");
         }
         return Ok(None);
     };
-    let [is_base, is_output] = world.on_leader(|| Ok([base_model, output.path()].map(|other| is_same(path, other))))?;
+    let [is_base, is_output] =
+        world.on_leader(|| Ok([inputs().any(|input| is_same(path, input)), is_same(path, output.path())]))?;
     if is_base {
         refuse!("save_model_dir is the folder of the model being tuned, which would be lost; choose another");
     }

@@ -94,7 +94,10 @@ impl MemoryPlan {
         };
         let fits = |budget: usize| estimate.fits(pass_of(budget), recomputed_layers);
         let token_budget = job.token_budget.or(recorded_budget.filter(|&budget| fits(budget))).unwrap_or_else(|| {
-            let is_dwarfed = |tokens| estimate.activations.bytes(tokens, longest, 0) <= estimate.resident;
+            // Frozen weights count as if they trained: it is their number that makes large passes pay.
+            let as_if_trained = 4 * device.compute_dtype().bytes() * config.parameter_count() / setup.ranks;
+            let is_dwarfed =
+                |tokens| estimate.activations.bytes(tokens, longest, 0) <= estimate.resident.max(as_if_trained);
             let is_worthwhile =
                 |tokens| tokens <= habits.ample_tokens || (*device != Device::Cpu && is_dwarfed(tokens));
             largest_budget(|tokens| is_worthwhile(tokens) && (!follows_budget || fits(tokens)))
@@ -159,18 +162,27 @@ impl Estimate {
 
         let (sharding, value) = (options.sharding, device.compute_dtype().bytes());
         let has_master = options.master_weights && device.compute_dtype() != DType::F32;
-        // Either two moments, or a float32 weight with two float32 moments.
-        let state = if has_master { 3 * size_of::<f32>() } else { 2 * value };
+        let master = if has_master { size_of::<f32>() } else { 0 };
+        let state = |count: usize| match job.has_eight_bit_moments() {
+            true => master * count + 2 * (count + count / 64),
+            false => (master + 2 * master.max(value)) * count,
+        };
+        // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
+        let mut built = 0;
         // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
         let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layers.len()]);
         for spec in config.parameters() {
             let (role, length) = (spec.role(), spec.padded_count());
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
-            resident += held * value;
+            let bits = setup.packed_bits(&spec);
+            resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
+            if bits.is_some() || (spec.expert && config.adapter.is_some()) {
+                built = built.max(held * value * if *device == Device::Cpu { 3 } else { 2 } / 2);
+            }
             if !spec.is_trainable(options.trainable_layers.as_ref()) {
                 continue;
             }
-            resident += updated * state + value * if sharding.divides_gradient(role) { updated } else { held };
+            resident += state(updated) + value * if sharding.divides_gradient(role) { updated } else { held };
             match spec.layer {
                 _ if !sharding.divides_gradient(role) => {}
                 Some(layer) => layers[layer] += held * value,
@@ -180,7 +192,7 @@ impl Estimate {
         let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
         let nccl = if *device != Device::Cpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
         let (overhead, activations) =
-            (habits.overhead + nccl + in_passing, ActivationMemory::new(config, slots, options));
+            (habits.overhead + nccl + in_passing + built, ActivationMemory::new(config, slots, options));
         Ok(Self { resident, overhead, activations, longest, capacity })
     }
 
@@ -221,6 +233,9 @@ fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
         (setup.ranks > 1 && job.zero_stage < 2, "raise zero_stage"),
         (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
         (*device != Device::Cpu, "use more GPUs with num_processes"),
+        (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
+        (config.adapter.is_none(), "set peft_method to lora"),
+        (config.adapter.is_some() && job.bnb_qlora.is_none() && config.quantization.is_none(), "set bnb_qlora to nf4"),
         (true, "train fewer layers with trainable_layers"),
         (job.memory_limit_gib.is_some() || *device == Device::Cpu, "raise memory_limit_gib"),
     ];

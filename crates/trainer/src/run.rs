@@ -197,6 +197,7 @@ impl<'a> Run<'a> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
         let options = StepOptions {
+            seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1),
             sums_loss: self.job.enable_reduce_loss_sum,
             recomputed_layers: self.plan.memory.recomputed_layers,

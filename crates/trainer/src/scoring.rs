@@ -1,11 +1,16 @@
-//! The parts of a session that an ensemble of models or a study of several runs is built from.
+//! The parts of a session that merges, ensembles and studies are built from.
+
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_data::{Example, PreparedData, Purpose, StepSize, TrainingData, ValidationSet};
+use flashover_files::refuse;
 use flashover_model::Config;
 
 use crate::cadence::total_steps;
 use crate::evaluation::score;
+use crate::export::{Export, OutputFolder};
+use crate::folder::is_same;
 use crate::memory::evaluation_budget;
 use crate::{Evaluation, Session};
 
@@ -35,6 +40,24 @@ impl Session {
     /// The most tokens that an evaluation puts through the model at once. Ask before loading it.
     pub fn evaluation_budget(&self) -> Result<usize> {
         evaluation_budget(self.setup(), &self.frozen_options()?)
+    }
+
+    /// Writes its adapter and base model into `output` as one plain model. The device must be the CPU.
+    pub fn merge_adapter(&self, output: &Path) -> Result<()> {
+        if self.source.repositories().count() == 1 {
+            refuse!("{} has no adapter_config.json, so it is not an adapter", self.setup().job.model_name_or_path);
+        }
+        if self.source.repositories().any(|repository| is_same(repository.folder(), output)) {
+            refuse!("output_dir holds the adapter or its base model, which would be lost; choose another");
+        }
+        let (target, options) = (OutputFolder::take("output_dir", output)?, self.frozen_options()?);
+        let (checkpoint, export) = (self.source.checkpoint()?, Export::new(self));
+        target.replace_model(|folder| {
+            checkpoint.save_merged(folder, &export.options, |spec| {
+                self.framework.load_parameter(&checkpoint, spec, &options)
+            })?;
+            export.write_merged_companions(output, folder)
+        })
     }
 
     /// Loads the model and scores `sets`.

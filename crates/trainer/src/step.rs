@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_backend::{AdamW, AdamWSettings, Tensor};
+use flashover_backend::{AdamW, AdamWSettings, Tensor, noise_seed};
 use flashover_core::Job;
 use flashover_distributed::Group;
 use flashover_model::{Model, PassOptions, PassOutput};
@@ -12,6 +12,8 @@ use crate::feed::{StepInput, passes};
 
 /// What one step does, beside reading its batches.
 pub(crate) struct StepOptions<'a> {
+    /// The job's seed and the step's number.
+    pub(crate) seed: [u64; 2],
     pub(crate) learning_rate: f64,
     /// Whether the loss is the sum over the step's targets, and not their mean.
     pub(crate) sums_loss: bool,
@@ -40,6 +42,7 @@ pub(crate) fn optimizer_for(job: &Job, model: &Model) -> Result<AdamW> {
     settings.weight_decay = job.weight_decay;
     settings.max_grad_norm = Some(job.max_grad_norm).filter(|&norm| norm > 0.0);
     settings.seed = job.seed;
+    settings.eight_bit = job.has_eight_bit_moments();
     AdamW::new(model.updated_parameters(), settings)
 }
 
@@ -61,6 +64,7 @@ pub(crate) fn take(
     let batches = passes(&input.batches, world)?;
     for batch in &batches {
         pass.ends_step = outputs.len() + 1 == batches.len();
+        pass.dropout_seed = noise_seed(&[options.seed, [world.rank() as u64, outputs.len() as u64]].concat()).into();
         outputs.push(model.train_pass(batch, &pass)?);
     }
     if let Some(path) = options.dump_gradients {

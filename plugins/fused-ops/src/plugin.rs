@@ -29,7 +29,7 @@ struct FusedOps {
     fast_rope_embeddings: bool,
     /// fms-acceleration has no such key, so its files get the fused activation without asking.
     fast_swiglu: bool,
-    // These two concern quantized models only, and change nothing for others.
+    // Adapters on quantized weights always run on the fast kernels, so these two change nothing.
     #[serde(rename = "base_layer")]
     _base_layer: Option<BaseLayer>,
     #[serde(rename = "fused_lora")]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor, tolerance};
-use flashover_backend::{DType, Device, Parameter, Role, Tensor};
+use flashover_backend::{DType, Device, LowRank, Parameter, Role, Tensor};
 use flashover_slots::{ExpertWeights, Experts, Plain, Traced};
 
 use crate::GroupedExperts;
@@ -36,9 +36,56 @@ pub fn self_test(device: Device) -> Result<Vec<Finding>> {
             }
         }
     }
+    // Tokens, [experts, hidden, intermediate], top_k, rank.
+    for (tokens, dims, top_k, rank) in [(1, [4, 8, 8], 2, 1), (700, [5, 200, 72], 3, 16), (90, [70, 40, 24], 2, 37)] {
+        let (actual, expected) = (
+            adapted(&GroupedExperts, device, tokens, dims, top_k, rank)?,
+            adapted(&Plain, Device::Cpu, tokens, dims, top_k, rank)?,
+        );
+        for ((name, actual), (_, expected)) in actual.iter().zip(&expected) {
+            let label = format!("experts with LoRA of rank {rank}, {tokens} tokens, sizes {dims:?}: {name}");
+            // The weights are rounded once more than elsewhere.
+            findings.push(Finding::of_tensors(label, actual, expected, 2.0 * tolerance(device))?);
+        }
+    }
     findings.push(faulty_logits(device)?);
     findings.push(small_contributions(device)?);
     Ok(findings)
+}
+
+/// The output and the gradients after two passes.
+fn adapted(
+    slot: &dyn Experts,
+    device: Device,
+    tokens: usize,
+    dims: [usize; 3],
+    top_k: usize,
+    rank: usize,
+) -> Result<Vec<(String, Tensor)>> {
+    let (mut case, mut factors) = (Case::random(device, tokens, dims, top_k, [false; 2])?, Vec::new());
+    for weight in [&mut case.weights.gate_up, &mut case.weights.down] {
+        for (name, width) in [("a", weight.shape()[2]), ("b", weight.shape()[1])] {
+            let value = random_tensor(device, &[dims[0], rank, width], 0.15, 9 + factors.len() as u64)?;
+            factors.push(Parameter::new(&format!("{} of {}", name, weight.name()), value, Role::Expert).trainable()?);
+        }
+        *weight = weight.clone().adapted(LowRank::new(
+            factors[factors.len() - 2].clone(),
+            factors[factors.len() - 1].clone(),
+            0.7,
+        ));
+    }
+    let mut results = Vec::new();
+    for _ in 0..2 {
+        let Traced { outputs: [output], backward } =
+            slot.forward(case.hidden.clone(), case.logits.clone(), &case.weights)?;
+        let [hidden, _] = backward([case.upstream.clone()])?;
+        [&case.weights.gate_up, &case.weights.down].into_iter().try_for_each(Parameter::pass_gradient_to_factors)?;
+        results = vec![(RESULTS[0].to_owned(), output), (RESULTS[1].to_owned(), hidden)];
+    }
+    for factor in factors {
+        results.extend(factor.summed_gradient()?.map(|gradient| (format!("gradient of {}", factor.name()), gradient)));
+    }
+    Ok(results)
 }
 
 /// A token with NaN or infinite logits gets a NaN output, which stops the run, and the other tokens do not.

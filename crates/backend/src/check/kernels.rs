@@ -7,7 +7,18 @@ use crate::{AdamW, AdamWSettings, DType, Device, Parameter, Role, Tensor, produc
 
 /// Checks sums, copies, products, gradient accumulation and the optimizer on `device`.
 pub fn backend(device: Device) -> Result<Vec<Finding>> {
-    let checks = [sums, columns, products, small_contributions, optimizer, small_updates, non_finite_gradient];
+    let checks = [
+        sums,
+        columns,
+        products,
+        small_contributions,
+        optimizer,
+        small_updates,
+        non_finite_gradient,
+        super::savings::eight_bit_moments,
+        super::savings::low_rank_sums,
+        super::savings::dropout,
+    ];
     Ok(checks.into_iter().map(|check| check(device)).collect::<Result<Vec<_>>>()?.concat())
 }
 

@@ -3,21 +3,33 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Moments, Step};
-use crate::host::{GRAIN, dot, vectorized};
+use super::eight_bit::{BLOCK, blocks};
+use super::{Moment, Moments, Step};
+use crate::host::{GRAIN, dot, noise, vectorized};
 use crate::{Device, Tensor};
 
 pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], squares: &Tensor, step: Step) -> Result<Tensor> {
     let norm = squares.read::<f32>()[0].sqrt();
     if norm.is_finite() {
         let clip = (step.max_norm / (norm + 1e-6)).min(1.0);
-        for (moments, gradient) in all_moments.iter().zip(gradients) {
+        for (number, (moments, gradient)) in all_moments.iter().zip(gradients).enumerate() {
             let step = if moments.parameter.decays() { step } else { Step { kept_share: 1.0, ..step } };
-            let weight = moments.parameter.exact()?;
+            let (weight, [first, second]) = (moments.parameter.exact()?, &moments.stored);
+            if moments.is_eight_bit() {
+                let step = Step { seed: noise(step.seed, number), ..step };
+                update_eight_bit(
+                    &mut weight.write(),
+                    [&mut first.write(), &mut second.write()],
+                    &gradient.read(),
+                    clip,
+                    step,
+                );
+                continue;
+            }
             (
                 weight.write().par_chunks_mut(GRAIN),
-                moments.first.write().par_chunks_mut(GRAIN),
-                moments.second.write().par_chunks_mut(GRAIN),
+                first.write().par_chunks_mut(GRAIN),
+                second.write().par_chunks_mut(GRAIN),
                 gradient.read().par_chunks(GRAIN),
             )
                 .into_par_iter()
@@ -38,6 +50,18 @@ pub(super) fn sum_of_squares(tensor: &Tensor) -> f64 {
         )
     };
     tensor.read().par_chunks(GRAIN).map(square).collect::<Vec<_>>().iter().sum()
+}
+
+fn update_eight_bit(weights: &mut [f32], [firsts, seconds]: [&mut [i32]; 2], gradients: &[f32], clip: f32, step: Step) {
+    let all = (weights.par_chunks_mut(BLOCK), blocks(firsts), blocks(seconds), gradients.par_chunks(BLOCK));
+    all.into_par_iter().enumerate().for_each(|(number, (weights, mut firsts, mut seconds, gradients))| {
+        let (first, second) = (&mut [0.0; BLOCK][..weights.len()], &mut [0.0; BLOCK][..weights.len()]);
+        firsts.decode(Moment::First, first);
+        seconds.decode(Moment::Second, second);
+        update_chunk(weights, first, second, gradients, clip, step);
+        firsts.encode(Moment::First, first, |at| noise(step.seed, 4 * BLOCK * number + at));
+        seconds.encode(Moment::Second, second, |at| noise(step.seed, 4 * BLOCK * number + 2 * BLOCK + at));
+    });
 }
 
 fn update_chunk(

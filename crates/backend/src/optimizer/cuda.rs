@@ -80,7 +80,7 @@ pub(super) fn update(
     step: Step,
 ) -> Result<Tensor> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
-    for (Moments { parameter, first, second }, gradient) in all_moments.iter().zip(gradients) {
+    for (Moments { parameter, stored: [first, second] }, gradient) in all_moments.iter().zip(gradients) {
         let (weight, exact) = (parameter.value()?, parameter.exact()?);
         let has_master = exact.dtype() == DType::F32;
         entries.push(Entry {
@@ -91,13 +91,17 @@ pub(super) fn update(
             decays: parameter.decays().into(),
             ..entry_of(gradient)
         });
-        bytes += 6 * exact.byte_len() + gradient.byte_len() + usize::from(has_master) * weight.byte_len();
+        bytes += 2 * exact.byte_len()
+            + 4 * first.byte_len()
+            + gradient.byte_len()
+            + usize::from(has_master) * weight.byte_len();
     }
     let (Table { entries, count, blocks }, norm) = (Table::new(gpu, entries)?, squares.empty_like()?);
+    let kernel = if all_moments.iter().any(Moments::is_eight_bit) { "adamw_8bit" } else { "adamw" };
     // SAFETY: the table lists live tensors with their sizes, and `squares` and `norm` are one float each.
     unsafe {
         gpu.launch(&ADAMW, "gradient_norm", Launch::new(1, 1), &[squares, &norm])?;
-        gpu.launch(&ADAMW, "adamw", Launch::new(blocks, THREADS).bytes(bytes), &[&entries, &count, &norm, &step])?;
+        gpu.launch(&ADAMW, kernel, Launch::new(blocks, THREADS).bytes(bytes), &[&entries, &count, &norm, &step])?;
     }
     Ok(norm)
 }

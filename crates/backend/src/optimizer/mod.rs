@@ -2,11 +2,13 @@
 
 mod cpu;
 mod cuda;
+mod eight_bit;
+mod moments;
 
 use anyhow::{Context, Result};
 
-use crate::parameter::rounding_seed;
-use crate::{DType, Device, Parameter, Tensor};
+pub use self::moments::{Moment, Moments};
+use crate::{DType, Device, Parameter, Tensor, noise_seed};
 
 /// The settings of [`AdamW`]. The defaults are transformers'.
 #[derive(Debug, Clone, Copy)]
@@ -24,24 +26,22 @@ pub struct AdamWSettings {
     pub max_grad_norm: Option<f64>,
     /// For stochastic rounding.
     pub seed: u64,
+    /// Whether each moment takes one byte, with a scale for each block of 256.
+    pub eight_bit: bool,
 }
 
 impl Default for AdamWSettings {
     fn default() -> Self {
-        Self { beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay: 0.0, max_grad_norm: Some(1.0), seed: 42 }
+        Self {
+            beta1: 0.9,
+            beta2: 0.999,
+            epsilon: 1e-8,
+            weight_decay: 0.0,
+            max_grad_norm: Some(1.0),
+            seed: 42,
+            eight_bit: false,
+        }
     }
-}
-
-/// One parameter's optimizer state, in the format of its exact weight. Write to the tensors to restore it.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Moments {
-    /// Whose they are.
-    pub parameter: Parameter,
-    /// The running mean of the gradient.
-    pub first: Tensor,
-    /// The running mean of its square.
-    pub second: Tensor,
 }
 
 /// PyTorch's AdamW. bf16 weights and moments are rounded stochastically, since to nearest most updates would be lost.
@@ -74,13 +74,10 @@ struct Step {
 impl AdamW {
     /// Zero moments for the trainable ones of `parameters`, which are on one device and each listed once.
     pub fn new<'a>(parameters: impl IntoIterator<Item = &'a Parameter>, settings: AdamWSettings) -> Result<Self> {
-        let zero_moments = |parameter: &Parameter| {
-            let exact = parameter.exact()?;
-            Ok(Moments { parameter: parameter.clone(), first: exact.zeros_like()?, second: exact.zeros_like()? })
-        };
         let trainable = parameters.into_iter().filter(|parameter| parameter.is_trainable());
-        let moments = trainable.map(zero_moments).collect::<Result<Vec<_>>>()?;
-        let device = moments.first().context("no parameter is trainable")?.first.device();
+        let moments =
+            trainable.map(|parameter| Moments::zeros(parameter, settings.eight_bit)).collect::<Result<Vec<_>>>()?;
+        let device = moments.first().context("no parameter is trainable")?.parameter.device();
         Ok(Self { settings, moments, device, steps: 0 })
     }
 
@@ -96,7 +93,7 @@ impl AdamW {
     pub fn step_with_squares(&mut self, learning_rate: f64, squares: &Tensor) -> Result<Tensor> {
         assert_eq!((squares.len(), squares.dtype(), squares.device()), (1, DType::F32, self.device));
         self.steps += 1;
-        let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed } = self.settings;
+        let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed, .. } = self.settings;
         let correction = |beta: f64| 1.0 - beta.powf(self.steps as f64);
         let step = Step {
             rates: [(1.0 - beta1) as f32, (1.0 - beta2) as f32],
@@ -105,7 +102,7 @@ impl AdamW {
             epsilon: epsilon as f32,
             kept_share: (1.0 - learning_rate * weight_decay) as f32,
             max_norm: max_grad_norm.map_or(f32::INFINITY, |norm| norm as f32),
-            seed: rounding_seed(&[seed, self.steps]),
+            seed: noise_seed(&[seed, self.steps]),
         };
         let gradients = self.gradients()?;
         let norm = match self.device {

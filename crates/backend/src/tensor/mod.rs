@@ -253,6 +253,10 @@ impl Tensor {
         Ok(())
     }
 
+    pub(crate) fn shares_storage_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+    }
+
     fn byte_range(&self) -> Range<usize> {
         self.offset..self.offset + self.byte_len()
     }

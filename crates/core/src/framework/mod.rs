@@ -21,14 +21,13 @@ use tracing::info;
 use self::claims::Claims;
 use self::sections::{PADDING_FREE, Sections};
 use self::selection::Selected;
-use crate::{Callback, Job, ModelLoader, Registration, SamplingStrategy, Setup};
+use crate::{Callback, Job, ModelLoader, PluginFlag, Registration, SamplingStrategy, Setup};
 
 /// The active plugins of one run, and the slots as they have filled them.
 pub struct Framework {
     setup: Setup,
     plugins: Vec<Selected>,
     active: Vec<ActivePlugin>,
-    loader: Option<Box<dyn ModelLoader>>,
     names_padding_free: bool,
 }
 
@@ -51,10 +50,24 @@ impl Framework {
     }
 
     fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
-        let sections = Sections::of(job, registered)?;
+        let mut job = job.clone();
+        let is_gptq = |settings: &serde_json::Value| settings["quant_method"].as_str().is_none_or(|it| it == "gptq");
+        if config.quantization.as_ref().is_some_and(is_gptq) && job.acceleration_framework_config_file.is_none() {
+            job.auto_gptq.get_or_insert(PluginFlag(vec![true.into()]));
+        }
+        let (sections, job) = (Sections::of(&job, registered)?, &job);
         let mut setup = plain_setup(job, config, device, ranks);
         let plugins = fitting_plugins(registered, &sections, &setup)?;
         let loader = only_loader(&plugins, &setup)?;
+        if let Some(settings) = config.quantization.as_ref().filter(|_| loader.is_none()) {
+            refuse!(
+                "the model is quantized ({}), and no active plugin loads it; GPTQ takes `peft.quantization.auto_gptq`, \
+                 and any other needs the model in full precision",
+                settings["quant_method"].as_str().unwrap_or("gptq")
+            );
+        }
+        let loading = loader.as_ref().map(|(name, _)| *name);
+        setup.loader = loader.map(|(_, loader)| loader.into());
 
         let mut claims = Claims::default();
         for selected in &plugins {
@@ -66,14 +79,14 @@ impl Framework {
         let describe = |Selected { registration: Registration { name, .. }, named, .. }: &Selected| ActivePlugin {
             name,
             named: *named,
-            slots: claims.held_by(name),
+            slots: claims.held_by(name).into_iter().chain((loading == Some(name)).then_some("loader")).collect(),
         };
         let active: Vec<_> = plugins.iter().map(describe).collect();
         active.iter().for_each(|plugin| info!("{plugin}"));
         if active.is_empty() {
             info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration_mode());
         }
-        Ok(Self { setup, plugins, active, loader, names_padding_free: sections.has(PADDING_FREE) })
+        Ok(Self { setup, plugins, active, names_padding_free: sections.has(PADDING_FREE) })
     }
 
     /// The job, slots, batching and sampling as the plugins left them. Use this job from here on.
@@ -107,15 +120,10 @@ impl Framework {
         spec: &ParameterSpec,
         options: &LoadOptions,
     ) -> Result<Parameter> {
-        match &self.loader {
+        match &self.setup.loader {
             Some(loader) => loader.load(checkpoint, spec, options),
             None => checkpoint.parameter(spec, options),
         }
-    }
-
-    /// The bits of each weight of a parameter, if a plugin's loader packs it.
-    pub fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
-        self.loader.as_ref()?.packed_bits(spec)
     }
 
     /// Shows every plugin the model that will be trained, and gathers their callbacks in order.
@@ -157,6 +165,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         dealing: Arc::new(RoundRobinDealing),
         sampling,
         mixing: None,
+        loader: None,
     }
 }
 
@@ -175,13 +184,13 @@ fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Set
     Ok(plugins)
 }
 
-fn only_loader(plugins: &[Selected], setup: &Setup) -> Result<Option<Box<dyn ModelLoader>>> {
+fn only_loader(plugins: &[Selected], setup: &Setup) -> Result<Option<(&'static str, Box<dyn ModelLoader>)>> {
     let mut loaders = plugins.iter().filter_map(|it| Some((it.registration.name, it.plugin.model_loader(setup)?)));
     match (loaders.next(), loaders.next()) {
         (Some((first, _)), Some((second, _))) => {
             refuse!("the plugins {first} and {second} both load the model; name only one of them")
         }
-        (only, _) => Ok(only.map(|(_, loader)| loader)),
+        (only, _) => Ok(only),
     }
 }
 

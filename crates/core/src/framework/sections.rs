@@ -15,13 +15,10 @@ pub(super) const PADDING_FREE: &str = "training.attention.padding_free";
 const SCATTERMOE: &str = "training.moe.scattermoe";
 const MULTIPACK: &str = "training.dataloader.multipack";
 const FUSED_OPS: &str = "training.fused_ops_and_kernels";
+const FUSED_LORA: &str = "peft.quantization.fused_ops_and_kernels";
 
 /// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
-pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[
-    ("peft.quantization.bitsandbytes", "4-bit quantization"),
-    ("peft.quantization.auto_gptq", "GPTQ quantization"),
-    ("training.mamba.cp", "Mamba context parallelism"),
-];
+pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[("training.mamba.cp", "Mamba context parallelism")];
 
 /// What stands at a plugin's path.
 pub(super) struct Section {
@@ -46,7 +43,10 @@ impl Sections {
             sections.add_file(&read_document(path)?, &path.display().to_string(), plugins)?;
         }
         type Reader = fn(&[Value]) -> Option<Value>;
-        let flags: [(_, _, _, Reader, _); 4] = [
+        let flags: [(_, _, _, Reader, _); 7] = [
+            ("bnb_qlora", &job.bnb_qlora, "peft.quantization.bitsandbytes", bnb_qlora, "nf4 or fp4, and a boolean"),
+            ("auto_gptq", &job.auto_gptq, "peft.quantization.auto_gptq", auto_gptq, "triton_v2, and a boolean"),
+            ("fused_lora", &job.fused_lora, FUSED_LORA, fused_lora, "bitsandbytes or auto_gptq, and true"),
             ("fast_moe", &job.fast_moe, SCATTERMOE, fast_moe, "an ep_degree, true or false"),
             ("padding_free", &job.padding_free, PADDING_FREE, padding_free, "huggingface or false"),
             ("multipack", &job.multipack, MULTIPACK, multipack, "a number of processes, true or false"),
@@ -58,7 +58,8 @@ impl Sections {
             let Some(plugin) = plugins.iter().find(|plugin| plugin.paths().any(|own| own == path)) else {
                 refuse!("{key} needs a plugin at `{path}`, and none is linked into this program");
             };
-            sections.by_path.retain(|written, _| plugin.paths().all(|own| own != written));
+            let is_replaced = |own: &str| own == path || key == "fast_kernels" && job.fused_lora.is_none();
+            sections.by_path.retain(|written, _| !plugin.paths().any(|own| own == written && is_replaced(own)));
             sections.insert(path, &value, key.to_owned())?;
         }
         Ok(sections)
@@ -182,4 +183,32 @@ fn fast_kernels(values: &[Value]) -> Option<Value> {
     }
     let settings = keys.into_iter().zip(switches.iter().copied().chain([false; 3]));
     Some(if switches.contains(&true) { settings.collect() } else { false.into() })
+}
+
+fn bnb_qlora(values: &[Value]) -> Option<Value> {
+    in_order(values, [("quant_type", "nf4".into()), ("no_peft_model", false.into())])
+}
+
+fn auto_gptq(values: &[Value]) -> Option<Value> {
+    in_order(values, [("kernel", "triton_v2".into()), ("from_quantized", true.into())])
+}
+
+fn fused_lora(values: &[Value]) -> Option<Value> {
+    in_order(values, [("base_layer", Value::Null), ("fused_lora", true.into())])
+}
+
+/// A lone boolean is a switch. Any other values take the places of the `defaults`.
+fn in_order(values: &[Value], defaults: [(&str, Value); 2]) -> Option<Value> {
+    let values = match values {
+        [Value::Bool(false)] => return Some(false.into()),
+        [Value::Bool(true)] => &[],
+        _ => values.get(..).filter(|values| values.len() <= defaults.len())?,
+    };
+    Some(
+        defaults
+            .into_iter()
+            .enumerate()
+            .map(|(at, (key, default))| (key, values.get(at).cloned().unwrap_or(default)))
+            .collect(),
+    )
 }

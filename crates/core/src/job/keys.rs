@@ -7,14 +7,16 @@ use serde_json::{Map, Value};
 use super::LayerSet;
 use super::declare::job;
 use super::values::{
-    Acceleration, DeviceChoice, Interval, LogLevel, PluginFlag, Resume, SamplingStrategy, Scheduler, Steps, TorchDtype,
-    Tracker, mapping_or_json,
+    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume, SamplingStrategy,
+    Scheduler, Steps, TorchDtype, Tracker, mapping_or_json,
 };
 
 job! {
     "Model" {
-        /// A Hugging Face model folder, or a name on the Hub. Required.
+        /// A Hugging Face model or LoRA adapter: a folder, or a name on the Hub. Required.
         model_name_or_path: String,
+        /// If the model is an adapter, its base model, in place of the one that it names.
+        base_model_name_or_path: Option<String>,
         /// The tokenizer's folder or Hub name, if it is not the model's.
         tokenizer_name_or_path: Option<String>,
         /// Where Hub downloads are kept, in place of the cache under `HF_HOME`.
@@ -71,7 +73,7 @@ job! {
         /// Decoder layers to train, such as `9`, `9-13` or `4-8,14-16`: zero-based and inclusive. Everything else is
         /// then frozen, the embeddings and the output head too.
         trainable_layers: Option<LayerSet>,
-        /// The optimizer: AdamW, under any of transformers' names for it at full precision.
+        /// The optimizer: AdamW, under any of transformers' names for it. `adamw_8bit` keeps each moment in one byte.
         optim: String = "adamw_torch".to_owned(),
         /// The peak learning rate.
         learning_rate: f64 = 5e-5,
@@ -105,6 +107,36 @@ job! {
         /// Runs as `bf16`, with a notice.
         fp16: bool,
     }
+    "LoRA" {
+        /// `lora` freezes the model and trains an adapter. A model that is an adapter goes on with its own settings.
+        peft_method: PeftMethod = PeftMethod::None,
+        /// The adapter's rank.
+        r: usize = 8,
+        /// The adapter's output is scaled by this over the rank.
+        lora_alpha: f64 = 32.0,
+        /// Scales by `lora_alpha` over the root of the rank instead.
+        use_rslora: bool,
+        /// The chance of dropping an input of the adapter. Those on experts and routers take none.
+        lora_dropout: f64 = 0.05,
+        /// The modules to adapt, by the ends of their names. `all-linear` is all but the routers, experts included.
+        /// Without this and `target_parameters`, attention is adapted.
+        target_modules: Vec<String>,
+        /// The parameters to adapt, such as `experts.gate_up_proj` and `experts.down_proj`.
+        target_parameters: Vec<String>,
+        /// Modules to train whole, such as `embed_tokens`, `lm_head` or norms. New tokens add the first two.
+        modules_to_save: Vec<String>,
+        /// Other ranks for some targets, by regular expressions for the ends of their names.
+        #[serde(deserialize_with = "mapping_or_json")]
+        rank_pattern: Map<String, Value>,
+        /// The same for `lora_alpha`.
+        #[serde(deserialize_with = "mapping_or_json")]
+        alpha_pattern: Map<String, Value>,
+        /// How the first factor starts: as in PEFT, uniform or `gaussian`. The second starts at zero.
+        init_lora_weights: LoraStart = LoraStart::Uniform,
+        /// Saves new tokens' rows in `new_embeddings.safetensors`, and the embedding and head apart from the adapter.
+        lora_post_process_for_vllm: bool,
+    }
+
     "Acceleration" {
         /// Which plugins run. `auto`: those named, and every default-on plugin that fits the model. `listed`: only
         /// those named, and flash attention. `none`: the plain loop. Unset, it is `listed` with a framework file and
@@ -123,6 +155,14 @@ job! {
         /// Fused operations (`training.fused_ops_and_kernels`): up to three booleans, for `fast_loss`,
         /// `fast_rms_layernorm` and `fast_rope_embeddings`. Those left out are false.
         fast_kernels: Option<PluginFlag>,
+        /// Frozen weights in four bits (`peft.quantization.bitsandbytes`): `nf4` or `fp4`, then `no_peft_model`.
+        bnb_qlora: Option<PluginFlag>,
+        /// Loads a GPTQ checkpoint (`peft.quantization.auto_gptq`): `triton_v2`, then `from_quantized`. Without a
+        /// framework file, such a model turns it on.
+        auto_gptq: Option<PluginFlag>,
+        /// Fused operations on a quantized model (`peft.quantization.fused_ops_and_kernels`): `bitsandbytes` or
+        /// `auto_gptq`, then `true`.
+        fused_lora: Option<PluginFlag>,
         /// Flash attention, for padded batches too. Padding-free needs it.
         use_flash_attn: bool = true,
     }

@@ -13,13 +13,14 @@ mod validate;
 mod values;
 
 use flashover_data::DataSettings;
+use flashover_model::LoraOptions;
 
 pub use declare::{Key, Shape};
 pub use keys::Job;
 pub use layers::LayerSet;
 pub use values::{
-    Acceleration, DeviceChoice, Interval, LogLevel, PluginFlag, Resume, SamplingStrategy, Scheduler, Steps, TorchDtype,
-    Tracker,
+    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume, SamplingStrategy,
+    Scheduler, Steps, TorchDtype, Tracker,
 };
 
 impl Job {
@@ -60,6 +61,26 @@ impl Job {
     /// Whether metrics go to `tracker`, by `trackers` or `report_to`.
     pub fn tracks(&self, tracker: Tracker) -> bool {
         tracker == Tracker::FileLogger || self.trackers.contains(&tracker) || self.report_to.contains(&tracker)
+    }
+
+    /// Whether `optim` names AdamW with moments of one byte.
+    pub fn has_eight_bit_moments(&self) -> bool {
+        upstream::EIGHT_BIT_NAMES.iter().any(|name| self.optim.eq_ignore_ascii_case(name))
+    }
+
+    /// The adapter that it asks for on a model of `layer_count` layers, if any.
+    pub fn lora_options(&self, layer_count: usize) -> Option<LoraOptions> {
+        let mut options = LoraOptions::default();
+        (options.r, options.lora_alpha, options.use_rslora) = (self.r, self.lora_alpha, self.use_rslora);
+        (options.lora_dropout, options.seed) = (self.lora_dropout, self.seed);
+        options.target_modules = self.target_modules.clone();
+        options.target_parameters = self.target_parameters.clone();
+        options.modules_to_save = self.modules_to_save.clone();
+        (options.rank_pattern, options.alpha_pattern) = (self.rank_pattern.clone(), self.alpha_pattern.clone());
+        options.gaussian = self.init_lora_weights == LoraStart::Gaussian;
+        options.layers =
+            self.trainable_layers.as_ref().map(|set| (0..layer_count).filter(|&it| set.contains(it)).collect());
+        (self.peft_method == PeftMethod::Lora).then_some(options)
     }
 
     /// The keys that describe the data, except for what depends on the plugins.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Job;
-use super::upstream::{ADAMW_NAMES, ALIASES, CPU_SWITCHES, HARMLESS, UNSUPPORTED, UNSUPPORTED_VALUES};
+use super::upstream::{ADAMW_NAMES, ALIASES, CPU_SWITCHES, EIGHT_BIT_NAMES, HARMLESS, UNSUPPORTED, UNSUPPORTED_VALUES};
 use crate::framework::sections::UNSUPPORTED_PATHS;
 
 const MARKER: &str = "<!-- Generated from here on: edit crates/core/src/job and run `UPDATE_DOCS=1 cargo test`. -->\n";
@@ -42,7 +42,7 @@ fn the_key_reference_is_current() {
 fn the_lists_of_upstream_keys_are_current() {
     let keys = UNSUPPORTED.iter().map(|it| [code([it.key]), it.feature.to_owned(), code(it.neutral.iter().copied())]);
     let values = UNSUPPORTED_VALUES.iter().map(|(key, values)| [code([*key]), code(values.iter().copied())]);
-    let optimizers = [code(["optim"]), format!("all but {}", code(ADAMW_NAMES.iter().copied()))];
+    let optimizers = [code(["optim"]), format!("all but {}", code(ADAMW_NAMES.iter().chain(EIGHT_BIT_NAMES).copied()))];
     let paths = UNSUPPORTED_PATHS.iter().map(|(path, feature)| [code([*path]), (*feature).to_owned()]);
     let aliases = ALIASES.iter().copied().chain(CPU_SWITCHES.iter().map(|switch| (*switch, "device: cpu")));
     let harmless = HARMLESS.iter().map(|(reason, names)| [(*reason).to_owned(), code(names.split(' '))]);

@@ -33,7 +33,18 @@ impl Job {
         job.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
-            if [&job.fast_moe, &job.padding_free, &job.multipack, &job.fast_kernels].iter().any(|flag| flag.is_some()) {
+            if [
+                &job.fast_moe,
+                &job.padding_free,
+                &job.multipack,
+                &job.fast_kernels,
+                &job.bnb_qlora,
+                &job.auto_gptq,
+                &job.fused_lora,
+            ]
+            .iter()
+            .any(|flag| flag.is_some())
+            {
                 job.notices.push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));
             } else {
                 job.acceleration_framework_config_file = Some(path.into());

@@ -47,9 +47,9 @@ fn upstreams_other_names_are_read() {
 
 #[test]
 fn harmless_keys_share_one_notice() {
-    let job = job("dataloader_num_workers: 4\npeft_method: None\nr: 8\nlabel_smoothing_factor: 0.0").unwrap();
+    let job = job("dataloader_num_workers: 4\npeft_method: None\nbias: none\nlabel_smoothing_factor: 0.0").unwrap();
     let [notice] = job.notices() else { panic!("{:?}", job.notices()) };
-    assert!(notice.ends_with("dataloader_num_workers, peft_method, r, label_smoothing_factor"), "{notice}");
+    assert!(notice.ends_with("dataloader_num_workers, bias, label_smoothing_factor"), "{notice}");
 }
 
 #[test]
@@ -81,11 +81,11 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("trainable_layers: 5-2", "trainable_layers: the range 5-2 runs backwards"),
         ("max_length: 1\nmax_seq_length: 2", "given twice"),
         ("plugins: {}", "acceleration_framework_config_file"),
-        ("peft_method: LORA", "`peft_method: LORA` asks for LoRA"),
+        ("peft_method: PT", "`peft_method: PT` is not supported"),
         ("accelerate_launch_args: {num_processes: 0}", "num_processes must be from 1"),
         ("zero_stage: 3", "zero_stage must be from 0 to 2"),
         ("trackers: [file_logger, aim]", "`trackers: aim` is not supported"),
-        ("optim: adamw_8bit", "`optim: adamw_8bit` is not supported"),
+        ("optim: lion_8bit", "`optim: lion_8bit` is not supported"),
     ] {
         assert_refused(job(keys), expected);
     }

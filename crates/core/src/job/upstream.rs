@@ -36,15 +36,14 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "The command decides, or it is always so",
-        "do_train do_eval do_predict overwrite_output_dir save_safetensors enable_jit_checkpoint \
+        "task_type do_train do_eval do_predict overwrite_output_dir save_safetensors enable_jit_checkpoint \
          restore_callback_states_from_checkpoint include_tokens_per_second include_num_input_tokens_seen \
          logging_nan_inf_filter prediction_loss_only eval_accumulation_steps eval_do_concat_batches \
          eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics include_inputs_for_metrics",
     ),
     (
         "They act only with a key that is refused",
-        "r lora_alpha lora_dropout target_modules modules_to_save target_parameters bias use_rslora use_dora \
-         init_lora_weights task_type lora_post_process_for_vllm invocation_string prompt_tuning_init \
+        "invocation_string prompt_tuning_init \
          prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo aim_remote_server_ip \
          aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task \
          hub_strategy hub_always_push hub_revision project trackio_space_id trackio_bucket_id \
@@ -64,12 +63,10 @@ const fn lacking(key: &'static str, neutral: &'static [&'static str], feature: &
 }
 
 pub(super) const UNSUPPORTED: &[Unsupported] = &[
-    lacking("peft_method", &["none"], "LoRA, aLoRA or prompt tuning"),
-    lacking("bnb_qlora", &["false"], "quantization"),
-    lacking("auto_gptq", &["false"], "quantization"),
-    lacking("fused_lora", &["false"], "LoRA on quantized weights"),
-    lacking("quantization_method", &["none"], "quantization"),
-    lacking("odm", &["false"], "online data mixing"),
+    lacking("bias", &["none"], "training biases beside an adapter"),
+    lacking("use_dora", &["false"], "DoRA"),
+    lacking("quantization_method", &["none"], "MXFP4 quantization"),
+    lacking("odm", &["false"], "online data mixing by flag, in place of `dataprocessor.type: odm`"),
     lacking("trainer_controller_config_file", &[], "the trainer controller"),
     lacking("dataset_image_field", &[], "training on images"),
     lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),
@@ -97,6 +94,7 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
 
 /// Values of our own keys that upstream takes and we do not.
 pub(super) const UNSUPPORTED_VALUES: &[(&str, &[&str])] = &[
+    ("peft_method", &["alora", "pt"]),
     ("trackers", &["aim", "clearml"]),
     ("report_to", &["all", "aim", "clearml", "wandb", "comet_ml", "neptune", "trackio"]),
     ("lr_scheduler_type", &["reduce_lr_on_plateau", "greedy"]),
@@ -107,6 +105,9 @@ pub(super) const UNSUPPORTED_VALUES: &[(&str, &[&str])] = &[
 /// transformers' names for AdamW with unquantized moments.
 pub(super) const ADAMW_NAMES: &[&str] =
     &["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"];
+
+/// And for AdamW with moments of one byte.
+pub(super) const EIGHT_BIT_NAMES: &[&str] = &["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"];
 
 /// Ends every refusal of something that upstream has.
 pub(crate) const SEE_MIGRATION: &str = "docs/migrating.md lists what is supported";
@@ -128,7 +129,7 @@ pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
         if let Some(Unsupported { feature, .. }) = UNSUPPORTED.iter().find(|it| it.key == key && !among(it.neutral)) {
             refuse!("`{key}: {text}` asks for {feature}, which is not supported; remove the key ({SEE_MIGRATION})");
         }
-        let other_optimizer = key == "optim" && !among(ADAMW_NAMES);
+        let other_optimizer = key == "optim" && !among(ADAMW_NAMES) && !among(EIGHT_BIT_NAMES);
         if other_optimizer || UNSUPPORTED_VALUES.iter().any(|(name, values)| *name == key && among(values)) {
             refuse!("`{key}: {text}` is not supported ({SEE_MIGRATION})");
         }

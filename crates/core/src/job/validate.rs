@@ -64,7 +64,9 @@ impl Job {
                 refuse!("{key} must not be negative, but is {number:?}");
             }
         }
-        for (key, beta) in [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2)] {
+        for (key, beta) in
+            [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2), ("lora_dropout", self.lora_dropout)]
+        {
             if !(0.0..1.0).contains(&beta) {
                 refuse!("{key} must be at least 0 and below 1, but is {beta:?}");
             }
@@ -111,6 +113,12 @@ impl Job {
         let mut notices = Vec::new();
         if self.fp16 || self.torch_dtype == Some(TorchDtype::Float16) {
             notices.push("fp16 is not used for arithmetic: a GPU computes in bf16, and the CPU in float32".to_owned());
+        }
+        let mut of_lora = Self::KEYS.iter().filter(|key| key.group == "LoRA" && key.name != "peft_method");
+        if let Some(key) =
+            of_lora.find(|key| is_given(key.name)).filter(|_| self.peft_method == super::PeftMethod::None)
+        {
+            notices.push(format!("{} is set, but there is no new adapter without `peft_method: lora`", key.name));
         }
         for (prefix, strategy, _) in self.intervals() {
             if is_given(&format!("{prefix}_steps")) && !is_given(&format!("{prefix}_strategy")) {

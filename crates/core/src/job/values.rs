@@ -43,6 +43,23 @@ choice! {
 }
 
 choice! {
+    /// What trains.
+    PeftMethod {
+        /// The model itself.
+        None = "none",
+        Lora = "lora",
+    }
+}
+
+choice! {
+    /// How LoRA's first factor starts.
+    LoraStart {
+        Uniform = "true",
+        Gaussian = "gaussian",
+    }
+}
+
+choice! {
     /// The order of training examples.
     SamplingStrategy {
         Random = "random",

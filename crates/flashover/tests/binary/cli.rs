@@ -135,7 +135,7 @@ fn mistakes_in_a_job_are_refused_before_any_weight_loads() {
         ("job.yaml --torch_dtype bfloat61", "did you mean `bfloat16`?"),
         ("job.yaml --trainable_layers 1-3", "numbered 0 to 2"),
         (r#"job.yaml --lr_scheduler_kwargs {"min_rl":0}"#, "min_rl"),
-        ("job.yaml --peft_method lora --r 8", "LoRA"),
+        ("job.yaml --peft_method pt", "`peft_method: pt` is not supported"),
         ("job.yaml --multipack 16", "also needs `training.attention.padding_free`"),
         ("job.yaml --fast_moe 1 --model_name_or_path dense", "scattermoe does not fit"),
         ("job.yaml --fast_moe 0", "ep_degree"),
@@ -168,7 +168,7 @@ fn mistakes_in_a_framework_file_are_refused_before_any_weight_loads() {
         ("{training: {moe: {scattermoe: {ep_degre: 1}}}}", "did you mean `ep_degree`?"),
         ("{training: {moe: {scattermoe: {ep_degree: 2}}}}", "ep_degree"),
         ("{training: {dataloader: {multipack: {num_processes: 16}}}}", "also needs `training.attention.padding_free`"),
-        ("{peft: {quantization: {bitsandbytes: {quant_type: nf4}}}}", "quantization, which is not supported"),
+        ("{training: {mamba: {cp: {degree: 2}}}}", "parallelism, which is not supported"),
     ] {
         sandbox.write("plugins.yaml", format!("plugins: {plugins}"));
         train().failed(1, cause);
@@ -255,19 +255,29 @@ fn the_log_says_which_plugins_a_job_turns_on() {
 fn each_sample_and_its_printed_job_turn_on_the_same_plugins() {
     let sandbox = weightless_sandbox();
     let data = "--model_name_or_path moe --training_data_path rows.jsonl --dataset_text_field output \
-                --response_template Response: --dry_run";
+                --response_template Response: --dry_run --peft_method lora --num_processes 2";
     let listed = sandbox.run("configs");
-    for sample in FRAMEWORKS {
+    sandbox.write("moe/quantize_config.json", "{\"bits\": 4}");
+    for sample in FRAMEWORKS.iter().rev() {
+        if !sample.name.contains("gptq") {
+            let _ = std::fs::remove_file(sandbox.path("moe/quantize_config.json"));
+        }
         assert!(listed.succeeded().contains(sample.path));
         sandbox.write("plugins.yaml", sandbox.run(&format!("configs {}", sample.name)).succeeded());
         sandbox.write("printed.yaml", sandbox.run(&format!("arguments {}", sample.name)).succeeded());
         let by_file = sandbox.run(&format!("train --acceleration_framework_config_file plugins.yaml {data}"));
         let by_keys = sandbox.run(&format!("train printed.yaml {data}"));
         assert_eq!(active_plugins(&by_file), active_plugins(&by_keys));
-        for (word, plugin) in
-            [("scattermoe", "scattermoe"), ("padding", "padding_free"), ("fused", "fused_ops_and_kernels")]
-        {
-            assert_eq!(active_plugins(&by_file).contains(&plugin), sample.name.contains(word), "{}", sample.name);
+        let name = sample.name.replace("expert-parallel", "scattermoe");
+        for (word, plugin) in [
+            ("scattermoe", "scattermoe"),
+            ("padding", "padding_free"),
+            ("fused", "fused_ops_and_kernels"),
+            ("multipack", "multipack"),
+            ("nf4", "bitsandbytes"),
+            ("gptq", "auto_gptq"),
+        ] {
+            assert_eq!(active_plugins(&by_file).contains(&plugin), name.contains(word), "{name}");
         }
     }
     sandbox.run("arguments scatermoe").failed(1, "did you mean `scattermoe`?");

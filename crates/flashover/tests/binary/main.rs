@@ -1,5 +1,6 @@
 //! End-to-end tests of the binary. They are one program, so that they link once.
 
+mod adapters;
 mod checkpoints;
 mod cli;
 mod experts;
@@ -10,6 +11,7 @@ mod mixing;
 mod openmoe;
 mod parity;
 mod publishing;
+mod quantization;
 #[cfg(all(unix, feature = "mpi"))]
 mod ranks;
 #[cfg(unix)]

@@ -30,7 +30,7 @@ impl Checkpoint {
                 places.push((spec, start, length));
             }
         }
-        first.save_tensors(outputs, folder, options, |source| mean(models, places[source]))
+        first.save_tensors(first.config(), outputs, folder, options, |source| mean(models, places[source]))
     }
 }
 

@@ -11,44 +11,71 @@ use flashover_files::{from_value, read_document, refuse};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::reader::TensorFiles;
+use super::reader::{RawTensor, TensorFiles};
 use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
 use crate::LoadOptions;
+use crate::adapter::Stored;
 use crate::config::Config;
 use crate::layout::{ParameterSpec, Piece};
+
+/// What a GPTQ checkpoint has for a module in place of its weight. Older ones also give every module a bias of zeros.
+const QUANTIZED: [&str; 5] = ["qweight", "qzeros", "scales", "g_idx", "bias"];
 
 /// Mapped weight files that hold exactly the tensors that the config calls for. Clones share the maps.
 #[derive(Clone)]
 pub struct Checkpoint {
     config: Config,
     files: Arc<TensorFiles>,
-    /// By parameter name.
-    pieces: Arc<HashMap<String, Vec<Piece>>>,
+    /// By parameter name. New factors have none, nor do weights that are stored quantized.
+    located: Arc<HashMap<String, Located>>,
     pub(crate) generation_config: Option<Map<String, Value>>,
 }
 
+#[derive(Clone)]
+struct Located {
+    files: Arc<TensorFiles>,
+    pieces: Vec<Piece>,
+}
+
 impl Checkpoint {
-    /// `config` is `stored` but for any growth of the vocabulary.
+    /// `config` is `stored` but for any adapter, and any growth of the vocabulary.
     pub(crate) fn open(repository: &Repository, stored: &Config, config: Config) -> Result<Self> {
         let generation_config = match repository.fetch(|name| name == GENERATION_FILE)?.first() {
             Some(path) => Some(from_value(&read_document(path)?, &path.display().to_string())?),
             None => None,
         };
-        let files = TensorFiles::open(&fetch_weights(repository)?)?;
-        let folder = repository.folder().display();
-        let specs = stored.parameters();
+        let (files, folder) =
+            (Arc::new(TensorFiles::open(&fetch_weights(repository)?)?), repository.folder().display());
+        let is_quantized =
+            |module: &str| stored.quantization.is_some() && files.shape(&format!("{module}.qweight")).is_some();
+        let mut specs = stored.parameters();
+        specs.retain(|spec| !(spec.is_packable && spec.matrices().iter().all(|(module, _)| is_quantized(module))));
         let names = stored.family.dialect;
         let redundant = |name: &str| {
-            names.buffers.iter().any(|end| name.ends_with(end)) || (stored.tied && names.head.contains(&name))
+            name.rsplit_once('.').is_some_and(|(module, end)| QUANTIZED.contains(&end) && is_quantized(module))
+                || names.buffers.iter().any(|end| name.ends_with(end))
+                || (stored.tied && names.head.contains(&name))
         };
-        let located =
-            files.locate(&specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
+        let mut located =
+            locate(&files, specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
         let (embedding, head) = (names.embedding, names.head[0]);
         if stored.tied && files.get(embedding).zip(files.get(head)).is_some_and(|(one, other)| one != other) {
             refuse!("in {folder}, {head} differs from {embedding}; set tie_word_embeddings to false in config.json");
         }
-        let pieces = specs.into_iter().map(|spec| spec.name).zip(located).collect();
-        Ok(Self { config, files: Arc::new(files), pieces: Arc::new(pieces), generation_config })
+        if stored.tied && !config.tied {
+            located.insert("head".to_owned(), located["embedding"].clone());
+        }
+        Ok(Self { config, files, located: Arc::new(located), generation_config })
+    }
+
+    /// With the tensors of its config's adapter, from `folder`. `stored` is that config as the adapter left it.
+    pub(crate) fn with_adapter(mut self, adapter: &Stored, stored: &Config, folder: &Path) -> Result<Self> {
+        let specs = stored.parameters().into_iter().filter(ParameterSpec::is_saved).collect();
+        let is_tied_head =
+            |name: &str| stored.tied && stored.family.dialect.head.iter().any(|head| name.ends_with(head));
+        let heading = format!("the adapter in {} does not fit its base model", folder.display());
+        Arc::make_mut(&mut self.located).extend(locate(&adapter.files, specs, is_tied_head, &heading)?);
+        Ok(self)
     }
 
     /// The model that it holds.
@@ -59,32 +86,67 @@ impl Checkpoint {
     /// Reads what this rank holds of one of [`Config::parameters`]. New tokens' rows are the mean of the others, and
     /// padding is zeros.
     pub fn read(&self, spec: &ParameterSpec, options: &LoadOptions, dtype: DType) -> Result<Tensor> {
-        let (sharding, pieces) = (options.sharding, &self.pieces[&spec.name]);
-        let tensor = Tensor::empty(options.device, &spec.held_shape(sharding), dtype)?;
-        self.files.read(
-            pieces,
-            sharding.held(spec.role(), spec.padded_count(), options.world.rank()).start,
-            &tensor,
-        )?;
-        let new_rows = pieces[0].shape[0]..self.config.vocabulary;
-        if spec.has_a_row_per_token() && !new_rows.is_empty() {
-            let (bytes, precision) = self.files.get(&pieces[0].name).expect("the piece was located");
-            let mean = mean_row(bytes, precision, self.config.hidden);
-            precision.upload(&mean.repeat(new_rows.len()), &tensor.rows(new_rows))?;
+        let held = |length| options.sharding.held(spec.role(), length, options.world.rank());
+        let shape = spec.held_shape(options.sharding);
+        if let Some(adapter) = self.config.adapter.as_ref().filter(|_| spec.is_factor() && !self.is_dense(spec)) {
+            let values = adapter.start.values(spec, if spec.expert { held(spec.shape[0]) } else { 0..1 });
+            return Tensor::from_slice(options.device, &shape, &values)?.cast(dtype);
+        }
+        let tensor = Tensor::empty(options.device, &shape, dtype)?;
+        self.read_values(spec, held(spec.padded_count()).start, &tensor)?;
+        if spec.has_a_row_per_token() {
+            let Located { files, pieces } = &self.located[&spec.name];
+            let (rows, (bytes, precision)) = (pieces[0].shape[0], files.get(&pieces[0].name).expect("it was located"));
+            if rows < self.config.vocabulary {
+                let mean = mean_row(bytes, precision, self.config.hidden);
+                precision
+                    .upload(&mean.repeat(self.config.vocabulary - rows), &tensor.rows(rows..self.config.vocabulary))?;
+            }
         }
         Ok(tensor)
     }
 
-    /// Fills `target` with a parameter's values from number `first` on.
-    pub(super) fn read_values(&self, spec: &ParameterSpec, first: usize, target: &Tensor) -> Result<()> {
-        self.files.read(&self.pieces[&spec.name], first, target)
+    /// Fills `target` with a parameter's values from number `first` on, counted through all of its experts.
+    pub fn read_values(&self, spec: &ParameterSpec, first: usize, target: &Tensor) -> Result<()> {
+        let Some(Located { files, pieces }) = self.located.get(&spec.name) else {
+            refuse!("{} is stored quantized, and only a quantization plugin loads it", spec.name);
+        };
+        files.read(pieces, first, target)
     }
 
-    /// The narrowest format that holds all of a parameter's tensors.
-    pub(crate) fn precision(&self, spec: &ParameterSpec) -> Precision {
-        let of_pieces = self.pieces[&spec.name].iter().map(|piece| self.files.precision(piece));
-        of_pieces.reduce(Precision::holding_both).expect("a parameter has a piece")
+    /// Whether the files have a parameter's own values, and not a quantizer's tensors in their place.
+    pub fn is_dense(&self, spec: &ParameterSpec) -> bool {
+        self.located.contains_key(&spec.name)
     }
+
+    /// Any tensor of the base model's files, by its name there.
+    pub fn raw(&self, name: &str) -> Option<RawTensor<'_>> {
+        self.files.raw(name)
+    }
+
+    /// The narrowest format that holds all of a parameter's tensors. As in PEFT, factors are float32.
+    pub(crate) fn precision(&self, spec: &ParameterSpec) -> Precision {
+        match self.located.get(&spec.name) {
+            _ if spec.is_factor() => Precision::F32,
+            Some(Located { files, pieces }) => pieces
+                .iter()
+                .map(|piece| files.precision(piece))
+                .reduce(Precision::holding_both)
+                .expect("it has a piece"),
+            None => self.located["embedding"].files.precision(&self.located["embedding"].pieces[0]),
+        }
+    }
+}
+
+fn locate(
+    files: &Arc<TensorFiles>,
+    specs: Vec<ParameterSpec>,
+    ignored: impl Fn(&str) -> bool,
+    heading: &str,
+) -> Result<HashMap<String, Located>> {
+    let all =
+        files.locate(&specs, ignored, heading)?.into_iter().map(|pieces| Located { files: files.clone(), pieces });
+    Ok(specs.into_iter().map(|spec| spec.name).zip(all).collect())
 }
 
 /// In the rows' own format, so that it is the same on every device and survives a save.
@@ -103,7 +165,10 @@ fn mean_row(rows: &[u8], precision: Precision, width: usize) -> Vec<u8> {
 /// As in transformers, safetensors go before PyTorch's pickles, and a single file before an index.
 fn fetch_weights(repository: &Repository) -> Result<Vec<PathBuf>> {
     let candidates = [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"];
-    let Some(first) = candidates.into_iter().find(|name| repository.files().iter().any(|file| file == name)) else {
+    let by_auto_gptq =
+        repository.files().iter().find(|name| name.starts_with("gptq_model") && name.ends_with(".safetensors"));
+    let usual = candidates.into_iter().find(|name| repository.files().iter().any(|file| file == name));
+    let Some(first) = usual.or(by_auto_gptq.map(String::as_str)) else {
         refuse!("{} has none of {}", repository.folder().display(), candidates.join(", "));
     };
     let index = repository.fetch(|name| name == first)?.remove(0);

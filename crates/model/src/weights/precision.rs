@@ -31,7 +31,11 @@ impl Precision {
     }
 
     pub(crate) fn of(tensor: &Tensor) -> Self {
-        if tensor.dtype() == DType::BF16 { Self::BF16 } else { Self::F32 }
+        Self::holding(tensor.dtype())
+    }
+
+    pub(crate) fn holding(dtype: DType) -> Self {
+        if dtype == DType::BF16 { Self::BF16 } else { Self::F32 }
     }
 
     pub(crate) fn file_type(self) -> Dtype {

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::pickled::{self, Pickled};
-use super::{Precision, chunks};
+use super::{Precision, chunks, reverse_axes};
 use crate::layout::{ParameterSpec, Piece};
 
 /// Room for about 200,000 tensors in one file.
@@ -22,7 +22,35 @@ const MAX_HEADER_BYTES: u64 = 32 << 20;
 const MAX_NAMED: usize = 5;
 const PAGE_BYTES: usize = 4096;
 
-pub(super) struct TensorFiles {
+/// A tensor as a file has it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RawTensor<'a> {
+    /// Its values, little-endian and perhaps unaligned.
+    pub bytes: &'a [u8],
+    /// Its sizes.
+    pub shape: &'a [usize],
+    dtype: Dtype,
+}
+
+impl RawTensor<'_> {
+    /// Its values, if they are floating-point.
+    pub fn floats(&self) -> Option<Vec<f32>> {
+        let mut values = vec![0.0; self.shape.iter().product()];
+        Precision::ALL
+            .into_iter()
+            .find(|precision| precision.file_type() == self.dtype)?
+            .decode(self.bytes, &mut values);
+        Some(values)
+    }
+
+    /// Its values, if they are 32-bit integers.
+    pub fn integers(&self) -> Option<Vec<i32>> {
+        (self.dtype == Dtype::I32).then(|| bytemuck::pod_collect_to_vec(self.bytes))
+    }
+}
+
+pub(crate) struct TensorFiles {
     sources: Vec<Source>,
     tensors: BTreeMap<String, Entry>,
 }
@@ -42,7 +70,7 @@ struct Entry {
 
 impl TensorFiles {
     /// Reads only the headers.
-    pub(super) fn open(paths: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn open(paths: &[PathBuf]) -> Result<Self> {
         let mut files = Self { sources: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
             files.add(path, paths).with_context(|| format!("cannot read {}", path.display())).users_mistake()?;
@@ -142,13 +170,21 @@ impl TensorFiles {
     }
 
     /// The bytes and format of the tensor `name`, if there is one in a format that we read.
-    pub(super) fn get(&self, name: &str) -> Option<(&[u8], Precision)> {
+    pub(crate) fn get(&self, name: &str) -> Option<(&[u8], Precision)> {
+        Some((self.raw(name)?.bytes, self.tensors[name].precision()?))
+    }
+
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|entry| entry.shape.as_slice())
+    }
+
+    pub(super) fn raw(&self, name: &str) -> Option<RawTensor<'_>> {
         let entry = self.tensors.get(name)?;
         let bytes = match &self.sources[entry.file] {
             Source::Safetensors(map) => &map[entry.bytes.clone()],
             Source::Pickled(pickled) => &pickled.tensors()[entry.bytes.start].data,
         };
-        Some((bytes, entry.precision()?))
+        Some(RawTensor { bytes, shape: &entry.shape, dtype: entry.dtype })
     }
 
     /// Fills `target` with the values from `first` on of the parameter that located `pieces` make up, and touches no
@@ -158,6 +194,11 @@ impl TensorFiles {
         for piece in pieces {
             let (entry, (stored, precision)) =
                 (&self.tensors[&piece.name], self.get(&piece.name).expect("it was located"));
+            if let Some([first_axis, middle, last]) = piece.reversed {
+                let values = self.raw(&piece.name).and_then(|raw| raw.floats()).expect("it was located");
+                let own = &reverse_axes(&values, [last, middle, first_axis])[first..end];
+                return target.assign(&Tensor::from_slice(target.device(), &[own.len()], own)?);
+            }
             for chunk in chunks(piece.elements.start.max(first)..piece.elements.end.min(end)) {
                 let start = (chunk.start - piece.elements.start) * precision.bytes();
                 let bytes = &stored[start..start + chunk.len() * precision.bytes()];

@@ -1,6 +1,7 @@
 //! Saves a model as a Hugging Face folder, and tensors that go with its parameters under the same names.
 
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,7 @@ use super::reader::TensorFiles;
 use super::together::{self, Shard};
 use super::writer::{Output, write_file};
 use super::{Checkpoint, INDEX_FILE, Precision, SINGLE_FILE};
+use crate::Config;
 use crate::model::{Held, LoadOptions, Model};
 
 /// How to save a model.
@@ -23,11 +25,13 @@ pub struct SaveOptions {
     pub max_shard_bytes: usize,
     /// The id that training ended its texts with, so that servers stop at it too.
     pub eos_token_id: Option<u32>,
+    /// Keeps the embedding and the head out of an adapter's main file, and writes these ids' rows as vLLM wants them.
+    pub new_tokens_for_vllm: Option<Range<usize>>,
 }
 
 impl Default for SaveOptions {
     fn default() -> Self {
-        Self { precision: None, max_shard_bytes: 5_000_000_000, eos_token_id: None }
+        Self { precision: None, max_shard_bytes: 5_000_000_000, eos_token_id: None, new_tokens_for_vllm: None }
     }
 }
 
@@ -40,14 +44,19 @@ pub fn is_weights_file(name: &str) -> bool {
 
 impl Model {
     /// Writes the weights, `config.json` and `generation_config.json` into `folder`, which must hold no weights yet.
+    /// Of a model with an adapter, it writes only that.
+    ///
     /// Several ranks each write shards of their own, and none ever holds more than one whole parameter.
     pub fn save(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
         let world = self.mesh().world();
         world.on_leader(|| prepare_folder(folder))?;
+        if let Some(adapter) = &self.config().adapter {
+            return self.save_adapter(adapter, folder, options);
+        }
         let sources: Vec<_> = self.held.iter().collect();
         let outputs = sources.iter().enumerate();
-        let outputs = outputs
-            .map(|(index, held)| Output::of(index, &held.spec, options.precision.unwrap_or(held.stored)).collect());
+        let outputs =
+            outputs.map(|(index, held)| Output::of(index, &held.spec, held.saved_precision(options)).collect());
         let shards =
             named(&folder.join(SINGLE_FILE), together::plan(outputs.collect(), world.size(), options.max_shard_bytes));
         let companions = Companions::new(self.config(), self.generation_config.as_ref(), &shards, options);
@@ -55,7 +64,7 @@ impl Model {
         world.on_leader(|| companions.write(folder))
     }
 
-    fn exact_part(&self, held: &Held) -> Result<Tensor> {
+    pub(super) fn exact_part(&self, held: &Held) -> Result<Tensor> {
         let (sharding, world) = (self.mesh().sharding(), self.mesh().world().clone());
         let exact = match &held.unrounded {
             Some(checkpoint) => checkpoint.read(
@@ -71,8 +80,8 @@ impl Model {
     /// Those of the [`Model::updated_parameters`] that loading a save made with `options` would not restore bit for bit.
     pub fn rounded_by_saving(&self, options: &SaveOptions) -> Result<Vec<&Parameter>> {
         let mut rounded = Vec::new();
-        for Held { updated, stored, .. } in &self.held {
-            let saved = options.precision.unwrap_or(*stored);
+        for held @ Held { updated, stored, .. } in self.held.iter().filter(|held| held.spec.is_saved()) {
+            let saved = held.saved_precision(options);
             let as_it_was_read = !updated.is_trainable() && saved.holds(*stored);
             if !as_it_was_read && !saved.holds(Precision::of(&updated.exact()?)) {
                 rounded.push(updated);
@@ -84,41 +93,64 @@ impl Model {
     /// Writes one file with a tensor for each of some [`Model::updated_parameters`], such as its gradient or an
     /// optimizer's moment: whole, in its own format, and under the names and in the layout of [`Model::save`].
     pub fn write_tensors(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        self.write_tensors_among(1, path, tensors)
+        let parameters: Vec<_> = tensors.iter().map(|(parameter, tensor)| (*parameter, tensor.dtype())).collect();
+        self.write_tensors_among(1, path, &parameters, |index| Ok(tensors[index].1.clone()))
     }
 
-    /// The same with a file for each rank. If there are several, their names are numbered as shards are.
-    pub fn write_tensor_shards(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        self.write_tensors_among(self.mesh().world().size(), path, tensors)
+    /// The same with a file for each rank, numbered as shards are if there are several. Each tensor is like its
+    /// parameter's exact weight, and `tensor` makes it when its turn comes.
+    pub fn write_tensor_shards(
+        &self,
+        path: &Path,
+        parameters: &[&Parameter],
+        tensor: impl Fn(usize) -> Result<Tensor>,
+    ) -> Result<()> {
+        let parameters = parameters.iter().map(|&it| Ok((it, it.exact()?.dtype()))).collect::<Result<Vec<_>>>()?;
+        self.write_tensors_among(self.mesh().world().size(), path, &parameters, tensor)
     }
 
-    fn write_tensors_among(&self, writers: usize, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        let sources = self.holders_of(tensors)?;
-        let outputs = sources.iter().enumerate();
+    fn write_tensors_among(
+        &self,
+        writers: usize,
+        path: &Path,
+        parameters: &[(&Parameter, DType)],
+        tensor: impl Fn(usize) -> Result<Tensor>,
+    ) -> Result<()> {
+        let sources = self.holders_of(parameters.iter().map(|(parameter, _)| *parameter))?;
+        let outputs = sources.iter().zip(parameters).enumerate();
         let outputs =
-            outputs.map(|(index, held)| Output::of(index, &held.spec, Precision::of(&tensors[index].1)).collect());
+            outputs.map(|(at, (held, (_, dtype)))| Output::of(at, &held.spec, Precision::holding(*dtype)).collect());
         let shards = named(path, together::plan(outputs.collect(), writers, usize::MAX));
-        self.write_shards(shards, &sources, |index| Ok(self.owned_part(sources[index], &tensors[index].1)))
+        self.write_shards(shards, &sources, |index| Ok(self.owned_part(sources[index], &tensor(index)?)))
     }
 
-    /// Overwrites `tensors` from what either of those wrote for the same parameters, on any number of ranks.
-    /// If the files do not fit them, none is changed.
-    pub fn read_tensors(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        let (files, sources) = (TensorFiles::open(&shards_of(path)?)?, self.holders_of(tensors)?);
+    /// Reads what either of those wrote for the same parameters, on any number of ranks, and gives `take` each tensor
+    /// with its parameter's position. If the files do not fit, it gives none.
+    pub fn read_tensors(
+        &self,
+        path: &Path,
+        parameters: &[&Parameter],
+        mut take: impl FnMut(usize, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let (files, sources) = (TensorFiles::open(&shards_of(path)?)?, self.holders_of(parameters.iter().copied())?);
         let heading = format!("the tensors in {} do not fit this run", path.display());
         let located = files.locate(sources.iter().map(|held| &held.spec), |_| false, &heading)?;
-        let mut all = located.iter().zip(sources).zip(tensors);
-        all.try_for_each(|((pieces, held), (_, tensor))| files.read(pieces, held.updated_start, tensor))
+        for (index, (pieces, held)) in located.iter().zip(sources).enumerate() {
+            let tensor = held.updated.exact()?.empty_like()?;
+            files.read(pieces, held.updated_start, &tensor)?;
+            take(index, tensor)?;
+        }
+        Ok(())
     }
 
-    fn holders_of(&self, tensors: &[(&Parameter, Tensor)]) -> Result<Vec<&Held>> {
-        let holder_of = |(parameter, tensor): &(&Parameter, Tensor)| {
-            let held = self.held_named(parameter.name())?;
-            let shape = held.updated.shape();
-            ensure!(tensor.shape() == shape, "{} has the shape {shape:?}, unlike {tensor:?}", parameter.name());
-            Ok(held)
-        };
-        tensors.iter().map(holder_of).collect()
+    fn holders_of<'a>(&self, parameters: impl Iterator<Item = &'a Parameter>) -> Result<Vec<&Held>> {
+        parameters.map(|parameter| self.held_named(parameter.name())).collect()
+    }
+}
+
+impl Held {
+    pub(super) fn saved_precision(&self, options: &SaveOptions) -> Precision {
+        options.precision.filter(|_| !self.spec.is_factor()).unwrap_or(self.stored)
     }
 }
 
@@ -126,6 +158,7 @@ impl Checkpoint {
     /// Saves other weights for this model, each `source` of the `outputs` when its turn comes.
     pub(super) fn save_tensors(
         &self,
+        config: &Config,
         outputs: Vec<Vec<Output>>,
         folder: &Path,
         options: &SaveOptions,
@@ -133,7 +166,7 @@ impl Checkpoint {
     ) -> Result<()> {
         prepare_folder(folder)?;
         let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, 1, options.max_shard_bytes));
-        let companions = Companions::new(self.config(), self.generation_config.as_ref(), &shards, options);
+        let companions = Companions::new(config, self.generation_config.as_ref(), &shards, options);
         shards.into_iter().try_for_each(|(path, mut shard)| write_file(&path, &mut shard.outputs, &mut source))?;
         companions.write(folder)
     }

@@ -5,11 +5,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_backend::Tensor;
+use flashover_backend::{Device, Tensor};
 use flashover_files::write_atomically_with;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Precision, chunks};
+use super::{Precision, chunks, reverse_axes};
 use crate::layout::{ParameterSpec, Piece};
 
 /// One tensor to write.
@@ -27,6 +27,10 @@ impl Output {
 
     pub(super) fn with_source(self, source: usize) -> Self {
         Self { source, ..self }
+    }
+
+    pub(super) fn with_piece(self, piece: Piece) -> Self {
+        Self { piece, ..self }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -55,7 +59,12 @@ pub(super) fn write_file(
         let mut bytes = Vec::new();
         for of_one_source in outputs.chunk_by(|a, b| a.source == b.source) {
             let tensor = source(of_one_source[0].source)?;
-            let values = tensor.reshape(&[tensor.len()]);
+            let values = match of_one_source[0].piece.reversed {
+                Some(sizes) => {
+                    Tensor::from_slice(Device::Cpu, &[tensor.len()], &reverse_axes(&tensor.to_vec()?, sizes))?
+                }
+                None => tensor.reshape(&[tensor.len()]),
+            };
             for output in of_one_source {
                 for chunk in chunks(output.piece.elements.clone()) {
                     output.precision.download(&values.rows(chunk), &mut bytes)?;

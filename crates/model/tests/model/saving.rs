@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use flashover_backend::check::{Finding, assert_passed, random_tensor};
+use flashover_backend::check::{Finding, assert_passed};
 use flashover_backend::{Device, Parameter};
 use flashover_model::{LoadOptions, Model, ModelSource, Precision, SaveOptions, is_weights_file};
 use safetensors::SafeTensors;
@@ -135,14 +135,18 @@ fn tensors_that_go_with_parameters_come_back_with_their_padding_cleared() {
     let file = folder.path().join("moments.safetensors");
     let written: Vec<_> =
         model.parameters().map(|parameter| (parameter, parameter.value().unwrap().scaled(0.3).unwrap())).collect();
-    let read: Vec<_> = model
-        .parameters()
-        .map(|parameter| (parameter, random_tensor(Device::Cpu, parameter.shape(), 1.0, 0).unwrap()))
-        .collect();
+    let (parameters, mut read) = (Vec::from_iter(model.parameters()), Vec::new());
     model.write_tensors(&file, &written).unwrap();
-    assert_refused(model.read_tensors(&file, &read[1..]), "not part of the model: model.embed_tokens.weight");
-    model.read_tensors(&file, &read).unwrap();
-    assert!(read.iter().zip(&written).all(|((_, read), (_, written))| values(read) == values(written)));
+    assert_refused(
+        model.read_tensors(&file, &parameters[1..], |_, _| Ok(())),
+        "not part of the model: model.embed_tokens.weight",
+    );
+    let keep = |_, tensor| {
+        read.push(values(&tensor));
+        Ok(())
+    };
+    model.read_tensors(&file, &parameters, keep).unwrap();
+    assert!(read == Vec::from_iter(written.iter().map(|(_, written)| values(written))));
 }
 
 fn grown(name: &str, tokens: usize, multiple_of: usize) -> Model {

@@ -54,7 +54,7 @@ impl Mixture {
         if !stacked.is_trainable() {
             return Ok(());
         }
-        let all = Tensor::zeros(stacked.value()?.device(), stacked.shape(), DType::F32)?;
+        let all = Tensor::zeros(stacked.device(), stacked.shape(), DType::F32)?;
         for ((expert, _), gradient) in self.busy.iter().zip(gradients.iter().step_by(2).flatten()) {
             all.entry(*expert).copy_from(gradient)?;
         }

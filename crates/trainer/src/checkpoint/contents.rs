@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashover_backend::{AdamW, Moments, Parameter, Tensor};
+use flashover_backend::{AdamW, Moment, Parameter};
 use flashover_files::write_atomically;
 use flashover_model::{Model, SaveOptions};
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,8 @@ use crate::state::RunState;
 
 pub(super) const STATE_FILE: &str = "resume/state.json";
 const EXACT_WEIGHTS_FILE: &str = "resume/exact_weights.safetensors";
-const MOMENTS_FILES: [&str; 2] = ["resume/first_moments.safetensors", "resume/second_moments.safetensors"];
+const MOMENTS_FILES: [(Moment, &str); 2] =
+    [(Moment::First, "resume/first_moments.safetensors"), (Moment::Second, "resume/second_moments.safetensors")];
 
 /// `resume/state.json`.
 #[derive(Serialize, Deserialize)]
@@ -38,10 +39,10 @@ pub(super) fn write(
     })?;
     let rounded = model.rounded_by_saving(options)?;
     if !rounded.is_empty() {
-        model.write_tensor_shards(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
+        model.write_tensor_shards(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at| rounded[at].exact())?;
     }
-    for (name, moments) in MOMENTS_FILES.into_iter().zip(moments(optimizer)) {
-        model.write_tensor_shards(&folder.join(name), &moments)?;
+    for (moment, name) in MOMENTS_FILES {
+        model.write_tensor_shards(&folder.join(name), &trained(optimizer), |at| optimizer.moments()[at].get(moment))?;
     }
     let exact_weights = rounded.iter().map(|parameter| parameter.name().to_owned()).collect();
     world.on_leader(|| write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(&Saved { exact_weights, run })?))
@@ -56,11 +57,15 @@ pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Re
     let was_rounded = |parameter: &&Parameter| saved.exact_weights.iter().any(|name| name == parameter.name());
     let rounded: Vec<_> = model.updated_parameters().filter(was_rounded).collect();
     if !rounded.is_empty() {
-        model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &exact_weights(&rounded)?)?;
+        model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at, exact| {
+            rounded[at].exact()?.assign(&exact)
+        })?;
         rounded.iter().try_for_each(|parameter| parameter.refresh())?;
     }
-    for (name, moments) in MOMENTS_FILES.into_iter().zip(moments(optimizer)) {
-        model.read_tensors(&folder.join(name), &moments)?;
+    for (moment, name) in MOMENTS_FILES {
+        model.read_tensors(&folder.join(name), &trained(optimizer), |at, read| {
+            optimizer.moments()[at].set(moment, &read)
+        })?;
     }
     optimizer.set_steps(saved.run.trainer.global_step as u64);
     // The folder that holds the checkpoints may have moved since.
@@ -70,13 +75,6 @@ pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Re
     Ok(saved.run)
 }
 
-fn exact_weights<'a>(parameters: &[&'a Parameter]) -> Result<Vec<(&'a Parameter, Tensor)>> {
-    parameters.iter().map(|&parameter| Ok((parameter, parameter.exact()?))).collect()
-}
-
-fn moments(optimizer: &AdamW) -> [Vec<(&Parameter, Tensor)>; 2] {
-    let all = |pick: fn(&Moments) -> &Tensor| {
-        optimizer.moments().iter().map(|moments| (&moments.parameter, pick(moments).clone())).collect()
-    };
-    [all(|moments| &moments.first), all(|moments| &moments.second)]
+fn trained(optimizer: &AdamW) -> Vec<&Parameter> {
+    optimizer.moments().iter().map(|moments| &moments.parameter).collect()
 }

@@ -26,7 +26,8 @@ impl Identity {
     /// `model` has its weights fetched.
     pub(crate) fn new(job: &Job, micro_batches: usize, model: &ModelSource, data_fingerprint: String) -> Result<Self> {
         let parts = [
-            ("model", fingerprint(model.repository())?),
+            ("model", model.repositories().map(fingerprint).collect::<Result<_>>()?),
+            ("adapter", model.config().adapter.as_ref().map_or("none".to_owned(), |adapter| adapter.fingerprint())),
             ("vocabulary size", model.config().vocabulary.to_string()),
             ("training data", data_fingerprint),
             ("train_sampling_strategy", job.train_sampling_strategy.to_string()),
@@ -70,10 +71,13 @@ impl Identity {
 /// Of contents and not of names, so that a model may move between runs.
 fn fingerprint(model: &Repository) -> Result<String> {
     let mut hash = Xxh3::new();
-    hash.update(read_document(&model.folder().join("config.json"))?.to_string().as_bytes());
+    let has = |wanted: &&str| model.files().iter().any(|name| name == wanted);
+    let config = ["adapter_config.json"].into_iter().find(has).unwrap_or("config.json");
+    hash.update(read_document(&model.folder().join(config))?.to_string().as_bytes());
     let has_safetensors = model.files().iter().any(|name| is_weights_file(name));
-    let is_read =
-        |name: &&String| if has_safetensors { is_weights_file(name) } else { name.starts_with("pytorch_model") };
+    let is_other =
+        |name: &str| ["pytorch_model", "adapter_model", "gptq_model"].iter().any(|start| name.starts_with(start));
+    let is_read = |name: &&String| if has_safetensors { is_weights_file(name) } else { is_other(name) };
     let weights = model.files().iter().filter(is_read).map(|name| model.folder().join(name));
     for path in weights.filter(|path| path.exists()) {
         sample(&path, &mut hash).with_context(|| format!("cannot read {}", path.display()))?;

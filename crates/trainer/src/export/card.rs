@@ -28,11 +28,11 @@ const MAX_VALUE_CHARACTERS: usize = 300;
 const LAST_STEPS: usize = 10;
 
 /// Writes the card of the weights in `folder`, which are those of `step`.
-pub(super) fn write(job: &Job, state: &RunState, step: usize, folder: &Path) -> Result<()> {
+pub(super) fn write(job: &Job, base_name: &str, state: &RunState, step: usize, folder: &Path) -> Result<()> {
     let is_adapter = folder.join("adapter_config.json").exists();
-    let (base, name) = (public_name(&job.model_name_or_path), model_name(job));
+    let (base, name) = (public_name(base_name), model_name(job));
     let mut card = ModelCard::new(&name, if is_adapter { "peft" } else { "transformers" });
-    card.base_models(if is_adapter { "adapter" } else { "finetune" }, [job.model_name_or_path.as_str()]);
+    card.base_models(if is_adapter { "adapter" } else { "finetune" }, [base_name]);
     card.tag(if is_adapter { "lora" } else { "sft" });
     card.paragraph(&format!(
         "{} {}, trained with Flashover {}. The licences of that model and of the data apply to it.",
@@ -51,6 +51,16 @@ pub(super) fn write(job: &Job, state: &RunState, step: usize, folder: &Path) -> 
     card.table(["Measure", "Value"], progress(state, step));
     card.results(&name, &measurements(state, step, &data));
     card.write(folder)
+}
+
+pub(super) fn of_merged(home: &Path, adapter: &str, base: &str) -> ModelCard {
+    let mut card = ModelCard::new(&home.file_name().unwrap_or_default().to_string_lossy(), "transformers");
+    card.base_models("finetune", [base]);
+    let [adapter, base] = [adapter, base].map(|name| escape(&public_name(name)));
+    let version = env!("CARGO_PKG_VERSION");
+    card.paragraph(&format!("{base} with the adapter {adapter} merged into it by Flashover {version}."));
+    card.paragraph("The adapter's card has its data, settings and results.");
+    card
 }
 
 fn model_name(job: &Job) -> String {

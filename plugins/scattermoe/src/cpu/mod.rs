@@ -66,7 +66,7 @@ impl Saved {
 
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections)).zip(tasks.split(&mut weight_gradients));
         tasks.run_with_gradient(
-            self.weights.down.gradient()?,
+            &self.weights.down,
             shares,
             |task, ((rows, projections), weight_gradients), target| {
                 let mut activations = vec![0.0; task.rows() * intermediate];
@@ -75,19 +75,15 @@ impl Saved {
                 swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
                 task.add_gradient(target, rows, &activations);
             },
-        );
+        )?;
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections));
-        tasks.run_with_gradient(
-            self.weights.gate_up.gradient()?,
-            shares,
-            |task, (rows, projection_gradients), target| {
-                if target.is_some() {
-                    task.gather(&hidden, rows);
-                }
-                task.add_gradient(target, projection_gradients, rows);
-                task.multiply(rows, projection_gradients, task.weight(&gate_up, 2 * intermediate, width));
-            },
-        );
+        tasks.run_with_gradient(&self.weights.gate_up, shares, |task, (rows, projection_gradients), target| {
+            if target.is_some() {
+                task.gather(&hidden, rows);
+            }
+            task.add_gradient(target, projection_gradients, rows);
+            task.multiply(rows, projection_gradients, task.weight(&gate_up, 2 * intermediate, width));
+        })?;
 
         let logit_gradients = self.router_logits.empty_like()?;
         self.routing.logit_gradients(&self.router_logits.read(), &weight_gradients, &mut logit_gradients.write());

@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 
-use flashover_backend::GradientWrite;
+use anyhow::Result;
 use flashover_backend::host::{Matrix, MatrixMut};
+use flashover_backend::{GradientWrite, LowRank, Parameter};
 use rayon::prelude::*;
 
 use super::routing::Routing;
@@ -17,9 +18,21 @@ pub(super) struct Task<'a> {
 }
 
 /// One expert's part of a parameter's gradient.
-pub(super) struct Target<'a> {
+pub(super) struct Part<'a> {
     values: &'a mut [f32],
     accumulate: bool,
+}
+
+/// Where the gradient of one expert's matrix goes.
+pub(super) enum Target<'a> {
+    Weight(Part<'a>),
+    /// LoRA's `a` and `b`, each with all experts' values of it.
+    Factors {
+        parts: [Part<'a>; 2],
+        values: [&'a [f32]; 2],
+        rank: usize,
+        scale: f32,
+    },
 }
 
 impl Task<'_> {
@@ -47,9 +60,26 @@ impl Task<'_> {
 
     /// Adds the gradient of a linear map's weight, unless that is frozen.
     pub(super) fn add_gradient(&self, target: Option<Target>, output_gradients: &[f32], inputs: &[f32]) {
-        if let Some(Target { values, accumulate }) = target {
-            let receiver = self.receiver(values, self.width(output_gradients));
-            receiver.product(self.matrix(output_gradients).t(), self.matrix(inputs), 1.0, accumulate);
+        let add = |Part { values, accumulate }, left: &[f32], right: &[f32], scale: f32| {
+            self.receiver(values, self.width(left)).product(
+                self.matrix(left).t(),
+                self.matrix(right),
+                scale,
+                accumulate,
+            );
+        };
+        match target {
+            None => {}
+            Some(Target::Weight(part)) => add(part, output_gradients, inputs, 1.0),
+            Some(Target::Factors { parts: [to_a, to_b], values: [a, b], rank, scale }) => {
+                let mut thin = vec![0.0; self.rows() * rank];
+                for (part, own, other, other_states) in
+                    [(to_a, inputs, b, output_gradients), (to_b, output_gradients, a, inputs)]
+                {
+                    self.multiply(&mut thin, other_states, self.weight(other, rank, self.width(other_states)).t());
+                    add(part, &thin, own, scale);
+                }
+            }
         }
     }
 
@@ -99,19 +129,45 @@ impl<'a> Tasks<'a> {
     /// The same, and `body` must pass its target to [`Task::add_gradient`].
     pub(super) fn run_with_gradient<Share: Send>(
         &self,
-        write: Option<GradientWrite>,
+        weight: &Parameter,
         shares: impl Iterator<Item = Share>,
         body: impl Fn(&Task, Share, Option<Target>) + Sync,
-    ) {
-        let Some(write) = write else { return self.run(shares, |task, share| body(task, share, None)) };
-        let (mut values, size) = (write.tensor.write(), write.tensor.len() / self.0.spans.len());
-        for (values, _) in values.chunks_mut(size).zip(&self.0.spans).filter(|(_, span)| span.is_empty()) {
-            if !write.accumulate {
-                values.fill(0.0);
+    ) -> Result<()> {
+        let claim = |parameter: &Parameter| parameter.gradient().map(|write| write.expect("it is trainable"));
+        match weight.low_rank() {
+            _ if !weight.is_trainable() => self.run(shares, |task, share| body(task, share, None)),
+            None => {
+                let write = claim(weight)?;
+                let mut values = write.tensor.write();
+                let parts = self.parts(&mut values, &write);
+                self.run(shares.zip(parts), |task, (share, part)| body(task, share, Some(Target::Weight(part))));
+            }
+            Some(factors @ LowRank { a, b, scale, .. }) => {
+                let (writes, values) = ([claim(a)?, claim(b)?], [a.value()?, b.value()?]);
+                let ([mut to_a, mut to_b], [a, b]) =
+                    (writes.each_ref().map(|it| it.tensor.write()), values.each_ref().map(|it| it.read()));
+                let (parts, values) =
+                    (self.parts(&mut to_a, &writes[0]).zip(self.parts(&mut to_b, &writes[1])), [&*a, &*b]);
+                self.run(shares.zip(parts), |task, (share, parts)| {
+                    body(
+                        task,
+                        share,
+                        Some(Target::Factors { parts: parts.into(), values, rank: factors.rank(), scale: *scale }),
+                    );
+                });
             }
         }
-        self.run(shares.zip(values.chunks_mut(size)), |task, (share, values)| {
-            body(task, share, Some(Target { values, accumulate: write.accumulate }));
-        });
+        Ok(())
+    }
+
+    /// Each expert's part of the `values` of `write`. Those of experts without rows are complete.
+    fn parts<'b>(&self, values: &'b mut [f32], write: &GradientWrite) -> impl Iterator<Item = Part<'b>> {
+        let (size, accumulate) = (values.len() / self.0.spans.len(), write.accumulate);
+        values.chunks_mut(size).zip(&self.0.spans).map(move |(values, span)| {
+            if span.is_empty() && !accumulate {
+                values.fill(0.0);
+            }
+            Part { values, accumulate }
+        })
     }
 }

@@ -1,13 +1,15 @@
 //! The experts on CUDA. Nothing here waits for the GPU: only the device knows how many rows each expert has.
 
+mod adapters;
 mod products;
 mod routing;
 
 use anyhow::Result;
-use flashover_backend::{DType, Tensor};
+use flashover_backend::{DType, Parameter, Tensor};
 use flashover_cuda::Gpu;
 use flashover_slots::{ExpertWeights, Traced};
 
+use self::adapters::States;
 use self::products::{Product, STRIP_COLUMNS};
 use self::routing::{MAX_EXPERTS, Routing};
 use crate::slot::Sizes;
@@ -89,8 +91,15 @@ impl Saved {
         let row_weight_gradients = &self.rows_of(sizes.intermediate.div_ceil(STRIP_COLUMNS), DType::F32)?;
         self.launch(Product::ProjectionGradient { upstream, down, activations, row_weight_gradients })?;
         let logit_gradients = routing.logit_gradients(row_weight_gradients)?;
-        // With both weights frozen there are no tiles, and nothing is launched.
-        let writes = &[weights.gate_up.gradient()?, weights.down.gradient()?];
+        if let Some(factors) = weights.gate_up.low_rank() {
+            adapters::add_gradients(routing, factors, States::ByToken(hidden), States::ByRow(&self.projections))?;
+        }
+        if let Some((factors, activations)) = weights.down.low_rank().zip(activations) {
+            adapters::add_gradients(routing, factors, States::ByRow(activations), States::ByToken(upstream))?;
+        }
+        // With both weights frozen or adapted there are no tiles, and nothing is launched.
+        let write = |weight: &Parameter| if weight.low_rank().is_some() { Ok(None) } else { weight.gradient() };
+        let writes = &[write(&weights.gate_up)?, write(&weights.down)?];
         self.launch(Product::WeightGradients { hidden, upstream, activations, writes })?;
         Ok(logit_gradients)
     }

@@ -1,0 +1,84 @@
+"""NCCL ranks that share one GPU, against one process: python ranks.py DIR agreement|memory
+
+DIR is a workload, of Granite 1B-A400M's shape for the published figures. Sharing a card says nothing about speed.
+Exits 1 if a condition is missed.
+"""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+import product
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EXAMPLES = 32
+# The number of ranks, ep_degree and zero_stage.
+LAYOUTS = [(2, 1, 2), (2, 2, 0), (4, 2, 1), (4, 4, 2)]
+# Ranks may differ from one process by this many times what it differs from itself when its passes are cut otherwise.
+ROUNDING_ALLOWED = 1.5
+Tensors = dict[str, torch.Tensor]
+
+
+def train(root: Path, data: str, examples: int, layout: tuple[int, int, int], **keys: Any) -> product.Run:
+    ranks, degree, stage = layout
+    keys = dict(num_processes=ranks, fast_moe=degree, zero_stage=stage, max_steps=2, ddp_timeout=120) | keys
+    return product.train(root / "model", root / f"{data}.jsonl", examples // ranks, **keys)
+
+
+def read(folder: Path) -> Tensors:
+    return {name: it for path in folder.glob("*.safetensors") for name, it in load_file(path, DEVICE).items()}
+
+
+def outcome(root: Path, layout: tuple[int, int, int], **keys: Any) -> tuple[product.Run, Tensors, Tensors]:
+    """The run, its first gradients, and the change in its float32 weights."""
+    saved, start = (root / "saved").resolve(), read(root / "model")
+    outputs = dict(dump_gradients=str(saved / "first/gradients.safetensors"), save_model_dir=str(saved))
+    run = train(root, "instruct", EXAMPLES, layout, torch_dtype="float32", **outputs, **keys)
+    gradients, change = read(saved / "first"), {name: (it - start[name]).bfloat16() for name, it in read(saved).items()}
+    shutil.rmtree(saved)
+    return run, gradients, change
+
+
+def worst_error(ours: Tensors, theirs: Tensors) -> float:
+    return max(float((ours[name].float() - it).norm() / it.float().norm()) for name, it in theirs.items())
+
+
+def agreement(root: Path) -> bool:
+    alone, gradients, change = outcome(root, (1, 1, 0))
+    passed, rounding = True, None
+    for layout in [(1, 1, 0), *LAYOUTS]:
+        run, own_gradients, own_change = outcome(root, layout, **({} if rounding else {"token_budget": 1024}))
+        errors = [worst_error(own_gradients, gradients), worst_error(own_change, change)]
+        steps = list(zip(run.steps, alone.steps, strict=True))
+        loss, norm = (max(abs(ours[key] / it[key] - 1) for ours, it in steps) for key in ("loss", "grad_norm"))
+        print(
+            f"{layout}: loss {loss:.1e}, norm {norm:.1e}, gradients {errors[0]:.1e}, change {errors[1]:.1e}", flush=True
+        )
+        rounding = rounding or errors
+        is_rounding = all(error <= ROUNDING_ALLOWED * own for error, own in zip(errors, rounding, strict=True))
+        passed &= is_rounding and max(loss, norm) <= 2**-8
+    return passed
+
+
+def memory(root: Path) -> bool:
+    passed = True
+    for layout in [(2, 1, 2), (4, 4, 2)]:
+        run = train(root, "long", 4, layout, token_budget=4096)
+        estimate = float(re.findall(r"needs about ([\d.]+) GiB", run.output)[0])
+        measured = max(run.driver_gib) / layout[0]
+        print(f"{layout}: {measured:.2f} GiB a rank by the driver, {estimate} estimated", flush=True)
+        passed &= abs(measured / estimate - 1) <= 0.1
+    # With one short example for each rank, nearly all is weights, gradients and optimizer state.
+    runs = [train(root, "instruct", layout[0], layout, max_steps=1) for layout in [(1, 1, 0), (4, 4, 2)]]
+    alone, divided = (run.steps[-1]["peak_memory_gib"] for run in runs)
+    print(f"allocated: {alone:.2f} GiB alone, {divided:.2f} GiB ({divided / alone:.0%}) at ep_degree 4")
+    return passed and divided <= 0.4 * alone
+
+
+if __name__ == "__main__":
+    sys.exit(not {"agreement": agreement, "memory": memory}[sys.argv[2]](Path(sys.argv[1])))

@@ -1,0 +1,230 @@
+//! A new adapter, from a job's settings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use flashover_backend::noise_seed;
+use flashover_files::{did_you_mean, refuse};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Map, Value, json};
+
+use super::sites::{Kind, Pattern, Site, is_named, module_of, saved_whole, sites_of};
+use super::{Adapter, MAX_RANK, PREFIX, Part, Target, scale_of};
+use crate::Config;
+use crate::layout::{ParameterSpec, Spelling};
+
+const ALL_LINEAR: &str = "all-linear";
+
+/// PEFT's settings, by its names.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoraOptions {
+    /// The rank.
+    pub r: usize,
+    /// The product of the factors is scaled by this over the rank.
+    pub lora_alpha: f64,
+    /// Over the root of the rank instead.
+    pub use_rslora: bool,
+    /// The chance of dropping an input of a module's factors.
+    pub lora_dropout: f64,
+    /// Without these and `target_parameters`, attention is adapted.
+    pub target_modules: Vec<String>,
+    /// The router's and the experts'.
+    pub target_parameters: Vec<String>,
+    /// What is trained whole.
+    pub modules_to_save: Vec<String>,
+    /// Other ranks for some targets.
+    pub rank_pattern: Map<String, Value>,
+    /// Other alphas for some targets.
+    pub alpha_pattern: Map<String, Value>,
+    /// The only layers that get factors.
+    pub layers: Option<BTreeSet<usize>>,
+    /// Whether the embedding and the head train, as they must for new tokens.
+    pub trains_tokens: bool,
+    /// Whether `A` starts normal with a deviation of one over the rank, and not uniform.
+    pub gaussian: bool,
+    /// Of `A`'s first values.
+    pub seed: u64,
+}
+
+/// How `A` starts. `B` starts as zeros.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Start {
+    gaussian: bool,
+    seed: u64,
+}
+
+impl Start {
+    /// For the `matrices` of a factor's stack. They are the same on any number of ranks.
+    pub(crate) fn values(self, spec: &ParameterSpec, matrices: std::ops::Range<usize>) -> Vec<f32> {
+        let &[.., rank, width] = &spec.shape[..] else { unreachable!("a factor is a matrix") };
+        let name = xxhash_rust::xxh3::xxh3_64(spec.name.as_bytes());
+        let of_matrix = |matrix: usize| {
+            let mut random =
+                Xoshiro256PlusPlus::seed_from_u64(name ^ u64::from(noise_seed(&[self.seed, matrix as u64])));
+            (0..rank * width).map(move |_| match (spec.part, random.random::<f32>(), random.random::<f32>()) {
+                (Some(Part::B), ..) => 0.0,
+                (_, size, turn) if self.gaussian => {
+                    (-2.0 * (1.0 - size).ln()).sqrt() * (std::f32::consts::TAU * turn).cos() / rank as f32
+                }
+                (_, place, _) => (2.0 * place - 1.0) / (width as f32).sqrt(),
+            })
+        };
+        matrices.flat_map(of_matrix).collect()
+    }
+}
+
+impl Adapter {
+    /// For a model that has none yet, and that `base_name` loads.
+    pub(crate) fn fresh(config: &Config, base_name: &str, options: &LoraOptions) -> Result<Self> {
+        let specs = config.parameters();
+        let (whole, modules_to_save) = trained_whole(&specs, config.tied, options)?;
+        let mut sites = sites_of(&specs);
+        sites.retain(|site| {
+            options.layers.as_ref().is_none_or(|layers| site.spec.layer.is_some_and(|it| layers.contains(&it)))
+        });
+        let mut chosen = choose(&sites, options)?;
+        chosen.retain(|site| !whole.contains_key(&site.spec.name));
+        let ranks = Pattern::<usize>::new(&options.rank_pattern, "rank_pattern")?;
+        let alphas = Pattern::<f64>::new(&options.alpha_pattern, "alpha_pattern")?;
+        let paths = chosen.iter().map(|site| site.path.as_str());
+        for (key, entries, unused) in [
+            ("rank_pattern", &options.rank_pattern, ranks.unused(paths.clone())),
+            ("alpha_pattern", &options.alpha_pattern, alphas.unused(paths)),
+        ] {
+            if let Some(name) = unused.and_then(|at| entries.keys().nth(at)) {
+                refuse!("{key}: `{name}` matches none of the targets");
+            }
+        }
+
+        let mut targets = BTreeMap::<_, Vec<_>>::new();
+        for (at, site) in chosen.iter().enumerate() {
+            let rank = ranks.of(&site.path).unwrap_or(options.r);
+            if !(1..=MAX_RANK).contains(&rank) {
+                refuse!("r is {rank} for {}; it must be from 1 to {MAX_RANK}", site.path);
+            }
+            // PEFT wraps a module once for each of its parameters, the first innermost.
+            let wrappers = chosen[at + 1..].iter().take_while(|later| later.module() == site.module()).count();
+            targets.entry(site.spec.name.clone()).or_default().push(Target {
+                key: format!("{PREFIX}{}{}", site.module(), ".base_layer".repeat(wrappers)),
+                rows: site.rows.clone(),
+                rank,
+                scale: scale_of(alphas.of(&site.path).unwrap_or(options.lora_alpha), rank, options.use_rslora),
+                takes_dropout: site.is_module(),
+            });
+        }
+        let [modules, parameters] = [true, false].map(|is_module| {
+            let own = chosen.iter().filter(|site| site.is_module() == is_module);
+            Vec::from_iter(own.map(|site| saved_name(site, options)).collect::<BTreeSet<_>>())
+        });
+        let numbers = |pattern: &Map<String, Value>| -> Map<_, _> {
+            let number =
+                |value: &Value| value.as_str().and_then(|text| text.trim().parse().ok()).unwrap_or(value.clone());
+            pattern.iter().map(|(key, value)| (key.clone(), number(value))).collect()
+        };
+        let json = json!({
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name, "inference_mode": true,
+            "r": options.r, "lora_alpha": whole_if_it_is(options.lora_alpha), "use_rslora": options.use_rslora, "bias": "none",
+            // With any, PEFT refuses to load an adapter that has `target_parameters`.
+            "lora_dropout": if parameters.is_empty() { options.lora_dropout } else { 0.0 },
+            "target_modules": modules, "target_parameters": Some(parameters).filter(|all| !all.is_empty()),
+            "modules_to_save": Some(modules_to_save).filter(|all| !all.is_empty()),
+            "rank_pattern": numbers(&options.rank_pattern), "alpha_pattern": numbers(&options.alpha_pattern),
+            "ensure_weight_tying": config.tied && whole.contains_key(&specs[0].name),
+        });
+        let (dropout, start) = (options.lora_dropout as f32, Start { gaussian: options.gaussian, seed: options.seed });
+        Ok(Self { targets, whole, dropout, start, json: serde_json::from_value(json)? })
+    }
+}
+
+fn whole_if_it_is(number: f64) -> Value {
+    if number.fract() == 0.0 && number.abs() < 1e15 { (number as i64).into() } else { number.into() }
+}
+
+/// In the model's order. Modules may go by their names in the published checkpoint too.
+fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Site<'a>>> {
+    let LoraOptions { target_modules: modules, target_parameters: parameters, .. } = options;
+    let as_module = |site: &Site, name: &str| match name {
+        ALL_LINEAR => site.kind != Kind::Router,
+        _ => [&site.path, site.module()]
+            .into_iter()
+            .chain(site.published.iter().map(String::as_str))
+            .any(|it| is_named(it, name)),
+    };
+    let as_parameter =
+        |site: &Site, name: &str| is_named(&site.path, name) || is_named(&format!("{}.weight", site.path), name);
+    for (key, names, matches) in [
+        ("target_modules", modules, &as_module as &dyn Fn(&Site, &str) -> bool),
+        ("target_parameters", parameters, &as_parameter),
+    ] {
+        if let Some(name) = names.iter().find(|name| !sites.iter().any(|site| matches(site, name))) {
+            let known: BTreeSet<_> = sites.iter().map(|site| last_parts(&site.path, name.split('.').count())).collect();
+            refuse!(
+                "{key}: `{name}` matches no matrix of a layer{} (the embedding, the head and norms go in modules_to_save)",
+                did_you_mean(name, known.into_iter().chain([ALL_LINEAR]))
+            );
+        }
+    }
+    let is_chosen = |site: &&Site| {
+        let by_default = modules.is_empty() && parameters.is_empty() && site.kind == Kind::Attention;
+        by_default
+            || modules.iter().any(|name| as_module(site, name))
+            || parameters.iter().any(|name| as_parameter(site, name))
+    };
+    for site in sites {
+        let (named, others): (Vec<_>, Vec<_>) =
+            site.published.iter().partition(|it| modules.iter().any(|name| is_named(it, name)));
+        if let Some((named, other)) = named.first().zip(others.first()) {
+            let [named, other] = [named, other].map(|path| last_parts(path, 1));
+            refuse!("target_modules has the experts' `{named}` without `{other}`; they are one matrix, so list both");
+        }
+    }
+    Ok(sites.iter().filter(is_chosen).collect())
+}
+
+fn last_parts(path: &str, count: usize) -> &str {
+    path.rmatch_indices('.').nth(count - 1).map_or(path, |(dot, _)| &path[dot + 1..])
+}
+
+/// As short as selects nothing else, since servers know only the usual names.
+fn saved_name(site: &Site, options: &LoraOptions) -> String {
+    let is_in_some_layers = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
+    let lists = options.target_modules.iter().chain(&options.target_parameters).chain(&options.modules_to_save);
+    let within_layer =
+        site.path.split_once(&format!(".{}.", site.spec.layer.unwrap_or(0))).map_or("", |(_, rest)| rest);
+    match site.kind {
+        _ if options.layers.is_some() || lists.clone().any(is_in_some_layers) => &site.path,
+        Kind::Attention => last_parts(&site.path, 1),
+        _ => within_layer,
+    }
+    .to_owned()
+}
+
+/// The parameters by name, and the modules that PEFT is told of.
+fn trained_whole(
+    specs: &[ParameterSpec],
+    is_tied: bool,
+    options: &LoraOptions,
+) -> Result<(BTreeMap<String, Spelling>, BTreeSet<String>)> {
+    let holds = |spec: &ParameterSpec, name: &str| {
+        let mut spellings = spec.spellings.iter().filter(|_| !spec.expert && !spec.name.ends_with(".router"));
+        spellings.any(|spelling| spelling.tensors.iter().all(|(tensor, _)| is_named(module_of(tensor), name)))
+    };
+    let (mut whole, mut modules) = (BTreeMap::new(), BTreeSet::new());
+    if let Some(name) = options.modules_to_save.iter().find(|name| !specs.iter().any(|spec| holds(spec, name))) {
+        refuse!("modules_to_save: `{name}` is not the embedding, the head, a norm or a projection that stands alone");
+    }
+    for spec in specs {
+        let name = options.modules_to_save.iter().find(|name| holds(spec, name));
+        if spec.has_a_row_per_token() && (name.is_some() || options.trains_tokens) {
+            let spelling = if is_tied { 0 } else { spec.spellings.len() - 1 };
+            modules.insert(last_parts(module_of(&spec.spellings[spelling].tensors[0].0), 1).to_owned());
+            whole.insert(spec.name.clone(), saved_whole(spec, spelling));
+        } else if let Some(name) = name {
+            modules.insert(name.clone());
+            whole.insert(spec.name.clone(), saved_whole(spec, 0));
+        }
+    }
+    Ok((whole, modules))
+}

@@ -1,0 +1,116 @@
+//! The matrices that can take factors, under the names that transformers 5 has in memory, which are PEFT's.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use flashover_files::{from_value, mistake};
+use regex::Regex;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::PREFIX;
+use crate::layout::{ParameterSpec, Spelling};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Kind {
+    Attention,
+    Mlp,
+    /// These two are bare parameters to PEFT, and not modules.
+    Router,
+    Experts,
+}
+
+pub(super) struct Site<'a> {
+    pub(super) spec: &'a ParameterSpec,
+    pub(super) kind: Kind,
+    /// A module, or a bare parameter, from the model's root.
+    pub(super) path: String,
+    /// The modules that hold it in the published checkpoint, of the first expert.
+    pub(super) published: Vec<String>,
+    pub(super) rows: Range<usize>,
+}
+
+impl Site<'_> {
+    pub(super) fn is_module(&self) -> bool {
+        matches!(self.kind, Kind::Attention | Kind::Mlp)
+    }
+
+    /// The module that it is, or that has it.
+    pub(super) fn module(&self) -> &str {
+        if self.is_module() { &self.path } else { self.path.rsplit_once('.').expect("a parameter has a module").0 }
+    }
+}
+
+pub(super) fn sites_of(specs: &[ParameterSpec]) -> Vec<Site<'_>> {
+    let mut sites = Vec::new();
+    for spec in specs.iter().filter(|spec| spec.layer.is_some() && spec.shape.len() > 1) {
+        let (published, in_memory) = (&spec.spellings[0].tensors, &spec.spellings[spec.spellings.len() - 1].tensors);
+        if spec.expert || spec.name.ends_with(".router") {
+            // OpenMoE's have one spelling, since transformers has no such model.
+            let (kind, rows) =
+                (if spec.expert { Kind::Experts } else { Kind::Router }, 0..spec.shape[spec.shape.len() - 2]);
+            let published = published.iter().map(|(name, _)| module_of(name).replace('*', "0")).collect();
+            sites.extend((spec.spellings.len() > 1).then(|| Site {
+                spec,
+                kind,
+                path: in_memory[0].0.clone(),
+                published,
+                rows,
+            }));
+            continue;
+        }
+        let is_attention = spec.name.contains(".qkv.") || spec.name.contains(".attention_output.");
+        let (kind, mut end) = (if is_attention { Kind::Attention } else { Kind::Mlp }, 0);
+        for (name, shape) in published {
+            end += shape[0];
+            sites.push(Site {
+                spec,
+                kind,
+                path: module_of(name).to_owned(),
+                published: Vec::new(),
+                rows: end - shape[0]..end,
+            });
+        }
+    }
+    sites
+}
+
+pub(super) fn module_of(tensor: &str) -> &str {
+    tensor.strip_suffix(".weight").or(tensor.strip_suffix(".bias")).unwrap_or(tensor)
+}
+
+/// PEFT's rule for a listed name: whole parts from the end.
+pub(super) fn is_named(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}
+
+/// How an adapter holds a parameter that is trained whole. A tied embedding may go by the head's name too.
+pub(super) fn saved_whole(spec: &ParameterSpec, spelling: usize) -> Spelling {
+    Spelling::of(
+        spec.spellings[spelling].tensors.iter().map(|(name, shape)| (format!("{PREFIX}{name}"), shape.clone())),
+    )
+}
+
+/// `rank_pattern` or `alpha_pattern`: the first regular expression that matches whole parts from a path's end counts.
+pub(super) struct Pattern<T>(Vec<(Regex, T)>);
+
+impl<T: DeserializeOwned + Copy> Pattern<T> {
+    pub(super) fn new(entries: &Map<String, Value>, origin: &str) -> Result<Self> {
+        let read = |(key, value): (&String, &Value)| {
+            let regex = Regex::new(&format!(r"^(.*\.)?({key})$"));
+            let regex = regex
+                .map_err(|_| mistake!("{origin}: `{key:.100}` is not a regular expression that Flashover reads"))?;
+            Ok((regex, from_value(value, &format!("{origin}: {key}"))?))
+        };
+        entries.iter().map(read).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn of(&self, path: &str) -> Option<T> {
+        self.0.iter().find(|(regex, _)| regex.is_match(path)).map(|(_, value)| *value)
+    }
+
+    /// The position of an entry that matches none of the `paths`.
+    pub(super) fn unused<'a>(&self, paths: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+        self.0.iter().position(|(regex, _)| !paths.clone().any(|path| regex.is_match(path)))
+    }
+}

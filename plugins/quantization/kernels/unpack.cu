@@ -1,0 +1,50 @@
+// Unpacks 4-bit matrices into bf16. The grid's y is the matrix, each of which has `each` words. Their layouts are in
+// src/blockwise.rs and src/gptq.rs.
+#include "prelude.cuh"
+
+// `tables` is the 16 levels of values, and then the 256 of scales. A block takes 1,024 words of codes.
+extern "C" __global__ void __launch_bounds__(256) unpack_blockwise(bf16* dense, const u32* words, const float* tables,
+                                                                   i64 count, i64 each) {
+    __shared__ float levels[16];
+    if (threadIdx.x < 16) levels[threadIdx.x] = tables[threadIdx.x];
+    __syncthreads();
+    dense += blockIdx.y * count;
+    words += blockIdx.y * each;
+    i64 blocks = (count + 63) / 64;
+    const float* floats = reinterpret_cast<const float*>(words);
+    const u8* bytes = reinterpret_cast<const u8*>(words + 1 + (blocks + 255) / 256);
+    const u32* codes = words + each - 8 * blocks;
+#pragma unroll
+    for (int part = 0; part < 4; part++) {
+        i64 word = (i64)blockIdx.x * 1024 + part * 256 + threadIdx.x, first = 8 * word;
+        if (first >= count) return;
+        float scale = __fmul_rn(__ldg(tables + 16 + __ldg(bytes + word / 8)), __ldg(floats + 1 + word / 2048)) + __ldg(floats);
+        u32 all = __ldg(codes + word);
+        Float8 values;
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[i] = levels[all >> 4 * i & 15] * scale;
+        if (first + 8 <= count && (u64)dense % 16 == 0) {
+            store8(dense + first, values);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (first + i < count) dense[first + i] = to_bf16(values[i]);
+        }
+    }
+}
+
+// A thread takes one word of codes. `inputs` is a multiple of 8.
+extern "C" __global__ void unpack_gptq(bf16* dense, const u32* words, int outputs, int inputs, int groups, i64 each) {
+    i64 word = thread_index(), count = (i64)outputs * inputs;
+    if (8 * word >= count) return;
+    words += blockIdx.y * each;
+    const u32 *own_groups = words + word % (inputs / 8) * 8, *scales = words + inputs + word / (inputs / 8) * groups;
+    u32 all = words[each - count / 8 + word];
+    Float8 values;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        u32 both = __ldg(scales + __ldg(own_groups + i));
+        values[i] = __uint_as_float(both & ~15u) * ((int)(all >> 4 * i & 15) - (int)(both & 15));
+    }
+    store8(dense + blockIdx.y * count + 8 * word, values);
+}

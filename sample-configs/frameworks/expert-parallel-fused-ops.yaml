@@ -1,0 +1,10 @@
+# Experts divided over two ranks, with fused operations.
+plugins:
+  training:
+    moe:
+      scattermoe:
+        ep_degree: 2
+    fused_ops_and_kernels:
+      fast_loss: true
+      fast_rms_layernorm: true
+      fast_rope_embeddings: true

@@ -1,0 +1,6 @@
+# Experts divided over two ranks.
+plugins:
+  training:
+    moe:
+      scattermoe:
+        ep_degree: 2

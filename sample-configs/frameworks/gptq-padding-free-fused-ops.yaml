@@ -1,0 +1,17 @@
+# LoRA on a GPTQ checkpoint, without padding and with fused operations.
+plugins:
+  peft:
+    quantization:
+      auto_gptq:
+        kernel: triton_v2
+        from_quantized: true
+      fused_ops_and_kernels:
+        fast_loss: true
+        fast_rms_layernorm: true
+        fast_rope_embeddings: true
+        base_layer: auto_gptq
+        fused_lora: true
+  training:
+    attention:
+      padding_free:
+        method: huggingface

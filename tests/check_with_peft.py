@@ -1,0 +1,55 @@
+"""Train adapters with Flashover and load them in PEFT: python tests/check_with_peft.py target/release/flashover
+
+It needs PyTorch, transformers and PEFT, and fails unless PEFT computes Flashover's loss to 1e-4.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from peft import PeftModel
+
+from make_adapter_fixtures import VARIANTS, load_base
+from make_fixtures import FIXTURES, Json, backward, make_rows
+
+FAMILIES = sorted(path.parent.name for path in FIXTURES.glob("*/model") if not path.parent.name.endswith("balanced"))
+CASES: list[tuple[str, Json]] = [
+    *VARIANTS.values(),
+    *((family, {"target_modules": "all-linear"}) for family in FAMILIES),
+    ("mixtral", {"target_modules": ["w1", "w3", "gate"], "trainable_layers": 1}),
+    ("granite_moe", {"target_modules": ["router", "input_linear"], "modules_to_save": ["lm_head", "norm"]}),
+    ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ("gpt_neox", {"modules_to_save": ["embed_out"]}),
+]
+
+
+def difference(binary: str, family: str, keys: Json, folder: Path) -> float:
+    base, rows = FIXTURES / family / "model", str(FIXTURES / "rows.jsonl")
+    job = {"model_name_or_path": str(base), "training_data_path": rows, "peft_method": "lora", "learning_rate": 0.01}
+    (folder / "job.json").write_text(json.dumps(job | keys | {"device": "cpu", "log_level": "error"}))
+    subprocess.run([binary, "train", "job.json", "--save_model_dir", "adapter"], cwd=folder, check=True)
+    scoring = [binary, "eval", "job.json", "--model_name_or_path", "adapter", "--validation_data_path", rows]
+    ours: float = json.loads(subprocess.check_output(scoring, cwd=folder))["eval_loss"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        model = PeftModel.from_pretrained(load_base(base), folder / "adapter")
+    model.enable_input_require_grads()
+    theirs: float = backward(model, make_rows(), 1)["loss"]
+    return abs(ours / theirs - 1)
+
+
+def main(binary: str) -> None:
+    worst = 0.0
+    for family, keys in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            error = difference(binary, family, keys, Path(folder))
+        print(f"{error:.1e} {family} {keys}")
+        worst = max(worst, error)
+    sys.exit(0 if worst <= 1e-4 else f"PEFT's loss differs by {worst:.1e}")
+
+
+if __name__ == "__main__":
+    main(str(Path(sys.argv[1]).resolve()))
