@@ -35,7 +35,12 @@ pub(super) fn eight_bit_moments(device: Device) -> Result<Vec<Finding>> {
         // The smallest gradients have codes a sixth apart. That noise must cancel in the sum.
         let (noise, total) = (0.2 / (count as f64).sqrt(), |values: &[f32]| [values.iter().map(|it| it.abs()).sum()]);
         findings.push(Finding::of_values(&label, &actual, &expected, 0.07 + noise));
-        findings.push(Finding::of_values(format!("{label}: in sum"), &total(&actual), &total(&expected), 0.005 + noise));
+        findings.push(Finding::of_values(
+            format!("{label}: in sum"),
+            &total(&actual),
+            &total(&expected),
+            0.005 + noise,
+        ));
         for moment in [Moment::First, Moment::Second] {
             let (label, values) = (format!("{label}: {moment:?} moment"), ours.get(moment)?);
             findings.push(Finding::of_tensors(&label, &values, &full.get(moment)?, 0.08)?);
