@@ -8,7 +8,7 @@ pub struct Sample {
     pub name: &'static str,
     /// Its path from the repository's root.
     pub path: &'static str,
-    /// Its contents, whose first line is a comment that describes it.
+    /// Its contents. A YAML file's first line is a comment that describes it.
     pub text: &'static str,
 }
 
@@ -24,6 +24,13 @@ macro_rules! samples {
 
 /// Whole jobs.
 pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-quick-start");
+
+/// The chats that the quick-start jobs train on.
+pub const QUICK_START_DATA: Sample =
+    Sample { name: "pirate", path: "sample-configs/data/pirate.jsonl", text: include_str!("data/pirate.jsonl") };
+
+/// Plans for `flashover experts`.
+pub const STUDIES: &[Sample] = samples!("studies": "pythia");
 
 /// A framework file for each combination of the bundled plugins.
 pub const FRAMEWORKS: &[Sample] = samples!("frameworks":

@@ -10,13 +10,12 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 
 use crate::blas::Blas;
 use crate::launch::LoadedModule;
+use crate::libraries;
 use crate::profile::Span;
 
 /// The A100's: the first with bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
 const HOPPER: (u32, u32) = (9, 0);
-/// CUDA 12.8, in the driver's encoding.
-const OLDEST_DRIVER: i32 = 12080;
 const PORTABLE_VARIABLE: &str = "FLASHOVER_PORTABLE_KERNELS";
 
 /// One NVIDIA GPU. A process uses at most one, and keeps it until it exits.
@@ -43,35 +42,18 @@ impl Gpu {
 
     /// How many GPUs are visible, without opening any.
     pub fn count() -> usize {
-        // SAFETY: this only tries to load NVIDIA's library.
-        let has_driver = unsafe { sys::is_culib_present() };
-        if has_driver { CudaContext::device_count().map_or(0, |count| count as usize) } else { 0 }
+        libraries::driver().ok().and_then(|_| CudaContext::device_count().ok()).map_or(0, |count| count as usize)
     }
 
     fn connect(ordinal: usize) -> Result<Self> {
-        // SAFETY: these only try to load NVIDIA's libraries.
-        let (driver, blas) = unsafe { (sys::is_culib_present(), cudarc::cublaslt::sys::is_culib_present()) };
-        ensure!(driver, "no NVIDIA driver was found (libcuda)");
-        let mut version = 0;
-        // SAFETY: the driver is loaded and writes one integer.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-        ensure!(
-            version >= OLDEST_DRIVER,
-            "the NVIDIA driver supports CUDA {}.{}; install one for CUDA 12.8 or later (release 570 on)",
-            version / 1000,
-            version % 1000 / 10
-        );
+        libraries::driver()?;
         let context =
             CudaContext::new(ordinal).with_context(|| format!("the NVIDIA driver cannot open GPU {ordinal}"))?;
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
         let capability = (major as u32, minor as u32);
         refuse_old_card(&name, capability)?;
-        crate::module::nvrtc_version()?;
-        ensure!(
-            blas,
-            "cuBLASLt was not found (libcublasLt): install the CUDA toolkit, 12.8 or later, and put its libraries on \
-             the library path"
-        );
+        libraries::nvrtc()?;
+        libraries::cublas()?;
         let gpu = Self {
             stream: context.new_stream()?,
             multiprocessors: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?

@@ -6,6 +6,7 @@
 mod blas;
 mod gpu;
 mod launch;
+mod libraries;
 mod memory;
 mod module;
 mod nccl;

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use cudarc::nvrtc::{result as nvrtc, sys};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
+
+use crate::libraries;
 
 /// The compute capabilities that every portable module must compile for.
 pub const ARCHITECTURES: [(u32, u32); 5] = [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)];
@@ -86,7 +88,7 @@ impl Module {
 
     /// Compiles it for a compute capability, bypassing the cache. Needs NVRTC but no GPU.
     pub fn compile(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
-        nvrtc_version()?;
+        libraries::nvrtc()?;
         let options = self.options(capability);
         let program = Program::new(self)?;
         program.compile(&options).with_context(|| format!("compiling the {} kernels with {}", self.name, options[0]))
@@ -109,7 +111,7 @@ impl Module {
     }
 
     fn cache_file(&self, capability: (u32, u32)) -> Result<PathBuf> {
-        let inputs = (nvrtc_version()?, self.options(capability), self.source, self.headers, SHARED_HEADERS);
+        let inputs = (libraries::nvrtc()?, self.options(capability), self.source, self.headers, SHARED_HEADERS);
         let folder = std::env::var_os("FLASHOVER_KERNEL_CACHE")
             .map_or_else(|| dirs::cache_dir().unwrap_or_default().join("flashover").join("kernels"), PathBuf::from);
         Ok(folder.join(format!("{:032x}.cubin", xxh3_128(format!("{inputs:?}").as_bytes()))))
@@ -148,20 +150,6 @@ fn store(path: &Path, binary: &[u8]) -> Result<()> {
         Ok(())
     };
     write().with_context(|| format!("writing {}; set FLASHOVER_KERNEL_CACHE to a writable folder", path.display()))
-}
-
-pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
-    static PRESENT: OnceLock<bool> = OnceLock::new();
-    ensure!(
-        // SAFETY: this only tries to load the library.
-        *PRESENT.get_or_init(|| unsafe { sys::is_culib_present() }),
-        "NVRTC was not found (libnvrtc): install the CUDA toolkit, 12.8 or later, and put its libraries on the library \
-         path"
-    );
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: the library is loaded and writes two integers.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
-    Ok((major, minor))
 }
 
 /// cudarc's own wrapper takes no headers from memory and returns only PTX.

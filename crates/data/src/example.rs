@@ -23,6 +23,7 @@ pub struct Example {
 
 /// Tokens that attend to each other and to nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Sequence<'a> {
     /// The tokens.
     pub ids: &'a [u32],

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_data::Tokenizer;
-use flashover_files::card::{ModelCard, public_name};
+use flashover_files::card::{ModelCard, escape, public_name};
 use flashover_files::hub::Hub;
 use flashover_files::refuse;
 use flashover_model::{Checkpoint, ModelSource, SaveOptions};
@@ -83,11 +83,21 @@ impl Members {
 
     pub(crate) fn card(&self, output: &Path, what_it_is: &str) -> ModelCard {
         let mut card = ModelCard::new(&output.file_name().unwrap_or_default().to_string_lossy(), "transformers");
-        card.base_models("merge", self.names.iter().map(String::as_str));
+        let base = self.base_model();
+        card.base_models("merge", base.iter().chain(&self.names).map(String::as_str));
         card.tag("merge");
         let version = env!("CARGO_PKG_VERSION");
         card.paragraph(&format!("{what_it_is}, made with Flashover {version}. Their licences apply to it."));
+        base.inspect(|base| card.paragraph(&format!("All were tuned from {}.", escape(base))));
         card
+    }
+
+    /// The one that all of their cards name.
+    fn base_model(&self) -> Option<String> {
+        let base_of =
+            |source: &ModelSource| Some(ModelCard::read(source.repository().folder())?.base_model()?.to_owned());
+        let first = base_of(self.sources.first()?)?;
+        self.sources.iter().all(|source| base_of(source).as_ref() == Some(&first)).then_some(first)
     }
 
     /// With the tokenizer and `card` beside what `write` writes.

@@ -69,6 +69,11 @@ impl ModelCard {
         }
     }
 
+    /// The Hub name of the one model that this was made from.
+    pub fn base_model(&self) -> Option<&str> {
+        self.metadata.get("base_model")?.as_str()
+    }
+
     /// Names training data in the metadata, if it is a data set on the Hub.
     pub fn dataset(&mut self, source: &str) {
         let has_extension =

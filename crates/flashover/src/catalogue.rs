@@ -3,7 +3,7 @@
 use anyhow::Result;
 use flashover_core::Registration;
 use flashover_files::{did_you_mean, mistake, parse_document, to_yaml};
-use flashover_samples::{FRAMEWORKS, JOBS, Sample};
+use flashover_samples::{FRAMEWORKS, JOBS, STUDIES, Sample};
 use serde_json::{Value, json};
 
 use crate::console::{print, print_table};
@@ -40,13 +40,13 @@ pub(crate) fn configs(name: Option<&str>) -> Result<()> {
         let description = sample.text.lines().next().unwrap_or_default().trim_start_matches("# ");
         [sample.name, sample.path, description].map(str::to_owned)
     };
-    print_table(["NAME", "FILE", "DESCRIPTION"], JOBS.iter().chain(FRAMEWORKS).map(row).collect())
+    print_table(["NAME", "FILE", "DESCRIPTION"], samples().map(row).collect())
 }
 
 /// For a framework file, a job with the same plugins that needs no file beside it.
 pub(crate) fn arguments(name: &str) -> Result<()> {
     let sample = find(name)?;
-    if JOBS.iter().any(|job| job.name == name) {
+    if FRAMEWORKS.iter().all(|framework| framework.name != name) {
         return print(sample.text);
     }
     let framework = parse_document(sample.text, sample.path)?;
@@ -73,8 +73,11 @@ pub(crate) fn arguments(name: &str) -> Result<()> {
     print(format_args!("# Add model_name_or_path and training_data_path, here or as flags.\n{}", to_yaml(&job)?))
 }
 
+fn samples() -> impl Iterator<Item = &'static Sample> {
+    JOBS.iter().chain(STUDIES).chain(FRAMEWORKS)
+}
+
 fn find(name: &str) -> Result<&'static Sample> {
-    let samples = || JOBS.iter().chain(FRAMEWORKS);
     let unknown = || mistake!("no sample is named `{name}`{}", did_you_mean(name, samples().map(|sample| sample.name)));
     samples().find(|sample| sample.name == name).ok_or_else(unknown)
 }

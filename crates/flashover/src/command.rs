@@ -3,15 +3,24 @@
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
+use clap_complete::Shell;
 use flashover_core::Key;
 
 use crate::flags::JobArguments;
-use crate::{generate, merge, selftest};
+use crate::{generate, merge, scaffold, selftest};
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("FLASHOVER_COMMIT"), ")");
 
 /// Fine-tunes language models, above all mixtures of experts. Hugging Face checkpoints go in and come out.
 #[derive(Parser)]
-#[command(name = "flashover", version, args_override_self = true, max_term_width = 120)]
+#[command(name = "flashover", version = VERSION, args_override_self = true, max_term_width = 120)]
 pub(crate) enum Command {
+    /// Writes job.yaml and its data into the working folder, to start from
+    Init {
+        /// A job from `flashover configs`
+        #[arg(default_value = "granite-quick-start")]
+        sample: String,
+    },
     /// Fine-tunes a model
     Train(JobArguments),
     /// Scores validation data, and prints one JSON object
@@ -37,7 +46,7 @@ pub(crate) enum Command {
     },
     /// Lists the plugins that are linked in
     Plugins,
-    /// Lists the sample jobs and framework files, or prints one
+    /// Lists the sample jobs, studies and framework files, or prints one
     Configs {
         /// The sample to print
         name: Option<String>,
@@ -49,19 +58,35 @@ pub(crate) enum Command {
     },
     /// Checks every kernel against its plain version
     Selftest(selftest::Arguments),
+    /// Writes a crate with a plugin to start from, its check, and a trainer that links it
+    NewPlugin(scaffold::PluginArguments),
+    /// Prints the script that completes these commands and flags in a shell
+    Completions {
+        /// The shell that will run it
+        shell: Shell,
+    },
 }
 
 impl Command {
     pub(crate) fn from_process_arguments() -> Result<Self, clap::Error> {
+        Self::from_arg_matches(&Self::parser().try_get_matches()?)
+    }
+
+    pub(crate) fn completions(shell: Shell) -> String {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::parser(), "flashover", &mut script);
+        String::from_utf8_lossy(&script).into_owned()
+    }
+
+    fn parser() -> clap::Command {
         let for_eval = |key: &Key| {
             matches!(key.group, "Model" | "Data" | "Acceleration" | "Ranks" | "Memory")
                 || key.name == "per_device_eval_batch_size"
         };
         let for_generate =
             |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration" | "bnb_qlora");
-        let parser = Self::command()
+        Self::command()
             .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
-            .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate));
-        Self::from_arg_matches(&parser.try_get_matches()?)
+            .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate))
     }
 }

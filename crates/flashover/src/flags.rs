@@ -30,6 +30,13 @@ impl JobArguments {
         Ok(job)
     }
 
+    /// The same without the keys that only inspect a training run, since one job serves every command.
+    pub(crate) fn into_inference_job(self) -> Result<Job> {
+        let mut job = self.into_job()?;
+        (job.dry_run, job.do_dataprocessing_only) = (false, false);
+        Ok(job)
+    }
+
     /// Hides from `command`'s help the keys that mean little to it. They stay accepted, so one job serves every command.
     pub(crate) fn show_only(command: Command, shown: impl Fn(&Key) -> bool) -> Command {
         let hidden = Job::KEYS.iter().filter(|key| !shown(key));

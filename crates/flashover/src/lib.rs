@@ -9,6 +9,7 @@ mod generate;
 mod merge;
 mod processes;
 mod ranks;
+mod scaffold;
 mod selftest;
 mod study;
 
@@ -27,6 +28,9 @@ use {
 
 use crate::command::Command;
 
+/// The commit that this was built from, or `unknown`.
+const COMMIT: &str = env!("FLASHOVER_COMMIT");
+
 /// Runs the command that the process's arguments give, and returns its exit status.
 ///
 /// Call it before starting any thread: under a launcher, it sets a variable of the environment for NCCL.
@@ -41,9 +45,11 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Train(job) => {
             let job = job.into_job()?;
-            return ranks::on_every_rank(&job, |rank| status_of_training(flashover_trainer::train(&job, rank)?));
+            return ranks::on_every_rank(&job, |rank| {
+                status_of_training(flashover_trainer::train(&job, rank, COMMIT)?)
+            });
         }
-        Command::Eval(job) => return evaluate(job.into_job()?),
+        Command::Eval(job) => return evaluate(job.into_inference_job()?),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
         Command::Merge(arguments) => merge::run(arguments),
@@ -51,6 +57,9 @@ fn run(command: Command) -> Result<ExitCode> {
             console::start_log(LogLevel::Passive);
             Upload::of(&dir)?.to(&Hub::from_env(None)?.destination(&repo, None, private)?)
         }
+        Command::Init { sample } => scaffold::init(&sample),
+        Command::NewPlugin(arguments) => scaffold::new_plugin(&arguments),
+        Command::Completions { shell } => console::print(Command::completions(shell)),
         Command::Plugins => catalogue::plugins(),
         Command::Configs { name } => catalogue::configs(name.as_deref()),
         Command::Arguments { name } => catalogue::arguments(&name),
@@ -59,9 +68,7 @@ fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn evaluate(mut job: Job) -> Result<ExitCode> {
-    // One job serves every command, and these keys are about training.
-    (job.dry_run, job.do_dataprocessing_only) = (false, false);
+fn evaluate(job: Job) -> Result<ExitCode> {
     ranks::on_every_rank(&job, |rank| {
         let evaluation = match Ensemble::of(&job)? {
             Some(_) if !rank.leads() => return Ok(ExitCode::SUCCESS),

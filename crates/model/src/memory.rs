@@ -1,6 +1,6 @@
 //! Estimates, from the config alone, what a training pass needs beyond weights, gradients and optimizer state.
 
-use flashover_backend::{DType, Device};
+use flashover_backend::DType;
 use flashover_slots::Slots;
 use flashover_slots::plain::is_plain;
 
@@ -55,19 +55,13 @@ impl Scratch {
 }
 
 impl ActivationMemory {
-    /// For a model that will be loaded with `options` and given `slots`.
-    pub fn new(config: &Config, slots: &Slots, options: &LoadOptions) -> Self {
+    /// For a model that will be loaded with `options` and given `slots`, on a device whose format is `compute`.
+    pub fn new(config: &Config, slots: &Slots, options: &LoadOptions, compute: DType) -> Self {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
         let lowest = trained.first().map_or(usize::MAX, |spec| spec.layer.unwrap_or(0));
         let trains_head = trained.iter().any(|spec| spec.has_a_row_per_token());
-        let sizes = Sizes {
-            config,
-            slots,
-            device: options.device,
-            ep_degree: options.sharding.ep_degree(),
-            value: options.device.compute_dtype().bytes(),
-        };
+        let sizes = Sizes { config, slots, ep_degree: options.sharding.ep_degree(), value: compute.bytes() };
         let (stream, vocabulary) = (sizes.value * config.hidden, config.padded_vocabulary());
         let matrix = FLOAT * vocabulary * config.hidden;
         let (head, logits) = if is_plain(&*slots.head) {
@@ -78,7 +72,7 @@ impl ActivationMemory {
                 (per_logit * vocabulary, per_logit * PLAIN_LOGITS),
             )
         } else {
-            let most = FUSED_LOGITS[usize::from(options.device != Device::Cpu)].min(FUSED_ROWS * vocabulary);
+            let most = FUSED_LOGITS[usize::from(compute != DType::F32)].min(FUSED_ROWS * vocabulary);
             let trained = if trains_head { vocabulary * config.hidden } else { 0 };
             let scratch = Scratch { per_token: stream, fixed: sizes.float_gradient(trained) };
             let is_widened = config.gpt_neox.is_some() && sizes.value < FLOAT;
@@ -132,7 +126,6 @@ impl ExpertsConfig {
 struct Sizes<'a> {
     config: &'a Config,
     slots: &'a Slots,
-    device: Device,
     ep_degree: usize,
     /// The bytes of one activation.
     value: usize,
@@ -222,6 +215,6 @@ impl Sizes<'_> {
 
     /// A bf16 gradient is added to by way of a float32 product.
     fn float_gradient(&self, weights: usize) -> usize {
-        if self.device.compute_dtype() == DType::F32 { 0 } else { FLOAT * weights }
+        if self.value == FLOAT { 0 } else { FLOAT * weights }
     }
 }

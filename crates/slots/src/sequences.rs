@@ -16,8 +16,7 @@ type Cache = HashMap<(TypeId, u64), Arc<dyn Any + Send + Sync>>;
 pub struct Sequences {
     bounds: Arc<[usize]>,
     position_count: usize,
-    /// I32: the bounds, then every token's position.
-    on_device: Tensor,
+    positions: Tensor,
     cache: Arc<Mutex<Cache>>,
 }
 
@@ -35,12 +34,12 @@ impl Sequences {
     fn with_first_position(device: Device, bounds: &[usize], first: usize) -> Result<Self> {
         assert!(bounds.first() == Some(&0) && bounds.is_sorted(), "{bounds:?} are no sequence bounds");
         let lengths = || bounds.windows(2).map(|pair| pair[1] - pair[0]);
-        let values = bounds.iter().copied().chain(lengths().flat_map(|length| first..first + length));
+        let values = lengths().flat_map(|length| first..first + length);
         let values = values.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
         Ok(Self {
             bounds: bounds.into(),
             position_count: first + lengths().max().unwrap_or(0),
-            on_device: Tensor::from_slice(device, &[values.len()], &values)?,
+            positions: Tensor::from_slice(device, &[values.len()], &values)?,
             cache: Arc::default(),
         })
     }
@@ -65,14 +64,9 @@ impl Sequences {
         self.position_count
     }
 
-    /// The bounds as an I32 tensor.
-    pub fn device_bounds(&self) -> Tensor {
-        self.on_device.rows(0..self.bounds.len())
-    }
-
     /// I32 `[tokens]`: each token's position in its sequence.
     pub fn positions(&self) -> Tensor {
-        self.on_device.rows(self.bounds.len()..self.on_device.len())
+        self.positions.clone()
     }
 
     /// Builds something once for all layers, such as a kernel's schedule of tiles. `key` holds all else that it

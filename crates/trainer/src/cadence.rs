@@ -35,9 +35,9 @@ impl Due {
     /// As in transformers, a run's last step ends an epoch, and is evaluated and saved if any step is.
     pub(crate) fn after(job: &Job, step: usize, total: usize, ends_epoch: bool, is_last: bool) -> Self {
         let falls = |strategy, every: flashover_core::Steps, at_the_end: bool| match strategy {
-            Interval::No => false,
             Interval::Epoch => ends_epoch || is_last,
             Interval::Steps => step.is_multiple_of(every.of(total)) || (is_last && at_the_end),
+            _ => false,
         };
         Self {
             log: falls(job.logging_strategy, job.logging_steps, false) || (step == 1 && job.logging_first_step),

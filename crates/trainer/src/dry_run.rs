@@ -9,7 +9,7 @@ use flashover_model::LoadOptions;
 use crate::cadence::total_steps;
 use crate::console::print;
 use crate::feed::mixer_for;
-use crate::memory::MemoryPlan;
+use crate::memory::{Habits, MemoryPlan};
 use crate::session::Session;
 use crate::traffic::Traffic;
 
@@ -37,7 +37,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
         writeln!(text, "Validation data `{}`: {}", set.name(), describe(set.counts()))?;
     }
     writeln!(text, "Steps: {}", total_steps(&setup.job, training, size)?)?;
-    writeln!(text, "Memory on {}: {plan}", setup.device)?;
+    writeln!(text, "Memory on {}: {plan}", if Habits::of(setup).is_gpu { "a GPU" } else { "the CPU" })?;
     if setup.ranks > 1 {
         let passes = plan.largest_step.div_ceil(plan.largest_pass);
         let traffic = Traffic::of(setup, options, plan.largest_step, passes, plan.recomputed_layers);

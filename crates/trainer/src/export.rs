@@ -42,10 +42,10 @@ impl<'a> Export<'a> {
     pub(crate) fn new(session: &'a Session) -> Self {
         let (job, tokenizer, mut options) = (&session.setup().job, session.tokenizer.as_ref(), SaveOptions::default());
         options.precision = job.torch_dtype.and_then(|dtype| match dtype {
-            TorchDtype::Auto => None,
             TorchDtype::Bfloat16 => Some(Precision::BF16),
             TorchDtype::Float16 => Some(Precision::F16),
             TorchDtype::Float32 => Some(Precision::F32),
+            _ => None,
         });
         options.eos_token_id = tokenizer.and_then(|tokenizer| tokenizer.eos_ids().first().copied());
         options.new_tokens_for_vllm = job.lora_post_process_for_vllm.then(|| session.new_tokens.clone());

@@ -43,8 +43,9 @@ pub enum Outcome {
     Inspected,
 }
 
-/// Runs a job, as one of its ranks. While it takes steps, it handles SIGTERM and Ctrl-C.
-pub fn train(job: &Job, rank: &Rank) -> Result<Outcome> {
+/// Runs a job, as one of its ranks. While it takes steps, it handles SIGTERM and Ctrl-C. Checkpoints record `commit`
+/// as the program's.
+pub fn train(job: &Job, rank: &Rank, commit: &str) -> Result<Outcome> {
     let session = Session::open(job, rank)?;
     let job = session.setup().job.clone();
     let (curve, options) = (Curve::of(&job)?, session.load_options()?);
@@ -59,7 +60,7 @@ pub fn train(job: &Job, rank: &Rank) -> Result<Outcome> {
     let output = HeldFolder::take("output_dir", &job.output_dir, &rank.world)?;
     let outcome = match job.do_dataprocessing_only {
         true => write_data(session, &output),
-        false => launch(session, &job, curve, &options, &output),
+        false => launch(session, &job, curve, &options, &output, commit),
     }?;
     if !matches!(outcome, Outcome::Interrupted { .. }) {
         rank.world.on_leader(|| write_atomically(&output.path().join(COMPLETE_FILE), ""))?;
@@ -82,6 +83,7 @@ fn launch(
     curve: Curve,
     options: &LoadOptions,
     output: &HeldFolder,
+    commit: &str,
 ) -> Result<Outcome> {
     let world = output.world();
     let own_model_folder = take_model_folder(job, &session.source, output)?;
@@ -111,6 +113,7 @@ fn launch(
 
     let mut weights = world.agree(session.source.checkpoint())?;
     let record = RunRecord {
+        flashover_commit: commit.to_owned(),
         started: settings.template_date,
         token_budget: memory.limits.token_budget,
         micro_batches,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use flashover_backend::{DType, Device};
-use flashover_core::Setup;
+use flashover_core::{DeviceChoice, Setup};
 use flashover_data::{BatchLimits, Example, TrainingData};
 use flashover_files::refuse;
 use flashover_model::{ActivationMemory, LoadOptions};
@@ -17,7 +17,10 @@ const NCCL_BYTES: usize = 400 << 20;
 const LARGEST_BUDGET: usize = 1 << 16;
 
 /// What differs between devices.
-struct Habits {
+pub(crate) struct Habits {
+    pub(crate) is_gpu: bool,
+    /// The format of weights and activations.
+    pub(crate) compute: DType,
     /// Held outside tensors: the GPU's context, loaded kernels and workspaces, or the process itself.
     overhead: usize,
     /// The part of `overhead` that is taken before free memory is measured.
@@ -29,13 +32,26 @@ struct Habits {
 }
 
 impl Habits {
-    fn of(device: Device) -> Self {
-        match device {
-            Device::Cpu => Self { overhead: 300 << 20, already_taken: 0, efficient_tokens: 512, ample_tokens: 2048 },
-            Device::Cuda(_) => {
-                Self { overhead: 900 << 20, already_taken: 500 << 20, efficient_tokens: 6144, ample_tokens: 16384 }
-            }
-        }
+    const CPU: Self = Self {
+        is_gpu: false,
+        compute: DType::F32,
+        overhead: 300 << 20,
+        already_taken: 0,
+        efficient_tokens: 512,
+        ample_tokens: 2048,
+    };
+    const GPU: Self = Self {
+        is_gpu: true,
+        compute: DType::BF16,
+        overhead: 900 << 20,
+        already_taken: 500 << 20,
+        efficient_tokens: 6144,
+        ample_tokens: 16384,
+    };
+
+    /// A dry run may ask for a GPU on a machine that has none.
+    pub(crate) fn of(setup: &Setup) -> Self {
+        if setup.device == Device::Cpu && setup.job.device != DeviceChoice::Cuda { Self::CPU } else { Self::GPU }
     }
 }
 
@@ -73,8 +89,8 @@ impl MemoryPlan {
         micro_batches: usize,
         recorded_budget: Option<usize>,
     ) -> Result<Self> {
-        let Setup { job, config, device, .. } = setup;
-        let (habits, longest) = (Habits::of(*device), data.longest());
+        let Setup { job, config, .. } = setup;
+        let (habits, longest) = (Habits::of(setup), data.longest());
         let estimate = Estimate::new(setup, options, longest)?;
         let keeps_micro_batches = config.depends_on_batch();
         let follows_budget = !keeps_micro_batches && regroups(setup);
@@ -95,11 +111,10 @@ impl MemoryPlan {
         let fits = |budget: usize| estimate.fits(pass_of(budget), recomputed_layers);
         let token_budget = job.token_budget.or(recorded_budget.filter(|&budget| fits(budget))).unwrap_or_else(|| {
             // Frozen weights count as if they trained: it is their number that makes large passes pay.
-            let as_if_trained = 4 * device.compute_dtype().bytes() * config.parameter_count() / setup.ranks;
+            let as_if_trained = 4 * habits.compute.bytes() * config.parameter_count() / setup.ranks;
             let is_dwarfed =
                 |tokens| estimate.activations.bytes(tokens, longest, 0) <= estimate.resident.max(as_if_trained);
-            let is_worthwhile =
-                |tokens| tokens <= habits.ample_tokens || (*device != Device::Cpu && is_dwarfed(tokens));
+            let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (habits.is_gpu && is_dwarfed(tokens));
             largest_budget(|tokens| is_worthwhile(tokens) && (!follows_budget || fits(tokens)))
         });
 
@@ -120,7 +135,7 @@ impl MemoryPlan {
         if self.peak <= self.capacity {
             return Ok(());
         }
-        let has_room_for_weights = self.resident + Habits::of(setup.device).overhead < self.capacity;
+        let has_room_for_weights = self.resident + Habits::of(setup).overhead < self.capacity;
         let advice = remedies(setup, has_room_for_weights).join(", or ");
         // Streams and flattened micro-batches are reckoned at a worst case that may never come.
         let is_only_a_bound = data.counts().is_none() || (self.limits.keep_micro_batches && regroups(setup));
@@ -142,26 +157,27 @@ pub(crate) fn evaluation_budget(setup: &Setup, options: &LoadOptions) -> Result<
     // One trainable layer's pass holds more than any pass without gradients.
     let mut top_layer = options.clone();
     top_layer.trainable_layers = Some([setup.config.layers.len().saturating_sub(1)].into());
-    let estimate = Estimate { activations: ActivationMemory::new(&setup.config, &setup.slots, &top_layer), ..estimate };
-    let ample = Habits::of(setup.device).ample_tokens;
+    let Habits { compute, ample_tokens: ample, .. } = Habits::of(setup);
+    let estimate =
+        Estimate { activations: ActivationMemory::new(&setup.config, &setup.slots, &top_layer, compute), ..estimate };
     Ok(setup.job.token_budget.unwrap_or_else(|| largest_budget(|tokens| tokens <= ample && estimate.fits(tokens, 0))))
 }
 
 impl Estimate {
     fn new(setup: &Setup, options: &LoadOptions, longest: usize) -> Result<Self> {
         let Setup { job, config, device, slots, .. } = setup;
-        let habits = Habits::of(*device);
+        let habits = Habits::of(setup);
         let free = device.available_bytes()? + habits.already_taken;
         let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
             None => free,
-            // The host can swap, so there the user's figure stands.
+            // The host can swap, or stands in for a GPU, so there the user's figure stands.
             Some(limit) if *device == Device::Cpu => limit,
             Some(limit) => limit.min(free),
         };
         let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
 
-        let (sharding, value) = (options.sharding, device.compute_dtype().bytes());
-        let has_master = options.master_weights && device.compute_dtype() != DType::F32;
+        let (sharding, value) = (options.sharding, habits.compute.bytes());
+        let has_master = options.master_weights && habits.compute != DType::F32;
         let master = if has_master { size_of::<f32>() } else { 0 };
         let state = |count: usize| match job.has_eight_bit_moments() {
             true => master * count + 2 * (count + count / 64),
@@ -177,7 +193,7 @@ impl Estimate {
             let bits = setup.packed_bits(&spec);
             resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
             if bits.is_some() || (spec.expert && config.adapter.is_some()) {
-                built = built.max(held * value * if *device == Device::Cpu { 3 } else { 2 } / 2);
+                built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
             }
             if !spec.is_trainable(options.trainable_layers.as_ref()) {
                 continue;
@@ -190,9 +206,11 @@ impl Estimate {
             }
         }
         let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
-        let nccl = if *device != Device::Cpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
-        let (overhead, activations) =
-            (habits.overhead + nccl + in_passing + built, ActivationMemory::new(config, slots, options));
+        let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
+        let (overhead, activations) = (
+            habits.overhead + nccl + in_passing + built,
+            ActivationMemory::new(config, slots, options, habits.compute),
+        );
         Ok(Self { resident, overhead, activations, longest, capacity })
     }
 
@@ -218,7 +236,7 @@ fn regroups(setup: &Setup) -> bool {
 }
 
 fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
-    let Setup { job, device, config, .. } = setup;
+    let (Setup { job, config, .. }, is_gpu) = (setup, Habits::of(setup).is_gpu);
     let follows_budget = !config.depends_on_batch() && regroups(setup);
     let shrinks_activations = [
         (job.gradient_checkpointing == Some(false), "set gradient_checkpointing to true"),
@@ -227,17 +245,17 @@ fn remedies(setup: &Setup, has_room_for_weights: bool) -> Vec<&'static str> {
         (!regroups(setup), "turn on padding_free"),
         (true, "lower max_seq_length"),
     ];
-    let keeps_master = job.torch_dtype == Some(flashover_core::TorchDtype::Float32) && *device != Device::Cpu;
+    let keeps_master = job.torch_dtype == Some(flashover_core::TorchDtype::Float32) && is_gpu;
     let others = [
         (keeps_master, "set torch_dtype to bfloat16"),
         (setup.ranks > 1 && job.zero_stage < 2, "raise zero_stage"),
         (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
-        (*device != Device::Cpu, "use more GPUs with num_processes"),
+        (is_gpu, "use more GPUs with num_processes"),
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
         (config.adapter.is_none(), "set peft_method to lora"),
         (config.adapter.is_some() && job.bnb_qlora.is_none() && config.quantization.is_none(), "set bnb_qlora to nf4"),
         (true, "train fewer layers with trainable_layers"),
-        (job.memory_limit_gib.is_some() || *device == Device::Cpu, "raise memory_limit_gib"),
+        (job.memory_limit_gib.is_some() || !is_gpu, "raise memory_limit_gib"),
     ];
     let all = shrinks_activations.into_iter().filter(|_| has_room_for_weights).chain(others);
     all.filter_map(|(helps, remedy)| helps.then_some(remedy)).collect()

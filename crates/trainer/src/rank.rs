@@ -21,9 +21,11 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// The only process. A `dry_run` estimates for `planned` of them.
+    /// The only process. A `dry_run` estimates for `planned` of them, and with a memory limit it needs no GPU to do so.
     pub fn alone(job: &Job, planned: usize) -> Result<Self> {
-        Ok(Self { device: choose_device(job.device, 0)?, world: Group::default(), planned })
+        let plans_for_gpus = job.dry_run && job.device == DeviceChoice::Cuda && job.memory_limit_gib.is_some();
+        let choice = if plans_for_gpus { DeviceChoice::Auto } else { job.device };
+        Ok(Self { device: choose_device(choice, 0)?, world: Group::default(), planned })
     }
 
     /// Opens the GPU of this `place`, meets the other ranks, and checks that they have the same job.
@@ -64,7 +66,7 @@ pub fn choose_device(choice: DeviceChoice, local_rank: usize) -> Result<Device> 
             let unusable = |error| mistake!("device is cuda, but {error:#}; set device to cpu or auto to do without");
             (gpu().map_err(unusable)?, None)
         }
-        DeviceChoice::Auto => gpu().map_or_else(|error| (Device::Cpu, Some(error)), |gpu| (gpu, None)),
+        _ => gpu().map_or_else(|error| (Device::Cpu, Some(error)), |gpu| (gpu, None)),
     };
     info!("device: {device}{}", reason.map(|reason| format!(", because {reason:#}")).unwrap_or_default());
     Ok(device)

@@ -115,6 +115,7 @@ impl Curve {
             | Scheduler::CosineWithRestarts
             | Scheduler::CosineWithMinLr
             | Scheduler::CosineWarmupWithMinLr => return Self::cosine(job),
+            _ => refuse!("the {name} schedule is not supported"),
         };
         if job.min_lr.is_some() {
             refuse!("min_lr is where a cosine schedule ends, and lr_scheduler_type is {name}; change one of them");

@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashover_data::{Example, PreparedData, Purpose, StepSize, TrainingData, ValidationSet};
 use flashover_files::refuse;
-use flashover_model::Config;
 
 use crate::cadence::total_steps;
 use crate::evaluation::score;
@@ -15,11 +14,6 @@ use crate::memory::evaluation_budget;
 use crate::{Evaluation, Session};
 
 impl Session {
-    /// The model's shape.
-    pub fn model_config(&self) -> &Config {
-        &self.setup().config
-    }
-
     /// The job's data.
     pub fn data(&mut self, purpose: Purpose) -> Result<PreparedData> {
         self.prepare_data(&self.framework.data_settings(), purpose)

@@ -5,7 +5,7 @@ use std::fmt;
 use flashover_core::Setup;
 use flashover_model::LoadOptions;
 
-use crate::memory::GIB;
+use crate::memory::{GIB, Habits};
 
 /// The bytes that one rank sends in one step, with ring collectives and even routing. It receives as many.
 pub(crate) struct Traffic {
@@ -23,8 +23,9 @@ impl Traffic {
         passes: usize,
         recomputed_layers: usize,
     ) -> Self {
-        let (Setup { config, device, .. }, sharding) = (setup, options.sharding);
-        let (value, mut traffic) = (device.compute_dtype().bytes(), Self { gradients: 0.0, weights: 0.0, tokens: 0.0 });
+        let (Setup { config, .. }, sharding) = (setup, options.sharding);
+        let (value, mut traffic) =
+            (Habits::of(setup).compute.bytes(), Self { gradients: 0.0, weights: 0.0, tokens: 0.0 });
         for spec in config.parameters().iter().filter(|spec| spec.is_trainable(options.trainable_layers.as_ref())) {
             let (role, replicas) = (spec.role(), sharding.replicas(spec.role()) as f64);
             let of_others = (value * sharding.held(role, spec.padded_count(), 0).len()) as f64 * (1.0 - 1.0 / replicas);

@@ -13,9 +13,7 @@ use flashover_backend::{Device, Tensor};
 use flashover_slots::{Activation, Gelu, Traced, notice_once};
 
 /// Fills the norm, rotary, activation and head slots.
-#[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
-pub struct Fused;
+struct Fused;
 
 impl Activation for Fused {
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {

@@ -7,7 +7,7 @@ use flashover_data::{Batch, BatchLimits, Batching, Example, MicroBatch, Sequence
 
 /// Lays sequences end to end, with no padding, in few and evenly filled batches.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct FlattenedBatching;
+pub(crate) struct FlattenedBatching;
 
 impl Batching for FlattenedBatching {
     fn batches(&self, micro_batches: &[MicroBatch], limits: BatchLimits) -> Vec<Batch> {

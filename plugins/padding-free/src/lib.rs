@@ -11,8 +11,9 @@ mod multipack;
 mod plugins;
 mod widening;
 
+/// For `examples/attention_speed.rs`.
+#[doc(hidden)]
 pub use attention::FlashAttention;
-pub use batching::FlattenedBatching;
 
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -9,7 +9,8 @@ use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
 use flashover_files::refuse;
 use serde::Deserialize;
 
-use crate::{FlashAttention, FlattenedBatching};
+use crate::FlashAttention;
+use crate::batching::FlattenedBatching;
 
 register_plugin!(
     Registration::new::<PaddingFree>("padding_free")

@@ -1,6 +1,6 @@
 //! The plugin `training.moe.scattermoe`: a mixture's experts as grouped products over tokens sorted by expert.
 //!
-//! Linking the crate registers the plugin. [`GroupedExperts`] is what it puts in the experts slot.
+//! Linking the crate registers the plugin.
 
 mod check;
 mod cpu;
@@ -8,5 +8,6 @@ mod cuda;
 mod plugin;
 mod slot;
 
-pub use check::self_test;
-pub use slot::GroupedExperts;
+/// For `examples/experts_speed.rs`.
+#[doc(hidden)]
+pub use {check::self_test, slot::GroupedExperts};

@@ -15,6 +15,7 @@ use flashover_data::{DataSettings, PaddedBatching, RandomSampling, RoundRobinDea
 use flashover_files::refuse;
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
+use flashover_slots::plain::is_plain;
 use serde::Serialize;
 use tracing::info;
 
@@ -86,6 +87,9 @@ impl Framework {
         if active.is_empty() {
             info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration_mode());
         }
+        if device != Device::Cpu && !active.is_empty() {
+            warn_of_plain_slots(&setup);
+        }
         Ok(Self { setup, plugins, active, names_padding_free: sections.has(PADDING_FREE) })
     }
 
@@ -145,6 +149,25 @@ impl fmt::Display for ActivePlugin {
             ["mixing"] => formatter.write_str(" and mixes the data"),
             slots => write!(formatter, " and replaces the plain {}", slots.join(", ")),
         }
+    }
+}
+
+/// The plain projections are cuBLASLt's, and so no slower than a plugin's.
+fn warn_of_plain_slots(Setup { slots, config, .. }: &Setup) {
+    let plain = [
+        ("attention", is_plain(&*slots.attention)),
+        ("experts", is_plain(&*slots.experts) && config.experts.is_some()),
+        ("head", is_plain(&*slots.head)),
+        ("norm", is_plain(&*slots.norm)),
+        ("rotary", is_plain(&*slots.rotary)),
+    ];
+    let names: Vec<_> = plain.into_iter().filter_map(|(name, is_plain)| is_plain.then_some(name)).collect();
+    if !names.is_empty() {
+        tracing::warn!(
+            "no plugin replaces the plain {}, which can make a GPU ten times slower; `acceleration: auto` adds the \
+             plugins that the job does not name",
+            names.join(", ")
+        );
     }
 }
 

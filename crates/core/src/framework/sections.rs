@@ -143,7 +143,8 @@ fn suggest_path(parent: &str, key: &str, known: &[&str]) -> String {
     match places.iter().find(|((_, name), _)| Some(*name) == meant) {
         Some((_, path)) => format!("; did you mean `{path}`?"),
         None => {
-            "; `flashover plugins` lists the paths. A plugin's crate is linked only if the program mentions it".into()
+            let cure = "a third party's plugin is there only in a program that has `use its_crate as _;`";
+            format!("; `flashover plugins` lists the paths, and {cure}")
         }
     }
 }

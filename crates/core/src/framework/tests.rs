@@ -196,3 +196,27 @@ proptest! {
         prop_assert_eq!(active(&registered, &file, ""), ["b", "moe", "a"]);
     }
 }
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    #[test]
+    fn a_path_activates_its_plugin_however_it_is_nested_and_any_other_is_refused(
+        parts in prop::collection::vec(prop::sample::select(vec!["training", "group", "beta", "bet"]), 1..5),
+        nests in any::<[bool; 4]>(),
+    ) {
+        let wrap = |inner: String, (part, nests): (&&str, bool)| match nests {
+            true => format!("{part}: {{{inner}}}"),
+            false => format!("{part}.{inner}"),
+        };
+        let (last, groups) = parts.split_last().unwrap();
+        let file = format!("{{{}}}", groups.iter().zip(nests).rev().fold(format!("{last}: true"), wrap));
+        match framework(&[A, B], &file, "") {
+            Ok(framework) => {
+                prop_assert_eq!(parts, ["training", "group", "beta"]);
+                prop_assert_eq!(framework.active().iter().map(|plugin| plugin.name).collect::<Vec<_>>(), ["b"]);
+            }
+            Err(error) => prop_assert!(flashover_files::is_mistake(&error) && parts != ["training", "group", "beta"]),
+        }
+    }
+}

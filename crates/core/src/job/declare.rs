@@ -118,6 +118,7 @@ macro_rules! choice {
     }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
         pub enum $name {
             $($(#[$variant_meta])* #[doc = concat!("(`", $text, "`)")] #[serde(rename = $text $(, alias = $alias)*)]
             $variant,)+

@@ -268,7 +268,7 @@ job! {
     }
     "Inspection" {
         /// Loads no weights; shows the plugins, the data's counts, a few examples with their targets marked, and the
-        /// memory estimate.
+        /// memory estimate. With `device: cuda` and a `memory_limit_gib`, it needs no GPU.
         dry_run: bool,
         /// A safetensors file for the first step's raw gradients, under the checkpoint's tensor names.
         dump_gradients: Option<PathBuf>,

@@ -148,6 +148,7 @@ impl TryFrom<f64> for Steps {
 /// Where a run starts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
+#[non_exhaustive]
 pub enum Resume {
     /// At the last whole checkpoint in `output_dir`, or afresh if there is none.
     Latest,

@@ -1,7 +1,7 @@
 //! Jobs, framework files, refusals and exit statuses, as a user meets them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flashover_samples::{FRAMEWORKS, JOBS};
+use flashover_samples::FRAMEWORKS;
 use serde_json::{Map, Value, json};
 
 use crate::sandbox::{Ran, Sandbox};
@@ -284,15 +284,19 @@ fn each_sample_and_its_printed_job_turn_on_the_same_plugins() {
 }
 
 #[test]
-fn the_quick_start_jobs_train_on_their_data() {
+fn a_dry_run_estimates_for_gpus_that_are_not_there_if_it_knows_their_memory() {
     let sandbox = sandbox();
-    sandbox.write("sample-configs/data/pirate.jsonl", include_str!("../../../../sample-configs/data/pirate.jsonl"));
-    for (sample, saved) in JOBS.iter().zip(["out/granite", "out/smollm2"]) {
-        sandbox.write("printed.yaml", sandbox.run(&format!("arguments {}", sample.name)).succeeded());
-        let ran = sandbox.run("train printed.yaml --model_name_or_path moe --trainable_layers 2");
-        ran.succeeded();
-        assert!(sandbox.path(saved).join("model/model.safetensors").exists());
-    }
+    let job = "train job.yaml --device cuda --num_processes 2";
+    let ran = sandbox.run(&format!("{job} --dry_run --memory_limit_gib 80"));
+    let report = ran.succeeded();
+    assert!(
+        report.contains("on a GPU: it needs about 1.3 GiB of the 80.0") && report.contains("each of 2 ranks"),
+        "{report}"
+    );
+    sandbox.run(&format!("{job} --dry_run")).failed(1, "device is cuda, but");
+    sandbox
+        .run("generate job.yaml --prompt one --device cuda --dry_run --memory_limit_gib 80")
+        .failed(1, "device is cuda");
 }
 
 #[test]

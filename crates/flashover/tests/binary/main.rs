@@ -8,6 +8,8 @@ mod experts;
 mod interruptions;
 mod merging;
 mod mixing;
+#[cfg(unix)]
+mod mutations;
 mod openmoe;
 mod parity;
 mod publishing;
@@ -17,6 +19,7 @@ mod ranks;
 #[cfg(unix)]
 mod running;
 mod sandbox;
+mod starting;
 mod tensors;
 mod trackers;
 mod training;

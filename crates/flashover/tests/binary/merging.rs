@@ -1,5 +1,6 @@
 //! Averages and c-BTM ensembles.
 
+use flashover_files::card::ModelCard;
 use serde_json::{Value, json};
 
 use crate::cli;
@@ -127,4 +128,19 @@ fn an_ensembles_chances_of_all_next_tokens_add_up_to_one() {
     let scores = sandbox.run("eval --model_name_or_path pair --data_config_path all.json").json();
     let chances = scores["datasets"].as_object().unwrap().values().map(|it| 1.0 / it["perplexity"].as_f64().unwrap());
     assert_numbers_close(&[chances.sum()], &[1.0], 1e-5, "the sum");
+}
+
+#[test]
+fn a_merge_names_the_base_model_if_all_of_its_experts_do() {
+    let sandbox = Sandbox::new();
+    for (name, base) in [("a", "owner/base"), ("b", "owner/base"), ("c", "owner/other")] {
+        sandbox.copy_fixture("llama/model", name);
+        let mut card = ModelCard::new(name, "transformers");
+        card.base_models("finetune", [base]);
+        card.write(&sandbox.path(name)).unwrap();
+    }
+    for (models, base) in [("a b", Some("owner/base")), ("a c", None)] {
+        sandbox.run(&format!("merge --models {models} --output_dir mean")).succeeded();
+        assert_eq!(ModelCard::read(&sandbox.path("mean")).unwrap().base_model(), base);
+    }
 }

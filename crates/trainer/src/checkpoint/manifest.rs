@@ -35,6 +35,7 @@ pub(crate) struct Manifest {
 /// What all of a run's checkpoints say of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RunRecord {
+    pub(crate) flashover_commit: String,
     /// When it first started, which is also the date that its templates see.
     pub(crate) started: TemplateDate,
     pub(crate) token_budget: usize,

@@ -90,7 +90,7 @@ fn choose(job: &Job, output: &HeldFolder) -> Result<Option<Checkpoint>> {
             checked
                 .map_err(|fault| mistake!("resume_from_checkpoint: cannot resume from {}: {fault:#}", folder.display()))
         }
-        Resume::Latest => {
+        _ => {
             let skip = |folder: &Path, fault: &anyhow::Error| warn!("skipping {}: {fault:#}", folder.display());
             others.iter().for_each(|(folder, fault)| skip(folder, fault));
             Ok(ours.into_iter().find(|it| it.check_resumable().inspect_err(|fault| skip(&it.folder, fault)).is_ok()))
