@@ -19,10 +19,7 @@ use crate::{AccelerationPlugin, Job};
 #[macro_export]
 macro_rules! register_plugin {
     ($registration:expr $(,)?) => {
-        #[allow(unexpected_cfgs)]
-        const _: () = {
-            $crate::inventory::submit!($registration);
-        };
+        $crate::inventory::submit!($registration);
     };
 }
 
