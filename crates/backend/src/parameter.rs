@@ -19,8 +19,9 @@ pub enum Role {
 
 /// A frozen weight in a form of its own, such as four bits for each value.
 pub trait Packed: std::fmt::Debug + Send + Sync {
-    /// Overwrites `dense`, which has the weight's shape and its device's compute format.
-    fn unpack(&self, dense: &Tensor) -> Result<()>;
+    /// Fills `dense`, which is in its device's compute format, with the weight's values from number `first` on. Those
+    /// are all of them, or one expert's.
+    fn unpack(&self, first: usize, dense: &Tensor) -> Result<()>;
 }
 
 #[derive(Debug, Clone)]
@@ -197,13 +198,32 @@ impl Parameter {
             Stored::Dense(value) => (value.clone(), self.empty()?),
             Stored::Packed { packed, .. } => {
                 let built = self.empty()?;
-                packed.unpack(&built)?;
+                packed.unpack(0, &built)?;
                 (built.clone(), built)
             }
         };
         let seed = xxhash_rust::xxh3::xxh3_64(self.name.as_bytes()) as u32;
         self.low_rank.iter().try_for_each(|low_rank| low_rank.add(&base, &built, seed))?;
         Ok(built)
+    }
+
+    /// One matrix of a stack's [`Parameter::value`]. On the CPU, no other is built.
+    pub fn entry(&self, index: usize) -> Result<Tensor> {
+        if self.device() != Device::Cpu {
+            return Ok(self.value()?.entry(index));
+        }
+        let matrix = match &self.stored {
+            Stored::Dense(value) => value.entry(index),
+            Stored::Packed { packed, shape, .. } => {
+                let built = Tensor::empty(Device::Cpu, &shape[1..], DType::F32)?;
+                packed.unpack(index * built.len(), &built)?;
+                built
+            }
+        };
+        let Some(LowRank { a, b, scale }) = self.low_rank() else { return Ok(matrix) };
+        let sum = matrix.into_unique()?;
+        product(b.entry(index)?.t(), &a.entry(index)?).scaled(*scale).store(&sum, true)?;
+        Ok(sum)
     }
 
     /// The weight at its full precision: the master copy if there is one. After writing to it, call

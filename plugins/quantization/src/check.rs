@@ -15,7 +15,7 @@ use crate::stack::{Format, Stack};
 fn unpacked(format: impl Format, device: Device, matrices: &[([usize; 2], Vec<i32>)]) -> Result<Vec<f32>> {
     let count = matrices.iter().map(|([outputs, inputs], _)| outputs * inputs).sum();
     let dense = Tensor::empty(device, &[count], device.compute_dtype())?;
-    Stack::new(Arc::new(format), device, matrices)?.unpack(&dense)?;
+    Stack::new(Arc::new(format), device, matrices)?.unpack(0, &dense)?;
     dense.cast(DType::BF16)?.to_vec()
 }
 

@@ -62,20 +62,22 @@ impl<F: Format> Stack<F> {
 }
 
 impl<F: Format> Packed for Stack<F> {
-    fn unpack(&self, dense: &Tensor) -> Result<()> {
-        let (dense, mut end) = (dense.reshape(&[dense.len()]), 0);
+    fn unpack(&self, first: usize, dense: &Tensor) -> Result<()> {
+        let (dense, mut start, mut filled) = (dense.reshape(&[dense.len()]), 0, 0);
         for &(shape @ [outputs, inputs], ref words) in &self.runs {
-            let [count, each] = words.dims();
-            let own = dense.rows(end..end + count * outputs * inputs).reshape(&[count, outputs, inputs]);
-            end += own.len();
+            let ([all, each], size) = (words.dims(), outputs * inputs);
+            let [from, to] = [first, first + dense.len()].map(|at| (at.saturating_sub(start) / size).min(all));
+            let (words, count) = (&words.rows(from..to), to - from);
+            let own = dense.rows(filled..filled + count * size).reshape(&[count, outputs, inputs]);
+            (start, filled) = (start + all * size, filled + own.len());
             match dense.device() {
                 Device::Cuda(gpu) => self.format.unpack_on_gpu(gpu, words, &own)?,
-                Device::Cpu => (own.write().par_chunks_mut(outputs * inputs), words.read().par_chunks(each))
+                Device::Cpu => (own.write().par_chunks_mut(size), words.read().par_chunks(each))
                     .into_par_iter()
                     .for_each(|(dense, words)| self.format.unpack_on_host(words, shape, dense)),
             }
         }
-        assert_eq!(end, dense.len());
+        assert_eq!(filled, dense.len());
         Ok(())
     }
 }

@@ -58,13 +58,20 @@ pub(super) fn low_rank_sums(device: Device) -> Result<Vec<Finding>> {
         let (base, a, b) = (random(outputs, inputs, 1)?, random(rank, inputs, 2)?, random(rank, outputs, 3)?);
         let adapted = |scale: f32| {
             let [base, a, b] = [&base, &a, &b].map(|value| Parameter::new("weight", value.clone(), Role::Expert));
-            base.adapted(LowRank::new(a, b, scale)).value()
+            base.adapted(LowRank::new(a, b, scale))
         };
         let change = product(b.t(), &a).compute_as(DType::F32)?;
         let (label, expected) = (format!("low-rank sum, {shape:?}"), base.cast(DType::F32)?.add_scaled(&change, 0.5)?);
-        findings.push(Finding::of_tensors(&label, &adapted(0.5)?, &expected, tolerance(device))?);
-        findings.push(Finding::of_tensors(format!("{label}, again"), &adapted(0.5)?, &adapted(0.5)?, 0.0)?);
-        findings.push(Finding::of_tensors(format!("{label}, of nothing"), &adapted(0.0)?, &base, 0.0)?);
+        findings.push(Finding::of_tensors(&label, &adapted(0.5).value()?, &expected, tolerance(device))?);
+        findings.push(Finding::of_tensors(
+            format!("{label}, again"),
+            &adapted(0.5).value()?,
+            &adapted(0.5).value()?,
+            0.0,
+        )?);
+        let (last, of_last) = (adapted(0.5).entry(matrices - 1)?, expected.entry(matrices - 1));
+        findings.push(Finding::of_tensors(format!("{label}, one matrix"), &last, &of_last, tolerance(device))?);
+        findings.push(Finding::of_tensors(format!("{label}, of nothing"), &adapted(0.0).value()?, &base, 0.0)?);
     }
     Ok(findings)
 }

@@ -39,8 +39,7 @@ pub(crate) fn forward(
 impl Saved {
     fn forward(&self) -> Result<Tensor> {
         let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.routing));
-        let (gate_up, down) = (self.weights.gate_up.value()?, self.weights.down.value()?);
-        let (gate_up, down, hidden) = (gate_up.read(), down.read(), self.hidden.read());
+        let (ExpertWeights { gate_up, down, .. }, hidden) = (&self.weights, self.hidden.read());
         // First each row's input, then its output.
         let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows, width], DType::F32)?;
         let (mut rows, mut projections) = (rows.write(), self.projections.write());
@@ -48,41 +47,38 @@ impl Saved {
         tasks.run(tasks.split(&mut rows).zip(tasks.split(&mut projections)), |task, (rows, projections)| {
             let mut activations = vec![0.0; task.rows() * intermediate];
             task.gather(&hidden, rows);
-            task.multiply(projections, rows, task.weight(&gate_up, 2 * intermediate, width).t());
+            task.with_weight(gate_up, |weight| task.multiply(projections, rows, weight.t()))?;
             swiglu::forward(projections, task.row_weights, &mut activations);
-            task.multiply(rows, &activations, task.weight(&down, width, intermediate).t());
-        });
+            task.with_weight(down, |weight| task.multiply(rows, &activations, weight.t()))
+        })?;
         self.sum_rows(&rows)
     }
 
     fn backward(self, upstream: &Tensor) -> Result<[Tensor; 2]> {
         let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.routing));
-        let (gate_up, down) = (self.weights.gate_up.value()?, self.weights.down.value()?);
-        let (gate_up, down, hidden, upstream) = (gate_up.read(), down.read(), self.hidden.read(), upstream.read());
+        let (ExpertWeights { gate_up, down, .. }, hidden, upstream) =
+            (&self.weights, self.hidden.read(), upstream.read());
         // First the gradient of each row's output, then its input, then the gradient of that.
         let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows, width], DType::F32)?;
         let (mut rows, mut projections) = (rows.write(), self.projections.write());
         let mut weight_gradients = vec![0.0; self.sizes.rows];
 
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections)).zip(tasks.split(&mut weight_gradients));
-        tasks.run_with_gradient(
-            &self.weights.down,
-            shares,
-            |task, ((rows, projections), weight_gradients), target| {
-                let mut activations = vec![0.0; task.rows() * intermediate];
-                task.gather(&upstream, rows);
-                task.multiply(&mut activations, rows, task.weight(&down, width, intermediate));
-                swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
-                task.add_gradient(target, rows, &activations);
-            },
-        )?;
+        tasks.run_with_gradient(down, shares, |task, ((rows, projections), weight_gradients), target| {
+            let mut activations = vec![0.0; task.rows() * intermediate];
+            task.gather(&upstream, rows);
+            task.with_weight(down, |weight| task.multiply(&mut activations, rows, weight))?;
+            swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
+            task.add_gradient(target, rows, &activations);
+            Ok(())
+        })?;
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections));
-        tasks.run_with_gradient(&self.weights.gate_up, shares, |task, (rows, projection_gradients), target| {
+        tasks.run_with_gradient(gate_up, shares, |task, (rows, projection_gradients), target| {
             if target.is_some() {
                 task.gather(&hidden, rows);
             }
             task.add_gradient(target, projection_gradients, rows);
-            task.multiply(rows, projection_gradients, task.weight(&gate_up, 2 * intermediate, width));
+            task.with_weight(gate_up, |weight| task.multiply(rows, projection_gradients, weight))
         })?;
 
         let logit_gradients = self.router_logits.empty_like()?;

@@ -40,8 +40,16 @@ impl Task<'_> {
         self.row_tokens.len()
     }
 
+    /// Lends its matrix of `stacked`. A packed or adapted one is built here, so an idle expert costs nothing.
+    pub(super) fn with_weight(&self, stacked: &Parameter, work: impl FnOnce(Matrix)) -> Result<()> {
+        let weight = stacked.entry(self.expert)?;
+        let [rows, columns] = weight.dims();
+        work(Matrix::new(&weight.read(), rows, columns));
+        Ok(())
+    }
+
     /// Its matrix in `stacked`.
-    pub(super) fn weight<'a>(&self, stacked: &'a [f32], rows: usize, columns: usize) -> Matrix<'a> {
+    fn factor<'a>(&self, stacked: &'a [f32], rows: usize, columns: usize) -> Matrix<'a> {
         Matrix::new(&stacked[self.expert * rows * columns..], rows, columns)
     }
 
@@ -76,7 +84,7 @@ impl Task<'_> {
                 for (part, own, other, other_states) in
                     [(to_a, inputs, b, output_gradients), (to_b, output_gradients, a, inputs)]
                 {
-                    self.multiply(&mut thin, other_states, self.weight(other, rank, self.width(other_states)).t());
+                    self.multiply(&mut thin, other_states, self.factor(other, rank, self.width(other_states)).t());
                     add(part, &thin, own, scale);
                 }
             }
@@ -113,7 +121,11 @@ impl<'a> Tasks<'a> {
     }
 
     /// Calls `body` for each expert that has rows, with that expert's item of `shares`.
-    pub(super) fn run<Share: Send>(&self, shares: impl Iterator<Item = Share>, body: impl Fn(&Task, Share) + Sync) {
+    pub(super) fn run<Share: Send>(
+        &self,
+        shares: impl Iterator<Item = Share>,
+        body: impl Fn(&Task, Share) -> Result<()> + Sync,
+    ) -> Result<()> {
         let Routing { spans, row_tokens, row_weights, .. } = self.0;
         let mut busy: Vec<_> = shares.enumerate().filter(|(expert, _)| !spans[*expert].is_empty()).collect();
         busy.sort_by_key(|(expert, _)| Reverse(spans[*expert].len()));
@@ -121,9 +133,13 @@ impl<'a> Tasks<'a> {
         let parallel_products = 2 * spans[busy[0].0].len() * rayon::current_num_threads() > 3 * row_tokens.len();
         let run = |(expert, share): (usize, Share)| {
             let (row_tokens, row_weights) = (&row_tokens[spans[expert].clone()], &row_weights[spans[expert].clone()]);
-            body(&Task { expert, row_tokens, row_weights, parallel_products }, share);
+            body(&Task { expert, row_tokens, row_weights, parallel_products }, share)
         };
-        if parallel_products { busy.into_iter().for_each(run) } else { busy.into_iter().par_bridge().for_each(run) }
+        if parallel_products {
+            busy.into_iter().try_for_each(run)
+        } else {
+            busy.into_iter().par_bridge().try_for_each(run)
+        }
     }
 
     /// The same, and `body` must pass its target to [`Task::add_gradient`].
@@ -131,7 +147,7 @@ impl<'a> Tasks<'a> {
         &self,
         weight: &Parameter,
         shares: impl Iterator<Item = Share>,
-        body: impl Fn(&Task, Share, Option<Target>) + Sync,
+        body: impl Fn(&Task, Share, Option<Target>) -> Result<()> + Sync,
     ) -> Result<()> {
         let claim = |parameter: &Parameter| parameter.gradient().map(|write| write.expect("it is trainable"));
         match weight.low_rank() {
@@ -140,7 +156,7 @@ impl<'a> Tasks<'a> {
                 let write = claim(weight)?;
                 let mut values = write.tensor.write();
                 let parts = self.parts(&mut values, &write);
-                self.run(shares.zip(parts), |task, (share, part)| body(task, share, Some(Target::Weight(part))));
+                self.run(shares.zip(parts), |task, (share, part)| body(task, share, Some(Target::Weight(part))))
             }
             Some(factors @ LowRank { a, b, scale, .. }) => {
                 let (writes, values) = ([claim(a)?, claim(b)?], [a.value()?, b.value()?]);
@@ -153,11 +169,10 @@ impl<'a> Tasks<'a> {
                         task,
                         share,
                         Some(Target::Factors { parts: parts.into(), values, rank: factors.rank(), scale: *scale }),
-                    );
-                });
+                    )
+                })
             }
         }
-        Ok(())
     }
 
     /// Each expert's part of the `values` of `write`. Those of experts without rows are complete.
