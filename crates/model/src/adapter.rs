@@ -16,7 +16,7 @@ pub(crate) use projection::{Dropout, Factors, with_factors};
 use serde_json::{Map, Value};
 pub(crate) use stored::Stored;
 
-use crate::layout::{ParameterSpec, Spelling};
+use crate::spec::{ParameterSpec, Spelling};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";

@@ -14,8 +14,9 @@ use serde_json::{Map, Value};
 
 use crate::adapter::{Adapter, Target};
 use crate::families::{self, Family};
-use crate::layout::{ParameterSpec, Weights};
+use crate::layout::Weights;
 use crate::openmoe::OpenMoe;
+use crate::spec::ParameterSpec;
 pub(crate) use keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
 use keys::{MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_VOCABULARY};
 pub(crate) use rope::Rope;

@@ -2,6 +2,8 @@
 //!
 //! `T` is the batch's tokens, `H` the hidden width, `I` an MLP's width and `E` the number of experts.
 
+mod triple;
+
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -18,9 +20,8 @@ use crate::adapter::{Dropout, Factors, with_factors};
 use crate::config::Config;
 use crate::expert_exchange::{Choices, run_experts};
 use crate::generation::LayerCache;
-use crate::layout::{Dense, FeedForward, Layer, Mixture, Mlp, TripleMixture, TripleMlp, Weights};
+use crate::layout::{Dense, FeedForward, Layer, Mixture, Mlp, Weights};
 use crate::model::Model;
-use crate::openmoe::{self, Router};
 use crate::ops::{self, BalanceGradient, RouterStatistics};
 
 /// What passes between layers, each `[T, H]`: the residual stream, and its norm by the weight of whatever comes next.
@@ -191,33 +192,6 @@ impl<'a> Decoder<'a> {
             None => tape.apply([routed, shared], add)?,
         };
         Ok(sum)
-    }
-
-    fn triple_mlp(&self, tape: &mut Tape, mlp: &TripleMlp<Parameter>, x: Var) -> Result<Var> {
-        let (device, tokens) = (x.value().device(), x.value().shape()[0]);
-        let gates = self.linear(tape, Projection::new(mlp.gates.clone(), None), x.clone())?; // [T, 2I]
-        let up = self.linear(tape, Projection::new(mlp.up.clone(), None), x)?; // [T, I]
-        let ones = tape.input(Tensor::from_slice(device, &[tokens], &vec![1f32; tokens])?);
-        let [activated] = tape.apply([gates, up, ones], |[gates, up, ones]| ops::triple_gate(gates, up, ones))?;
-        self.linear(tape, Projection::new(mlp.down.clone(), None), activated)
-    }
-
-    fn triple_mixture(&self, tape: &mut Tape, index: usize, mixture: &TripleMixture<Parameter>, x: Var) -> Result<Var> {
-        let logits = self.score(tape, &mixture.router, x.clone())?; // [T, E]
-        let mut logits = self.watch_routing(tape, index, logits)?;
-        let (mut choices, settings) =
-            (self.choices(logits.value())?, self.config.openmoe.as_ref().expect("it is OpenMoE"));
-        let router = Router { settings, experts: choices.experts, top_k: choices.top_k };
-        if let Some(weight) = self.router_loss_weight {
-            let (loss, gradient) = router.losses(logits.value(), &choices.chosen, weight)?;
-            self.router_losses.borrow_mut().insert(index, loss);
-            let backward = move |[incoming]: [Tensor; 1]| Ok([incoming.add_scaled(&gradient, 1.0)?]);
-            [logits] = tape.apply([logits], |logits| Ok(Traced::new(logits, backward)))?;
-        }
-        self.capacity.into_iter().for_each(|factor| router.apply_capacity(&mut choices.chosen, factor));
-        let local = |x, logits, admitted| openmoe::experts(x, logits, &admitted, &mixture.experts);
-        let [routed] = tape.apply([x, logits], |inputs| run_experts(self.expert_peers, inputs, &choices, local))?;
-        Ok(routed)
     }
 
     /// On the host. Padding chooses nothing.

@@ -3,11 +3,12 @@
 use anyhow::{Result, ensure};
 use flashover_backend::Tensor;
 use flashover_files::refuse;
-use flashover_slots::{AttentionOptions, Heads, Projection, Sequences, plain};
+use flashover_slots::{AttentionOptions, Heads, Projection, Sequences};
 
 use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::model::Model;
+use crate::ops;
 use crate::sampling::Sampler;
 
 /// A prompt is read this many tokens at a time, so that attention's memory is linear in its length.
@@ -150,6 +151,6 @@ impl LayerCache {
         };
         rows.rows(past..total).copy_columns(0, qkv, heads.query_width()..heads.qkv_width())?;
         self.tokens = total;
-        plain::attend_cached(qkv, &self.rows.insert(rows).rows(0..total), heads, options)
+        ops::attend_cached(qkv, &self.rows.insert(rows).rows(0..total), heads, options)
     }
 }

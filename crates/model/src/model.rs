@@ -13,7 +13,8 @@ use serde_json::{Map, Value};
 
 use crate::adapter::Factors;
 use crate::config::Config;
-use crate::layout::{ParameterSpec, Weights};
+use crate::layout::Weights;
+use crate::spec::ParameterSpec;
 use crate::weights::{Checkpoint, Precision};
 
 /// Where a model goes, and what of it trains.

@@ -18,12 +18,3 @@ pub(crate) struct OpenMoe {
     pub(crate) label_smoothing: f32,
     pub(crate) output_z_factor: f32,
 }
-
-/// Replaces a token's logits with their softmax, and returns their log-sum-exp.
-fn softmax(logits: &mut [f32]) -> f32 {
-    let top = flashover_backend::host::max(logits);
-    logits.iter_mut().for_each(|logit| *logit = (*logit - top).exp());
-    let sum: f32 = logits.iter().sum();
-    logits.iter_mut().for_each(|share| *share /= sum);
-    top + sum.ln()
-}

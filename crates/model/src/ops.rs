@@ -1,6 +1,7 @@
 //! The decoder's few operations that are not slots. Each has a CPU loop, which is its reference, and a CUDA kernel.
 
 mod balance;
+mod cached_attention;
 mod centred_rotary;
 mod check;
 mod embedding;
@@ -10,6 +11,7 @@ mod rows;
 mod triple_gate;
 
 pub(crate) use balance::{BalanceGradient, RouterStatistics};
+pub(crate) use cached_attention::attend_cached;
 pub(crate) use centred_rotary::centred_rotary;
 pub use check::check_kernels;
 pub(crate) use embedding::embed;
@@ -19,11 +21,20 @@ pub(crate) use rows::{NO_ROW, RowTable, best_experts};
 pub(crate) use triple_gate::triple_gate;
 
 use anyhow::Result;
-use flashover_backend::{Device, Tensor};
+use flashover_backend::{Device, Tensor, host};
 
 const WARP_SIZE: usize = 32;
 /// The threads of a block that takes one token.
 const ROW_THREADS: usize = 256;
+
+/// Replaces a token's router logits with their softmax, and returns their log-sum-exp.
+pub(crate) fn softmax(logits: &mut [f32]) -> f32 {
+    let top = host::max(logits);
+    logits.iter_mut().for_each(|logit| *logit = host::exp(*logit - top));
+    let sum = host::sum(logits);
+    logits.iter_mut().for_each(|share| *share /= sum);
+    top + sum.ln()
+}
 
 fn integers(device: Device, values: impl IntoIterator<Item = i32>) -> Result<Tensor> {
     let values: Vec<i32> = values.into_iter().collect();

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::sites::{Kind, Pattern, Site, is_named, module_of, saved_whole, sites_of};
 use super::{Adapter, MAX_RANK, PREFIX, Part, Target, scale_of};
 use crate::Config;
-use crate::layout::{ParameterSpec, Spelling};
+use crate::spec::{ParameterSpec, Spelling};
 
 const ALL_LINEAR: &str = "all-linear";
 

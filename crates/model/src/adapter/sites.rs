@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::PREFIX;
-use crate::layout::{ParameterSpec, Spelling};
+use crate::spec::{ParameterSpec, Spelling};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {

@@ -6,9 +6,8 @@ use anyhow::Result;
 use flashover_backend::{Parameter, Tensor, product};
 use flashover_slots::{Admitted, Traced};
 
-use super::softmax;
 use crate::layout::TripleMlp;
-use crate::ops::{NO_ROW, RowTable, best_experts, triple_gate};
+use crate::ops::{NO_ROW, RowTable, best_experts, softmax, triple_gate};
 
 /// The sum of each token's admitted experts, each weighted by its probability among all. `weights` are `[E, H, 2I]`,
 /// `[E, H, I]` and `[E, I, H]`.

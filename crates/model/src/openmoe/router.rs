@@ -4,7 +4,8 @@ use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::Admitted;
 
-use super::{OpenMoe, softmax};
+use super::OpenMoe;
+use crate::ops::softmax;
 
 /// One layer's routing of one batch. Padding has no choices, and counts for nothing.
 pub(crate) struct Router<'a> {

@@ -160,10 +160,8 @@ fn for_each_real_token(logits: &Tensor, padding: Option<&Tensor>, mut visit: imp
     let mut probabilities = vec![0.0; experts];
     for (token, logits) in logits.read::<f32>().chunks(experts).enumerate() {
         if padding.as_ref().is_none_or(|padding| padding[token] == 0) {
-            let top = host::max(logits);
-            probabilities.iter_mut().zip(logits).for_each(|(probability, logit)| *probability = host::exp(logit - top));
-            let sum = host::sum(&probabilities);
-            probabilities.iter_mut().for_each(|probability| *probability /= sum);
+            probabilities.copy_from_slice(logits);
+            super::softmax(&mut probabilities);
             visit(token, logits, &probabilities);
         }
     }

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{DType, Device, Parameter, Role, Tensor};
-use flashover_slots::{Heads, RotaryTable, Sequences};
+use flashover_slots::{AttentionOptions, Heads, RotaryTable, Sequences};
 
-use super::{RouterStatistics, RowTable, best_experts, centred_rotary, embed, gated_sum, qk_norm, triple_gate};
+use super::{
+    RouterStatistics, RowTable, attend_cached, best_experts, centred_rotary, embed, gated_sum, qk_norm, triple_gate,
+};
 use crate::uncertainty::uncertainty_of;
 
 /// A case's results by name.
@@ -35,6 +37,20 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
     // Tokens, heads, their size, and the pairs that are rotated.
     for shape in [[0, 2, 8, 1], [5, 3, 10, 5], [301, 8, 64, 8], [77, 2, 256, 32]] {
         compare(format!("centred rotary, {shape:?}"), rounded, &|device| centred_rotary_case(device, shape))?;
+    }
+    for (tokens, past, heads, window) in [
+        (0, 3, Heads::new(2, 1, 64), None),
+        (1, 0, Heads::new(1, 1, 2), None),
+        (1, 1500, Heads::new(8, 2, 128), None),
+        (37, 70, Heads::new(6, 3, 10), Some(21)),
+        (5, 30, Heads::new(1, 1, 1024), Some(1)),
+    ] {
+        compare(format!("cached attention, {tokens} tokens after {past}, {heads:?}"), rounded, &|device| {
+            let qkv = random_tensor(device, &[tokens, heads.qkv_width()], 1.0, 1)?;
+            let cache = random_tensor(device, &[past + tokens, 2 * heads.key_width()], 1.0, 2)?;
+            let options = AttentionOptions::new(2.0 / (heads.size as f32).sqrt(), window);
+            Ok(vec![("output", attend_cached(&qkv, &cache, &heads, &options)?)])
+        })?;
     }
     for (rows, vocabulary) in [(0, 8), (3, 1), (37, 50_277)] {
         compare(format!("uncertainty, {rows} x {vocabulary}"), 1e-4, &|device| {

@@ -11,8 +11,8 @@ use super::together::Shard;
 use super::writer::Output;
 use super::{Checkpoint, SaveOptions};
 use crate::adapter::{Adapter, CONFIG_FILE, NEW_EMBEDDINGS_FILE, TOKEN_MATRICES_FILE, WEIGHTS_FILE};
-use crate::layout::{ParameterSpec, Piece};
 use crate::model::{Held, Model};
+use crate::spec::{ParameterSpec, Piece};
 
 impl Model {
     pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path, options: &SaveOptions) -> Result<()> {

@@ -7,7 +7,7 @@ use flashover_backend::{DType, Device, Tensor};
 
 use super::writer::Output;
 use super::{Checkpoint, Precision, SaveOptions};
-use crate::layout::ParameterSpec;
+use crate::spec::ParameterSpec;
 
 impl Checkpoint {
     /// Writes the mean of `models` into `folder`, which must hold no weights yet, with the first one's config.

@@ -16,7 +16,7 @@ use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
 use crate::LoadOptions;
 use crate::adapter::Stored;
 use crate::config::Config;
-use crate::layout::{ParameterSpec, Piece};
+use crate::spec::{ParameterSpec, Piece};
 
 /// What a GPTQ checkpoint has for a module in place of its weight. Older ones also give every module a bias of zeros.
 const QUANTIZED: [&str; 5] = ["qweight", "qzeros", "scales", "g_idx", "bias"];

@@ -14,7 +14,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::pickled::{self, Pickled};
 use super::{Precision, chunks, reverse_axes};
-use crate::layout::{ParameterSpec, Piece};
+use crate::spec::{ParameterSpec, Piece};
 
 /// Room for about 200,000 tensors in one file.
 const MAX_HEADER_BYTES: u64 = 32 << 20;

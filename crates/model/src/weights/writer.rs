@@ -10,7 +10,7 @@ use flashover_files::write_atomically_with;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::{Precision, chunks, reverse_axes};
-use crate::layout::{ParameterSpec, Piece};
+use crate::spec::{ParameterSpec, Piece};
 
 /// One tensor to write.
 pub(super) struct Output {

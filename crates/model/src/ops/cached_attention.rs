@@ -1,0 +1,38 @@
+//! Attention for generation, whose keys and values come from a cache.
+
+use anyhow::Result;
+use flashover_backend::{DType, Device, Tensor};
+use flashover_cuda::{Launch, Module, kernel_module};
+use flashover_slots::{AttentionOptions, Heads, plain};
+
+use super::WARP_SIZE;
+
+kernel_module!(static CACHED_ATTENTION = Module::new("cached_attention", include_str!("../../kernels/cached_attention.cu")));
+
+/// As in `cached_attention.cu`.
+const WARPS: usize = 16;
+
+/// As [`plain::attend_cached`].
+pub(crate) fn attend_cached(qkv: &Tensor, cache: &Tensor, heads: &Heads, options: &AttentionOptions) -> Result<Tensor> {
+    let Device::Cuda(gpu) = qkv.device() else { return plain::attend_cached(qkv, cache, heads, options) };
+    let ([tokens, width], [keys, cache_width]) = (qkv.dims(), cache.dims());
+    let fits = width == heads.qkv_width() && cache_width == 2 * heads.key_width() && tokens <= keys;
+    assert!(fits && [qkv.dtype(), cache.dtype()] == [DType::BF16; 2], "{qkv:?} and {cache:?} do not fit {heads:?}");
+    let output = Tensor::empty(qkv.device(), &[tokens, heads.query_width()], DType::BF16)?;
+    let launch = Launch::new([tokens, heads.query], WARPS * WARP_SIZE)
+        .shared_bytes((1 + WARPS) * heads.size * size_of::<f32>())
+        .bytes(tokens * cache.byte_len());
+    let window = options.sliding_window.unwrap_or(keys).min(keys);
+    let [past, window, query_heads, key_heads, size] =
+        &[keys - tokens, window, heads.query, heads.key_value, heads.size].map(|size| size as i32);
+    // SAFETY: the shapes were asserted, and a token reads no row of the cache after its own.
+    unsafe {
+        gpu.launch(
+            &CACHED_ATTENTION,
+            "cached_attention",
+            launch,
+            &[&output, qkv, cache, past, window, query_heads, key_heads, size, &options.scale],
+        )
+    }?;
+    Ok(output)
+}
