@@ -51,7 +51,7 @@ pub trait Callback: Send {
         Ok(())
     }
 
-    /// After each optimizer step is issued. A GPU may still be working on it.
+    /// After each optimizer step, before it is logged, evaluated or saved.
     fn on_step_end(&mut self, progress: &mut Progress) -> Result<()> {
         Ok(())
     }

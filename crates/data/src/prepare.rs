@@ -10,7 +10,6 @@ use crate::config::DataConfig;
 use crate::dataset::Examples;
 use crate::encoder::Encoder;
 use crate::escapes::unescape;
-use crate::example::MicroBatch;
 use crate::forms::Forms;
 use crate::online::Pool;
 use crate::plan::Plan;
@@ -22,6 +21,7 @@ use crate::tokenizer::Tokenizer;
 
 /// What the data is prepared for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Purpose {
     /// Training data is required, and validation data is prepared if there is any.
     Training,
@@ -57,16 +57,7 @@ impl ValidationSet {
         self.store.counts
     }
 
-    /// All of the examples, in order, `batch_size` at a time.
-    pub fn micro_batches(&self, batch_size: usize) -> impl Iterator<Item = Result<MicroBatch>> + Send + use<> {
-        let mut examples = self.in_order().peekable();
-        std::iter::from_fn(move || {
-            examples.peek()?;
-            Some(examples.by_ref().take(batch_size.max(1)).collect())
-        })
-    }
-
-    /// The same examples, to be read in any order.
+    /// Its examples, to be read in any order.
     pub fn pool(&self) -> Pool {
         Pool::new(self.name.clone(), self.store.clone())
     }

@@ -209,7 +209,7 @@ impl Study {
         (job.model_name_or_path, job.tokenizer_name_or_path) = (folder.display().to_string(), None);
         let losses = self.score(&job)?;
         if let Some(mut card) = ModelCard::read(folder) {
-            let measure = |(set, &loss): (&ValidationSet, _)| Measurement { dataset: set.name().to_owned(), loss };
+            let measure = |(set, &loss): (&ValidationSet, _)| Measurement::new(set.name(), loss);
             let name = folder.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
             card.results(&name, &self.held_out.iter().zip(&losses).map(measure).collect::<Vec<_>>());
             card.write(folder)?;

@@ -6,8 +6,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::Blame;
+
 /// How the name of a file being written starts. One that outlives its process is safe to delete.
 pub const PARTIAL_PREFIX: &str = ".flashover-partial-";
+
+/// Creates the folder that a file at `path` needs. A failure is the user's mistake.
+pub fn create_folder_of(path: &Path) -> Result<()> {
+    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    created.with_context(|| format!("cannot create the folder of {}", path.display())).users_mistake()
+}
 
 /// Replaces the file at `path`, whose folder must exist, with `contents`.
 pub fn write_atomically(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {

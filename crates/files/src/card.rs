@@ -24,11 +24,19 @@ pub struct ModelCard {
 
 /// How well a model predicts one held-out data set.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Measurement {
     /// The data set's name.
     pub dataset: String,
     /// The mean cross-entropy of its targets.
     pub loss: f64,
+}
+
+impl Measurement {
+    /// The mean cross-entropy on the data set of this name.
+    pub fn new(dataset: &str, loss: f64) -> Self {
+        Self { dataset: dataset.to_owned(), loss }
+    }
 }
 
 impl ModelCard {

@@ -9,7 +9,7 @@ mod spelling;
 mod text;
 mod typed;
 
-pub use atomic::{PARTIAL_PREFIX, write_atomically, write_atomically_with};
+pub use atomic::{PARTIAL_PREFIX, create_folder_of, write_atomically, write_atomically_with};
 pub use document::{parse_document, read_document, to_yaml};
 pub use mistake::{Blame, Mistake, is_mistake};
 pub use spelling::{did_you_mean, nearest};

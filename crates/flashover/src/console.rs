@@ -1,10 +1,11 @@
 //! Results go to standard output, and the log to standard error.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_core::LogLevel;
+pub(crate) use flashover_trainer::print;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -32,15 +33,6 @@ pub(crate) fn start_log(level: LogLevel) {
     let _ = log.with_writer(flashover_trainer::log_writer).log_internal_errors(false).finish().with(filter).try_init();
     if let Err(error) = from_environment {
         tracing::warn!("{error:#}");
-    }
-}
-
-/// Writes to standard output at once. A reader that has gone, as `head` does, is no failure.
-pub(crate) fn print(text: impl Display) -> Result<()> {
-    let mut output = io::stdout().lock();
-    match write!(output, "{text}").and_then(|()| output.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
     }
 }
 

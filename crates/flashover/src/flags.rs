@@ -97,8 +97,8 @@ fn flag_for(key: &Key) -> Arg {
     let flag = flag(key.name).value_name("VALUE").help(help).help_heading(key.group);
     match key.shape {
         Shape::Switch => flag.num_args(0..=1).default_missing_value("true"),
-        // A marker may well be `--- Answer:`.
-        Shape::Single => flag.allow_hyphen_values(key.name.ends_with("_template")),
         Shape::List => flag.num_args(1..),
+        // A marker may well be `--- Answer:`.
+        _ => flag.allow_hyphen_values(key.name.ends_with("_template")),
     }
 }

@@ -1,10 +1,9 @@
 //! `init` and `new-plugin`: files to start from. Neither replaces anything.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use flashover_files::{Blame, did_you_mean, read_text, refuse, write_atomically};
+use anyhow::Result;
+use flashover_files::{create_folder_of, did_you_mean, read_text, refuse, write_atomically};
 use flashover_samples::{JOBS, QUICK_START_DATA};
 use serde_json::json;
 
@@ -103,8 +102,7 @@ fn write_new(files: &[(PathBuf, String)]) -> Result<()> {
         refuse!("{} exists already, so nothing was written; move it, or work in another folder", path.display());
     }
     files.iter().try_for_each(|(path, text)| {
-        let created = path.parent().map_or(Ok(()), fs::create_dir_all);
-        created.with_context(|| format!("cannot create the folder of {}", path.display())).users_mistake()?;
+        create_folder_of(path)?;
         write_atomically(path, text)
     })
 }

@@ -59,7 +59,7 @@ fn as_dictionary(entry: &Metrics) -> String {
 }
 
 /// Writes a result to standard output. A reader that has gone, as `head` does, is no failure.
-pub(crate) fn print(text: impl Display) -> Result<()> {
+pub fn print(text: impl Display) -> Result<()> {
     let mut output = io::stdout();
     match BARS.suspend(|| write!(output, "{text}").and_then(|()| output.flush())) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flashover_distributed::Group;
-use flashover_files::{Blame, PARTIAL_PREFIX, mistake, refuse};
+use flashover_files::{Blame, PARTIAL_PREFIX, create_folder_of, mistake, refuse};
 use tempfile::TempDir;
 
 const LOCK_FILE: &str = ".flashover-lock";
@@ -125,6 +125,16 @@ fn is_unlinked(file: &File) -> bool {
 #[cfg(not(unix))]
 fn is_unlinked(_: &File) -> bool {
     false
+}
+
+/// Creates the folder of a file that the job's `key` names and that is written later, and refuses a name that cannot be.
+pub(crate) fn prepare_file(key: &str, path: &Path) -> Result<()> {
+    create_folder_of(path).with_context(|| key.to_owned())?;
+    match path.metadata() {
+        Ok(found) if found.is_dir() => refuse!("{key} must name a file, but {} is a folder", path.display()),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => refuse!("{key}: {path:?} cannot name a file: {error}"),
+        _ => Ok(()),
+    }
 }
 
 /// The names in a folder, in order. Those that are not Unicode are not ours, and are left out.

@@ -1,13 +1,11 @@
 //! From a job to a run. Each stage refuses what it can before the next one's slower work, and all ranks learn of a
 //! failure on any.
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 use flashover_core::{Interval, Job, Setup};
 use flashover_data::{PreparedData, Purpose, StepSize};
 use flashover_distributed::moe;
-use flashover_files::{Blame, refuse, write_atomically};
+use flashover_files::{refuse, write_atomically};
 use flashover_model::{LoadOptions, Model, ModelSource};
 use tracing::{info, warn};
 
@@ -88,7 +86,7 @@ fn launch(
     let world = output.world();
     let own_model_folder = take_model_folder(job, &session.source, output)?;
     let model_folder = job.save_model_dir.as_ref().map(|_| own_model_folder.as_ref().unwrap_or(output));
-    world.on_leader(|| job.dump_gradients.as_deref().map_or(Ok(()), check_gradients_file))?;
+    world.on_leader(|| job.dump_gradients.iter().try_for_each(|path| folder::prepare_file("dump_gradients", path)))?;
     let destination = world.agree(if world.leads() { destination_of(job) } else { Ok(None) })?;
     let resumed = checkpoint::to_resume(job, output)?;
     let recorded = resumed.as_ref().map(|checkpoint| &checkpoint.manifest.run);
@@ -202,14 +200,6 @@ fn log_sharding(job: &Job, model: &Model) {
         let experts = moe::expert_count(model.parameters(), sharding).map(describe).unwrap_or_default();
         info!("{} ranks at ZeRO stage {}{experts}", sharding.ranks(), job.zero_stage);
     }
-}
-
-fn check_gradients_file(path: &Path) -> Result<()> {
-    if path.is_dir() {
-        refuse!("dump_gradients must name a file, but {} is a folder", path.display());
-    }
-    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.with_context(|| format!("cannot create the folder of dump_gradients {}", path.display())).users_mistake()
 }
 
 fn log_balance_loss(Setup { config, .. }: &Setup) {

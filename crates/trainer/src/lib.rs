@@ -27,7 +27,7 @@ mod step;
 mod testing;
 mod traffic;
 
-pub use console::log_writer;
+pub use console::{log_writer, print};
 pub use evaluation::{Evaluation, Score, evaluate};
 pub use export::OutputFolder;
 pub use launch::{Outcome, train};

@@ -55,7 +55,7 @@ fn pack_tightly(order: &[usize], lengths: &[usize], budget: usize) -> Vec<Piece>
 }
 
 /// Puts each in the emptiest of `count` pieces.
-fn spread_evenly(order: &[usize], lengths: &[usize], count: usize) -> Vec<Piece> {
+pub(crate) fn spread_evenly(order: &[usize], lengths: &[usize], count: usize) -> Vec<Piece> {
     let mut pieces = vec![Piece::new(); count];
     let mut by_tokens: BinaryHeap<_> = (0..count).map(|piece| Reverse((0, piece))).collect();
     for &index in order {

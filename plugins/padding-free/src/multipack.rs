@@ -1,13 +1,14 @@
 //! The `multipack` plugin: deals a step's sequences out so that every rank has about as many tokens.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
 use flashover_data::{Dealing, Example, MicroBatch, Share};
 use serde::Deserialize;
+
+use crate::batching::spread_evenly;
 
 register_plugin!(
     Registration::new::<Multipack>("multipack")
@@ -35,21 +36,15 @@ struct BalancedDealing;
 
 impl Dealing for BalancedDealing {
     fn deal(&self, micro_batches: Vec<MicroBatch>, ranks: usize, keep_micro_batches: bool) -> Vec<Share> {
-        let mut units = match keep_micro_batches {
+        let mut units: Vec<MicroBatch> = match keep_micro_batches {
             true => micro_batches,
             false => micro_batches.into_iter().flatten().map(|example| vec![example]).collect(),
         };
-        let tokens = |unit: &MicroBatch| unit.iter().map(Example::token_count).sum::<usize>();
-        units.sort_by_cached_key(|unit| Reverse(tokens(unit)));
-        let mut shares = vec![Share::new(); ranks];
-        let mut by_tokens: BinaryHeap<_> = (0..ranks).map(|rank| Reverse((0, rank))).collect();
-        for unit in units {
-            let mut lightest = by_tokens.peek_mut().expect("there is a rank");
-            let Reverse((load, rank)) = &mut *lightest;
-            *load += tokens(&unit);
-            shares[*rank].push(unit);
-        }
-        shares
+        let lengths: Vec<usize> = units.iter().map(|unit| unit.iter().map(Example::token_count).sum()).collect();
+        let mut longest_first: Vec<usize> = (0..units.len()).collect();
+        longest_first.sort_by_key(|&index| Reverse(lengths[index]));
+        let share = |piece: Vec<usize>| piece.into_iter().map(|index| std::mem::take(&mut units[index])).collect();
+        spread_evenly(&longest_first, &lengths, ranks).into_iter().map(share).collect()
     }
 }
 

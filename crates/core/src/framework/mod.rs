@@ -164,7 +164,7 @@ fn warn_of_plain_slots(Setup { slots, config, .. }: &Setup) {
     let names: Vec<_> = plain.into_iter().filter_map(|(name, is_plain)| is_plain.then_some(name)).collect();
     if !names.is_empty() {
         tracing::warn!(
-            "no plugin replaces the plain {}, which can make a GPU ten times slower; `acceleration: auto` adds the \
+            "no plugin replaces the plain {}, which can make a GPU many times slower; `acceleration: auto` adds the \
              plugins that the job does not name",
             names.join(", ")
         );

@@ -50,6 +50,7 @@ fn flag_text(value: &Value) -> String {
 
 /// How many values a flag takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Shape {
     /// One, or none for `true`.
     Switch,

@@ -252,7 +252,9 @@ job! {
         training_logs_filename: String = "training_logs.jsonl".to_owned(),
         /// The folder for TensorBoard's event files. Unset, it is under `output_dir/runs`.
         logging_dir: Option<PathBuf>,
-        /// The MLflow server's address. Unset, it is `MLFLOW_TRACKING_URI`.
+        /// The MLflow server's address. Unset, it is `MLFLOW_TRACKING_URI`. It may hold a password, so it is never
+        /// saved.
+        #[serde(skip_serializing)]
         mlflow_tracking_uri: Option<String>,
         /// The MLflow experiment, which is created if need be.
         mlflow_experiment: String = "fms-hf-tuning".to_owned(),

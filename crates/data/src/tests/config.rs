@@ -90,7 +90,7 @@ fn splits_are_disjoint_seeded_and_named() {
         let data = prepare(&job.settings, None, VOCABULARY, Purpose::Evaluation).unwrap();
         let sizes: Vec<_> = data.validation.iter().map(|set| (set.name(), set.counts().examples)).collect();
         assert_eq!((sizes, data.training.is_none()), (vec![("a", 3), ("b", 28)], true));
-        let held_out: Vec<_> = data.validation[0].micro_batches(2).flat_map(Result::unwrap).collect();
+        let held_out: Vec<_> = data.validation[0].in_order().map(Result::unwrap).collect();
         [first_ids(&job.examples()), first_ids(&held_out)].concat()
     };
     let in_order = Vec::from_iter(0..10);

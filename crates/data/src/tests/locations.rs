@@ -17,7 +17,7 @@ fn at(job: &mut Job, path: &str) -> Vec<u32> {
 }
 
 fn validation_ids(data: &PreparedData) -> Vec<u32> {
-    first_ids(&data.validation[0].micro_batches(100).next().unwrap().unwrap())
+    first_ids(&data.validation[0].in_order().map(Result::unwrap).collect::<Vec<_>>())
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_core::Job;
-use flashover_data::{Example, IGNORED};
+use flashover_data::Example;
 use flashover_model::{Batch, Model};
 use flashover_trainer::{Rank, Session};
 
@@ -47,11 +47,9 @@ impl Scorer {
         if examples.is_empty() {
             return Ok(());
         }
-        let row = Example::packed(examples.iter().map(|(_, example)| example.clone()));
-        let targets = row.labels().iter().enumerate().filter(|(_, label)| **label != IGNORED);
-        let (target_rows, target_ids): (Vec<_>, Vec<_>) = targets.map(|(at, &label)| (at - 1, label as u32)).unzip();
-        let (ids, bounds, padding) = (row.ids(), row.bounds(), &vec![false; row.token_count()]);
-        let batch = Batch { ids, bounds, padding, target_rows: &target_rows, target_ids: &target_ids };
+        let flashover_data::Batch { ids, bounds, padding, target_rows, target_ids, .. } =
+            &flashover_data::Batch::flattened(examples.iter().flat_map(|(_, example)| example.sequences()));
+        let batch = Batch { ids, bounds, padding, target_rows, target_ids };
         let losses = self.model.evaluate(&batch)?.losses.to_vec::<f32>()?;
         let mut rest = &losses[..];
         for (tag, example) in examples {

@@ -4,10 +4,10 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_core::Job;
 use flashover_data::{Example, PreparedData, Purpose};
-use flashover_files::{Blame, read_document, refuse, write_atomically, write_atomically_with};
+use flashover_files::{create_folder_of, read_document, refuse, write_atomically, write_atomically_with};
 use flashover_trainer::Session;
 use serde_json::{Value, json};
 
@@ -107,9 +107,4 @@ pub(super) fn write_examples(path: &Path, examples: impl Iterator<Item = Result<
 pub(super) fn write_json(path: &Path, json: &Value) -> Result<()> {
     create_folder_of(path)?;
     write_atomically(path, format!("{json:#}\n"))
-}
-
-fn create_folder_of(path: &Path) -> Result<()> {
-    let created = path.parent().map_or(Ok(()), fs::create_dir_all);
-    created.with_context(|| format!("cannot create the folder of {}", path.display())).users_mistake()
 }

@@ -21,7 +21,7 @@ fn sandbox(name: &str) -> (Sandbox, Value) {
     let expected = fixture_json(&format!("../adapters/{name}/expected.json"));
     let sandbox = Sandbox::with_fixture(expected["base"].as_str().unwrap());
     sandbox.copy_fixture(&format!("../adapters/{name}/adapter"), "adapter");
-    sandbox.write("first.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(4).collect::<String>());
+    sandbox.write_first_rows("first.jsonl", 4);
     (sandbox, expected)
 }
 

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flashover_samples::FRAMEWORKS;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use crate::sandbox::{Ran, Sandbox};
 
@@ -147,10 +147,6 @@ fn mistakes_in_a_job_are_refused_before_any_weight_loads() {
         sandbox.run(&format!("train {arguments}")).failed(1, cause);
     }
     Ran::of(sandbox.command("train job.yaml").env("WORLD_SIZE", "2")).failed(1, "RANK must be set");
-    if cfg!(not(feature = "mpi")) {
-        sandbox.run("train job.yaml --num_processes 2").failed(1, "need a build with MPI");
-        Ran::of(sandbox.command("train job.yaml").envs([("WORLD_SIZE", "2"), ("RANK", "0")])).failed(1, "with MPI");
-    }
     sandbox.run("train job.yaml").failed(1, "safetensors");
     assert!(!sandbox.path("out/.complete").exists());
 }
@@ -304,8 +300,7 @@ fn results_go_to_standard_output_and_the_log_obeys_its_level() {
     let sandbox = sandbox();
     let eval = "eval job.yaml --validation_data_path rows.jsonl --dataloader_num_workers 2";
     let ran = sandbox.run(eval);
-    let scores: Value = serde_json::from_str(ran.succeeded()).unwrap();
-    assert_eq!(scores["num_targets"], 8);
+    assert_eq!(ran.json()["num_targets"], 8);
     assert_eq!(ran.stderr.matches("dataloader_num_workers").count(), 1);
     assert_eq!(Ran::of(sandbox.command(eval).env("LOG_LEVEL", "ERROR")).stderr, "");
     assert_eq!(
@@ -345,5 +340,9 @@ fn selftest_passes_on_the_cpu() {
 #[test]
 #[cfg(not(feature = "mpi"))]
 fn several_cpu_ranks_need_a_build_with_mpi() {
-    sandbox().run("train job.yaml --num_processes 2").failed(1, "--features mpi");
+    let sandbox = weightless_sandbox();
+    let ran = sandbox.run("train job.yaml --num_processes 2");
+    ran.failed(1, "need a build with MPI");
+    ran.failed(1, "--features mpi");
+    Ran::of(sandbox.command("train job.yaml").envs([("WORLD_SIZE", "2"), ("RANK", "0")])).failed(1, "with MPI");
 }

@@ -22,7 +22,7 @@ fn training_matches_the_reference_padded_or_not() {
 fn evaluation_has_its_own_capacity_and_generation_drops_nothing() {
     for name in FIXTURES {
         let (sandbox, expected) = (Sandbox::with_fixture(name), fixture_json(&format!("{name}/expected.json")));
-        sandbox.write("first.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(4).collect::<String>());
+        sandbox.write_first_rows("first.jsonl", 4);
         let loss =
             sandbox.run("eval job.json --validation_data_path first.jsonl").json()["eval_loss"].as_f64().unwrap();
         assert_numbers_close(&[loss], &[expected["eval_loss"].as_f64().unwrap()], 1e-5, name);

@@ -107,9 +107,9 @@ fn frozen_layers_stay_and_the_others_get_their_gradients() {
 fn eval_gives_the_loss_of_transformers() {
     for (name, _) in families().into_iter().filter(|(name, _)| !name.ends_with("balanced")) {
         let sandbox = Sandbox::with_fixture(&name);
-        sandbox.write("first.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(4).collect::<String>());
+        sandbox.write_first_rows("first.jsonl", 4);
         let ran = sandbox.run("eval job.json --validation_data_path first.jsonl --per_device_eval_batch_size 3");
-        let scores: serde_json::Value = serde_json::from_str(ran.succeeded()).unwrap();
+        let scores = ran.json();
         let expected = &fixture_json(&format!("{name}/expected.json"))["steps"][0];
         let loss = expected["loss"].as_f64().unwrap();
         let printed = ["eval_loss", "perplexity"].map(|key| scores[key].as_f64().unwrap());

@@ -102,7 +102,7 @@ fn a_rank_whose_experts_get_no_token_has_zero_gradients() {
 #[test]
 fn uneven_rows_are_each_trained_on_and_scored_once() {
     let three_rows = |sandbox: &Sandbox| {
-        sandbox.write("rows.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(3).collect::<String>());
+        sandbox.write_first_rows("rows.jsonl", 3);
     };
     let job = "--per_device_train_batch_size 1 --validation_data_path rows.jsonl --eval_strategy epoch --max_steps 4";
     let alone = trained("granite_moe", three_rows, &format!("{job} --gradient_accumulation_steps 2"));

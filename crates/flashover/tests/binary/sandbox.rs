@@ -73,6 +73,10 @@ impl Sandbox {
         sandbox
     }
 
+    pub fn write_first_rows(&self, name: &str, count: usize) {
+        self.write(name, self.read("rows.jsonl").split_inclusive('\n').take(count).collect::<String>());
+    }
+
     /// The values of `key` in the `log_history` that a run left in `folder`.
     #[track_caller]
     pub fn logged(&self, folder: &str, key: &str) -> Vec<f64> {

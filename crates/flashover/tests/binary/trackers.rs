@@ -42,6 +42,31 @@ fn trackers_that_cannot_work_are_refused_or_stay_off() {
 }
 
 #[test]
+fn a_file_name_that_the_system_rejects_is_refused_before_training() {
+    let sandbox = Sandbox::with_fixture("llama");
+    for key in ["training_logs_filename", "scanner_output_filename", "dump_gradients"] {
+        for name in ["a\0b".to_owned(), "long".repeat(100)] {
+            let mut job = sandbox.read_json("job.json");
+            (job[key], job["trackers"]) = (name.into(), "hf_resource_scanner".into());
+            sandbox.write("named.json", job.to_string());
+            let ran = sandbox.run("train named.json");
+            ran.failed(1, key);
+            assert!(!ran.stderr.contains("Training data"), "{}", ran.stderr);
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_keeps_no_password() {
+    let sandbox = Sandbox::with_fixture("llama");
+    let flags =
+        "--max_steps 1 --save_strategy epoch --mlflow_tracking_uri http://me:secret@localhost --hub_token secret";
+    sandbox.run(&format!("train job.json {flags}")).succeeded();
+    let manifest = sandbox.read("out/checkpoint-1/flashover_checkpoint.json");
+    assert!(manifest.contains("mlflow_experiment") && !manifest.contains("secret"));
+}
+
+#[test]
 #[ignore = "needs python with tensorboard"]
 fn tensorboard_reads_the_event_file() {
     let sandbox = Sandbox::with_fixture("llama");
@@ -52,8 +77,7 @@ fn tensorboard_reads_the_event_file() {
                   events = EventAccumulator(sys.argv[1]).Reload()\n\
                   print(json.dumps({t: [[e.step, e.value] for e in events.Scalars(t)] for t in events.Tags()['scalars']}))";
     let folder = sandbox.path("out/runs").join(&sandbox.names("out/runs")[0]);
-    let read: Value =
-        serde_json::from_str(Ran::of(Command::new("python").args(["-c", script]).arg(folder)).succeeded()).unwrap();
+    let read = Ran::of(Command::new("python").args(["-c", script]).arg(folder)).json();
     for (tag, key) in [("train/loss", "loss"), ("train/learning_rate", "learning_rate"), ("eval/loss", "eval_loss")] {
         let (steps, values): (Vec<u64>, Vec<f64>) =
             serde_json::from_value::<Vec<(u64, f64)>>(read[tag].clone()).unwrap().into_iter().unzip();

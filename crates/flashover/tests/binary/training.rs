@@ -5,14 +5,10 @@ use serde_json::{Value, json};
 use crate::sandbox::{Sandbox, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
-fn keep_rows(sandbox: &Sandbox, count: usize) {
-    sandbox.write("rows.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').take(count).collect::<String>());
-}
-
 #[test]
 fn an_epochs_last_partial_step_is_taken_and_scheduled() {
     let sandbox = Sandbox::with_fixture("llama");
-    keep_rows(&sandbox, 5);
+    sandbox.write_first_rows("rows.jsonl", 5);
     let batches = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4";
     let schedule = "--max_steps -1 --num_train_epochs 2 --warmup_steps 0 --learning_rate 4e-3";
     sandbox.run(&format!("train job.json {batches} {schedule}")).succeeded();
@@ -58,7 +54,7 @@ fn early_stopping_ends_with_the_best_checkpoint() {
     let sandbox = Sandbox::with_fixture("llama");
     // The rows are random, so learning four of them by heart soon hurts the others.
     sandbox.write("held_out.jsonl", sandbox.read("rows.jsonl").split_inclusive('\n').skip(4).collect::<String>());
-    keep_rows(&sandbox, 4);
+    sandbox.write_first_rows("rows.jsonl", 4);
     let job = "train job.json --validation_data_path held_out.jsonl --max_steps 200 --learning_rate 2e-2 \
                --eval_strategy steps --eval_steps 2 --save_strategy steps --save_steps 2 --save_total_limit 1 \
                --early_stopping_patience 3 --load_best_model_at_end --eval_on_start --save_model_dir tuned";

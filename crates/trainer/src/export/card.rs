@@ -162,7 +162,7 @@ fn progress(state: &RunState, step: usize) -> Vec<[String; 2]> {
 fn measurements(state: &RunState, step: usize, data: &[DataSet]) -> Vec<Measurement> {
     let mut entries = state.trainer.log_history.iter().filter(|entry| entry.get("step") == Some(&step.into()));
     let Some(entry) = entries.rfind(|entry| entry.contains_key("eval_loss")) else { return Vec::new() };
-    let measurement = |dataset: &str, loss: &Value| Some(Measurement { dataset: dataset.into(), loss: loss.as_f64()? });
+    let measurement = |dataset: &str, loss: &Value| Some(Measurement::new(dataset, loss.as_f64()?));
     let by_name =
         entry.iter().filter_map(|(key, loss)| measurement(key.strip_prefix("eval_")?.strip_suffix("_loss")?, loss));
     let by_name: Vec<_> = by_name.collect();

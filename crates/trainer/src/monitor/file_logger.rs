@@ -1,23 +1,20 @@
 //! `training_logs.jsonl`, byte for byte in fms-hf-tuning's layout.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flashover_core::Metrics;
-use flashover_files::{Blame, refuse};
+
+use crate::folder::prepare_file;
 
 pub(super) struct FileLogger(PathBuf);
 
 impl FileLogger {
     /// The file itself appears with its first line.
     pub(super) fn new(path: &Path) -> Result<Self> {
-        if path.is_dir() {
-            refuse!("training_logs_filename must name a file, but {} is a folder", path.display());
-        }
-        let created = path.parent().map_or(Ok(()), fs::create_dir_all);
-        created.with_context(|| format!("cannot create the folder of {}", path.display())).users_mistake()?;
+        prepare_file("training_logs_filename", path)?;
         Ok(Self(path.to_owned()))
     }
 

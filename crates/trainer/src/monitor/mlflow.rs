@@ -113,10 +113,10 @@ fn send_metrics(server: &Server, run_id: &Value, queued: &Receiver<Value>) {
     }
 }
 
-/// The job's keys and its `exp_metadata`. The server's address stays out, since it may hold a password.
+/// The job's keys and its `exp_metadata`.
 fn parameters(job: &Job) -> Result<Vec<Value>> {
     let mut keys: Map<String, Value> = serde_json::from_value(serde_json::to_value(job)?)?;
-    keys.retain(|key, value| !value.is_null() && key != "mlflow_tracking_uri" && key != "exp_metadata");
+    keys.retain(|key, value| !value.is_null() && key != "exp_metadata");
     keys.extend(job.exp_metadata.iter().map(|(key, value)| (as_key(key), value.clone())));
     let parameter = |(key, value): (String, Value)| {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);

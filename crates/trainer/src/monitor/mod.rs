@@ -38,12 +38,14 @@ enum Screen {
 impl Monitors {
     /// Opens the trackers, so that one which cannot work is refused before the slow work.
     pub(crate) fn connect(job: &Job, output: &Path) -> Result<Self> {
+        let scanner_file = job.tracks(Tracker::ResourceScanner).then(|| output.join(&job.scanner_output_filename));
+        scanner_file.iter().try_for_each(|path| crate::folder::prepare_file("scanner_output_filename", path))?;
         Ok(Self {
             screen: Screen::Lines(ProgressBar::hidden()),
             file_logger: FileLogger::new(&output.join(&job.training_logs_filename))?,
             tensorboard: job.tracks(Tracker::TensorBoard).then(|| TensorBoard::create(job, output)).transpose()?,
             mlflow: job.tracks(Tracker::Mlflow).then(|| Mlflow::start(job, output)).transpose()?,
-            scanner_file: job.tracks(Tracker::ResourceScanner).then(|| output.join(&job.scanner_output_filename)),
+            scanner_file,
         })
     }
 

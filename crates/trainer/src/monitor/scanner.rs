@@ -18,6 +18,5 @@ pub(super) fn write(state: &TrainerState, path: &Path) -> Result<()> {
         },
         "mem_data": {"peak_memory_gib": latest("peak_memory_gib")},
     });
-    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
     write_atomically(path, serde_json::to_string_pretty(&report)? + "\n")
 }

@@ -1,0 +1,123 @@
+//! How much memory a job takes, from its config alone.
+
+use anyhow::Result;
+use flashover_backend::{DType, Device};
+use flashover_core::{DeviceChoice, Setup};
+use flashover_model::{ActivationMemory, LoadOptions};
+
+use super::GIB;
+
+/// The allocator holds this much more than the activations themselves.
+const ALLOCATOR_SLACK: f64 = 1.04;
+/// NCCL's kernels and buffers, for each rank.
+const NCCL_BYTES: usize = 400 << 20;
+
+/// What differs between devices.
+pub(crate) struct Habits {
+    pub(crate) is_gpu: bool,
+    /// The format of weights and activations.
+    pub(crate) compute: DType,
+    /// Held outside tensors: the GPU's context, loaded kernels and workspaces, or the process itself.
+    pub(super) overhead: usize,
+    /// The part of `overhead` that is taken before free memory is measured.
+    already_taken: usize,
+    /// Passes smaller than this lose more speed than recomputation costs.
+    pub(super) efficient_tokens: usize,
+    /// Passes larger than this gain little, so they are used only while the weights dwarf them.
+    pub(super) ample_tokens: usize,
+}
+
+impl Habits {
+    const CPU: Self = Self {
+        is_gpu: false,
+        compute: DType::F32,
+        overhead: 300 << 20,
+        already_taken: 0,
+        efficient_tokens: 512,
+        ample_tokens: 2048,
+    };
+    const GPU: Self = Self {
+        is_gpu: true,
+        compute: DType::BF16,
+        overhead: 900 << 20,
+        already_taken: 500 << 20,
+        efficient_tokens: 6144,
+        ample_tokens: 16384,
+    };
+
+    /// A dry run may ask for a GPU on a machine that has none.
+    pub(crate) fn of(setup: &Setup) -> Self {
+        if setup.device == Device::Cpu && setup.job.device != DeviceChoice::Cuda { Self::CPU } else { Self::GPU }
+    }
+}
+
+/// The memory of one job as a function of its passes.
+pub(super) struct Estimate {
+    /// Weights, gradients and optimizer state.
+    pub(super) resident: usize,
+    pub(super) overhead: usize,
+    pub(super) activations: ActivationMemory,
+    pub(super) longest: usize,
+    pub(super) capacity: usize,
+}
+
+impl Estimate {
+    pub(super) fn new(setup: &Setup, options: &LoadOptions, longest: usize) -> Result<Self> {
+        let Setup { job, config, device, slots, .. } = setup;
+        let habits = Habits::of(setup);
+        let free = device.available_bytes()? + habits.already_taken;
+        let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
+            None => free,
+            // The host can swap, or stands in for a GPU, so there the user's figure stands.
+            Some(limit) if *device == Device::Cpu => limit,
+            Some(limit) => limit.min(free),
+        };
+        let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
+
+        let (sharding, value) = (options.sharding, habits.compute.bytes());
+        let has_master = options.master_weights && habits.compute != DType::F32;
+        let master = if has_master { size_of::<f32>() } else { 0 };
+        let state = |count: usize| match job.has_eight_bit_moments() {
+            true => master * count + 2 * (count + count / 64),
+            false => (master + 2 * master.max(value)) * count,
+        };
+        // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
+        let mut built = 0;
+        // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
+        let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layers.len()]);
+        for spec in config.parameters() {
+            let (role, length) = (spec.role(), spec.padded_count());
+            let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
+            let bits = setup.packed_bits(&spec);
+            resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
+            if bits.is_some() || (spec.expert && config.adapter.is_some()) {
+                built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
+            }
+            if !spec.is_trainable(options.trainable_layers.as_ref()) {
+                continue;
+            }
+            resident += state(updated) + value * if sharding.divides_gradient(role) { updated } else { held };
+            match spec.layer {
+                _ if !sharding.divides_gradient(role) => {}
+                Some(layer) => layers[layer] += held * value,
+                None => token_matrix = token_matrix.max(held * value),
+            }
+        }
+        let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
+        let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
+        let (overhead, activations) = (
+            habits.overhead + nccl + in_passing + built,
+            ActivationMemory::new(config, slots, options, habits.compute),
+        );
+        Ok(Self { resident, overhead, activations, longest, capacity })
+    }
+
+    pub(super) fn peak(&self, tokens: usize, recomputed_layers: usize) -> usize {
+        let activations = self.activations.bytes(tokens, self.longest, recomputed_layers);
+        self.resident + self.overhead + (activations as f64 * ALLOCATOR_SLACK) as usize
+    }
+
+    pub(super) fn fits(&self, tokens: usize, recomputed_layers: usize) -> bool {
+        self.peak(tokens, recomputed_layers) <= self.capacity
+    }
+}
