@@ -40,7 +40,8 @@ DEVICE Stretch find_stretch(const Entry* table, int entries) {
     return {entry, start, aligned ? end / 8 * 8 : start, end};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) gradient_squares(const Entry* table, int entries, float* squares) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gradient_squares(const Entry* table, int entries, float* squares) {
     Stretch stretch = find_stretch(table, entries);
     const bf16* gradient = stretch.entry.gradient;
     float sum = 0.0f;
@@ -87,7 +88,8 @@ DEVICE void update_stretch(const Stretch& stretch, Exact* weights, float clip, c
     constexpr bool HAS_MASTER = sizeof(Exact) == sizeof(float);
     const Entry& entry = stretch.entry;
     Exact *firsts = static_cast<Exact*>(entry.first), *seconds = static_cast<Exact*>(entry.second);
-    u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40), second_seed = noise(seed, 2ull << 40);
+    u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40),
+        second_seed = noise(seed, 2ull << 40);
     for (i64 at = stretch.start + threadIdx.x * 8; at < stretch.vector_end; at += THREADS * 8) {
         Float8 weight = load8(weights + at), first = load8(firsts + at), second = load8(seconds + at);
         Float8 gradient = load8(entry.gradient + at);
@@ -108,7 +110,8 @@ DEVICE void update_stretch(const Stretch& stretch, Exact* weights, float clip, c
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) adamw(const Entry* table, int entries, const float* norm, Step step) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    adamw(const Entry* table, int entries, const float* norm, Step step) {
     if (!(*norm < INFINITE_FLOAT)) return;
     float clip = fminf(step.max_norm / (*norm + 1e-6f), 1.0f);
     Stretch stretch = find_stretch(table, entries);
@@ -125,7 +128,8 @@ struct Coded {
     float* scale;
 
     DEVICE Coded(void* words, i64 count, i64 at)
-        : codes(static_cast<u64*>(words) + at / 8), scale(static_cast<float*>(words) + (count + 255) / 256 * 64 + at / 256) {}
+        : codes(static_cast<u64*>(words) + at / 8),
+          scale(static_cast<float*>(words) + (count + 255) / 256 * 64 + at / 256) {}
 
     static DEVICE float share_of(float code) {
         float square = code * code * (1.0f / (TOP * TOP));
@@ -165,7 +169,9 @@ struct Coded {
             float low = share_of(below), high = share_of(below + 1.0f);
             float random = (noise(seed, at + i / 2 * 2) >> i % 2 * 16 & 0xffff) * 0x1p-16f + 0x1p-17f;
             float magnitude = size == largest ? TOP : below + (share - low > (high - low) * random);
-            int code = size == 0.0f || new_scale == 0.0f ? 0 : IS_FIRST ? copysignf(magnitude, values[i]) : fmaxf(magnitude, 1.0f);
+            int code = size == 0.0f || new_scale == 0.0f ? 0
+                       : IS_FIRST                        ? copysignf(magnitude, values[i])
+                                                         : fmaxf(magnitude, 1.0f);
             all |= (u64)(u8)code << 8 * i;
         }
         *codes = all;
@@ -178,7 +184,8 @@ template <typename Exact>
 DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float clip, const Step& step) {
     constexpr bool HAS_MASTER = sizeof(Exact) == sizeof(float);
     const Entry& entry = stretch.entry;
-    u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40), second_seed = noise(seed, 2ull << 40);
+    u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40),
+        second_seed = noise(seed, 2ull << 40);
     // Whole warps go round. Past the end, gradients and moments are zero.
     for (i64 at = stretch.start + threadIdx.x * 8; at / 256 * 256 < stretch.end; at += THREADS * 8) {
         Coded<true> firsts(entry.first, entry.count, at);
@@ -205,7 +212,8 @@ DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float cl
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) adamw_8bit(const Entry* table, int entries, const float* norm, Step step) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    adamw_8bit(const Entry* table, int entries, const float* norm, Step step) {
     if (!(*norm < INFINITE_FLOAT)) return;
     float clip = fminf(step.max_norm / (*norm + 1e-6f), 1.0f);
     Stretch stretch = find_stretch(table, entries);

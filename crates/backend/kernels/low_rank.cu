@@ -2,8 +2,9 @@
 #include "mma.cuh"
 
 // `a` is [matrices, rank, inputs] and `b` [matrices, rank, outputs]. `inputs` is a multiple of 8. `sum` may be `base`.
-extern "C" __global__ void __launch_bounds__(128) add_low_rank(bf16* sum, const bf16* base, const bf16* a, const bf16* b,
-                                                               int rank, int outputs, int inputs, float scale, u32 seed) {
+extern "C" __global__ void __launch_bounds__(128)
+    add_low_rank(bf16* sum, const bf16* base, const bf16* a, const bf16* b, int rank, int outputs, int inputs,
+                 float scale, u32 seed) {
     int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
     int first_row = blockIdx.y * 64 + threadIdx.x / WARP_SIZE * 16, first_column = blockIdx.x * 64;
     a += (i64)blockIdx.z * rank * inputs;

@@ -38,7 +38,7 @@ __device__ __forceinline__ void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// ---- Named barriers (1 to 15; `__syncthreads` is 0) and clusters ----
+// ---- Named barriers (1 to 15; `__syncthreads` is 0) ----
 
 __device__ __forceinline__ void named_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -48,36 +48,19 @@ __device__ __forceinline__ void named_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ u32 cluster_rank() {
-    u32 rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
-
-__device__ __forceinline__ void cluster_sync() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // ---- mbarriers: 8 bytes of shared memory each ----
 
 __device__ __forceinline__ void barrier_init(u32 barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Goes between `barrier_init` and the block's or cluster's synchronization.
+// Goes between `barrier_init` and the block's synchronization.
 __device__ __forceinline__ void fence_barrier_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrives at the barrier of the same address in block `rank` of the cluster.
-__device__ __forceinline__ void barrier_arrive_at(u32 barrier, u32 rank) {
-    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-                 "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank)
-                 : "memory");
 }
 
 // Arrives, and holds the phase open until TMA has delivered `bytes` more. Boxes count in full, even out of bounds.
@@ -105,11 +88,6 @@ struct Ring {
     __device__ __forceinline__ void advance() {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     }
-
-    __device__ __forceinline__ void skip(u32 count) {
-        parity ^= (stage + count) / STAGES & 1;
-        stage = (stage + count) % STAGES;
-    }
 };
 
 // ---- TMA. One thread issues a copy. Coordinates count elements, innermost first. ----
@@ -117,50 +95,15 @@ struct Ring {
 // Makes this thread's ordinary writes to shared memory visible to TMA and wgmma. Follow it with a barrier.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
 __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
-}
-
-__device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
-}
-
-// Delivers the box, and signals the barrier, at the same addresses in every block of the cluster whose bit is in `ranks`.
-__device__ __forceinline__ void tma_multicast(u32 to, const TensorMap& map, u32 barrier, u32 ranks, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%4, %5}], [%2], %3;" ::"r"(to), "l"(&map), "r"(barrier), "h"((unsigned short)ranks),
-                 "r"(x), "r"(y) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
 }
 
 // Copies contiguous bytes. Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
-}
-
-__device__ __forceinline__ void tma_store(const TensorMap& map, u32 from, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-                 ::"l"(&map), "r"(from), "r"(x), "r"(y) : "memory");
-}
-
-__device__ __forceinline__ void tma_store(const TensorMap& map, u32 from, int x, int y, int z) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
-                 ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z) : "memory");
-}
-
-__device__ __forceinline__ void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until all but the last PENDING groups of this thread's stores have read their shared memory.
-template <int PENDING>
-__device__ __forceinline__ void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // Stores four 8x8 matrices, one from each register. Lane l gives the address of row l % 8 of matrix l / 8.
@@ -213,18 +156,16 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define NAMES_30 TEN() TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
-#define NAMES_90 NAMES_60 TEN(6) TEN(7) TEN(8)
-#define NAMES_120 NAMES_90 TEN(9) TEN(10) TEN(11)
+#define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
 #define BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
 #define BIND_N64 BIND_16(0), BIND_16(16)
 #define BIND_N128 BIND_N64, BIND_16(32), BIND_16(48)
-#define BIND_N192 BIND_N128, BIND_16(64), BIND_16(80)
-#define BIND_N256 BIND_N192, BIND_16(96), BIND_16(112)
+#define BIND_N256 BIND_N128, BIND_16(64), BIND_16(80), BIND_16(96), BIND_16(112)
 
-// Defines `wgmma<A, B>(d, a, b, accumulate)` on two descriptors, and `wgmma<B>(d, a, b, accumulate)` with A in registers,
-// for `float d[N / 2]`. P0 to P6 are the numbers of the operands that follow the accumulators. Initialize `d` even if
-// the first product overwrites it: left undefined, it occupies its registers from the start of the kernel.
+// Defines `wgmma<A, B>(d, a, b, accumulate)` on two descriptors, and `wgmma<B>(d, a, b, accumulate)` with A in
+// registers, for `float d[N / 2]`. P0 to P6 are the numbers of the operands that follow the accumulators. Initialize
+// `d` even if the first product overwrites it: left undefined, it occupies its registers from the start of the kernel.
 #define DEFINE_WGMMA(N, NAMES, P0, P1, P2, P3, P4, P5, P6)                                                       \
     template <Major A, Major B>                                                                                  \
     __device__ __forceinline__ void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {                    \
@@ -245,7 +186,6 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
 
 DEFINE_WGMMA(64, NAMES_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, NAMES_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70)
-DEFINE_WGMMA(192, NAMES_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, NAMES_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134)
 
 #undef TEN

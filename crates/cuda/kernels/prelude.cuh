@@ -13,7 +13,6 @@ typedef unsigned long long u64;
 constexpr int WARP_SIZE = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float LN_2 = 0.6931471805599453f;
 
 // Two bf16 in one register; `low` is the one at the lower address.
 DEVICE float unpack_low(u32 pair) { return __uint_as_float(pair << 16); }
@@ -86,7 +85,8 @@ DEVICE void store8_stochastic(bf16* target, const Float8& v, u32 seed, u64 index
 // Every lane receives the result.
 DEVICE float warp_sum(float value) {
 #pragma unroll
-    for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 DEVICE float warp_max(float value) {

@@ -154,6 +154,7 @@ impl Gpu {
     ///
     /// # Safety
     /// The shapes agree, each operand lies in a live allocation, and the output overlaps neither input.
+    #[doc(hidden)]
     pub unsafe fn gemm(&'static self, gemm: &Gemm) -> Result<()> {
         let queue = || {
             let stream = self.stream()?;

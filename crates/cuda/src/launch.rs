@@ -70,7 +70,6 @@ pub struct Launch {
     grid: Grid,
     threads: usize,
     shared_bytes: usize,
-    cluster: usize,
     flops: usize,
     bytes: usize,
 }
@@ -78,7 +77,7 @@ pub struct Launch {
 impl Launch {
     /// A grid of blocks of `threads` each. An empty grid launches nothing.
     pub fn new(grid: impl Into<Grid>, threads: usize) -> Self {
-        Self { grid: grid.into(), threads, shared_bytes: 0, cluster: 1, flops: 0, bytes: 0 }
+        Self { grid: grid.into(), threads, shared_bytes: 0, flops: 0, bytes: 0 }
     }
 
     /// One thread for each of `count` items, rounded up to whole blocks.
@@ -90,11 +89,6 @@ impl Launch {
     /// Dynamic shared memory for each block.
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
-    }
-
-    /// Groups this many blocks along x into a cluster (Hopper and later).
-    pub fn cluster(self, cluster: usize) -> Self {
-        Self { cluster, ..self }
     }
 
     /// The useful floating-point operations.
@@ -178,12 +172,6 @@ impl Gpu {
                 arguments.iter().map(|argument| argument.bytes().as_ptr().cast_mut().cast()).collect();
             // For a kernel that takes more, the driver meets this and not whatever follows in memory.
             parameters.push(std::ptr::null_mut());
-            let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: launch.cluster.try_into()?, y: 1, z: 1 };
-            let mut cluster = sys::CUlaunchAttribute {
-                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                pad: [0; 4],
-                value: sys::CUlaunchAttributeValue { clusterDim: size },
-            };
             let config = sys::CUlaunchConfig {
                 gridDimX: x.try_into()?,
                 gridDimY: y.try_into()?,
@@ -193,8 +181,8 @@ impl Gpu {
                 blockDimZ: 1,
                 sharedMemBytes: launch.shared_bytes.try_into()?,
                 hStream: stream,
-                attrs: &mut cluster,
-                numAttrs: u32::from(launch.cluster > 1),
+                attrs: std::ptr::null_mut(),
+                numAttrs: 0,
             };
             self.timed(name, launch.flops, launch.bytes, || {
                 // SAFETY: the parameters have the kernel's sizes and are copied; the caller vouches for their meaning.

@@ -13,7 +13,10 @@ mod nccl;
 mod profile;
 mod tensor_map;
 
-pub use blas::{Element, Gemm, GemmMatrix};
+pub use blas::Element;
+/// For `flashover-backend`, whose `product` is what plugins call.
+#[doc(hidden)]
+pub use blas::{Gemm, GemmMatrix};
 pub use gpu::Gpu;
 #[doc(hidden)]
 pub use inventory;

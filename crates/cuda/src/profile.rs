@@ -7,6 +7,8 @@ use cudarc::driver::{CudaEvent, sys};
 
 use crate::Gpu;
 
+const GAPS: &str = "between launches";
+
 pub(crate) struct Span {
     name: String,
     flops: usize,
@@ -89,13 +91,17 @@ impl Gpu {
 
 impl fmt::Display for Profile {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.kernels.iter().map(|kernel| kernel.name.len()).fold(GAPS.len(), usize::max);
         let mut row = |[name, launches, milliseconds, share, flops, bytes]: [&str; 6]| {
-            writeln!(formatter, "{name:<44} {launches:>8} {milliseconds:>9} {share:>6} {flops:>8} {bytes:>6}")
+            writeln!(formatter, "{name:<width$} {launches:>8} {milliseconds:>9} {share:>6} {flops:>8} {bytes:>6}")
         };
         row(["kernel", "launches", "ms", "share", "TFLOP/s", "TB/s"])?;
         let busy: f64 = self.kernels.iter().map(|kernel| kernel.seconds).sum();
-        let rest = [("between launches", self.seconds - busy), ("total", self.seconds)]
-            .map(|(name, seconds)| KernelTime { name: name.to_owned(), seconds, ..KernelTime::default() });
+        let rest = [(GAPS, self.seconds - busy), ("total", self.seconds)].map(|(name, seconds)| KernelTime {
+            name: name.to_owned(),
+            seconds,
+            ..KernelTime::default()
+        });
         for kernel in self.kernels.iter().chain(&rest) {
             let rate = |count: usize, decimals: usize| match count {
                 0 => String::new(),
@@ -111,5 +117,20 @@ impl fmt::Display for Profile {
             ])?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_under_a_name_of_any_length() {
+        let kernel =
+            |name: &str| KernelTime { name: name.into(), launches: 1, seconds: 1e-3, flops: 1 << 38, bytes: 0 };
+        let profile = Profile { kernels: vec![kernel("a"), kernel(&"long ".repeat(20))], seconds: 4e-3 };
+        let table = profile.to_string();
+        let ends: Vec<_> = table.lines().skip(1).map(|line| line.find('%')).collect();
+        assert_eq!(ends, [table.find("share").map(|start| start + 4); 4], "{table}");
     }
 }

@@ -38,7 +38,8 @@ extern "C" __global__ void router_statistics(int* counts, float* probabilities, 
             warp_sums[expert] += softmax[expert];
             float own = row[expert];
             int ahead = 0;
-            for (int other = 0; other < experts; other++) ahead += row[other] > own || (row[other] == own && other < expert);
+            for (int other = 0; other < experts; other++)
+                ahead += row[other] > own || (row[other] == own && other < expert);
             if (ahead < top_k) atomicAdd(&block_counts[expert], 1);
         }
     }

@@ -7,8 +7,8 @@ constexpr int TILE = PER_LANE * WARP_SIZE;
 constexpr int WARPS = 8;  // so a block has one thread for each column of a tile
 
 // A block for each token.
-extern "C" __global__ void embedding(bf16* __restrict__ output, const bf16* __restrict__ table, const int* ids, int width,
-                                     float scale) {
+extern "C" __global__ void embedding(bf16* __restrict__ output, const bf16* __restrict__ table, const int* ids,
+                                     int width, float scale) {
     const bf16* source = table + (i64)ids[blockIdx.x] * width;
     bf16* target = output + (i64)blockIdx.x * width;
 #pragma unroll 4

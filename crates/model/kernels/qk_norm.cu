@@ -16,7 +16,8 @@ struct Span {
 // Past the keys' spans come as many of the values, which are as wide.
 DEVICE Span span_of(const Layout& layout, int index) {
     if (index < layout.query_spans) return {index * layout.query_width, layout.query_width, true};
-    return {layout.query_spans * layout.query_width + (index - layout.query_spans) * layout.key_width, layout.key_width, false};
+    return {layout.query_spans * layout.query_width + (index - layout.query_spans) * layout.key_width, layout.key_width,
+            false};
 }
 
 // A warp for each span of each token. Values are copied.
@@ -40,7 +41,8 @@ extern "C" __global__ void qk_norm(bf16* __restrict__ output, const bf16* __rest
     for (int i = lane; i < span.width; i += WARP_SIZE) squares += to_float(x[i]) * to_float(x[i]);
     float inverse_rms = rsqrtf(warp_sum(squares) / span.width + epsilon);
 #pragma unroll 4
-    for (int i = lane; i < span.width; i += WARP_SIZE) y[i] = to_bf16(to_float(x[i]) * inverse_rms * to_float(weight[i]));
+    for (int i = lane; i < span.width; i += WARP_SIZE)
+        y[i] = to_bf16(to_float(x[i]) * inverse_rms * to_float(weight[i]));
 }
 
 // Turns the output's gradient into the input's in place. A warp takes one span (y) of every `groups`-th token, and

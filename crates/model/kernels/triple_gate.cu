@@ -1,4 +1,5 @@
-// share * linear * silu(gate) * up, where a row of `gates` is its linear half and then its gate half. A block takes a row.
+// share * linear * silu(gate) * up, where a row of `gates` is its linear half and then its gate half.
+// A block takes a row.
 #include "prelude.cuh"
 
 extern "C" __global__ void triple_gate(bf16* __restrict__ output, const bf16* __restrict__ gates,

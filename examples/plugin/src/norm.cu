@@ -6,7 +6,8 @@ extern "C" __global__ void forward(const bf16* input, const bf16* weight, i64 hi
                                    float* scales) {
     i64 row = blockIdx.x * hidden;
     float squares = 0.0f;
-    for (i64 i = threadIdx.x; i < hidden; i += blockDim.x) squares += to_float(input[row + i]) * to_float(input[row + i]);
+    for (i64 i = threadIdx.x; i < hidden; i += blockDim.x)
+        squares += to_float(input[row + i]) * to_float(input[row + i]);
     float scale = rsqrtf(block_sum(squares) / hidden + epsilon);
     if (threadIdx.x == 0) scales[blockIdx.x] = scale;
     for (i64 i = threadIdx.x; i < hidden; i += blockDim.x)

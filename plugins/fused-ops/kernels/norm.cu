@@ -158,5 +158,6 @@ extern "C" __global__ void norm_parameter_gradient(const float* partials, int ro
     sum = warp_sum(sums[lane][warp]);
     int column = first + warp;
     if (lane == 0 && column < hidden)
-        gradient[column] = accumulate ? to_bf16_stochastic(to_float(gradient[column]) + sum, noise(seed, column)) : to_bf16(sum);
+        gradient[column] =
+            accumulate ? to_bf16_stochastic(to_float(gradient[column]) + sum, noise(seed, column)) : to_bf16(sum);
 }

@@ -17,7 +17,8 @@ extern "C" __global__ void swiglu_backward(const bf16* gate_up, const bf16* outp
                                            bf16* gate_up_gradient) {
     i64 at = thread_index() * 8, gate_at = gate_offset(at, width);
     if (at >= outputs) return;
-    Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width), upstream = load8(output_gradient + at);
+    Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width),
+           upstream = load8(output_gradient + at);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         float share = sigmoid(gate[i]), silu = gate[i] * share;

@@ -123,7 +123,8 @@ struct Block {
         Fragments fragments[Pass::HELD];
         if constexpr (IN_REGISTERS) {
 #pragma unroll
-            for (int index = 0; index < Pass::HELD; ++index) held[buffer][slab][index].read(fragments[index], first_row);
+            for (int index = 0; index < Pass::HELD; ++index)
+                held[buffer][slab][index].read(fragments[index], first_row);
             if constexpr (Pass::HOLDS_STATISTICS) {
                 pass.prepare(problem, place.head, held_log_sum_exp[buffer][slab] + row, fragments);
             }

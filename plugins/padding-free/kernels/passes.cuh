@@ -18,8 +18,8 @@
 // A warp's rows of an operand, as the left side of a product.
 using Fragments = u32[HEAD_SIZE / 16][4];
 
-// A pass makes COLUMNS columns of its results. With heads of 256 the backward passes lack the registers for all of them,
-// so blockIdx.y chooses which, and each such block makes the scores for itself.
+// A pass makes COLUMNS columns of its results. With heads of 256 the backward passes lack the registers for all of
+// them, so blockIdx.y chooses which, and each such block makes the scores for itself.
 template <int COLUMNS>
 DEVICE int first_result_column() {
     return COLUMNS == HEAD_SIZE ? 0 : blockIdx.y * COLUMNS;

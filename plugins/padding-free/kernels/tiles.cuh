@@ -53,7 +53,9 @@ struct Descriptors {
     DEVICE Descriptors operator[](u32 tile) const { return {low + tile * u32(sizeof(Tile<TOKENS>) >> 4)}; }
 
     // Columns 16k to 16k + 15, for a product over the head's dimension.
-    DEVICE u64 columns(int k) const { return moved(k / 4 * (Tile<TOKENS>::PANEL_BYTES >> 4) + k % 4 * K_STEP<K_MAJOR>); }
+    DEVICE u64 columns(int k) const {
+        return moved(k / 4 * (Tile<TOKENS>::PANEL_BYTES >> 4) + k % 4 * K_STEP<K_MAJOR>);
+    }
 
     // Rows 16k to 16k + 15, for a product over tokens.
     DEVICE u64 rows(int k) const { return moved(k * K_STEP<MN_MAJOR>); }

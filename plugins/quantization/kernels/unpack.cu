@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(256) unpack_blockwise(bf16* dense, 
     for (int part = 0; part < 4; part++) {
         i64 word = (i64)blockIdx.x * 1024 + part * 256 + threadIdx.x, first = 8 * word;
         if (first >= count) return;
-        float scale = __fmul_rn(__ldg(tables + 16 + __ldg(bytes + word / 8)), __ldg(floats + 1 + word / 2048)) + __ldg(floats);
+        float scale =
+            __fmul_rn(__ldg(tables + 16 + __ldg(bytes + word / 8)), __ldg(floats + 1 + word / 2048)) + __ldg(floats);
         u32 all = __ldg(codes + word);
         Float8 values;
 #pragma unroll

@@ -6,9 +6,9 @@
 #include "mma.cuh"
 
 // thin[row] = factor[expert] * states[row], for `factor` [E, rank, width]. A warp takes 32 rows of a block.
-extern "C" __global__ void __launch_bounds__(128) moe_adapter_projection(u32* thin, const bf16* states, const int* row_tokens,
-                                                                         const bf16* factor, Plan* plan, int expert_count,
-                                                                         int width, int rank, int first_rank) {
+extern "C" __global__ void __launch_bounds__(128)
+    moe_adapter_projection(u32* thin, const bf16* states, const int* row_tokens, const bf16* factor, Plan* plan,
+                           int expert_count, int width, int rank, int first_rank) {
     if (blockIdx.x >= plan->block_count) return;
     Span span = plan->blocks(expert_count)[blockIdx.x];
     int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4, first_row = span.first_row + threadIdx.x / WARP_SIZE * 32;
@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(128) moe_adapter_projection(u32* th
         int row = first_row + g + 8 * i, at = i % 2 * 2;
         const float(&own)[2][4] = sums[i / 2];
         if (row < span.end_row)
-            reinterpret_cast<uint2*>(thin)[(i64)row * 4 + t] = make_uint2(pack(own[0][at], own[1][at]), pack(own[0][at + 1], own[1][at + 1]));
+            reinterpret_cast<uint2*>(thin)[(i64)row * 4 + t] =
+                make_uint2(pack(own[0][at], own[1][at]), pack(own[0][at + 1], own[1][at + 1]));
     }
 }
 
@@ -57,8 +58,8 @@ constexpr int WARPS = 8;
 // gradient[expert] = scale * thin^T * states, over the expert's rows. A block takes 64 columns of one expert, and its
 // warps take turns at the rows.
 extern "C" __global__ void __launch_bounds__(WARPS* WARP_SIZE)
-    moe_adapter_gradient(bf16* gradient, const u32* thin, const bf16* states, const int* row_tokens, Plan* plan, int width,
-                         int rank, int first_rank, float scale, int accumulate, u32 seed) {
+    moe_adapter_gradient(bf16* gradient, const u32* thin, const bf16* states, const int* row_tokens, Plan* plan,
+                         int width, int rank, int first_rank, float scale, int accumulate, u32 seed) {
     Span span = plan->experts()[blockIdx.y];
     int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE, g = lane / 4, column = blockIdx.x * 64 + 8 * g;
     float sums[8][4] = {};

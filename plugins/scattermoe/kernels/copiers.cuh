@@ -50,8 +50,8 @@ struct Copier<true, THREADS, EXTENT, DEPTH> {
     static constexpr int PASS_ROWS = THREADS / 8, PASSES = DEPTH / PASS_ROWS;
     const Operand operand;
     const int* const row_tokens;
-    // A lookup returns only after the copies ahead of it, so rows are looked up eight slabs at a time and a round early:
-    // the eight lanes that share a row each take one slab. Rows past the end are negative.
+    // A lookup returns only after the copies ahead of it, so rows are looked up eight slabs at a time and a round
+    // early: the eight lanes that share a row each take one slab. Rows past the end are negative.
     int rows[PASSES], later_rows[PASSES] = {};
     u32 slabs = 0;
 
@@ -63,7 +63,8 @@ struct Copier<true, THREADS, EXTENT, DEPTH> {
     DEVICE void look_up(int (&found)[PASSES], int first_slab) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            const int row = operand.first_row + (first_slab + threadIdx.x % 8) * DEPTH + pass * PASS_ROWS + threadIdx.x / 8;
+            const int row =
+                operand.first_row + (first_slab + threadIdx.x % 8) * DEPTH + pass * PASS_ROWS + threadIdx.x / 8;
             found[pass] = row < operand.end_row ? row : -1;
             if (operand.gathered && row < operand.end_row) found[pass] = __ldg(row_tokens + row);
         }

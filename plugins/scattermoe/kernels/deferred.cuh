@@ -17,7 +17,8 @@ struct Desk {
 
 template <class Product>
 struct DeferredEpilogue {
-    static constexpr int WARP_ROWS = 16, PIECE_ROWS = 4, STRIP_PIECES = WARP_ROWS / PIECE_ROWS, PIECES = 2 * STRIP_PIECES;
+    static constexpr int WARP_ROWS = 16, PIECE_ROWS = 4, STRIP_PIECES = WARP_ROWS / PIECE_ROWS,
+                         PIECES = 2 * STRIP_PIECES;
 
     const Layer& layer;
     Desk& desk;
@@ -26,7 +27,9 @@ struct DeferredEpilogue {
     u32 piece = PIECES;
     u32 quarters[4][16] = {};  // the first goes to the desk at once
 
-    DEVICE int row(u32 piece) const { return tile.row + warp * WARP_ROWS + piece % STRIP_PIECES * PIECE_ROWS + lane / 8; }
+    DEVICE int row(u32 piece) const {
+        return tile.row + warp * WARP_ROWS + piece % STRIP_PIECES * PIECE_ROWS + lane / 8;
+    }
     DEVICE int column(u32 piece) const { return tile.column + piece / STRIP_PIECES * STRIP_COLUMNS + lane % 8 * 8; }
 
     DEVICE void lay_out(const u32 (&pairs)[16]) {
@@ -46,12 +49,6 @@ struct DeferredEpilogue {
             const Source source = Product::source(layer, tile, row(piece), column(piece), chunk);
             cp_async_or_zero(shared_address(&desk.chunks[chunk][lane]), source.start, source.wanted);
         }
-#ifdef AHEAD
-        if (piece + AHEAD < PIECES && lane % 8 < Product::SOURCES) {
-            const Source source = Product::source(layer, tile, row(piece + AHEAD), column(piece + AHEAD) - lane % 8 * 8, lane % 8);
-            if (source.wanted) asm volatile("prefetch.global.L2 [%0];" ::"l"(source.start));
-        }
-#endif
         if (Product::WEIGHTED && row(piece) < tile.span.end_row) {
             asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&desk.weights[lane])),
                          "l"(layer.row_weights + row(piece)) : "memory");

@@ -78,7 +78,8 @@ struct Producer {
             if (issues && elect_one()) {
                 barrier_arrive_expecting(full, (GATHER_LEFT ? 0 : LEFT_BYTES) + (GATHER_RIGHT ? 0 : RIGHT_BYTES));
                 if (!GATHER_LEFT) load_panels<LEFT_ROWS, LEFT_BYTES>(slab, left_map, full, left, step);
-                if (!GATHER_RIGHT) load_panels<RIGHT_ROWS, RIGHT_BYTES>(slab + LEFT_BYTES, right_map, full, right, step);
+                if (!GATHER_RIGHT)
+                    load_panels<RIGHT_ROWS, RIGHT_BYTES>(slab + LEFT_BYTES, right_map, full, right, step);
             }
             if (GATHER_LEFT || GATHER_RIGHT) {
                 gatherer.copy(GATHER_LEFT ? slab : slab + LEFT_BYTES);
@@ -128,10 +129,7 @@ DEVICE void consume(const Layer& layer, Shared& shared, int consumer) {
         if (slot.depth == NO_MORE_TILES) break;
         const int steps = __shfl_sync(ALL_LANES, steps_of(slot), 0);
         // The pieces are spread over the steps, and the two consumers take turns, so that one keeps multiplying.
-#ifndef INTERVAL
-#define INTERVAL max(1, steps / PIECES)
-#endif
-        const int interval = INTERVAL;
+        const int interval = max(1, steps / PIECES);
         int next_piece_step = interval - 1 - consumer * (interval / 2);
 #pragma unroll 1
         for (int step = 0; step < steps; ++step) {

@@ -38,7 +38,7 @@ struct Layer {
     const bf16* gate_up;          // [E, 2I, H]
     const bf16* down;             // [E, H, I]
     const bf16* output_gradient;  // [T, H]
-    bf16* projections;            // [R, 2I]: gate, then up, before the activation; backward turns them into their gradients
+    bf16* projections;            // [R, 2I]: gate, then up, before the activation; after backward, their gradients
     bf16* activations;            // [R, I], times the row's weight
     bf16* row_results;            // [R, H]: summed over a token's rows, the output or the gradient of `hidden`
     float* row_weight_gradients;  // [R, ceil(I / 128)], to be summed along the row

@@ -42,7 +42,8 @@ DEVICE void multiply(const Layer& layer, const Tile& tile, u32 stages, u32 warp_
     const auto load = [&](Fragments& fragments, u32 stage, u32 slice) {
         const u32 slab = stages + stage * STAGE_BYTES, odd = threadIdx.x / 8 % 2, upper = threadIdx.x / 16 % 2;
         load_fragments<Product::LEFT_DEPTH_IN_ROWS>(fragments.left, slab, warp_row, slice, odd, upper);
-        load_fragments<Product::RIGHT_DEPTH_IN_ROWS>(fragments.right, slab + LEFT_BYTES, warp_column, slice, upper, odd);
+        load_fragments<Product::RIGHT_DEPTH_IN_ROWS>(fragments.right, slab + LEFT_BYTES, warp_column, slice, upper,
+                                                     odd);
     };
 
 #pragma unroll
@@ -71,7 +72,8 @@ DEVICE void multiply(const Layer& layer, const Tile& tile, u32 stages, u32 warp_
             for (int i = 0; i < 4; ++i) {
 #pragma unroll
                 for (int j = 0; j < 8; ++j)
-                    mma_m16n8k16(sums[i][j], ready.left[i], ready.right[j / 2][j % 2 * 2], ready.right[j / 2][j % 2 * 2 + 1]);
+                    mma_m16n8k16(sums[i][j], ready.left[i], ready.right[j / 2][j % 2 * 2],
+                                 ready.right[j / 2][j % 2 * 2 + 1]);
             }
         }
     }
@@ -109,7 +111,8 @@ DEVICE void run(const Layer& layer) {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
             const float* pair = sums[i / 2][j] + i % 2 * 2;
-            reinterpret_cast<u32*>(chunk(warp_row + i * 8 + lane / 4, warp_column + j * 8))[lane % 4] = pack(pair[0], pair[1]);
+            reinterpret_cast<u32*>(chunk(warp_row + i * 8 + lane / 4, warp_column + j * 8))[lane % 4] =
+                pack(pair[0], pair[1]);
         }
     }
     constexpr int PASS_ROWS = THREADS / 8, PASSES = TILE_ROWS / PASS_ROWS;
@@ -127,8 +130,10 @@ DEVICE void run(const Layer& layer) {
     }
 }
 
-#define KERNEL(name, Product) \
-    extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Layer layer) { run<Product>(layer); }
+#define KERNEL(name, Product)                                                                         \
+    extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Layer layer) { \
+        run<Product>(layer);                                                                          \
+    }
 
 KERNEL(moe_gate_up, GateUp)
 KERNEL(moe_down, Down)

@@ -92,7 +92,9 @@ struct RowProduct {
 struct GateUp : RowProduct<GateUp> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = false, WEIGHTED = true;
 
-    static DEVICE int width(const Layer& layer) { return divide_up(layer.intermediate_size, HALF_STRIP) * STRIP_COLUMNS; }
+    static DEVICE int width(const Layer& layer) {
+        return divide_up(layer.intermediate_size, HALF_STRIP) * STRIP_COLUMNS;
+    }
     static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
     static DEVICE const bf16* input(const Layer& layer) { return layer.hidden; }
 
@@ -103,7 +105,8 @@ struct GateUp : RowProduct<GateUp> {
 
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
                             const Fetched& fetched) {
-        const int size = layer.intermediate_size, unit = u32(column) / STRIP_COLUMNS * HALF_STRIP + u32(column) % HALF_STRIP;
+        const int size = layer.intermediate_size,
+                  unit = u32(column) / STRIP_COLUMNS * HALF_STRIP + u32(column) % HALF_STRIP;
         if (row >= tile.span.end_row || unit >= size) return;
         bf16* projections = layer.projections + i64(row) * (2 * size) + unit;
         store_streaming(projections, low);
@@ -127,7 +130,8 @@ struct StoredProduct : RowProduct<Self> {
                             const Fetched&) {
         bf16* target = layer.row_results + i64(row) * layer.hidden_size + column;
         if (row < tile.span.end_row && column < layer.hidden_size) store_streaming(target, low);
-        if (row < tile.span.end_row && column + HALF_STRIP < layer.hidden_size) store_streaming(target + HALF_STRIP, high);
+        if (row < tile.span.end_row && column + HALF_STRIP < layer.hidden_size)
+            store_streaming(target + HALF_STRIP, high);
     }
 };
 
@@ -146,11 +150,14 @@ struct HiddenGradient : StoredProduct<HiddenGradient> {
 
     static DEVICE int depth(const Layer& layer) { return 2 * layer.intermediate_size; }
     static DEVICE const bf16* input(const Layer& layer) { return layer.projections; }
-    static DEVICE Operand right(const Layer& layer, const Tile& tile) { return expert_matrix(layer.gate_up, layer, tile); }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        return expert_matrix(layer.gate_up, layer, tile);
+    }
 };
 
 // G = output_gradient[token] * down is never stored. With the projections it gives their gradients, which replace
-// them, the activations again, and the gradient of the row's weight, which is the sum of G * silu(gate) * up: the output is not needed for it.
+// them, the activations again, and the gradient of the row's weight, which is the sum of G * silu(gate) * up: the
+// output is not needed for it.
 struct ProjectionGradient : RowProduct<ProjectionGradient> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = true, WEIGHTED = true;
     static constexpr int SOURCES = 4;
@@ -244,12 +251,14 @@ struct WeightGradients {
 
     static DEVICE Operand left(const Layer& layer, const Tile& tile) {
         const bf16* values = tile.weight == GATE_UP ? layer.projections : layer.output_gradient;
-        return {values, shape(layer, tile.weight).x, tile.span.first_row, tile.span.end_row, tile.row, tile.weight == DOWN};
+        return {values, shape(layer, tile.weight).x, tile.span.first_row, tile.span.end_row, tile.row,
+                tile.weight == DOWN};
     }
 
     static DEVICE Operand right(const Layer& layer, const Tile& tile) {
         const bf16* values = tile.weight == GATE_UP ? layer.hidden : layer.activations;
-        return {values, shape(layer, tile.weight).y, tile.span.first_row, tile.span.end_row, tile.column, tile.weight != DOWN};
+        return {values, shape(layer, tile.weight).y, tile.span.first_row, tile.span.end_row, tile.column,
+                tile.weight != DOWN};
     }
 
     static DEVICE Source source(const Layer& layer, const Tile& tile, int row, int column, int half) {

@@ -9,7 +9,8 @@ constexpr int GROUP_TOKENS = 64;  // one block of `moe_choose_experts`: a bit of
 constexpr int ROUTING_THREADS = 1024;
 constexpr int ROUTING_WARPS = ROUTING_THREADS / WARP_SIZE;
 
-// Orders logits as integers. The addition turns -0 into 0, and any NaN into one that ranks first and so reaches the loss.
+// Orders logits as integers.
+// The addition turns -0 into 0, and any NaN into one that ranks first and so reaches the loss.
 DEVICE u32 rank_of(float logit) {
     const u32 bits = __float_as_uint(__fadd_rn(logit, 0.0f));
     return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -34,9 +35,9 @@ DEVICE float softmax_denominator(const float* logits, int expert_count, float la
     return warp_sum(sum);
 }
 
-// One block for each group of tokens. `experts`, `weights` and `places` are [T, k]; a place counts the earlier tokens of
-// the group that chose the same expert. `counts` is [E, groups]. `held` is each choice's index among the E experts at
-// hand, or -1; when all `scored` experts are at hand, it is `experts` itself.
+// One block for each group of tokens. `experts`, `weights` and `places` are [T, k]; a place counts the earlier tokens
+// of the group that chose the same expert. `counts` is [E, groups]. `held` is each choice's index among the E experts
+// at hand, or -1; when all `scored` experts are at hand, it is `experts` itself.
 extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
     moe_choose_experts(const float* __restrict__ logits, int* experts, const int* held, float* weights, int* places,
                        int* counts, int token_count, int scored, int expert_count, int top_k, int renormalize) {
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
         const int choice = first_token * top_k + index;
         places[choice] = held[choice] < 0 ? -1 : __popcll(chosen_by[held[choice]] & ((1ull << index / top_k) - 1));
     }
-    if (threadIdx.x < expert_count) counts[i64(threadIdx.x) * gridDim.x + blockIdx.x] = __popcll(chosen_by[threadIdx.x]);
+    if (threadIdx.x < expert_count)
+        counts[i64(threadIdx.x) * gridDim.x + blockIdx.x] = __popcll(chosen_by[threadIdx.x]);
 }
 
 // One block for each expert. Replaces its counts by the sum of those before them, and notes the total.
