@@ -34,12 +34,17 @@ def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
     return gradients
 
 
+def compare(got: torch.Tensor, want: torch.Tensor) -> tuple[float, float]:
+    """Their cosine, and the ratio of their norms."""
+    got, want = got.to(want.device).double().flatten(), want.double().flatten()
+    return float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
+
+
 def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], names_strays: bool = True) -> bool:
     """Prints the tensors that stray, and a summary."""
     strays, worst_cosine, worst_norm_error = 0, 1.0, 0.0
     for name, want in theirs.items():
-        got, want = ours[name].to(want.device).double().flatten(), want.double().flatten()
-        cosine, ratio = float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
+        cosine, ratio = compare(ours[name], want)
         worst_cosine, worst_norm_error = min(worst_cosine, cosine), max(worst_norm_error, abs(ratio - 1))
         if not (cosine >= MIN_COSINE and abs(ratio - 1) <= MAX_NORM_ERROR):
             if names_strays:

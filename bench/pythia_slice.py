@@ -1,11 +1,10 @@
-"""Pythia's loss on a GPU beside float32's.
+"""Pythia's loss and gradients on a GPU beside exact ones.
 
 python pythia_slice.py cut DIR MODEL DATA.jsonl   keeps every layer, and the tokens of DATA's first pretokenized rows
 python pythia_slice.py check DIR                  needs a GPU, but only the 40 MB of DIR
 """
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ import peer
 import product
 
 EXAMPLES = 16
+MAX_LOSS_ERROR, MIN_COSINE = 0.02, 0.85
 
 
 def cut(folder: Path, model_name: str, data: Path) -> None:
@@ -34,28 +34,33 @@ def cut(folder: Path, model_name: str, data: Path) -> None:
     (folder / "examples.jsonl").write_text("\n".join(lines))
 
 
+def reference(folder: Path, dtype: torch.dtype, attention: str) -> tuple[float, dict[str, torch.Tensor]]:
+    """transformers' loss and gradients."""
+    model, rows = peer.load(folder, "stock", dtype), peer.read_rows(folder / "examples.jsonl")
+    model.set_attn_implementation(attention)
+    with torch.no_grad():
+        loss = float(peer.padded_loss(model, rows)) / peer.count_targets(rows)
+    return loss, {name.replace("lm_head", "embed_out"): it for name, it in gradients.reference(model, rows).items()}
+
+
 def check(folder: Path) -> None:
-    examples, dump = folder / "examples.jsonl", (folder / "gradients.out").resolve()
-    rows, results = peer.read_rows(examples), {}
-    for dtype in (torch.float32, torch.bfloat16):
-        model = peer.load(folder, "stock", dtype)
-        with torch.no_grad():
-            loss = float(peer.padded_loss(model, rows)) / peer.count_targets(rows)
-        results[dtype] = (
-            loss,
-            {n.replace("lm_head", "embed_out"): it for n, it in gradients.reference(model, rows).items()},
-        )
-        print(f"transformers in {dtype}: loss {loss:.4f}")
-    exact, exact_gradients = results[torch.float32]
-    scoring = ["eval", "--model_name_or_path", str(folder), "--validation_data_path", str(examples)]
-    ours = json.loads(subprocess.check_output([product.BINARY, *scoring, "--log_level", "error"]))["eval_loss"]
-    print(f"Flashover: loss {ours:.4f}")
-    product.train(folder, examples, EXAMPLES, max_steps=1, dump_gradients=str(dump))
-    for name, own in (("transformers in bf16", results[torch.bfloat16][1]), ("Flashover", load_file(dump))):
-        print(f"{name}: ", end="")
-        gradients.agree(own, exact_gradients, names_strays=False)
+    # On a GPU, the backward pass of PyTorch's fused attention is too coarse for Pythia's scores, even in float32.
+    exact_loss, exact = reference(folder, torch.float64, "eager")
+    dump = (folder / "gradients.out").resolve()
+    [our_loss] = product.train(
+        folder, folder / "examples.jsonl", EXAMPLES, max_steps=1, dump_gradients=str(dump)
+    ).losses()
+    ours = load_file(dump)
     dump.unlink()
-    sys.exit(abs(ours - exact) > 0.02)
+    results = {"Flashover": (our_loss, ours)}
+    for dtype, attention in ((torch.float32, "eager"), (torch.float32, "sdpa"), (torch.bfloat16, "sdpa")):
+        results[f"transformers in {dtype}, {attention}"] = reference(folder, dtype, attention)
+    print(f"transformers in float64: loss {exact_loss:.4f}")
+    for name, (loss, own) in results.items():
+        print(f"{name}: loss {loss:.4f}; ", end="")
+        gradients.agree(own, exact, names_strays=False)
+    lowest = min(gradients.compare(ours[name], want)[0] for name, want in exact.items())
+    sys.exit(not (abs(our_loss - exact_loss) <= MAX_LOSS_ERROR and lowest >= MIN_COSINE))
 
 
 if __name__ == "__main__":

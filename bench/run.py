@@ -70,6 +70,11 @@ class Benchmark:
     def require(self, holds: bool, failure: str) -> None:
         self.failures += [] if holds else [failure]
 
+    def require_last_within(self, limit_gib: float) -> None:
+        row = self.rows[-1]
+        seen = f"the driver saw {row['driver_gib']} GiB" if row["driver_gib"] else "nvidia-smi gave no memory figure"
+        self.require(0 < row["driver_gib"] <= limit_gib, f"{row['shape']}, {row['data']}, {row['case']}: {seen}")
+
     def default_row(self, data: str) -> dict[str, Any]:
         """The headline shape's full fine-tune, which is run if it has not been."""
         wanted = dict(shape=HEADLINE, data=data, case="default").items()
@@ -120,8 +125,7 @@ def memory(benchmark: Benchmark) -> None:
     for case, keys in cases.items():
         for data in EXAMPLES_PER_STEP:
             benchmark.ours(HEADLINE, data, case, **keys)
-            if benchmark.rows[-1]["driver_gib"] > keys["memory_limit_gib"]:
-                benchmark.failures.append(f"{data}, {case}: the driver saw {benchmark.rows[-1]['driver_gib']} GiB")
+            benchmark.require_last_within(keys["memory_limit_gib"])
 
 
 def lora(benchmark: Benchmark) -> None:
@@ -148,7 +152,8 @@ def eight_bit(benchmark: Benchmark) -> None:
     )
     distance = max(abs(ours - theirs) for ours, theirs in zip(benchmark.rows[-1]["loss"], full, strict=True))
     print(f"its losses are within {distance:.4f} of the bf16 optimizer's", flush=True)
-    benchmark.require(distance <= 0.02 and benchmark.rows[-1]["driver_gib"] <= SMALL_CARD_GIB, "8-bit AdamW strays")
+    benchmark.require(distance <= 0.02, "8-bit AdamW strays")
+    benchmark.require_last_within(SMALL_CARD_GIB)
 
 
 def deep(benchmark: Benchmark) -> None:
@@ -156,12 +161,14 @@ def deep(benchmark: Benchmark) -> None:
     folder = benchmark.root / "qwen3-30b"
     if not (folder / "long.jsonl").exists():
         benchmark.script("deep_model.py", folder).check_returncode()
-    keys = dict(peft_method="lora", bnb_qlora="nf4", optim="adamw_8bit", memory_limit_gib=SMALL_CARD_GIB, max_steps=4)
-    run = product.train(folder / "model", folder / "long.jsonl", 1, env={}, **keys, **LORA)
+    keys: dict[str, Any] = dict(
+        peft_method="lora", bnb_qlora="nf4", optim="adamw_8bit", memory_limit_gib=SMALL_CARD_GIB, max_steps=4
+    )
+    run = product.train(folder / "model", folder / "long.jsonl", 1, **keys, **LORA)
     benchmark.record(
         shape=folder.name, data="long", stack="flashover", case="LoRA on NF4, 23 GiB limit", **run.summary()
     )
-    benchmark.require(max(run.driver_gib, default=0) <= SMALL_CARD_GIB, "Qwen3-30B passes its limit")
+    benchmark.require_last_within(SMALL_CARD_GIB)
 
 
 def frozen(benchmark: Benchmark) -> None:
@@ -179,8 +186,8 @@ def portable(benchmark: Benchmark) -> None:
 
 
 def plugins(benchmark: Benchmark) -> None:
-    """The plugins added one by one, to a job of batch 8 and accumulation 16. The second step is timed."""
-    batch = dict(per_device_train_batch_size=8, max_steps=2)
+    """The plugins added one by one, to a job of batch 8 and accumulation 16."""
+    batch = dict(per_device_train_batch_size=8, max_steps=SHORT_RUN)
     cases: dict[str, dict[str, Any]] = {
         "+ fused ops": {},
         "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
@@ -188,7 +195,7 @@ def plugins(benchmark: Benchmark) -> None:
     }
     for case, keys in cases.items():
         benchmark.ours(HEADLINE, "instruct", case, gradient_accumulation_steps=16, **batch, **keys)
-    # A whole step would take minutes.
+    # A step of 16 micro-batches would take over a minute, and at this speed the optimizer's share is nothing.
     plain = benchmark.train(HEADLINE, "instruct", acceleration="none", **batch).summary()
     benchmark.record(shape=HEADLINE, data="instruct", stack="flashover", case="no plugin, one micro-batch", **plain)
 
