@@ -7,7 +7,7 @@ save_model_dir: out/granite/model
 trainable_layers: 20-23
 num_train_epochs: 1
 per_device_train_batch_size: 2
-learning_rate: 3e-4
+learning_rate: 5e-5
 lr_scheduler_type: linear
 
 logging_strategy: steps
