@@ -2,6 +2,8 @@
 //!
 //! For experts this is cheaper than a detour for each routed token, and any kernel can take the sum as it is.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use flashover_cuda::{Launch, Module, kernel_module};
 
@@ -42,12 +44,13 @@ impl LowRank {
         self.a.shape() == [matrices, self.rank(), inputs] && self.b.shape() == [matrices, self.rank(), outputs]
     }
 
-    /// Writes `base` plus the product into `sum`, which may be `base` itself.
+    /// Writes `base` plus the product into `sum`, which may be `base` itself. Both hold only the stack's `entries`.
     ///
     /// A bf16 sum is rounded stochastically, or a product below half a step of the weight would vanish. `seed` is the same
     /// every time, so that the backward pass sees the weights of the forward.
-    pub(crate) fn add(&self, base: &Tensor, sum: &Tensor, seed: u32) -> Result<()> {
-        let (a, b, [matrices, outputs, inputs]) = (self.a.value()?, self.b.value()?, sum.dims());
+    pub(crate) fn add(&self, entries: Range<usize>, base: &Tensor, sum: &Tensor, seed: u32) -> Result<()> {
+        let (a, b) = (self.a.value()?.rows(entries.clone()), self.b.value()?.rows(entries));
+        let [matrices, outputs, inputs] = sum.dims();
         if let Device::Cuda(gpu) = sum.device()
             && inputs.is_multiple_of(8)
         {

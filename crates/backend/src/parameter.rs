@@ -193,37 +193,41 @@ impl Parameter {
     /// The dense weight, in the device's compute format. The storage is free to build it on demand, so ask again in
     /// the backward pass in place of keeping it.
     pub fn value(&self) -> Result<Tensor> {
-        let (base, built) = match &self.stored {
-            Stored::Dense(value) if self.low_rank.is_none() => return Ok(value.clone()),
-            Stored::Dense(value) => (value.clone(), self.empty()?),
-            Stored::Packed { packed, .. } => {
-                let built = self.empty()?;
-                packed.unpack(0, &built)?;
-                (built.clone(), built)
-            }
-        };
-        let seed = xxhash_rust::xxh3::xxh3_64(self.name.as_bytes()) as u32;
-        self.low_rank.iter().try_for_each(|low_rank| low_rank.add(&base, &built, seed))?;
-        Ok(built)
+        self.at_hand().map_or_else(|| self.build(0..self.shape()[0]), |value| Ok(value.clone()))
     }
 
     /// One matrix of a stack's [`Parameter::value`]. On the CPU, no other is built.
     pub fn entry(&self, index: usize) -> Result<Tensor> {
-        if self.device() != Device::Cpu {
+        // A GPU's rounding depends on a value's place in what is built, so there a part would differ from the whole.
+        if self.at_hand().is_some() || self.device() != Device::Cpu {
             return Ok(self.value()?.entry(index));
         }
-        let matrix = match &self.stored {
-            Stored::Dense(value) => value.entry(index),
-            Stored::Packed { packed, shape, .. } => {
-                let built = Tensor::empty(Device::Cpu, &shape[1..], DType::F32)?;
-                packed.unpack(index * built.len(), &built)?;
-                built
+        Ok(self.build(index..index + 1)?.entry(0))
+    }
+
+    /// The dense weight, unless it has to be built.
+    fn at_hand(&self) -> Option<&Tensor> {
+        match &self.stored {
+            Stored::Dense(value) if self.low_rank.is_none() => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Those `entries` of the first axis of a packed or adapted weight.
+    fn build(&self, entries: Range<usize>) -> Result<Tensor> {
+        let (device, entry_shape) = (self.device(), &self.shape()[1..]);
+        let built = Tensor::empty(device, &[&[entries.len()], entry_shape].concat(), device.compute_dtype())?;
+        let base = match &self.stored {
+            Stored::Dense(value) => value.rows(entries.clone()),
+            Stored::Packed { packed, .. } => {
+                packed.unpack(entries.start * entry_shape.iter().product::<usize>(), &built)?;
+                built.clone()
             }
         };
-        let Some(LowRank { a, b, scale }) = self.low_rank() else { return Ok(matrix) };
-        let sum = matrix.into_unique()?;
-        product(b.entry(index)?.t(), &a.entry(index)?).scaled(*scale).store(&sum, true)?;
-        Ok(sum)
+        if let Some(low_rank) = self.low_rank() {
+            low_rank.add(entries, &base, &built, xxhash_rust::xxh3::xxh3_64(self.name.as_bytes()) as u32)?;
+        }
+        Ok(built)
     }
 
     /// The weight at its full precision: the master copy if there is one. After writing to it, call
