@@ -38,6 +38,8 @@ pub struct DataSettings {
     pub max_steps: Option<usize>,
     /// The job's `cache_dir`, for Hub data sets.
     pub cache_dir: Option<PathBuf>,
+    /// The folders and files that the job writes, which a data folder or glob never takes in.
+    pub outputs: Vec<PathBuf>,
     /// Where tokens that outgrow memory go, in a nameless file. By default the system's temporary folder.
     pub scratch_dir: Option<PathBuf>,
     /// What `strftime_now` sees. A resumed run must pass the first run's.
@@ -63,6 +65,7 @@ impl Default for DataSettings {
             padding_free: false,
             max_steps: None,
             cache_dir: None,
+            outputs: Vec::new(),
             scratch_dir: None,
             template_date: TemplateDate::now(),
             show_progress: true,

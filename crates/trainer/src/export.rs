@@ -47,7 +47,7 @@ impl<'a> Export<'a> {
             TorchDtype::Float32 => Some(Precision::F32),
             _ => None,
         });
-        options.eos_token_id = tokenizer.and_then(|tokenizer| tokenizer.eos_ids().first().copied());
+        options.eos_token_ids = tokenizer.map(Tokenizer::eos_ids).unwrap_or_default();
         options.new_tokens_for_vllm = job.lora_post_process_for_vllm.then(|| session.new_tokens.clone());
         Self { options, session }
     }

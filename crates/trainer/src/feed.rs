@@ -45,7 +45,7 @@ impl Feed {
         match self {
             Self::Ordered(steps) => steps.next().context("the training data ended early")?,
             Self::Mixed(mixer) => {
-                let (count, longest) = (plan.step_size.examples(), plan.setup.job.max_seq_length);
+                let (count, longest) = (plan.step_size.examples(), plan.training.longest_allowed());
                 let examples = mixer.draw(count)?;
                 let fits = |example: &Example| example.token_count() <= longest && example.target_count() > 0;
                 ensure!(

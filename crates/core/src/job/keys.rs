@@ -15,6 +15,8 @@ job! {
     "Model" {
         /// A Hugging Face model or LoRA adapter: a folder, or a name on the Hub. Required.
         model_name_or_path: String,
+        /// A branch, tag or commit of a model on the Hub. The commit that was used is saved with the output.
+        model_revision: Option<String>,
         /// If the model is an adapter, its base model, in place of the one that it names.
         base_model_name_or_path: Option<String>,
         /// The tokenizer's folder or Hub name, if it is not the model's.
@@ -32,6 +34,8 @@ job! {
         training_data_path: Option<String>,
         /// A file, folder, glob or Hub data set to evaluate on.
         validation_data_path: Option<String>,
+        /// The share of `training_data_path` to hold out and evaluate on, such as 0.05.
+        validation_split: Option<f64>,
         /// A `data_config` file with data sets, splits, weights and handlers, in place of the two paths.
         data_config_path: Option<PathBuf>,
         /// The column that holds an example's whole text.
@@ -44,15 +48,21 @@ job! {
         response_template: Option<String>,
         /// In a chat, the marker at which tokens stop being targets.
         instruction_template: Option<String>,
-        /// A Jinja chat template that replaces the tokenizer's.
+        /// A Jinja chat template that replaces the tokenizer's: its text, or the path of a file that holds it.
         chat_template: Option<String>,
         /// Special tokens to add to the tokenizer. The embeddings grow if they have no spare rows.
         add_special_tokens: Vec<String>,
         /// Rounds the number of embedding rows up to a multiple of this.
         embedding_size_multiple_of: usize = 1,
-        /// Longer examples are cut to this many tokens.
-        max_seq_length: usize = 4096,
-        /// Bins whole examples into rows of `max_seq_length` tokens, keeping their masks and boundaries.
+        /// Cuts longer examples to this many tokens. Unset, nothing is cut, and the limit is the model's positions.
+        max_seq_length: Option<usize>,
+        /// The share of a data set's rows that may be left out as unusable. With more, the job is refused.
+        max_skipped_rows: f64 = 0.01,
+        /// `true` insists that only a chat's assistant turns are learned, and refuses rows that are learned whole.
+        assistant_only_loss: Option<bool>,
+        /// `true` insists that no prompt is learned, and refuses rows that are learned whole.
+        completion_only_loss: Option<bool>,
+        /// Bins whole examples into rows of `max_seq_length` tokens, or else 4,096, keeping their masks and boundaries.
         packing: bool,
         /// The order of training examples: shuffled each epoch, or as in the files.
         train_sampling_strategy: SamplingStrategy = SamplingStrategy::Random,
@@ -100,6 +110,8 @@ job! {
         max_grad_norm: f64 = 1.0,
         /// Sums the loss over a step's targets instead of averaging it.
         enable_reduce_loss_sum: bool,
+        /// The weight of the routers' load-balancing loss, in place of the model's own. Above 0, it turns that loss on.
+        router_aux_loss_coef: Option<f64>,
         /// The seed of the data order and of stochastic rounding.
         seed: u64 = 42,
         /// Accepted either way: a GPU always computes in bfloat16, and the CPU in float32.
@@ -121,6 +133,10 @@ job! {
         /// The modules to adapt, by the ends of their names. `all-linear` is all but the routers, experts included.
         /// Without this and `target_parameters`, attention is adapted.
         target_modules: Vec<String>,
+        /// Modules to leave out of `target_modules`, by the ends of their names.
+        exclude_modules: Vec<String>,
+        /// The layers to adapt, from zero. Unset, it is all of them.
+        layers_to_transform: Vec<usize>,
         /// The parameters to adapt, such as `experts.gate_up_proj` and `experts.down_proj`.
         target_parameters: Vec<String>,
         /// Modules to train whole, such as `embed_tokens`, `lm_head` or norms. New tokens add the first two.
@@ -204,8 +220,12 @@ job! {
     "Saving" {
         /// The folder for checkpoints, logs and `trainer_state.json`.
         output_dir: PathBuf = "trainer_output".into(),
-        /// A folder for the final model and tokenizer. It may be `output_dir`.
+        /// The folder for the final model and tokenizer. Unset, it is `output_dir`.
         save_model_dir: Option<PathBuf>,
+        /// Saves the model when training ends. Turn it off only for a run whose model is not wanted.
+        save_final_model: bool = true,
+        /// Lets the final model replace one that this run did not save.
+        overwrite_output_dir: bool,
         /// When to write `output_dir/checkpoint-STEP`.
         save_strategy: Interval = Interval::Epoch,
         /// Steps between checkpoints under `save_strategy: steps`.

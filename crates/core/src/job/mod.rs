@@ -1,8 +1,10 @@
 //! A job: every key that a run takes, from a JSON or YAML file, the environment and flags.
 
+mod data;
 mod declare;
 mod keys;
 mod layers;
+mod lora;
 #[cfg(test)]
 mod reference;
 mod sources;
@@ -11,9 +13,6 @@ mod tests;
 pub(crate) mod upstream;
 mod validate;
 mod values;
-
-use flashover_data::DataSettings;
-use flashover_model::LoraOptions;
 
 pub use declare::{Key, Shape};
 pub use keys::Job;
@@ -66,40 +65,5 @@ impl Job {
     /// Whether `optim` names AdamW with moments of one byte.
     pub fn has_eight_bit_moments(&self) -> bool {
         upstream::EIGHT_BIT_NAMES.iter().any(|name| self.optim.eq_ignore_ascii_case(name))
-    }
-
-    /// The adapter that it asks for on a model of `layer_count` layers, if any.
-    pub fn lora_options(&self, layer_count: usize) -> Option<LoraOptions> {
-        let mut options = LoraOptions::default();
-        (options.r, options.lora_alpha, options.use_rslora) = (self.r, self.lora_alpha, self.use_rslora);
-        (options.lora_dropout, options.seed) = (self.lora_dropout, self.seed);
-        options.target_modules = self.target_modules.clone();
-        options.target_parameters = self.target_parameters.clone();
-        options.modules_to_save = self.modules_to_save.clone();
-        (options.rank_pattern, options.alpha_pattern) = (self.rank_pattern.clone(), self.alpha_pattern.clone());
-        options.gaussian = self.init_lora_weights == LoraStart::Gaussian;
-        options.layers =
-            self.trainable_layers.as_ref().map(|set| (0..layer_count).filter(|&it| set.contains(it)).collect());
-        (self.peft_method == PeftMethod::Lora).then_some(options)
-    }
-
-    /// The keys that describe the data, except for what depends on the plugins.
-    pub(crate) fn data_settings(&self) -> DataSettings {
-        let mut settings = DataSettings::default();
-        settings.training_data_path = self.training_data_path.clone();
-        settings.validation_data_path = self.validation_data_path.clone();
-        settings.data_config_path = self.data_config_path.clone();
-        settings.dataset_text_field = self.dataset_text_field.clone();
-        settings.dataset_conversation_field = self.dataset_conversation_field.clone();
-        settings.data_formatter_template = self.data_formatter_template.clone();
-        settings.response_template = self.response_template.clone();
-        settings.instruction_template = self.instruction_template.clone();
-        settings.chat_template = self.chat_template.clone();
-        settings.max_seq_length = self.max_seq_length;
-        settings.packing = self.packing;
-        settings.max_steps = self.step_limit();
-        settings.cache_dir = self.cache_dir.clone();
-        settings.show_progress = !self.disable_tqdm;
-        settings
     }
 }

@@ -36,7 +36,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "The command decides, or it is always so",
-        "task_type do_train do_eval do_predict overwrite_output_dir save_safetensors enable_jit_checkpoint \
+        "task_type do_train do_eval do_predict save_safetensors enable_jit_checkpoint \
          restore_callback_states_from_checkpoint include_tokens_per_second include_num_input_tokens_seen \
          logging_nan_inf_filter prediction_loss_only eval_accumulation_steps eval_do_concat_batches \
          eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics include_inputs_for_metrics",
@@ -83,8 +83,6 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("metric_for_best_model", &["loss", "eval_loss"], "choosing the best checkpoint by another metric"),
     lacking("greater_is_better", &["false"], "choosing the best checkpoint by another metric"),
     lacking("packing_strategy", &["ffd", "bfd"], "packing that splits examples"),
-    lacking("completion_only_loss", &["true"], "changing which tokens are targets with this key"),
-    lacking("assistant_only_loss", &["true"], "changing which tokens are targets with this key"),
     lacking("eos_token", &[], "replacing the tokenizer's special tokens"),
     lacking("pad_token", &[], "replacing the tokenizer's special tokens"),
     lacking("chat_template_path", &[], "a template file outside `data_config`"),

@@ -35,7 +35,7 @@ impl Job {
             ("per_device_train_batch_size", Some(self.per_device_train_batch_size)),
             ("per_device_eval_batch_size", Some(self.per_device_eval_batch_size)),
             ("gradient_accumulation_steps", Some(self.gradient_accumulation_steps)),
-            ("max_seq_length", Some(self.max_seq_length)),
+            ("max_seq_length", self.max_seq_length),
             ("token_budget", self.token_budget),
             ("early_stopping_patience", self.early_stopping_patience),
         ] {

@@ -4,7 +4,7 @@ use serde_json::from_value;
 
 use super::*;
 use crate::IGNORED;
-use crate::chat::{ChatTemplate, Conversation};
+use crate::encode::chat::{ChatTemplate, Conversation};
 
 fn cases(name: &str) -> Vec<Value> {
     let text = fs::read_to_string(fixture(name)).unwrap();

@@ -101,7 +101,8 @@ impl Sandbox {
 
     /// `flashover` with `arguments`, which are split at spaces. It sees no GPU and no network.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_flashover"));
+        let built = std::env::var_os("CARGO_BIN_EXE_flashover").unwrap_or(env!("CARGO_BIN_EXE_flashover").into());
+        let mut command = Command::new(built);
         command.args(arguments.split_whitespace()).current_dir(&self.0);
         command.env("CUDA_VISIBLE_DEVICES", "").env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub"));
         command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");

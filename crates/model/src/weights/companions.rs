@@ -28,7 +28,7 @@ impl Companions {
         let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
         let mut json = config.to_json(main_precision.name());
         let mut generation = generation.cloned().unwrap_or_else(|| special_ids(&json));
-        if let Some(id) = options.eos_token_id {
+        for &id in options.eos_token_ids.iter().rev() {
             add_eos(&mut json, id);
             add_eos(&mut generation, id);
         }

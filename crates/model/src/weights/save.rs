@@ -23,15 +23,15 @@ pub struct SaveOptions {
     pub precision: Option<Precision>,
     /// A shard holds at most this much, or one tensor.
     pub max_shard_bytes: usize,
-    /// The id that training ended its texts with, so that servers stop at it too.
-    pub eos_token_id: Option<u32>,
+    /// The ids that training ended its texts and turns with, so that servers stop at them too.
+    pub eos_token_ids: Vec<u32>,
     /// Keeps the embedding and the head out of an adapter's main file, and writes these ids' rows as vLLM wants them.
     pub new_tokens_for_vllm: Option<Range<usize>>,
 }
 
 impl Default for SaveOptions {
     fn default() -> Self {
-        Self { precision: None, max_shard_bytes: 5_000_000_000, eos_token_id: None, new_tokens_for_vllm: None }
+        Self { precision: None, max_shard_bytes: 5_000_000_000, eos_token_ids: Vec::new(), new_tokens_for_vllm: None }
     }
 }
 

@@ -99,7 +99,7 @@ fn the_end_id_of_training_joins_those_of_the_model() {
         [(json!(null), json!(7)), (json!(7), json!(7)), (json!(2), json!([7, 2])), (json!([2, 7]), json!([2, 7]))]
     {
         let model = load(altered("llama", |config, _| config["eos_token_id"] = before).path());
-        let saved = save(&model, |options| options.eos_token_id = Some(7));
+        let saved = save(&model, |options| options.eos_token_ids = vec![7]);
         assert_eq!(json_in(&saved, "config.json")["eos_token_id"], after);
         assert_eq!(json_in(&saved, "generation_config.json"), json!({"bos_token_id": 1, "eos_token_id": after}));
     }

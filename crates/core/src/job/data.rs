@@ -1,0 +1,29 @@
+//! A job's data keys, as the data crate takes them.
+
+use flashover_data::DataSettings;
+
+use super::Job;
+
+impl Job {
+    /// The keys that describe the data, except for what depends on the plugins.
+    pub(crate) fn data_settings(&self) -> DataSettings {
+        let mut settings = DataSettings::default();
+        settings.training_data_path = self.training_data_path.clone();
+        settings.validation_data_path = self.validation_data_path.clone();
+        settings.data_config_path = self.data_config_path.clone();
+        settings.dataset_text_field = self.dataset_text_field.clone();
+        settings.dataset_conversation_field = self.dataset_conversation_field.clone();
+        settings.data_formatter_template = self.data_formatter_template.clone();
+        settings.response_template = self.response_template.clone();
+        settings.instruction_template = self.instruction_template.clone();
+        settings.chat_template = self.chat_template.clone();
+        settings.max_seq_length = self.max_seq_length.unwrap_or(settings.max_seq_length);
+        settings.packing = self.packing;
+        settings.max_steps = self.step_limit();
+        settings.cache_dir = self.cache_dir.clone();
+        settings.outputs =
+            [&self.output_dir].into_iter().chain(&self.save_model_dir).chain(&self.logging_dir).cloned().collect();
+        settings.show_progress = !self.disable_tqdm;
+        settings
+    }
+}

@@ -1,0 +1,93 @@
+//! A job's training examples.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::corpus::dataset::{Examples, Source};
+use crate::corpus::online::OnlineData;
+use crate::corpus::store::{Counts, Store};
+
+/// Streamed examples are shuffled among this many neighbours.
+pub(crate) const STREAM_WINDOW: usize = 4096;
+
+/// The training examples, stored or streamed. Clones share them.
+#[derive(Clone)]
+pub struct TrainingData {
+    pub(crate) origin: Origin,
+    pub(crate) fingerprint: u128,
+    pub(crate) sources: Vec<(String, Counts)>,
+    pub(crate) online: Option<OnlineData>,
+    pub(crate) longest_allowed: usize,
+    pub(crate) added_tokens: BTreeSet<u32>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Stored(Arc<Store>),
+    Streamed { source: Source, max_steps: usize, max_tokens: usize },
+}
+
+impl TrainingData {
+    /// `None` for streamed data, which is not read ahead.
+    pub fn counts(&self) -> Option<Counts> {
+        match &self.origin {
+            Origin::Stored(store) => Some(store.counts),
+            Origin::Streamed { .. } => None,
+        }
+    }
+
+    /// Each data set's name, and what it gives to an epoch before `packing`. The counts of streamed data are zero.
+    pub fn sources(&self) -> &[(String, Counts)] {
+        &self.sources
+    }
+
+    /// The data sets apart, if a plugin is to mix them. All else here then describes them end to end.
+    pub fn online(&self) -> Option<&OnlineData> {
+        self.online.as_ref()
+    }
+
+    /// The tokens of the longest example; for streamed data, of the longest that there can be.
+    pub fn longest(&self) -> usize {
+        match &self.origin {
+            Origin::Stored(store) => store.counts.longest,
+            Origin::Streamed { max_tokens, .. } => *max_tokens,
+        }
+    }
+
+    /// The most tokens that an example may have.
+    pub fn longest_allowed(&self) -> usize {
+        self.longest_allowed
+    }
+
+    /// Changes with any token, label or order, and not with the files' names or formats. For streamed data it covers
+    /// the first examples, the files' sizes and how they are mixed.
+    pub fn fingerprint(&self) -> String {
+        format!("v1-{:032x}", self.fingerprint)
+    }
+
+    /// The tokenizer's added tokens that occur in it, such as those of a chat template; for streamed data, in its start.
+    pub fn added_tokens(&self) -> &BTreeSet<u32> {
+        &self.added_tokens
+    }
+
+    /// Notes which of `candidates`, which ascend, it has.
+    pub(crate) fn find_added_tokens(&mut self, candidates: &[u32]) -> anyhow::Result<()> {
+        for example in self.in_order().take(self.counts().map_or(STREAM_WINDOW, |counts| counts.examples)) {
+            self.added_tokens.extend(example?.ids().iter().filter(|id| candidates.binary_search(id).is_ok()));
+        }
+        Ok(())
+    }
+
+    /// One pass, in the order of the files.
+    pub(crate) fn in_order(&self) -> Examples {
+        match &self.origin {
+            Origin::Stored(store) => stored(store, 0..store.counts.examples),
+            Origin::Streamed { source, .. } => source(),
+        }
+    }
+}
+
+pub(crate) fn stored(store: &Arc<Store>, numbers: impl Iterator<Item = usize> + Send + 'static) -> Examples {
+    let store = store.clone();
+    Box::new(numbers.map(move |number| store.get(number)))
+}
