@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::Blame;
+use crate::{Blame, printable_path};
 
 /// How the name of a file being written starts. One that outlives its process is safe to delete.
 pub const PARTIAL_PREFIX: &str = ".flashover-partial-";
@@ -14,7 +14,7 @@ pub const PARTIAL_PREFIX: &str = ".flashover-partial-";
 /// Creates the folder that a file at `path` needs. A failure is the user's mistake.
 pub fn create_folder_of(path: &Path) -> Result<()> {
     let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.with_context(|| format!("cannot create the folder of {}", path.display())).users_mistake()
+    created.with_context(|| format!("cannot create the folder of {}", printable_path(path))).users_mistake()
 }
 
 /// Replaces the file at `path`, whose folder must exist, with `contents`.
@@ -34,7 +34,7 @@ pub fn write_atomically_with(path: &Path, write: impl FnOnce(&mut BufWriter<&Fil
         partial.persist(path).map_err(|error| error.error)?;
         Ok(())
     };
-    publish().with_context(|| format!("cannot write {}", path.display()))
+    publish().with_context(|| format!("cannot write {}", printable_path(path)))
 }
 
 #[cfg(test)]

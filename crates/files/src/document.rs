@@ -5,10 +5,10 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
-use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::{mistake, read_text, refuse};
+use crate::{mistake, printable, printable_path, read_text, refuse};
 
 const MAX_NESTING: usize = 64;
 const MAX_YAML_MIB: usize = 4;
@@ -19,25 +19,20 @@ const MAX_OPEN_BRACKETS: usize = 512;
 
 /// Reads a file as JSON if it is named `.json`, and otherwise as [`parse_document`] does.
 pub fn read_document(path: &Path) -> Result<Value> {
-    let (text, origin) = (read_text(path)?, path.display().to_string());
-    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-        return parse_document(&text, &origin);
-    }
-    parse_json(&text).or_else(|error| {
-        // Python writes these two bare, which YAML reads as strings and JSON not at all.
-        let from_python = text.contains("Infinity") || text.contains("NaN");
-        let reread = from_python.then(|| parse_yaml(&text, &origin).ok()).flatten();
-        reread.ok_or_else(|| mistake!("{origin} is not valid JSON: {error}"))
-    })
+    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    let parse = if is_json { parse_json } else { parse_document };
+    parse(&read_text(path)?, &printable_path(path))
 }
 
-/// Parses JSON or YAML, applying `<<` merges; blank text is null. Errors name `origin` and the line.
+/// Parses text that opens with `{"` as JSON, and any other as YAML, applying `<<` merges; blank text is null. Errors
+/// name `origin` and the line.
 ///
 /// Refused: a key given twice, nesting past 64 levels, YAML past 4 MiB, and aliases that add over a million values.
 pub fn parse_document(text: &str, origin: &str) -> Result<Value> {
     let text = text.trim_start_matches('\u{feff}');
     // YAML is not quite a superset of JSON: it has no surrogate pairs.
-    parse_json(text).or_else(|_| parse_yaml(text, origin))
+    let is_json = text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
+    if is_json { parse_json(text, origin) } else { parse_yaml(text, origin) }
 }
 
 /// Writes a value as YAML.
@@ -45,11 +40,19 @@ pub fn to_yaml(value: &Value) -> Result<String> {
     Ok(serde_yaml::to_string(value)?)
 }
 
-fn parse_json(text: &str) -> serde_json::Result<Value> {
-    let mut parser = serde_json::Deserializer::from_str(text);
-    let value = build(&mut parser, text)?;
-    parser.end()?;
-    Ok(value)
+/// As JSON5, which has the bare `NaN` and `Infinity` that Python writes.
+fn parse_json(text: &str, origin: &str) -> Result<Value> {
+    struct Document(Value);
+
+    impl<'de> Deserialize<'de> for Document {
+        fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+            // JSON has no aliases.
+            build(parser, usize::MAX).map(Self)
+        }
+    }
+
+    let document = json5::from_str::<Document>(text);
+    Ok(document.map_err(|error| mistake!("{origin} is not valid JSON: {error}"))?.0)
 }
 
 fn parse_yaml(text: &str, origin: &str) -> Result<Value> {
@@ -63,12 +66,12 @@ fn parse_yaml(text: &str, origin: &str) -> Result<Value> {
             refuse!("{origin} is nested deeper than the limit of {MAX_NESTING} levels");
         }
     }
-    build(serde_yaml::Deserializer::from_str(text), text)
+    build(serde_yaml::Deserializer::from_str(text), text.len() + MAX_ALIAS_GROWTH)
         .map_err(|error| mistake!("{origin} is not valid YAML: {error}"))
 }
 
-fn build<'de, D: Deserializer<'de>>(parser: D, text: &str) -> Result<Value, D::Error> {
-    Builder { depth: 0, room: &Cell::new(text.len() + MAX_ALIAS_GROWTH) }.deserialize(parser)
+fn build<'de, D: Deserializer<'de>>(parser: D, room: usize) -> Result<Value, D::Error> {
+    Builder { depth: 0, room: &Cell::new(room) }.deserialize(parser)
 }
 
 /// Builds a [`Value`] within the limits, so that the parser adds the line to a refusal.
@@ -154,7 +157,7 @@ impl<'de> Visitor<'de> for Builder<'_> {
         while let Some(key) = entries.next_key::<String>()? {
             self.spend(key.len())?;
             if map.contains_key(&key) {
-                return Err(A::Error::custom(format!("the key `{key}` is given twice in the mapping")));
+                return Err(A::Error::custom(format!("the key `{}` is given twice in the mapping", printable(&key))));
             }
             map.insert(key, entries.next_value_seed(nested)?);
         }
@@ -192,6 +195,16 @@ mod tests {
     fn own_keys_win_over_merged_ones() {
         let text = "\u{feff}base: &base {a: 1, b: 2}\nown:\n  b: 3\n  <<: *base\n";
         assert_eq!(parse_document(text, "").unwrap()["own"], json!({"a": 1, "b": 3}));
+    }
+
+    #[test]
+    fn json_is_read_as_python_writes_it() {
+        let text = r#"{"face": "\ud83d\ude00", "limit": [1e-05, Infinity], "length": 1000000000000000019884624838656}"#;
+        let expected = json!({"face": "😀", "limit": [1e-5, "inf"], "length": 1e30});
+        assert_eq!(parse_document(text, "").unwrap(), expected);
+        assert!(refusal("{\"a\": 1\n\"b\": 2}").contains("not valid JSON: expected comma at line 2"));
+        assert!(refusal("{\"a\": 1} 2").contains("not valid JSON"));
+        assert!(refusal(&"{\"a\": ".repeat(100_000)).contains("nested deeper"));
     }
 
     #[test]

@@ -4,24 +4,25 @@
 
 mod download;
 mod places;
+mod repository;
+mod server;
 #[cfg(test)]
 mod tests;
 mod upload;
 
 use std::fs;
-use std::path::{Component, Path, PathBuf};
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use reqwest::StatusCode;
 
-use crate::{Blame, mistake, refuse};
-use download::{Listing, Server};
+use crate::{Blame, expand_home, printable, printable_path, refuse};
 use places::{Kind, Repo};
+pub use repository::Repository;
+use server::Server;
 pub use upload::Destination;
 
-/// How long the Hub has to list a repository before the cached copy is used instead.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
+const MAIN_BRANCH: &str = "main";
 
 /// Where repositories come from and where they are kept.
 #[derive(Clone)]
@@ -29,25 +30,24 @@ pub struct Hub {
     cache: PathBuf,
     endpoint: String,
     token: Option<String>,
+    /// Whether the token is sent only to upload.
+    reads_anonymously: bool,
     offline: bool,
 }
 
 impl Hub {
-    /// Reads `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` as Python does.
-    /// `cache_dir` overrides the cache's place.
+    /// Reads `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and
+    /// `HF_HUB_DISABLE_IMPLICIT_TOKEN` as Python does. `cache_dir` overrides the cache's place.
     pub fn from_env(cache_dir: Option<&Path>) -> Result<Self> {
         Ok(Self::from_variables(cache_dir, |name| std::env::var(name).ok()))
     }
 
     fn from_variables(cache_dir: Option<&Path>, lookup: impl Fn(&str) -> Option<String>) -> Self {
         let variable = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let user_folder = std::env::home_dir().unwrap_or_default();
-        let path = |name: &str| {
-            variable(name)
-                .map(|value| value.strip_prefix("~/").map_or_else(|| (&value).into(), |rest| user_folder.join(rest)))
-        };
+        let path = |name: &str| variable(name).map(|value| PathBuf::from(expand_home(&value)));
+        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
         let home = path("HF_HOME").unwrap_or_else(|| {
-            path("XDG_CACHE_HOME").unwrap_or_else(|| user_folder.join(".cache")).join("huggingface")
+            path("XDG_CACHE_HOME").unwrap_or_else(|| expand_home("~/.cache").into()).join("huggingface")
         });
         let cache = cache_dir.map(Path::to_owned).or_else(|| path("HF_HUB_CACHE")).unwrap_or_else(|| home.join("hub"));
         let stored_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
@@ -58,54 +58,67 @@ impl Hub {
             cache,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: token.filter(|token| !token.is_empty()),
-            offline: offline.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str())),
+            reads_anonymously: variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on),
+            offline: offline.is_some_and(is_on),
         }
     }
 
     /// Opens the model in the folder `name_or_path` or, if there is no such folder, the one of that name on the Hub.
     pub fn model(&self, name_or_path: &str) -> Result<Repository> {
-        self.open(name_or_path, Kind::Model, "model")
+        self.model_at(name_or_path, None)
+    }
+
+    /// The same at a branch, tag or commit, which is `main` by default. A folder has only one revision, and
+    /// [`Repository::revision`] then gives `None`.
+    pub fn model_at(&self, name_or_path: &str, revision: Option<&str>) -> Result<Repository> {
+        self.open(name_or_path, Kind::Model, revision.unwrap_or(MAIN_BRANCH))
     }
 
     /// Opens a data set as [`Hub::model`] opens a model.
     pub fn dataset(&self, name_or_path: &str) -> Result<Repository> {
-        self.open(name_or_path, Kind::Dataset, "data set")
+        self.open(name_or_path, Kind::Dataset, MAIN_BRANCH)
     }
 
-    fn open(&self, name: &str, kind: Kind, noun: &str) -> Result<Repository> {
-        let path = Path::new(name);
+    fn open(&self, name: &str, kind: Kind, revision: &str) -> Result<Repository> {
+        let (path, noun) = (PathBuf::from(expand_home(name)), kind.noun());
         if path.is_dir() {
-            return Repository::local(path);
+            return Repository::local(&path);
         }
         if path.exists() {
-            refuse!("{name} is a file; name the folder that holds the {noun}");
+            refuse!("{} is a file; name the folder that holds the {noun}", printable(name));
         }
         if !is_name(name) {
-            refuse!("there is no {noun} folder {name}, and that is not a Hub name such as owner/name");
+            refuse!("there is no {noun} folder {}, and that is not a Hub name such as owner/name", printable(name));
         }
-        let repo = Repo::new(name, kind, &self.cache);
-        let cached = repo.cached_snapshot();
+        if revision.split('/').any(|part| part.is_empty() || part.starts_with('.')) || revision.contains('\\') {
+            refuse!("{revision:?} is not the name of a branch, tag or commit of {name}");
+        }
+        let repo = Repo::new(name, kind, revision, &self.cache);
+        let (cached, endpoint) = (repo.cached_commit(), &self.endpoint);
+        let at = if revision == MAIN_BRANCH { String::new() } else { format!(" at the revision {revision:?}") };
         if self.offline {
-            let cache = self.cache.display();
-            let missing =
-                || mistake!("there is no folder {name}, {cache} has no such {noun}, and HF_HUB_OFFLINE is set");
-            return Repository::local(&cached.ok_or_else(missing)?);
+            let Some(commit) = cached else {
+                let cache = printable_path(&self.cache);
+                refuse!("there is no folder {name}, {cache} has no such {noun}{at}, and HF_HUB_OFFLINE is set");
+            };
+            return Repository::cached(repo, commit, "HF_HUB_OFFLINE is set".to_owned());
         }
-        let server = Server::new(&self.endpoint, self.token.clone())?;
-        match (server.list(&repo), cached) {
-            (Ok(listing), _) => Repository::remote(listing, Remote { server, repo }),
-            (Err(error), Some(cached)) => {
-                tracing::warn!("cannot look up {name} at {} ({error}); using the cached copy", self.endpoint);
-                Repository::local(&cached)
+        let server = Server::new(self)?;
+        match (server.list(&repo, cached.is_some()), cached) {
+            (Ok(listing), _) => Repository::listed(repo, listing, server),
+            (Err(error), Some(commit)) => {
+                let cause = format!("{endpoint} cannot be asked for it ({error})");
+                tracing::info!("using the cached copy of {name}, at the commit {commit}, as {cause}");
+                Repository::cached(repo, commit, cause)
             }
             (Err(error), None) => match error.status() {
                 // The Hub answers 401 to a stranger whether a repository is private or does not exist.
                 Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) => refuse!(
-                    "there is no folder {name}, and {} has no {noun} of that name; if it is private, set HF_TOKEN",
-                    self.endpoint
+                    "there is no folder {name}, and {endpoint} has no {noun} of that name{at}; if it is private, {}",
+                    server.token_remedy
                 ),
                 _ => Err(error)
-                    .with_context(|| format!("there is no folder {name}, and {} cannot be asked for it", self.endpoint))
+                    .with_context(|| format!("there is no folder {name}, and {endpoint} cannot be asked for it"))
                     .users_mistake(),
             },
         }
@@ -146,88 +159,4 @@ pub fn is_tokenizer_file(name: &str) -> bool {
         "chat_template.json",
     ];
     NAMES.contains(&name) || name.starts_with("additional_chat_templates/")
-}
-
-/// A folder, or one commit of a Hub repository whose files arrive in a folder as they are asked for.
-pub struct Repository {
-    folder: PathBuf,
-    files: Vec<String>,
-    remote: Option<Remote>,
-}
-
-struct Remote {
-    server: Server,
-    repo: Repo,
-}
-
-impl Repository {
-    /// The files under `folder`.
-    pub fn local(folder: &Path) -> Result<Self> {
-        let mut files = Vec::new();
-        list_files(folder, "", &mut files)
-            .with_context(|| format!("cannot read {}", folder.display()))
-            .users_mistake()?;
-        files.sort();
-        Ok(Self { folder: folder.to_owned(), files, remote: None })
-    }
-
-    fn remote(listing: Listing, remote: Remote) -> Result<Self> {
-        anyhow::ensure!(is_plain_word(&listing.sha), "the Hub names a commit {:?}", listing.sha);
-        let stays_inside =
-            |name: &String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        let mut files: Vec<_> = listing.siblings.into_iter().map(|file| file.rfilename).filter(stays_inside).collect();
-        files.sort();
-        Ok(Self { folder: remote.repo.snapshot(&listing.sha), files, remote: Some(remote) })
-    }
-
-    /// The folder that holds the files fetched so far.
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    /// Every file's name relative to the folder, with `/` between its parts, in order; fetched or not.
-    pub fn files(&self) -> &[String] {
-        &self.files
-    }
-
-    /// Makes the `wanted` files present in the folder, and returns their paths.
-    pub fn fetch(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
-        let mut paths = Vec::new();
-        for name in self.files.iter().filter(|name| wanted(name)) {
-            let path = self.folder.join(name);
-            if let Some(remote) = self.remote.as_ref().filter(|_| !path.exists()) {
-                let commit = self.folder.file_name().unwrap_or_default().to_string_lossy();
-                remote.download(&commit, name, &path)?;
-            }
-            paths.push(path);
-        }
-        Ok(paths)
-    }
-
-    /// Fetches the tokenizer and chat template, where there are any, and returns the folder.
-    pub fn fetch_tokenizer(&self) -> Result<&Path> {
-        self.fetch(is_tokenizer_file)?;
-        Ok(&self.folder)
-    }
-}
-
-/// Follows links to files, of which a cached snapshot consists, but not links to folders, which can form a cycle.
-fn list_files(folder: &Path, prefix: &str, files: &mut Vec<String>) -> std::io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if name.starts_with('.') {
-            continue;
-        }
-        if entry.file_type()?.is_dir() {
-            // A folder that is closed to us, such as lost+found, is no part of the repository.
-            match list_files(&entry.path(), &format!("{prefix}{name}/"), files) {
-                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {}
-                outcome => outcome?,
-            }
-        } else if entry.path().is_file() {
-            files.push(format!("{prefix}{name}"));
-        }
-    }
-    Ok(())
 }

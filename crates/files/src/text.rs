@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::{Blame, mistake, refuse};
+use crate::{Blame, mistake, printable_path, refuse};
 
 const MAX_TEXT_MIB: usize = 64;
 
@@ -22,14 +22,14 @@ pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| decode(file).take(limit as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))
+        .with_context(|| format!("cannot read {}", printable_path(path)))
         .users_mistake()?;
     if bytes.len() > limit {
-        refuse!("{} is larger than the limit of {MAX_TEXT_MIB} MiB", path.display());
+        refuse!("{} is larger than the limit of {MAX_TEXT_MIB} MiB", printable_path(path));
     }
     let text = String::from_utf8(bytes).map_err(|error| {
         let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
-        mistake!("{}, line {line}: the text is not UTF-8; save the file as UTF-8", path.display())
+        mistake!("{}, line {line}: the text is not UTF-8; save the file as UTF-8", printable_path(path))
     })?;
     Ok(text.replace("\r\n", "\n"))
 }

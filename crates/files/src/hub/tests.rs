@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::*;
@@ -9,6 +10,7 @@ use crate::is_mistake;
 
 const COMMIT: &str = "0123abcd";
 const WEIGHTS: &str = "many many weights, more than one connection carries";
+const TOO_MANY: &str = "429 Too Many Requests\r\ncontent-length: 4\r\n\r\nwait";
 
 /// Serves the model `acme/tiny`, the gated model `acme/gated` and the data set `acme/rows`. Like the Hub, it
 /// redirects to another server for a large file; that one breaks every connection after 20 bytes.
@@ -36,6 +38,13 @@ impl StandIn {
             };
             match path.replace(&format!("/resolve/{COMMIT}/"), ":").as_str() {
                 "/api/models/acme/tiny/revision/main" => listing(&["config.json", "model.safetensors", "../outside"]),
+                "/api/models/acme/tiny/revision/refs%2Fpr%2F1" => {
+                    found("list", r#"{"sha": "4567", "siblings": [{"rfilename": "config.json"}]}"#)
+                }
+                "/acme/tiny/resolve/4567/config.json" => found("c2", "[]"),
+                "/api/datasets/acme/busy/revision/main" => listing(&["a.jsonl", "b.jsonl"]),
+                "/datasets/acme/busy:a.jsonl" => found("d1", "rows"),
+                "/datasets/acme/busy:b.jsonl" => TOO_MANY.to_owned(),
                 "/api/models/acme/gated/revision/main" => listing(&["config.json"]),
                 "/api/datasets/acme/rows/revision/main" => listing(&["data/train #1.jsonl"]),
                 "/acme/tiny:config.json" => found("W/\"c0\"", "{}"),
@@ -137,7 +146,9 @@ fn the_cache_serves_when_the_hub_fails() {
     stand_in.hub(&[]).model("acme/tiny").unwrap().fetch(|name| name == "config.json").unwrap();
     let broken = serve("broken", stand_in.requests.clone(), |_, _, _| "503 Unavailable\r\n\r\n".to_owned());
     let hub = stand_in.hub(&[("HF_ENDPOINT", &broken)]);
-    assert_eq!(hub.model("acme/tiny").unwrap().files(), ["config.json"]);
+    let model = hub.model("acme/tiny").unwrap();
+    assert_eq!((model.fetch(|name| name == "config.json").unwrap().len(), model.revision()), (1, Some(COMMIT)));
+    assert!(refusal(model.fetch(|_| true)).contains("it lacks model.safetensors"));
     assert!(refusal(hub.model("acme/gated")).contains("503"));
 }
 
@@ -148,6 +159,79 @@ fn a_gated_model_needs_the_token_from_the_variable_or_the_file() {
     assert!(refusal(fetch()).contains("HF_TOKEN"));
     fs::write(stand_in.home.path().join("token"), "secret\r\n").unwrap();
     assert_eq!(fetch().unwrap().len(), 1);
+}
+
+#[test]
+fn the_token_is_not_sent_if_the_user_forbids_it() {
+    let stand_in = StandIn::start();
+    let hub = stand_in.hub(&[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]);
+    hub.model("acme/tiny").unwrap().fetch(|_| true).unwrap();
+    assert!(refusal(hub.model("acme/gated").unwrap().fetch(|_| true)).contains("unset HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+    assert!(stand_in.take_requests().iter().all(|(_, authorized)| !authorized));
+}
+
+#[test]
+fn a_revision_is_fetched_and_found_again_offline() {
+    let stand_in = StandIn::start();
+    let config = |hub: &Hub, revision| {
+        let model = hub.model_at("acme/tiny", revision).unwrap();
+        let text = fs::read_to_string(&model.fetch(|name| name == "config.json").unwrap()[0]).unwrap();
+        format!("{text} at {}", model.revision().unwrap())
+    };
+    let (online, offline) = (stand_in.hub(&[]), stand_in.hub(&[("HF_HUB_OFFLINE", "1")]));
+    for hub in [&online, &offline] {
+        assert_eq!([None, Some("refs/pr/1")].map(|revision| config(hub, revision)), ["{} at 0123abcd", "[] at 4567"]);
+        assert!(refusal(hub.model_at("acme/tiny", Some("v2"))).contains("at the revision \"v2\""));
+        assert!(refusal(hub.model_at("acme/tiny", Some("../v2"))).contains("is not the name of a branch"));
+    }
+    assert_eq!(config(&offline, Some("4567")), "[] at 4567");
+    assert_eq!(online.model("src").unwrap().revision(), None);
+}
+
+#[test]
+fn every_request_is_repeated_after_a_429() {
+    let (stand_in, answers) = (StandIn::start(), AtomicUsize::new(0));
+    let busy = serve("busy", stand_in.requests.clone(), move |path, _, _| {
+        let listing = r#"{"sha": "0", "siblings": [{"rfilename": "a.jsonl"}]}"#;
+        let body = if path.starts_with("/api") { listing } else { "rows" };
+        match answers.fetch_add(1, Ordering::Relaxed) % 3 {
+            2 => format!("200 OK\r\netag: d0\r\ncontent-length: {}\r\n\r\n{body}", body.len()),
+            _ => TOO_MANY.to_owned(),
+        }
+    });
+    let paths = stand_in.hub(&[("HF_ENDPOINT", &busy)]).dataset("acme/rows").unwrap().fetch(|_| true).unwrap();
+    assert_eq!(fs::read_to_string(&paths[0]).unwrap(), "rows");
+    assert_eq!(stand_in.take_requests().len(), 9);
+}
+
+#[test]
+fn the_hub_says_how_long_to_wait() {
+    let pause = |headers: &[(&'static str, &str)]| {
+        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        server::pause_asked(&headers.collect())
+    };
+    assert_eq!(pause(&[("ratelimit", "\"api\";r=0;t=55"), ("retry-after", "7")]), Some(55));
+    assert_eq!(pause(&[("ratelimit", "\"api\";r=9;t=55"), ("retry-after", "7")]), Some(7));
+    assert_eq!(pause(&[]), None);
+}
+
+#[test]
+fn a_partial_copy_is_refused_offline() {
+    let stand_in = StandIn::start();
+    let error = stand_in.hub(&[]).dataset("acme/busy").unwrap().fetch(|_| true).unwrap_err();
+    assert!(format!("{error:#}").contains("429"), "{error:#}");
+    let copy = stand_in.hub(&[("HF_HUB_OFFLINE", "1")]).dataset("acme/busy").unwrap();
+    assert!(refusal(copy.fetch(|_| true)).contains("acme/busy is partial: it lacks b.jsonl"));
+}
+
+#[test]
+fn a_cache_that_cannot_be_locked_works() {
+    let stand_in = StandIn::start();
+    // A folder in the lock's place fails as a file system without `flock` does.
+    fs::create_dir_all(stand_in.home.path().join("hub/.locks/models--acme--tiny/w0.lock")).unwrap();
+    let paths = stand_in.hub(&[]).model("acme/tiny").unwrap().fetch(|name| name == "model.safetensors").unwrap();
+    assert_eq!(fs::read_to_string(&paths[0]).unwrap(), WEIGHTS);
+    assert_eq!(fs::read_dir(stand_in.home.path().join("hub/models--acme--tiny/blobs")).unwrap().count(), 1);
 }
 
 #[test]
