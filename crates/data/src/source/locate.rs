@@ -43,6 +43,7 @@ pub(crate) fn locate(
     settings: &DataSettings,
 ) -> Result<Vec<DataFile>> {
     let cache = settings.cache_dir.as_deref();
+    let text = &*flashover_files::expand_home(text);
     let path = Path::new(text);
     let is_glob = !path.exists() && text.contains(['*', '?', '[']);
     let paths = if path.is_dir() {

@@ -79,7 +79,8 @@ impl RecordReader for CsvReader {
             );
         }
         let bytes = cells.iter().map(String::len).sum();
-        let row = Row(header.iter().cloned().zip(cells.into_iter().map(Into::into)).collect());
+        let row =
+            Row::from(header.iter().cloned().zip(cells.into_iter().map(Into::into)).collect::<serde_json::Map<_, _>>());
         Ok(Some(Record { place, bytes, body: Body::Parsed(row) }))
     }
 }

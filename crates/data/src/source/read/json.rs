@@ -6,7 +6,6 @@ use std::io::BufRead;
 
 use anyhow::Result;
 use flashover_files::{mistake, refuse};
-use serde_json::Value;
 
 use super::{Body, Input, MAX_ROW_BYTES, Place, Record, RecordReader};
 use crate::source::row::Row;
@@ -109,7 +108,7 @@ impl Scanner {
 
 pub(super) fn parse(text: &[u8], place: &Place) -> Result<Row> {
     let text = std::str::from_utf8(text).map_err(|_| place.not_utf8())?;
-    serde_json::from_str::<serde_json::Map<String, Value>>(text).map(Row).map_err(|error| malformed(&error, place))
+    Ok(Row::of_json(serde_json::from_str(text).map_err(|error| malformed(&error, place))?, text))
 }
 
 fn malformed(error: &serde_json::Error, place: &Place) -> anyhow::Error {

@@ -82,6 +82,14 @@ impl fmt::Display for Place {
 }
 
 impl Place {
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     fn too_large(&self) -> anyhow::Error {
         mistake!("{self}: the row is larger than the limit of {} MiB; split it", MAX_ROW_BYTES >> 20)
     }
