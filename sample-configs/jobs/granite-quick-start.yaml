@@ -10,6 +10,5 @@ per_device_train_batch_size: 2
 learning_rate: 5e-5
 lr_scheduler_type: linear
 
-logging_strategy: steps
 logging_steps: 1
 save_strategy: "no"

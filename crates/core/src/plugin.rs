@@ -87,12 +87,22 @@ impl Setup {
     pub fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
         self.loader.as_ref()?.packed_bits(spec)
     }
+
+    /// The form that a plugin's loader keeps frozen weights in, if there is such a loader.
+    pub fn packing(&self) -> Option<&'static str> {
+        self.loader.as_ref().map(|loader| loader.format())
+    }
 }
 
 /// Stores weights its own way, as a quantizer does.
 pub trait ModelLoader: Send + Sync {
     /// The bits that each weight of a parameter will take, if this loader packs it. The memory plan rests on it.
     fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64>;
+
+    /// A short name for the form that it keeps weights in, such as `nf4`. An adapter records it.
+    fn format(&self) -> &'static str {
+        "packed"
+    }
 
     /// Loads one parameter. [`Checkpoint::parameter`] serves for those that it leaves as they are.
     fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter>;

@@ -73,6 +73,14 @@ impl FromArgMatches for JobArguments {
         for name in negatable_keys().filter(|name| matches.get_flag(&format!("no_{name}"))) {
             flags.insert(name.to_owned(), false.into());
         }
+        // A strategy after its `_steps` overrides it, as any later flag does an earlier one.
+        for event in ["save", "eval"] {
+            let [steps, strategy] = ["steps", "strategy"].map(|end| format!("{event}_{end}"));
+            let is_later = matches.index_of(&steps).is_some_and(|index| Some(index) < matches.index_of(&strategy));
+            if is_later && flags[&strategy].as_str().is_some_and(|name| !name.eq_ignore_ascii_case("steps")) {
+                flags.insert(steps, Value::Null);
+            }
+        }
         Ok(Self { file: matches.get_one(FILE).cloned(), flags })
     }
 

@@ -1,5 +1,8 @@
 //! Learning-rate schedules, with transformers' names, settings and values.
 
+#[cfg(test)]
+mod tests;
+
 use std::f64::consts::PI;
 
 use anyhow::Result;
@@ -21,7 +24,6 @@ pub(crate) struct Schedule {
 #[derive(Clone, Debug)]
 pub(crate) enum Curve {
     Constant,
-    ConstantWithWarmup,
     Polynomial {
         power: f64,
         floor: f64,
@@ -95,8 +97,8 @@ impl Curve {
     pub(crate) fn of(job: &Job) -> Result<Self> {
         let (name, peak) = (job.lr_scheduler_type, job.learning_rate);
         let curve = match name {
-            Scheduler::Constant => settings(job).map(|NoSettings {}| Self::Constant)?,
-            Scheduler::ConstantWithWarmup => settings(job).map(|NoSettings {}| Self::ConstantWithWarmup)?,
+            // transformers' `constant` passes over a warm-up that the job asks for.
+            Scheduler::Constant | Scheduler::ConstantWithWarmup => settings(job).map(|NoSettings {}| Self::Constant)?,
             Scheduler::Linear => settings(job).map(|NoSettings {}| Self::Polynomial { power: 1.0, floor: 0.0 })?,
             Scheduler::WarmupStableDecay => Self::Plateau(settings(job)?),
             Scheduler::InverseSqrt => match settings::<Timed>(job)?.timescale {
@@ -147,13 +149,7 @@ impl Curve {
 
     /// The schedule of `job` if it takes `total` steps.
     pub(crate) fn over(self, job: &Job, total: usize) -> Schedule {
-        let warmup = job.warmup(total);
-        if warmup > 0 && matches!(self, Self::Constant) {
-            tracing::warn!(
-                "the constant schedule has no warm-up; set lr_scheduler_type to constant_with_warmup for one"
-            );
-        }
-        Schedule { curve: self, peak: job.learning_rate, warmup: warmup as f64, total: total as f64 }
+        Schedule { curve: self, peak: job.learning_rate, warmup: job.warmup(total) as f64, total: total as f64 }
     }
 }
 
@@ -164,8 +160,13 @@ fn share_of(peak: f64, rate: f64) -> f64 {
 fn settings<T: DeserializeOwned>(job: &Job) -> Result<T> {
     let origin = format!("lr_scheduler_kwargs of the {} schedule", job.lr_scheduler_type);
     for (key, value) in &job.lr_scheduler_kwargs {
-        if flashover_files::from_value::<f64>(value, &origin).is_ok_and(|number| number < 0.0) {
-            refuse!("{origin}: {key} must not be negative");
+        match flashover_files::from_value::<f64>(value, &origin) {
+            Ok(number) if number < 0.0 => refuse!("{origin}: {key} must not be negative"),
+            Ok(number) if number > f32::MAX.into() => refuse!("{origin}: {key} is too large for float32"),
+            Ok(share) if share > 1.0 && (key.ends_with("_rate") || key.ends_with("_ratio")) => {
+                refuse!("{origin}: {key} is a share of learning_rate, so it must be at most 1")
+            }
+            _ => {}
         }
     }
     from_value_closed(&job.lr_scheduler_kwargs.clone().into(), &origin)
@@ -178,13 +179,12 @@ impl Schedule {
         let step = steps_done as f64;
         let progress = |step: f64| (step - warmup) / (total - warmup).max(1.0);
         let share = match self.curve {
-            Curve::Constant => 1.0,
             Curve::Plateau(ref plateau) => plateau.share(step, warmup, total),
             Curve::EagerCosine { first, .. } if step < warmup => {
                 first.map_or((step + 1.0) / warmup, |first| raised(step / (warmup - 1.0).max(1.0), first))
             }
             _ if step < warmup => step / warmup,
-            Curve::ConstantWithWarmup => 1.0,
+            Curve::Constant => 1.0,
             Curve::Polynomial { power, floor } => raised((1.0 - progress(step)).powf(power), floor),
             Curve::Cosine { cycles, floor } => raised(wave(cycles * progress(step)), floor),
             Curve::EagerCosine { cycles, floor, .. } => raised(wave(cycles * progress(step + 1.0)), floor),
@@ -234,102 +234,4 @@ fn wave(turns: f64) -> f64 {
 /// Maps heights from 0 to 1 onto `floor` to 1.
 fn raised(height: f64, floor: f64) -> f64 {
     floor + height * (1.0 - floor)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::testing::{assert_refused, job, seeded};
-
-    fn rates(keys: Value, total: usize) -> Vec<f64> {
-        let job = job(keys);
-        let schedule = Curve::of(&job).unwrap().over(&job, total);
-        (0..total).map(|step| schedule.learning_rate(step)).collect()
-    }
-
-    #[test]
-    fn every_schedule_gives_the_rates_of_transformers() {
-        let cases: Vec<Value> = serde_json::from_str(include_str!("../tests/schedules.json")).unwrap();
-        assert!(cases.len() >= 30);
-        for case in cases {
-            let expected: Vec<f64> = serde_json::from_value(case["rates"].clone()).unwrap();
-            let actual = rates(case["job"].clone(), expected.len());
-            let agree = actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < 1e-17);
-            assert!(agree, "{}: {actual:?} against {expected:?}", case["job"]);
-        }
-    }
-
-    #[test]
-    fn min_lr_is_the_floor_of_every_cosine_schedule() {
-        let rates_of = |name: &str, mut keys: Value| {
-            (keys["lr_scheduler_type"], keys["learning_rate"], keys["warmup_steps"]) =
-                (name.into(), 1.into(), 2.into());
-            rates(keys, 10)
-        };
-        let (as_key, as_setting) = (json!({"min_lr": 0.25}), json!({"lr_scheduler_kwargs": {"min_lr": 0.25}}));
-        for (name, in_transformers) in [
-            ("cosine", "cosine_with_min_lr"),
-            ("cosine_with_restarts", "cosine_with_min_lr"),
-            ("cosine_with_min_lr", "cosine_with_min_lr"),
-            ("cosine_warmup_with_min_lr", "cosine_warmup_with_min_lr"),
-        ] {
-            let expected = rates_of(in_transformers, as_setting.clone());
-            assert_eq!(rates_of(name, as_key.clone()), expected, "{name}");
-            assert_eq!(rates_of(name, as_setting.clone()), expected, "{name}");
-        }
-        for (keys, cause) in [
-            (json!({"min_lr": 1e-6}), "lr_scheduler_type is linear"),
-            (json!({"lr_scheduler_type": "cosine", "min_lr": 1}), "between 0 and learning_rate"),
-            (json!({"lr_scheduler_type": "cosine", "min_lr": 0, "lr_scheduler_kwargs": {"min_lr": 0}}), "keep one"),
-        ] {
-            assert_refused(Curve::of(&job(keys)), cause);
-        }
-    }
-
-    #[test]
-    fn settings_that_do_not_fit_the_schedule_are_refused() {
-        for (name, settings, cause) in [
-            ("linear", json!({"num_cycles": 2}), "num_cycles"),
-            ("cosine", json!({"num_cyles": 2}), "did you mean `num_cycles`?"),
-            ("cosine_with_min_lr", json!({}), "either min_lr or min_lr_rate"),
-            ("cosine_with_min_lr", json!({"min_lr": 0, "min_lr_rate": 0}), "either min_lr or min_lr_rate"),
-            ("cosine_with_min_lr", json!({"min_lr": "-1e-6"}), "min_lr must not be negative"),
-            ("cosine_with_min_lr", json!({"min_lr": 0, "warmup_lr_rate": 0}), "cosine_warmup_with_min_lr"),
-            ("polynomial", json!({"lr_end": 1}), "must be below learning_rate"),
-            ("inverse_sqrt", json!({"timescale": 0}), "above 0"),
-            ("warmup_stable_decay", json!({}), "num_decay_steps"),
-            ("warmup_stable_decay", json!({"num_decay_steps": 1, "decay_type": "cosin"}), "cosine"),
-        ] {
-            assert_refused(Curve::of(&job(json!({"lr_scheduler_type": name, "lr_scheduler_kwargs": settings}))), cause);
-        }
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn a_decaying_schedule_rises_through_its_warm_up_and_then_falls(
-            (name, settings) in prop::sample::select(vec![
-                ("linear", json!({})),
-                ("cosine", json!({})),
-                ("polynomial", json!({"power": 2})),
-                ("inverse_sqrt", json!({})),
-                ("cosine_with_min_lr", json!({"min_lr_rate": 0.1})),
-                ("warmup_stable_decay", json!({"num_decay_steps": 7, "warmup_type": "1-sqrt"})),
-            ]),
-            warmup in 0usize..40,
-            total in 1usize..60,
-        ) {
-            let keys = json!({
-                "lr_scheduler_type": name, "lr_scheduler_kwargs": settings, "warmup_steps": warmup, "learning_rate": 1,
-            });
-            let rates = rates(keys, total);
-            let (rising, falling) = rates.split_at(warmup.min(total));
-            prop_assert!(rates.iter().all(|rate| (0.0..=1.0).contains(rate)), "{rates:?}");
-            prop_assert!(rising.is_sorted_by(|a, b| a < b) && falling.is_sorted_by(|a, b| a >= b), "{rates:?}");
-        }
-    }
 }

@@ -40,7 +40,9 @@ SCHEDULES: list[tuple[str, dict[str, Any]]] = [
 
 def case(name: str, settings: dict[str, Any], warmup: int, total: int) -> dict[str, Any]:
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], PEAK)
-    schedule = get_scheduler(name, optimizer, warmup, total, settings)
+    # Flashover's `constant` takes a warm-up, which transformers does only under the longer name.
+    theirs = "constant_with_warmup" if name == "constant" else name
+    schedule = get_scheduler(theirs, optimizer, warmup, total, settings)
     rates = []
     for _ in range(total):
         rates.append(schedule.get_last_lr()[0])

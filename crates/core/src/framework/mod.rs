@@ -98,6 +98,11 @@ impl Framework {
         &self.setup
     }
 
+    /// Takes the model's config again, after the data has settled which token rows train.
+    pub fn set_config(&mut self, config: &Config) {
+        self.setup.config = config.clone();
+    }
+
     /// The active plugins, in order.
     pub fn active(&self) -> &[ActivePlugin] {
         &self.active

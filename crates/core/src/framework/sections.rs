@@ -9,12 +9,13 @@ use tracing::warn;
 
 use crate::job::upstream::SEE_MIGRATION;
 use crate::registry::is_within;
-use crate::{Job, Registration};
+use crate::{Acceleration, Job, Registration};
 
 pub(super) const PADDING_FREE: &str = "training.attention.padding_free";
 const SCATTERMOE: &str = "training.moe.scattermoe";
 const MULTIPACK: &str = "training.dataloader.multipack";
 const FUSED_OPS: &str = "training.fused_ops_and_kernels";
+const BITSANDBYTES: &str = "peft.quantization.bitsandbytes";
 const FUSED_LORA: &str = "peft.quantization.fused_ops_and_kernels";
 
 /// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
@@ -44,7 +45,7 @@ impl Sections {
         }
         type Reader = fn(&[Value]) -> Option<Value>;
         let flags: [(_, _, _, Reader, _); 7] = [
-            ("bnb_qlora", &job.bnb_qlora, "peft.quantization.bitsandbytes", bnb_qlora, "nf4 or fp4, and a boolean"),
+            ("bnb_qlora", &job.bnb_qlora, BITSANDBYTES, bnb_qlora, "nf4 or fp4, and a boolean"),
             ("auto_gptq", &job.auto_gptq, "peft.quantization.auto_gptq", auto_gptq, "triton_v2, and a boolean"),
             ("fused_lora", &job.fused_lora, FUSED_LORA, fused_lora, "bitsandbytes or auto_gptq, and true"),
             ("fast_moe", &job.fast_moe, SCATTERMOE, fast_moe, "an ep_degree, true or false"),
@@ -61,6 +62,12 @@ impl Sections {
             let is_replaced = |own: &str| own == path || key == "fast_kernels" && job.fused_lora.is_none();
             sections.by_path.retain(|written, _| !plugin.paths().any(|own| own == written && is_replaced(own)));
             sections.insert(path, &value, key.to_owned())?;
+        }
+        // Of the plugins that `none` turns off, only this one would change the result unnoticed.
+        if job.acceleration_mode() == Acceleration::None && sections.has(BITSANDBYTES) {
+            refuse!(
+                "four-bit weights need a plugin; set `acceleration: listed` in place of `none`, or `bnb_qlora: false`"
+            );
         }
         Ok(sections)
     }
@@ -115,6 +122,9 @@ impl Sections {
 
     fn insert(&mut self, path: &str, value: &Value, origin: String) -> Result<()> {
         let settings = match value {
+            Value::Null if path == BITSANDBYTES => {
+                refuse!("{origin} is null; give it a `quant_type` for four-bit weights, or write `false`")
+            }
             Value::Null => {
                 warn!("{origin} is null, which counts as absent; write `{{}}` to turn the plugin on");
                 return Ok(());

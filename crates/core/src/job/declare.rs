@@ -150,21 +150,19 @@ macro_rules! job {
     })+) => {
         /// Everything that a run is told. Each field is a key of a job file and a flag of the same name.
         ///
-        /// Make one with [`Job::load`] or [`Job::from_document`], which validate it. It serializes with every key.
+        /// Make one with [`Job::load`] or [`Job::from_document`], which validate it. [`Job::to_document`] writes it.
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
         #[serde(default)]
         #[non_exhaustive]
         pub struct Job {
             $($($(#[doc = $help])+ $(#[serde($($serde)+)])? pub $name: $type,)+)+
             #[serde(skip)]
-            pub(super) notices: Vec<String>,
-            #[serde(skip)]
-            pub(super) wants_every_gpu: bool,
+            pub(super) origin: $crate::job::origin::Origin,
         }
 
         impl Default for Job {
             fn default() -> Self {
-                Self { $($($name: job!(@default $($default)?),)+)+ notices: Vec::new(), wants_every_gpu: false }
+                Self { $($($name: job!(@default $($default)?),)+)+ origin: Default::default() }
             }
         }
 
@@ -177,6 +175,26 @@ macro_rules! job {
                 help: concat!($($help),+),
                 describe: <$type as $crate::job::declare::KeyType>::describe,
             },)+)+];
+
+            /// Gives `key` its default, as if it had not been written.
+            pub fn unset(&mut self, key: &str) {
+                self.origin.given.remove(key);
+                match key {
+                    $($(stringify!($name) => self.$name = job!(@default $($default)?),)+)+
+                    _ => {}
+                }
+            }
+
+            /// Whether `key` differs from its default.
+            pub fn is_changed(&self, key: &str) -> bool {
+                match key {
+                    $($(stringify!($name) => {
+                        let default: $type = job!(@default $($default)?);
+                        self.$name != default
+                    })+)+
+                    _ => false,
+                }
+            }
         }
     };
 }

@@ -81,7 +81,7 @@ job! {
         /// Micro-batches in an optimizer step.
         gradient_accumulation_steps: usize = 1,
         /// Decoder layers to train, such as `9`, `9-13` or `4-8,14-16`: zero-based and inclusive. Everything else is
-        /// then frozen, the embeddings and the output head too.
+        /// then frozen, but for the rows of new or untrained tokens.
         trainable_layers: Option<LayerSet>,
         /// The optimizer: AdamW, under any of transformers' names for it. `adamw_8bit` keeps each moment in one byte.
         optim: String = "adamw_torch".to_owned(),
@@ -94,9 +94,9 @@ job! {
         lr_scheduler_kwargs: Map<String, Value>,
         /// The rate at which a cosine schedule ends, in place of zero.
         min_lr: Option<f64>,
-        /// Steps over which the learning rate rises from zero.
+        /// Steps over which the learning rate rises from zero, under any schedule.
         warmup_steps: Steps = Steps(0.0),
-        /// The same as a fraction of all steps, used when `warmup_steps` is 0.
+        /// The same as a fraction of all steps, in place of `warmup_steps`.
         warmup_ratio: f64,
         /// AdamW's decoupled weight decay. Norms and biases take none.
         weight_decay: f64,
@@ -149,7 +149,7 @@ job! {
         alpha_pattern: Map<String, Value>,
         /// How the first factor starts: as in PEFT, uniform or `gaussian`. The second starts at zero.
         init_lora_weights: LoraStart = LoraStart::Uniform,
-        /// Saves new tokens' rows in `new_embeddings.safetensors`, and the embedding and head apart from the adapter.
+        /// Refuses, before training, an adapter that vLLM could not serve; `merge --adapter` serves any.
         lora_post_process_for_vllm: bool,
     }
 
@@ -201,15 +201,15 @@ job! {
         token_budget: Option<usize>,
     }
     "Evaluation" {
-        /// When to evaluate during training. It needs validation data.
+        /// When to evaluate during training. Validation data is scored at the end in any case.
         eval_strategy: Interval = Interval::No,
-        /// Steps between evaluations under `eval_strategy: steps`. Unset, it is `logging_steps`.
+        /// Steps between evaluations. It implies `eval_strategy: steps`, under which its default is `logging_steps`.
         eval_steps: Option<Steps>,
         /// Also evaluates before the first step.
         eval_on_start: bool,
         /// Examples in an evaluation batch.
         per_device_eval_batch_size: usize = 8,
-        /// Stops after this many evaluations in a row that do not improve `eval_loss`.
+        /// Stops after this many evaluations in a row that do not improve `eval_loss`, and ends with the best weights.
         early_stopping_patience: Option<usize>,
         /// How far `eval_loss` must fall below its best to count as an improvement.
         early_stopping_threshold: f64,
@@ -224,29 +224,33 @@ job! {
         save_model_dir: Option<PathBuf>,
         /// Saves the model when training ends. Turn it off only for a run whose model is not wanted.
         save_final_model: bool = true,
-        /// Lets the final model replace one that this run did not save.
+        /// Lets the final model replace one that no run in this `output_dir` saved, and keeps no copy of a replaced
+        /// model.
         overwrite_output_dir: bool,
         /// When to write `output_dir/checkpoint-STEP`.
         save_strategy: Interval = Interval::Epoch,
-        /// Steps between checkpoints under `save_strategy: steps`.
+        /// Steps between checkpoints. It implies `save_strategy: steps`.
         save_steps: Steps = Steps(500.0),
         /// More steps at which to write a checkpoint, whatever `save_strategy` says.
         save_at_steps: Vec<usize>,
-        /// Keeps only this many checkpoints, deleting the oldest but never the best.
+        /// Keeps only this many checkpoints, deleting the oldest. It spares the best, those of `save_at_steps`, and any
+        /// that was edited.
         save_total_limit: Option<usize>,
         /// Leaves the optimizer's state out of checkpoints, so that they cannot be resumed.
         save_only_model: bool,
         /// `true` continues from the last checkpoint in `output_dir`, if there is one; `false` starts afresh; anything
-        /// else is a checkpoint's folder.
+        /// else is a checkpoint's folder. Checkpoints that the run leaves behind move to `output_dir/abandoned-N`.
         resume_from_checkpoint: Resume = Resume::Latest,
     }
     "Publishing" {
-        /// Uploads `save_model_dir`, or else the last checkpoint's model, to the Hub when training has finished.
+        /// Uploads the final model to the Hub when training has finished.
         push_to_hub: bool,
         /// The repository to upload to. Unset, it is named after `output_dir`, under the token's user.
         hub_model_id: Option<String>,
-        /// Makes the repository private, if it has to be created.
-        hub_private_repo: bool,
+        /// The branch to commit to, which is created if need be. Unset, it is `main`.
+        hub_revision: Option<String>,
+        /// Uploads only to a private repository. `false` creates a public one, and allows one that is public already.
+        hub_private_repo: bool = true,
         /// The token to upload with, in place of `HF_TOKEN` or the stored one. It is never saved or logged.
         #[serde(skip_serializing)]
         hub_token: Option<String>,
@@ -254,7 +258,7 @@ job! {
     "Logging" {
         /// When to log the loss.
         logging_strategy: Interval = Interval::Epoch,
-        /// Steps between logs under `logging_strategy: steps`.
+        /// Steps between logs. It implies `logging_strategy: steps`.
         logging_steps: Steps = Steps(500.0),
         /// Also logs the first step.
         logging_first_step: bool,
@@ -276,7 +280,7 @@ job! {
         /// saved.
         #[serde(skip_serializing)]
         mlflow_tracking_uri: Option<String>,
-        /// The MLflow experiment, which is created if need be.
+        /// The MLflow experiment, which is created if need be. Unset, `MLFLOW_EXPERIMENT_NAME` or `_ID` comes first.
         mlflow_experiment: String = "fms-hf-tuning".to_owned(),
         /// The folder for `mlflow_tracker.json`, which holds the run's address. Unset, it is `output_dir`.
         mlflow_run_uri_export_path: Option<PathBuf>,

@@ -3,8 +3,11 @@
 mod data;
 mod declare;
 mod keys;
+mod launchers;
 mod layers;
 mod lora;
+mod origin;
+mod pairs;
 #[cfg(test)]
 mod reference;
 mod sources;
@@ -23,14 +26,9 @@ pub use values::{
 };
 
 impl Job {
-    /// What reading the job found worth saying, such as keys that are ignored. The caller logs them.
-    pub fn notices(&self) -> &[String] {
-        &self.notices
-    }
-
     /// How many processes to start on a node with `gpus` GPUs.
     pub fn process_count(&self, gpus: usize) -> usize {
-        self.num_processes.unwrap_or(if self.wants_every_gpu { gpus.max(1) } else { 1 })
+        self.num_processes.unwrap_or(if self.origin.wants_every_gpu { gpus.max(1) } else { 1 })
     }
 
     /// `acceleration`, with its default applied.
@@ -50,6 +48,11 @@ impl Job {
             0 => (self.warmup_ratio * total as f64).ceil() as usize,
             steps => steps,
         }
+    }
+
+    /// Whether it names rows to evaluate on, or a `data_config`, which may.
+    fn may_have_validation_data(&self) -> bool {
+        self.validation_data_path.is_some() || self.validation_split.is_some() || self.data_config_path.is_some()
     }
 
     /// `eval_steps`, or else `logging_steps`.

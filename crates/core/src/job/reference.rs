@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use super::Job;
-use super::upstream::{ADAMW_NAMES, ALIASES, CPU_SWITCHES, EIGHT_BIT_NAMES, HARMLESS, UNSUPPORTED, UNSUPPORTED_VALUES};
+use super::upstream::{
+    ADAMW_NAMES, ALIASES, CONDITIONAL, CPU_SWITCHES, EIGHT_BIT_NAMES, HARMLESS, UNSUPPORTED, UNSUPPORTED_VALUES,
+};
 use crate::framework::sections::UNSUPPORTED_PATHS;
 
 const MARKER: &str = "<!-- Generated from here on: edit crates/core/src/job and run `UPDATE_DOCS=1 cargo test`. -->\n";
@@ -46,8 +48,10 @@ fn the_lists_of_upstream_keys_are_current() {
     let paths = UNSUPPORTED_PATHS.iter().map(|(path, feature)| [code([*path]), (*feature).to_owned()]);
     let aliases = ALIASES.iter().copied().chain(CPU_SWITCHES.iter().map(|switch| (*switch, "device: cpu")));
     let harmless = HARMLESS.iter().map(|(reason, names)| [(*reason).to_owned(), code(names.split(' '))]);
+    let conditional = CONDITIONAL.iter().map(|(key, accepted)| [code([*key]), (*accepted).to_owned()]);
     let tables = [
         table("## Refused keys", ["Key", "Asks for", "Accepted if null or"], keys),
+        table("## Keys that are checked against the job", ["Key", "Accepted"], conditional),
         table("## Refused values", ["Key", "Values"], values.chain([optimizers])),
         table("## Refused plugin paths", ["Path", "Asks for"], paths),
         table("## Other names", ["Key", "Read as"], aliases.map(|(alias, key)| [code([alias]), code([key])])),

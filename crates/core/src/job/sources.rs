@@ -1,5 +1,6 @@
 //! Gathers a job's keys from its file, the environment and the flags.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::Path;
 
@@ -8,7 +9,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flashover_files::{Blame, did_you_mean, from_value, parse_document, read_document, refuse};
 use serde_json::{Map, Value};
 
-use super::{Job, upstream};
+use super::origin::{Origin, as_written};
+use super::{Job, Key, TorchDtype, upstream};
 
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
 const PATH_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_PATH";
@@ -23,14 +25,15 @@ impl Job {
         let named = file.map(Path::to_owned);
         if let Some(encoded) = variable(JSON_VARIABLE).filter(|_| named.is_none()) {
             keys.add_job(&decode_job(&encoded)?, JSON_VARIABLE)?;
-        } else if let Some(path) = named.or_else(|| variable(PATH_VARIABLE).map(Into::into)) {
+        } else if let Some(path) = named.or_else(|| variable(PATH_VARIABLE).map(|path| expand_home(&path).into())) {
             keys.add_job(&read_document(&path)?, &path.display().to_string())?;
+            keys.origin.file = Some(path);
         }
         let from_environment = file.is_none() && !keys.ours.is_empty();
         keys.add(&flags, "command line")?;
-        let mut job = keys.into_job()?;
         let every_gpu = variable(EVERY_GPU_VARIABLE).map(|text| from_value(&text.into(), EVERY_GPU_VARIABLE));
-        job.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
+        keys.origin.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
+        let mut job = keys.into_job()?;
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
             if [
@@ -45,9 +48,11 @@ impl Job {
             .iter()
             .any(|flag| flag.is_some())
             {
-                job.notices.push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));
+                job.origin
+                    .notices
+                    .push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));
             } else {
-                job.acceleration_framework_config_file = Some(path.into());
+                job.acceleration_framework_config_file = Some(expand_home(&path).into());
             }
         }
         Ok(job)
@@ -81,11 +86,17 @@ fn decode_job(encoded: &str) -> Result<Value> {
     parse_document(&text, JSON_VARIABLE)
 }
 
-/// The keys gathered so far, under our own names; later ones replace earlier ones.
+/// The keys gathered so far; later ones replace earlier ones.
 #[derive(Default)]
 struct Keys {
+    /// Under our own names.
     ours: Map<String, Value>,
-    ignored: Vec<String>,
+    /// Which source each of `ours` is from, counting from 1.
+    sources: BTreeMap<String, usize>,
+    source_count: usize,
+    /// Those of other tools, each with its value and the name of its source.
+    foreign: Vec<(String, Value, String)>,
+    origin: Origin,
 }
 
 impl Keys {
@@ -96,7 +107,7 @@ impl Keys {
                     "{origin}: `plugins` belongs in a framework file; name it with acceleration_framework_config_file"
                 )
             }
-            Value::Object(map) => self.add(map, origin),
+            Value::Object(map) => self.add(&as_written(map, origin)?, origin),
             Value::Null => refuse!("{origin} is empty; a job is a mapping of keys to values"),
             _ => refuse!("{origin} is not a job, which is a mapping of keys to values"),
         }
@@ -104,45 +115,94 @@ impl Keys {
 
     fn add(&mut self, written: &Map<String, Value>, origin: &str) -> Result<()> {
         let mut ours = Map::new();
+        let mut insert = |name: &str, value: Value, key: &str| {
+            match ours.get(name).filter(|earlier| is_set(earlier)) {
+                Some(earlier) if is_set(&value) && text_of(earlier) != text_of(&value) => {
+                    refuse!("{origin}: `{name}` is given twice, under two names, with two values; remove `{key}`")
+                }
+                Some(_) => {}
+                None => drop(ours.insert(name.to_owned(), value)),
+            }
+            Ok(())
+        };
         for (key, value) in written {
             let name = upstream::ALIASES.iter().find(|(alias, _)| alias == key).map_or(key.as_str(), |(_, name)| name);
-            upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
-            if Job::KEYS.iter().any(|known| known.name == name) {
-                if ours.insert(name.to_owned(), value.clone()).is_some_and(|earlier| earlier != *value) {
-                    refuse!("{origin}: `{name}` is given twice, under two names");
-                }
+            if let Some(known) = Job::KEYS.iter().find(|known| known.name == name) {
+                upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
+                insert(name, with_home(known, value), key)?;
             } else if upstream::ignored_names().any(|ignored| ignored == name) {
-                self.ignored.push(key.clone());
+                self.foreign.retain(|(earlier, ..)| earlier != name);
+                self.foreign.extend(is_set(value).then(|| (name.to_owned(), value.clone(), origin.to_owned())));
             } else if !upstream::CPU_SWITCHES.contains(&name) {
                 let known = Job::KEYS.iter().map(|known| known.name).chain(Job::other_names());
                 refuse!("{origin}: unknown key `{key}`{}", did_you_mean(key, known));
-            } else if from_value::<Option<bool>>(value, &format!("{origin}: {key}"))? == Some(true) {
-                self.ours.insert("device".to_owned(), "cpu".into());
+            } else {
+                match from_value::<Option<bool>>(value, &format!("{origin}: {key}"))? {
+                    Some(true) => insert("device", "cpu".into(), key)?,
+                    Some(false) if self.ours.get("device").is_some_and(|device| device == "cpu") => {
+                        self.ours.shift_remove("device");
+                    }
+                    _ => {}
+                }
             }
         }
         if let Some(count) = written.get("accelerate_launch_args").and_then(|launch| launch.get("num_processes")) {
-            ours.entry("num_processes").or_insert(count.clone());
+            insert("num_processes", count.clone(), "accelerate_launch_args.num_processes")?;
         }
         // Typed here, while a bad value's origin is known.
         typed(&ours, origin)?;
+        self.source_count += 1;
+        self.sources.extend(ours.keys().map(|key| (key.clone(), self.source_count)));
         self.ours.extend(ours);
         Ok(())
     }
 
     fn into_job(self) -> Result<Job> {
         let mut job = typed(&self.ours, "")?;
+        job.origin = self.origin;
+        job.origin.given = self.ours.iter().filter(|(_, value)| is_set(value)).map(|(key, _)| key.clone()).collect();
         job.save_total_limit = job.save_total_limit.filter(|&limit| limit > 0);
+        job.validation_split = job.validation_split.filter(|&share| share != 0.0);
+        let sources = |key: &str| self.sources.get(key).copied();
+        job.settle_pairs(&sources)?;
+        for (key, value, origin) in &self.foreign {
+            upstream::refuse_unsupported(key, value)
+                .and_then(|()| job.check_against(key, value))
+                .with_context(|| origin.clone())?;
+        }
         job.validate()?;
-        job.notices = job.surprises(|key| self.ours.get(key).is_some_and(is_set));
-        if !self.ignored.is_empty() {
-            job.notices.push(format!("ignoring keys that change nothing here: {}", self.ignored.join(", ")));
+        if job.fp16 || job.torch_dtype == Some(TorchDtype::Float16) {
+            let notice = "fp16 is not used for arithmetic: a GPU computes in bf16, and the CPU in float32";
+            job.origin.notices.push(notice.to_owned());
+        }
+        if !self.foreign.is_empty() {
+            let names: Vec<_> = self.foreign.iter().map(|(key, ..)| key.as_str()).collect();
+            job.origin.notices.push(format!("ignoring keys that change nothing here: {}", names.join(", ")));
         }
         Ok(job)
     }
 }
 
+pub(super) fn expand_home(path: &str) -> String {
+    let home = std::env::home_dir().filter(|_| path == "~" || path.starts_with("~/"));
+    home.map_or_else(|| path.to_owned(), |home| format!("{}{}", home.display(), &path[1..]))
+}
+
+/// No shell has read a job's file, so `~` is still there in its paths.
+fn with_home(key: &Key, value: &Value) -> Value {
+    let is_path = key.values().contains("path")
+        || ["_path", "_filename"].iter().any(|end| key.name.ends_with(end))
+        || key.name == "chat_template";
+    value.as_str().filter(|_| is_path).map_or_else(|| value.clone(), |path| expand_home(path).into())
+}
+
+/// A scalar without its quotation marks, which a flag's value never has.
+pub(super) fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
 /// Templated jobs leave an unused key as null or as empty text.
-fn is_set(value: &Value) -> bool {
+pub(super) fn is_set(value: &Value) -> bool {
     !value.is_null() && value != ""
 }
 

@@ -1,3 +1,6 @@
+mod foreign;
+mod pairs;
+
 use std::collections::BTreeSet;
 
 use anyhow::Result;
@@ -18,7 +21,7 @@ fn exponents_are_numbers_however_yaml_reads_them() {
 #[test]
 fn defaults_are_those_of_sft_trainer() {
     let job = job("").unwrap();
-    assert_eq!((job.max_seq_length, job.per_device_train_batch_size, job.step_limit()), (4096, 8, None));
+    assert_eq!((job.max_seq_length, job.per_device_train_batch_size, job.step_limit()), (None, 8, None));
     assert_eq!((job.save_strategy, job.logging_strategy), (Interval::Epoch, Interval::Epoch));
     assert_eq!((job.learning_rate, job.num_train_epochs, job.use_flash_attn), (5e-5, 3.0, true));
     assert_eq!((job.acceleration_mode(), job.notices().len()), (Acceleration::Auto, 0));
@@ -32,7 +35,7 @@ fn null_and_empty_text_leave_the_default() {
 
 #[test]
 fn warm_up_is_in_steps_or_a_fraction_rounded_up() {
-    for (keys, steps) in [("warmup_ratio: 0.11", 2), ("warmup_steps: 0.25", 3), ("warmup_steps: 4\nwarmup_ratio: 1", 4)]
+    for (keys, steps) in [("warmup_ratio: 0.11", 2), ("warmup_steps: 0.25", 3), ("warmup_steps: 4\nwarmup_ratio: 0", 4)]
     {
         assert_eq!(job(keys).unwrap().warmup(10), steps, "{keys}");
     }
@@ -41,7 +44,7 @@ fn warm_up_is_in_steps_or_a_fraction_rounded_up() {
 #[test]
 fn upstreams_other_names_are_read() {
     let job = job("use_cpu: yes\nmax_length: 64\nreport_to: tensorboard\nexp_metadata: '{\"a\": 1}'").unwrap();
-    assert_eq!((job.device, job.max_seq_length, &job.exp_metadata["a"]), (DeviceChoice::Cpu, 64, &json!(1)));
+    assert_eq!((job.device, job.max_seq_length, &job.exp_metadata["a"]), (DeviceChoice::Cpu, Some(64), &json!(1)));
     assert!(job.tracks(Tracker::TensorBoard) && job.tracks(Tracker::FileLogger) && !job.tracks(Tracker::Mlflow));
 }
 
@@ -53,9 +56,7 @@ fn harmless_keys_share_one_notice() {
 }
 
 #[test]
-fn steps_without_their_strategy_and_fp16_get_a_notice() {
-    assert!(job("logging_steps: 1").unwrap().notices()[0].contains("logging_strategy is `epoch`"));
-    assert!(job("logging_steps: 1\nlogging_strategy: epoch").unwrap().notices().is_empty());
+fn fp16_gets_a_notice() {
     assert!(job("fp16: true").unwrap().notices()[0].contains("bf16"));
 }
 
@@ -70,6 +71,15 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("gradient_accumulation_steps: 0", "gradient_accumulation_steps must be from 1"),
         ("gradient_accumulation_steps: -1", "gradient_accumulation_steps: expected a whole number"),
         ("adam_beta2: 1", "below 1"),
+        ("adam_beta2: 0.9999999999", "below 1, in float32 too"),
+        ("adam_epsilon: 0", "divides by zero"),
+        ("adam_epsilon: 1e-46", "adam_epsilon is 1e-46, but training computes in float32"),
+        ("weight_decay: 1e39", "weight_decay is 1e39, but training computes in float32"),
+        ("max_grad_norm: 1e-50", "float32"),
+        ("lora_alpha: 1e39", "float32"),
+        ("router_aux_loss_coef: -0.1", "must not be negative"),
+        ("validation_split: 1", "above 0 and below 1"),
+        ("max_skipped_rows: 5", "max_skipped_rows must be from 0.0 to 1.0"),
         ("torch_dtype: bfloat8", "did you mean `bfloat16`?"),
         ("save_steps: 2.5", "save_steps: expected a whole number of steps"),
         ("save_strategy: steps\nsave_steps: 0", "save_steps must be above 0"),
@@ -94,6 +104,29 @@ fn mistakes_name_the_key_and_the_remedy() {
 }
 
 #[test]
+fn renamed_keys_are_read_under_both_names() {
+    let job =
+        job("activation_checkpointing: true\ngradient_checkpointing: null\nlora_r: 4\nper_gpu_train_batch_size: 2");
+    let job = job.unwrap();
+    assert_eq!((job.gradient_checkpointing, job.r, job.per_device_train_batch_size), (Some(true), 4, 2));
+    assert!(job.is_given("r") && !job.is_given("lora_alpha"));
+}
+
+#[test]
+fn a_tilde_is_the_home_folder_in_every_path() {
+    let keys = Job::KEYS.iter().filter(|key| key.values().contains("path") || key.name.ends_with("_path"));
+    for key in keys.map(|key| key.name).chain(["chat_template", "training_logs_filename"]) {
+        let mut document = json!({"model_name_or_path": "m", "response_template": "~/a"});
+        document[key] = "~/a".into();
+        let job = json!(Job::from_document(&document, "job.yaml").unwrap());
+        assert_eq!(
+            (&job[key], &job["response_template"]),
+            (&json!(std::env::home_dir().unwrap().join("a")), &json!("~/a"))
+        );
+    }
+}
+
+#[test]
 fn no_name_has_two_meanings() {
     let mut seen = BTreeSet::new();
     for name in Job::KEYS.iter().map(|key| key.name).chain(Job::other_names()) {
@@ -108,7 +141,9 @@ fn any_value() -> impl Strategy<Value = Value> {
 }
 
 fn read_back(job: &Job) -> Result<Job> {
-    Job::from_document(&serde_json::to_value(job)?, "checkpoint")
+    let with_every_key = Job::from_document(&json!(job), "checkpoint")?;
+    assert_eq!(json!(with_every_key), json!(job));
+    Job::from_document(&job.to_document(), "checkpoint")
 }
 
 proptest! {
@@ -121,7 +156,11 @@ proptest! {
             document[Job::KEYS[key].name] = value;
         }
         match Job::from_document(&document, "job.yaml") {
-            Ok(job) => prop_assert_eq!(json!(read_back(&job).unwrap()), json!(job)),
+            Ok(job) => {
+                let again = read_back(&job).unwrap();
+                prop_assert_eq!(json!(again), json!(job));
+                prop_assert!(Job::lora_keys().all(|key| again.is_given(key) == job.is_given(key)));
+            },
             Err(error) => prop_assert!(is_mistake(&error)),
         }
     }

@@ -4,9 +4,21 @@ use anyhow::Result;
 use flashover_files::{parse_bool, refuse};
 use serde_json::Value;
 
+use super::sources::text_of;
+
 /// Other names for our keys.
 pub(super) const ALIASES: &[(&str, &str)] = &[
     ("evaluation_strategy", "eval_strategy"),
+    ("activation_checkpointing", "gradient_checkpointing"),
+    ("per_gpu_train_batch_size", "per_device_train_batch_size"),
+    ("per_gpu_eval_batch_size", "per_device_eval_batch_size"),
+    ("push_to_hub_model_id", "hub_model_id"),
+    ("push_to_hub_token", "hub_token"),
+    ("lora_r", "r"),
+    ("lora_target_modules", "target_modules"),
+    ("lora_target_parameters", "target_parameters"),
+    ("lora_modules_to_save", "modules_to_save"),
+    ("lora_task_type", "task_type"),
     ("max_length", "max_seq_length"),
     ("dtype", "torch_dtype"),
     ("experiment", "mlflow_experiment"),
@@ -16,39 +28,56 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
 /// Keys that mean `device: cpu` when true.
 pub(super) const CPU_SWITCHES: &[&str] = &["use_cpu", "no_cuda"];
 
-/// Keys that cannot matter here, by the reason why, separated by spaces.
+/// Keys that at no value change what is learned or saved, by the reason why, separated by spaces.
 pub(super) const HARMLESS: &[(&str, &str)] = &[
     (
         "They tune PyTorch or its data loader",
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor \
-         dataloader_multiprocessing_context dataloader_in_order dataset_num_proc remove_unused_columns label_names \
+         dataloader_multiprocessing_context dataloader_in_order dataset_num_proc remove_unused_columns \
          length_column_name pad_to_multiple_of torch_compile torch_compile_backend torch_compile_mode \
          torch_empty_cache_steps tf32 use_liger_kernel liger_kernel_config use_cache gradient_checkpointing_kwargs \
-         activation_offloading auto_find_batch_size half_precision_backend fp16_backend fp16_opt_level bf16_full_eval \
-         fp16_full_eval full_determinism skip_memory_metrics debug trust_remote_code flash_attn_implementation",
+         activation_checkpointing_kwargs activation_offloading auto_find_batch_size half_precision_backend \
+         fp16_backend fp16_opt_level bf16_full_eval fp16_full_eval full_determinism skip_memory_metrics debug \
+         trust_remote_code flash_attn_implementation attn_implementation",
     ),
     (
         "They arrange PyTorch's processes; see `zero_stage`",
-        "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap deepspeed accelerator_config \
-         accelerate_launch_args parallelism_config local_rank ddp_backend ddp_find_unused_parameters \
-         ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph average_tokens_across_devices log_on_each_node \
-         log_level_replica save_on_each_node",
+        "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap local_rank ddp_backend \
+         ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph log_on_each_node \
+         log_level_replica",
     ),
     (
-        "The command decides, or it is always so",
-        "task_type do_train do_eval do_predict save_safetensors enable_jit_checkpoint \
-         restore_callback_states_from_checkpoint include_tokens_per_second include_num_input_tokens_seen \
-         logging_nan_inf_filter prediction_loss_only eval_accumulation_steps eval_do_concat_batches \
-         eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics include_inputs_for_metrics",
+        "It is always so, or the loss is the same either way",
+        "enable_jit_checkpoint restore_callback_states_from_checkpoint include_tokens_per_second \
+         include_num_input_tokens_seen logging_nan_inf_filter prediction_loss_only eval_accumulation_steps \
+         eval_do_concat_batches eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics \
+         include_inputs_for_metrics hub_always_push",
     ),
     (
         "They act only with a key that is refused",
-        "invocation_string prompt_tuning_init \
-         prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo aim_remote_server_ip \
-         aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task \
-         hub_strategy hub_always_push hub_revision project trackio_space_id trackio_bucket_id \
-         trackio_static_space_id",
+        "invocation_string prompt_tuning_init prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo \
+         aim_remote_server_ip aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task \
+         project trackio_space_id trackio_bucket_id trackio_static_space_id bnb_4bit_quant_type \
+         bnb_4bit_quant_storage use_bnb_nested_quant",
     ),
+];
+
+/// Keys that are ignored or refused by what else the job says, with what is accepted.
+pub(super) const CONDITIONAL: &[(&str, &str)] = &[
+    ("do_train", "`true`; `false` only in `eval` and `generate`"),
+    ("do_eval", "`false`; `true` with validation data"),
+    (
+        "deepspeed",
+        "ZeRO, offloading and precision settings; batch sizes, clipping and AdamW's settings if they are `auto` or the \
+         job's own; no `scheduler`",
+    ),
+    (
+        "accelerate_launch_args",
+        "`num_processes`, which is read; one machine, all of its GPUs, and FSDP's, ZeRO's and the launcher's own \
+         settings; a `config_file` that keeps to the same",
+    ),
+    ("accelerator_config", "All but `split_batches`, and accumulation other than the job's"),
+    ("parallelism_config", "Data parallelism only"),
 ];
 
 /// A key that asks for something that we lack, unless it is null or holds one of the `neutral` values.
@@ -63,6 +92,14 @@ const fn lacking(key: &'static str, neutral: &'static [&'static str], feature: &
 }
 
 pub(super) const UNSUPPORTED: &[Unsupported] = &[
+    lacking("task_type", &["CAUSAL_LM"], "a task other than predicting the next token"),
+    lacking("loss_type", &["nll", "chunked_nll"], "a loss other than cross-entropy"),
+    lacking("label_names", &["labels"], "targets from a column other than `labels`"),
+    lacking("average_tokens_across_devices", &["true"], "weighing ranks equally, whatever their targets"),
+    lacking("do_predict", &["false"], "predictions on a test set"),
+    lacking("use_peft", &["false"], "an adapter with TRL's defaults, in place of `peft_method: lora`"),
+    lacking("load_in_4bit", &["false"], "quantization by TRL's key, in place of `bnb_qlora: nf4`"),
+    lacking("load_in_8bit", &["false"], "weights in eight bits"),
     lacking("bias", &["none"], "training biases beside an adapter"),
     lacking("use_dora", &["false"], "DoRA"),
     lacking("quantization_method", &["none"], "MXFP4 quantization"),
@@ -83,9 +120,14 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("metric_for_best_model", &["loss", "eval_loss"], "choosing the best checkpoint by another metric"),
     lacking("greater_is_better", &["false"], "choosing the best checkpoint by another metric"),
     lacking("packing_strategy", &["ffd", "bfd"], "packing that splits examples"),
+    lacking("truncation_mode", &["keep_start"], "cutting the start of long examples"),
+    lacking("shuffle_dataset", &["false"], "a shuffle apart from `train_sampling_strategy`"),
+    lacking("save_safetensors", &["true"], "saving pickled weights"),
+    lacking("save_on_each_node", &["false"], "checkpoints on each node's own disk"),
+    lacking("hub_strategy", &["end", "every_save"], "uploading checkpoints"),
     lacking("eos_token", &[], "replacing the tokenizer's special tokens"),
     lacking("pad_token", &[], "replacing the tokenizer's special tokens"),
-    lacking("chat_template_path", &[], "a template file outside `data_config`"),
+    lacking("chat_template_path", &[], "a template by TRL's key, in place of a path in `chat_template`"),
     lacking("model_init_kwargs", &[], "overriding the model's config"),
     lacking("dataset_kwargs", &[], "TRL's own data preparation"),
 ];
@@ -97,7 +139,7 @@ pub(super) const UNSUPPORTED_VALUES: &[(&str, &[&str])] = &[
     ("report_to", &["all", "aim", "clearml", "wandb", "comet_ml", "neptune", "trackio"]),
     ("lr_scheduler_type", &["reduce_lr_on_plateau", "greedy"]),
     ("save_strategy", &["best"]),
-    ("train_sampling_strategy", &["group_by_length"]),
+    ("train_sampling_strategy", &["group_by_length", "batch_rebalance"]),
 ];
 
 /// transformers' names for AdamW with unquantized moments.
@@ -110,10 +152,10 @@ pub(super) const EIGHT_BIT_NAMES: &[&str] = &["adamw_8bit", "adamw_bnb_8bit", "p
 /// Ends every refusal of something that upstream has.
 pub(crate) const SEE_MIGRATION: &str = "docs/migrating.md lists what is supported";
 
-/// Keys that are accepted and not read.
+/// Keys that are accepted, at some values or at all, and change nothing.
 pub(super) fn ignored_names() -> impl Iterator<Item = &'static str> {
     let harmless = HARMLESS.iter().flat_map(|(_, names)| names.split(' '));
-    harmless.chain(UNSUPPORTED.iter().map(|unsupported| unsupported.key))
+    harmless.chain(CONDITIONAL.iter().map(|(key, _)| *key)).chain(UNSUPPORTED.iter().map(|unsupported| unsupported.key))
 }
 
 /// Refuses `key` if its value asks for something that we lack.
@@ -122,7 +164,7 @@ pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
         if value.is_null() || value == "" || value.as_object().is_some_and(|map| map.is_empty()) {
             continue;
         }
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = text_of(value);
         let among = |names: &[&str]| names.iter().any(|name| means(&text, name));
         if let Some(Unsupported { feature, .. }) = UNSUPPORTED.iter().find(|it| it.key == key && !among(it.neutral)) {
             refuse!("`{key}: {text}` asks for {feature}, which is not supported; remove the key ({SEE_MIGRATION})");
@@ -135,7 +177,8 @@ pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
     Ok(())
 }
 
-fn means(text: &str, name: &str) -> bool {
+/// Whether `text` is a way to write the number, boolean or word `name`.
+pub(super) fn means(text: &str, name: &str) -> bool {
     match (name.parse::<f64>(), name.parse::<bool>()) {
         (Ok(number), _) => text.parse() == Ok(number),
         (_, Ok(boolean)) => parse_bool(text) == Some(boolean),

@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_files::refuse;
+use flashover_files::{mistake, refuse};
 
-use super::{Interval, Job, Steps, TorchDtype};
+use super::{Interval, Job, PeftMethod, Steps};
 
 /// Far above any real size, and low enough that a product of two cannot overflow.
 const MAX_COUNT: usize = 1 << 30;
@@ -53,24 +53,11 @@ impl Job {
                 refuse!("{key} must be above 0 and at most {MAX_COUNT}, but is {number:?}");
             }
         }
-        for (key, number) in [
-            ("learning_rate", self.learning_rate),
-            ("weight_decay", self.weight_decay),
-            ("adam_epsilon", self.adam_epsilon),
-            ("max_grad_norm", self.max_grad_norm),
-            ("early_stopping_threshold", self.early_stopping_threshold),
-        ] {
-            if number < 0.0 {
-                refuse!("{key} must not be negative, but is {number:?}");
-            }
+        within("max_skipped_rows", self.max_skipped_rows, 0.0..=1.0)?;
+        if let Some(share) = self.validation_split.filter(|&share| share <= 0.0 || share >= 1.0) {
+            refuse!("validation_split is a share of the rows, above 0 and below 1, such as 0.05, but is {share:?}");
         }
-        for (key, beta) in
-            [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2), ("lora_dropout", self.lora_dropout)]
-        {
-            if !(0.0..1.0).contains(&beta) {
-                refuse!("{key} must be at least 0 and below 1, but is {beta:?}");
-            }
-        }
+        self.validate_float32()?;
         for (prefix, strategy, steps) in self.intervals() {
             if strategy == Interval::Steps && steps.0 == 0.0 {
                 refuse!("{prefix}_steps must be above 0 when {prefix}_strategy is steps");
@@ -79,11 +66,49 @@ impl Job {
         Ok(())
     }
 
+    /// Training computes in float32, where a number that is too large is infinite, and one that is too small is zero.
+    fn validate_float32(&self) -> Result<()> {
+        for (key, number) in [
+            ("learning_rate", self.learning_rate),
+            ("min_lr", self.min_lr.unwrap_or(0.0)),
+            ("weight_decay", self.weight_decay),
+            ("adam_epsilon", self.adam_epsilon),
+            ("max_grad_norm", self.max_grad_norm),
+            ("lora_alpha", self.lora_alpha),
+            ("router_aux_loss_coef", self.router_aux_loss_coef.unwrap_or(0.0)),
+            ("early_stopping_threshold", self.early_stopping_threshold),
+        ] {
+            if number < 0.0 {
+                refuse!("{key} must not be negative, but is {number:?}");
+            }
+            if number != 0.0 && !(number as f32).is_normal() {
+                refuse!("{key} is {number:?}, but training computes in float32, which holds 1.2e-38 to 3.4e38");
+            }
+        }
+        if self.adam_epsilon == 0.0 {
+            refuse!("adam_epsilon must be above 0, or AdamW divides by zero; its default is 1e-8");
+        }
+        if self.lora_alpha == 0.0 && self.peft_method == PeftMethod::Lora {
+            refuse!("lora_alpha must be above 0, or the adapter learns nothing");
+        }
+        for (key, share) in
+            [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2), ("lora_dropout", self.lora_dropout)]
+        {
+            if !(0.0..1.0).contains(&(share as f32)) {
+                refuse!("{key} must be at least 0 and below 1, in float32 too, but is {share:?}");
+            }
+        }
+        Ok(())
+    }
+
     fn validate_evaluation(&self) -> Result<()> {
         let evaluates = self.eval_strategy != Interval::No;
-        if (evaluates || self.eval_on_start) && self.validation_data_path.is_none() && self.data_config_path.is_none() {
-            let key = if evaluates { "eval_strategy" } else { "eval_on_start" };
-            refuse!("{key} asks for evaluation, but there is no validation data; set validation_data_path");
+        if (evaluates || self.eval_on_start) && !self.may_have_validation_data() {
+            let key = if self.eval_steps.is_some() { "eval_steps" } else { "eval_strategy" };
+            return Err(lacks_validation_data(if evaluates { key } else { "eval_on_start" }));
+        }
+        if self.early_stopping_threshold > 0.0 && self.early_stopping_patience.is_none() {
+            refuse!("early_stopping_threshold stops nothing by itself; set early_stopping_patience");
         }
         if self.early_stopping_patience.is_some() && !evaluates {
             refuse!("early_stopping_patience needs evaluations; set eval_strategy to steps or epoch");
@@ -108,35 +133,39 @@ impl Job {
         Ok(())
     }
 
-    /// What the job will do that its author may not expect. `is_given` tells a written key from a default.
-    pub(super) fn surprises(&self, is_given: impl Fn(&str) -> bool) -> Vec<String> {
-        let mut notices = Vec::new();
-        if self.fp16 || self.torch_dtype == Some(TorchDtype::Float16) {
-            notices.push("fp16 is not used for arithmetic: a GPU computes in bf16, and the CPU in float32".to_owned());
+    /// Refuses LoRA settings without `peft_method`. Call it for a model that is not an adapter already.
+    ///
+    /// Defaults pass, since fms-hf-tuning's job files carry them whatever they train.
+    pub fn check_lora_keys(&self) -> Result<()> {
+        let changed: Vec<_> = Self::lora_keys().filter(|key| self.is_changed(key)).collect();
+        if self.peft_method == PeftMethod::None && !changed.is_empty() {
+            let keys = changed.join(", ");
+            refuse!(
+                "the job sets {keys} but no peft_method, so the whole model would train; add `peft_method: lora`, or \
+                 remove {keys}"
+            );
         }
-        let mut of_lora = Self::KEYS.iter().filter(|key| key.group == "LoRA" && key.name != "peft_method");
-        if let Some(key) =
-            of_lora.find(|key| is_given(key.name)).filter(|_| self.peft_method == super::PeftMethod::None)
-        {
-            notices.push(format!("{} is set, but there is no new adapter without `peft_method: lora`", key.name));
-        }
-        for (prefix, strategy, _) in self.intervals() {
-            if is_given(&format!("{prefix}_steps")) && !is_given(&format!("{prefix}_strategy")) {
-                notices.push(format!(
-                    "{prefix}_steps is set, but {prefix}_strategy is `{strategy}` by default; set it to `steps` to use it"
-                ));
-            }
-        }
-        notices
+        Ok(())
     }
 
-    fn intervals(&self) -> [(&'static str, Interval, Steps); 3] {
+    /// The keys that shape a new adapter.
+    pub fn lora_keys() -> impl Iterator<Item = &'static str> {
+        let names = Self::KEYS.iter().filter(|key| key.group == "LoRA").map(|key| key.name);
+        names.filter(|name| !["peft_method", "lora_post_process_for_vllm"].contains(name))
+    }
+
+    /// Each kind of event, by the start of its two keys' names.
+    pub(super) fn intervals(&self) -> [(&'static str, Interval, Steps); 3] {
         [
             ("logging", self.logging_strategy, self.logging_steps),
             ("eval", self.eval_strategy, self.steps_between_evaluations()),
             ("save", self.save_strategy, self.save_steps),
         ]
     }
+}
+
+pub(super) fn lacks_validation_data(key: &str) -> anyhow::Error {
+    mistake!("{key} asks for evaluation, but there is no validation data; set validation_data_path or validation_split")
 }
 
 fn within<T: PartialOrd + Debug>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {

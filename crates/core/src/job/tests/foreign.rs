@@ -1,0 +1,62 @@
+//! Other tools' keys, which are ignored only at the values where they change nothing.
+
+use crate::testing::{assert_refused, job};
+
+#[test]
+fn values_that_would_change_the_run_are_refused() {
+    for (keys, cause) in [
+        ("task_type: SEQ_CLS", "job.yaml: `task_type: SEQ_CLS` asks for"),
+        ("loss_type: dft", "other than cross-entropy"),
+        ("label_names: [labels, scores]", "scores"),
+        ("average_tokens_across_devices: false", "weighing ranks equally"),
+        ("hub_strategy: all_checkpoints", "uploading checkpoints"),
+        ("save_on_each_node: true", "each node"),
+        ("do_predict: true", "test set"),
+        ("do_eval: true", "do_eval asks for evaluation"),
+        ("deepspeed: absent.json", "cannot read absent.json"),
+        ("deepspeed: {scheduler: {type: WarmupLR}}", "set lr_scheduler_type"),
+        ("deepspeed: '{\"gradient_clipping\": 0.5}'", "the job's max_grad_norm is 1"),
+        ("deepspeed: {train_batch_size: 64}", "examples in a step is 8"),
+        ("deepspeed: {optimizer: {type: Lamb}}", "not AdamW"),
+        ("deepspeed: {optimizer: {type: AdamW}}", "`optimizer.params.lr` is 0.001"),
+        ("deepspeed: {optimizer: {type: Adam, params: {lr: auto, betas: [0.9, 0.95]}}}", "adam_beta2"),
+        ("deepspeed: {curriculum_learning: {enabled: true}}", "`curriculum_learning` is not supported"),
+        ("accelerate_launch_args: {num_machines: 2}", "start the ranks with torchrun"),
+        ("accelerate_launch_args: {gpu_ids: '2,3'}", "CUDA_VISIBLE_DEVICES"),
+        ("accelerate_launch_args: {mixed_precision: fp8}", "fp8"),
+        ("accelerate_launch_args: {gradient_accumulation_steps: 4}", "gradient_accumulation_steps is 1"),
+        ("accelerate_launch_args: {use_megatron_lm: true}", "use_megatron_lm"),
+        ("accelerator_config: {split_batches: true}", "split_batches"),
+        ("accelerator_config: {gradient_accumulation_kwargs: {num_steps: 4}}", "num_steps"),
+        ("parallelism_config: {tp_size: 2}", "tp_size"),
+    ] {
+        assert_refused(job(keys), cause);
+    }
+    assert_refused(job("do_train: false").unwrap().check_trains(), "flashover eval");
+}
+
+#[test]
+fn values_that_change_nothing_pass() {
+    for keys in [
+        "task_type: CAUSAL_LM\ndo_train: true\ndo_eval: false\nsave_safetensors: true\nhub_strategy: every_save",
+        "do_eval: true\nvalidation_split: 0.1",
+        "deepspeed: {zero_optimization: {stage: 3}, bf16: {enabled: auto}, gradient_clipping: 1.0, \
+         train_batch_size: auto, optimizer: {type: AdamW, params: {lr: auto, betas: auto}}}",
+        "accelerate_launch_args: {num_machines: 1, use_fsdp: true, fsdp_sharding_strategy: 1, main_process_port: 1234}",
+        "accelerator_config: {split_batches: false, even_batches: true, gradient_accumulation_kwargs: null}",
+    ] {
+        let job = job(keys).unwrap();
+        assert!(job.check_trains().is_ok() && job.notices()[0].contains("change nothing"), "{keys}");
+    }
+}
+
+#[test]
+fn a_launchers_file_is_checked_and_is_an_input() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "distributed_type: FSDP\nnum_processes: 4\nnum_machines: 2\nfsdp_config: {a: 1}").unwrap();
+    let with = |more| job(&format!("accelerate_launch_args: {{config_file: {}, {more}}}", file.path().display()));
+    assert_refused(with(""), "num_machines: 2");
+    let job = with("num_machines: 1").unwrap();
+    assert_eq!(job.num_processes, Some(4));
+    assert_eq!(job.input_files(), [("accelerate_launch_args", file.path().to_owned())]);
+}
