@@ -8,6 +8,7 @@ mod experts;
 mod interruptions;
 mod merging;
 mod mixing;
+mod mlflow;
 #[cfg(unix)]
 mod mutations;
 mod openmoe;
@@ -22,4 +23,5 @@ mod sandbox;
 mod starting;
 mod tensors;
 mod trackers;
+mod trained;
 mod training;

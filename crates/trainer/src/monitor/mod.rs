@@ -80,7 +80,7 @@ impl Monitors {
             Screen::Lines(_) => console::log_entry(entry),
         }
         self.mlflow.iter().for_each(|mlflow| mlflow.record(entry));
-        self.tensorboard.iter_mut().try_for_each(|tensorboard| tensorboard.record(entry))?;
+        self.tensorboard.iter_mut().for_each(|tensorboard| tensorboard.record(entry));
         self.file_logger.record(entry)
     }
 
@@ -89,7 +89,7 @@ impl Monitors {
         drop(self.screen);
         state.trainer.write(output)?;
         picture::draw(state, output)?;
-        self.scanner_file.map_or(Ok(()), |path| scanner::write(&state.trainer, &path))?;
+        self.scanner_file.iter().for_each(|path| scanner::write(&state.trainer, path));
         self.mlflow.into_iter().for_each(|mlflow| mlflow.end(outcome));
         Ok(())
     }

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::Result;
 use flashover_files::write_atomically;
 use serde_json::json;
 
 use crate::state::TrainerState;
 
-pub(super) fn write(state: &TrainerState, path: &Path) -> Result<()> {
+/// A failure costs the report, and never the run.
+pub(super) fn write(state: &TrainerState, path: &Path) {
     let latest = |key| state.series(key).next_back().map(|(_, value)| value);
     let report = json!({
         "time_data": {
@@ -18,5 +18,7 @@ pub(super) fn write(state: &TrainerState, path: &Path) -> Result<()> {
         },
         "mem_data": {"peak_memory_gib": latest("peak_memory_gib")},
     });
-    write_atomically(path, serde_json::to_string_pretty(&report)? + "\n")
+    if let Err(error) = write_atomically(path, format!("{report:#}\n")) {
+        tracing::warn!("the resource scanner has no report, and trainer_state.json has its figures: {error:#}");
+    }
 }

@@ -41,6 +41,8 @@ struct Scalar {
 pub(super) struct TensorBoard {
     file: File,
     path: PathBuf,
+    /// A write has failed. TensorBoard reads nothing after a torn record, so no more are written.
+    is_broken: bool,
 }
 
 impl TensorBoard {
@@ -51,12 +53,16 @@ impl TensorBoard {
         let path = folder.join(format!("events.out.tfevents.{}.flashover.{}", now.timestamp(), std::process::id()));
         let file = fs::create_dir_all(&folder).and_then(|()| File::options().create(true).append(true).open(&path));
         let file = file.with_context(|| format!("cannot write in logging_dir {}", folder.display())).users_mistake()?;
-        let mut board = Self { file, path };
+        let mut board = Self { file, path, is_broken: false };
         board.write(Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() })?;
         Ok(board)
     }
 
-    pub(super) fn record(&mut self, entry: &Metrics) -> Result<()> {
+    /// A failure costs the rest of the event file, and never the training.
+    pub(super) fn record(&mut self, entry: &Metrics) {
+        if self.is_broken {
+            return;
+        }
         // The tags are transformers'.
         let scalar = |(name, value): (&str, f64)| Scalar {
             tag: name.strip_prefix("eval_").map_or_else(|| format!("train/{name}"), |name| format!("eval/{name}")),
@@ -64,7 +70,10 @@ impl TensorBoard {
         };
         let (step, numbers) = super::numbers(entry);
         let summary = Some(Summary { value: numbers.map(scalar).collect() });
-        self.write(Event { step: step as i64, summary, ..Event::default() })
+        if let Err(error) = self.write(Event { step: step as i64, summary, ..Event::default() }) {
+            tracing::warn!("TensorBoard gets no more metrics, and trainer_state.json has them all: {error:#}");
+            self.is_broken = true;
+        }
     }
 
     fn write(&mut self, event: Event) -> Result<()> {
@@ -78,4 +87,23 @@ impl TensorBoard {
 /// TFRecord's masked CRC-32C.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_cannot_be_written_ends_only_the_tracker() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut board = TensorBoard::create(&Job::default(), folder.path()).unwrap();
+        let (entry, header) = (json!({"step": 1, "loss": 2.0}), fs::read(&board.path).unwrap());
+        let writable = std::mem::replace(&mut board.file, File::open(&board.path).unwrap());
+        board.record(entry.as_object().unwrap());
+        board.file = writable;
+        board.record(entry.as_object().unwrap());
+        assert!(board.is_broken && fs::read(&board.path).unwrap() == header);
+    }
 }

@@ -1,0 +1,1 @@
+//! Which model `eval` and `generate` take from a job that trains one.
