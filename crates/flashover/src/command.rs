@@ -40,8 +40,14 @@ pub(crate) enum Command {
         dir: PathBuf,
         /// owner/name, or a name under the token's user
         repo: String,
-        /// Makes the repository private, if it has to be created
+        /// The branch to commit to, which is created if need be [default: main]
+        #[arg(long = "hub_revision", aliases = ["hub-revision", "revision"], value_name = "BRANCH")]
+        hub_revision: Option<String>,
+        /// Creates a public repository, and allows one that is public already
         #[arg(long)]
+        public: bool,
+        /// Uploads only to a private repository, which is the default
+        #[arg(long, conflicts_with = "public")]
         private: bool,
     },
     /// Lists the plugins that are linked in

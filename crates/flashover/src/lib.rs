@@ -45,6 +45,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Train(job) => {
             let job = job.into_job()?;
+            job.check_trains()?;
             return ranks::on_every_rank(&job, |rank| {
                 status_of_training(flashover_trainer::train(&job, rank, COMMIT)?)
             });
@@ -53,9 +54,14 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
         Command::Merge(arguments) => merge::run(arguments),
-        Command::Upload { dir, repo, private } => {
+        Command::Upload { dir, repo, hub_revision, public, private } => {
             console::start_log(LogLevel::Passive);
-            Upload::of(&dir)?.to(&Hub::from_env(None)?.destination(&repo, None, private)?)
+            Upload::of(&dir)?.to(&Hub::from_env(None)?.destination(
+                &repo,
+                hub_revision.as_deref(),
+                None,
+                private || !public,
+            )?)
         }
         Command::Init { sample } => scaffold::init(&sample),
         Command::NewPlugin(arguments) => scaffold::new_plugin(&arguments),
