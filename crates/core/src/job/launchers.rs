@@ -4,11 +4,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use flashover_files::{from_value, parse_document, read_document, refuse};
+use flashover_files::{expand_home, from_value, parse_document, read_document, refuse};
 use serde_json::{Map, Value, json};
 
 use super::Job;
-use super::sources::{expand_home, is_set, text_of};
+use super::sources::{is_set, text_of};
 use super::upstream::means;
 use super::validate::lacks_validation_data;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flashover_files::{Blame, did_you_mean, from_value, parse_document, read_document, refuse};
+use flashover_files::{Blame, did_you_mean, expand_home, from_value, parse_document, read_document, refuse};
 use serde_json::{Map, Value};
 
 use super::origin::{Origin, as_written};
@@ -181,11 +181,6 @@ impl Keys {
         }
         Ok(job)
     }
-}
-
-pub(super) fn expand_home(path: &str) -> String {
-    let home = std::env::home_dir().filter(|_| path == "~" || path.starts_with("~/"));
-    home.map_or_else(|| path.to_owned(), |home| format!("{}{}", home.display(), &path[1..]))
 }
 
 /// No shell has read a job's file, so `~` is still there in its paths.
