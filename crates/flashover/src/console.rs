@@ -1,16 +1,22 @@
 //! Results go to standard output, and the log to standard error.
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use flashover_core::LogLevel;
+use flashover_files::printable;
 pub(crate) use flashover_trainer::print;
 use tracing::Level;
+use tracing::field::Field;
+use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::prelude::*;
 
 const LEVEL_VARIABLE: &str = "LOG_LEVEL";
+/// How a message of ours goes on in another line.
+const CONTINUATION: &str = "\n  ";
 
 pub(crate) fn start_log(level: LogLevel) {
     let from_environment = match std::env::var(LEVEL_VARIABLE) {
@@ -27,6 +33,7 @@ pub(crate) fn start_log(level: LogLevel) {
     };
     let coloured = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time().with_ansi(coloured);
+    let log = log.fmt_fields(debug_fn(write_field).delimited(" "));
     // The Hub's client narrates every request.
     let filter = Targets::new().with_default(level).with_targets([("hf_", Level::WARN), ("xet", Level::WARN)]);
     // A program that embeds this one may have installed a subscriber of its own, which then stays.
@@ -34,6 +41,17 @@ pub(crate) fn start_log(level: LogLevel) {
     if let Err(error) = from_environment {
         tracing::warn!("{error:#}");
     }
+}
+
+fn write_field(line: &mut Writer, field: &Field, value: &dyn Debug) -> std::fmt::Result {
+    let text = as_text(&format!("{value:?}"));
+    if field.name() == "message" { line.write_str(&text) } else { write!(line, "{field}={text}") }
+}
+
+/// An error or a log line with its control characters spelled out, since it may quote names and data. Only indented
+/// lines keep their breaks, so nothing quoted can pass for a message of its own.
+pub(crate) fn as_text(message: &str) -> String {
+    message.split(CONTINUATION).map(|line| printable(line).to_string()).collect::<Vec<_>>().join(CONTINUATION)
 }
 
 pub(crate) fn print_line(text: impl Display) -> Result<()> {
@@ -48,4 +66,15 @@ pub(crate) fn print_table<const N: usize>(headings: [&str; N], rows: Vec<[String
         let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         print_line(cells.join("  ").trim_end())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_our_own_line_breaks_stay() {
+        let text = super::as_text("a\nerror: b does not fit:\n  \u{1b}[2Jc is missing\n  d is\rmissing");
+        let lines: Vec<_> = text.split('\n').collect();
+        assert!(lines.len() == 3 && lines[0] == "a\\nerror: b does not fit:", "{text}");
+        assert!(!lines.concat().contains(char::is_control) && lines[1].ends_with("[2Jc is missing"), "{text}");
+    }
 }

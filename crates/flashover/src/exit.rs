@@ -1,13 +1,15 @@
 //! Turns a command's outcome into an exit status, and records a failure in the termination log.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use flashover_files::is_mistake;
+use flashover_files::{is_mistake, printable_lines};
+
+use crate::console::as_text;
 
 const USERS_MISTAKE: u8 = 1;
 const BAD_SYNTAX: u8 = 2;
@@ -23,7 +25,7 @@ pub(crate) fn status_of(is_training: bool, command: impl FnOnce() -> Result<Exit
         Ok(status) => return status,
         Err(error) => error,
     };
-    let message = format!("{error:#}");
+    let message = as_text(&format!("{error:#}"));
     report(&format!("error: {message}"));
     record(&message, is_training.then(|| "error.log".into()));
     ExitCode::from(if is_mistake(&error) { USERS_MISTAKE } else { OTHER_FAILURE })
@@ -42,26 +44,32 @@ pub(crate) fn status_of_signal(signal: i32) -> ExitCode {
 
 /// Prints what the command line's parser has to say, which may be only the help or the version.
 pub(crate) fn status_of_usage(usage: &clap::Error) -> ExitCode {
-    let _ = usage.print();
     if !usage.use_stderr() {
+        let _ = usage.print();
         return ExitCode::SUCCESS;
     }
-    record(usage.to_string().trim_end(), None);
+    let message = printable_lines(usage.to_string().trim_end()).to_string();
+    report(&message);
+    record(&message, None);
     ExitCode::from(BAD_SYNTAX)
 }
 
 fn record(message: &str, fallback: Option<PathBuf>) {
     let named = std::env::var_os("TERMINATION_LOG_FILE").filter(|path| !path.is_empty());
     let Some(path) = named.map(PathBuf::from).or(fallback) else { return };
+    let ends_inside_a_line =
+        path.is_file() && fs::read(&path).is_ok_and(|log| log.last().is_some_and(|&last| last != b'\n'));
+    // In one write, since several ranks may fail at once.
+    let entry = format!("{}{message}\n", if ends_inside_a_line { "\n" } else { "" });
     let log = File::options().create(true).append(true).open(&path);
-    if let Err(error) = log.and_then(|mut log| log.write_all(message.as_bytes())) {
-        report(&format!("warning: cannot write the termination log {}: {error}", path.display()));
+    if let Err(error) = log.and_then(|mut log| log.write_all(entry.as_bytes())) {
+        report(&as_text(&format!("warning: cannot write the termination log {}: {error}", path.display())));
     }
 }
 
 /// Unlike `eprintln!`, this survives a closed standard error.
 fn report(line: &str) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use flashover_trainer::Rank;
 use tracing::warn;
 
 use crate::exit;
-use crate::processes::{supervise, this_program};
+use crate::processes::{supervise, supervise_mpirun, this_program};
 
 /// Runs `work` in each of the job's processes. It must be called before this one has other threads.
 pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCode>) -> Result<ExitCode> {
@@ -62,7 +62,7 @@ fn start_on_cpu(count: usize) -> Result<ExitCode> {
     let mut mpirun = Command::new("mpirun");
     mpirun.args(["-n", &count.to_string(), "--oversubscribe", "--bind-to", "none"]).args(this_command()?);
     mpirun.env("RAYON_NUM_THREADS", rayon::current_num_threads().div_ceil(count).to_string());
-    supervise([mpirun]).context("CPU ranks are started with Open MPI's mpirun")
+    supervise_mpirun(mpirun, count).context("CPU ranks are started with Open MPI's mpirun")
 }
 
 fn start_on_gpus(count: usize, gpus: usize) -> Result<ExitCode> {

@@ -1,16 +1,20 @@
-//! Progress bars, and text that must not tear them.
+//! The log and the results, which neither tear a progress bar nor end a run whose reader has gone.
+
+mod progress;
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
-use std::sync::LazyLock;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 
 use anyhow::{Context, Result};
-use flashover_core::{Job, Metrics};
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use flashover_core::Metrics;
+use flashover_files::printable;
 use serde_json::Value;
 
-/// They are drawn only when standard error is a terminal.
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+use self::progress::between_bars;
+pub(crate) use self::progress::progress_bar;
 
 /// Standard error, with the progress bars out of the way of each write.
 pub fn log_writer() -> impl Write {
@@ -18,7 +22,7 @@ pub fn log_writer() -> impl Write {
 
     impl Write for BetweenBars {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            BARS.suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+            between_bars(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
         }
 
         fn flush(&mut self) -> io::Result<()> {
@@ -29,24 +33,11 @@ pub fn log_writer() -> impl Write {
     BetweenBars
 }
 
-/// A bar that stands at `done` of `total`, and goes away when dropped.
-pub(crate) fn progress_bar(job: &Job, label: &'static str, done: usize, total: usize) -> ProgressBar {
-    if job.disable_tqdm {
-        return ProgressBar::hidden();
-    }
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} [{elapsed}<{eta}] {msg}");
-    let bar = ProgressBar::new(total as u64).with_style(style.expect("the template is valid")).with_prefix(label);
-    let bar = BARS.add(bar.with_position(done as u64).with_finish(ProgressFinish::AndClear));
-    bar.reset_eta();
-    bar.tick();
-    bar
-}
-
 /// Logs an entry as upstream does, as a Python dictionary on a line of its own.
 pub(crate) fn log_entry(entry: &Metrics) {
     if tracing::enabled!(tracing::Level::INFO) {
         // A run outlives the terminal that started it.
-        let _ = log_writer().write_all(format!("{}\n", as_dictionary(entry)).as_bytes());
+        let _ = log_writer().write_all(format!("{}\n", printable(&as_dictionary(entry))).as_bytes());
     }
 }
 
@@ -58,13 +49,19 @@ fn as_dictionary(entry: &Metrics) -> String {
     format!("{{{}}}", entry.iter().map(item).collect::<Vec<_>>().join(", "))
 }
 
-/// Writes a result to standard output. A reader that has gone, as `head` does, is no failure.
+/// Writes a result to standard output. A reader that has gone, as `head` and a closed terminal have, is no failure.
 pub fn print(text: impl Display) -> Result<()> {
-    let mut output = io::stdout();
-    match BARS.suspend(|| write!(output, "{text}").and_then(|()| output.flush())) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+    let (text, mut output) = (text.to_string(), io::stdout());
+    match between_bars(|| output.write_all(text.as_bytes()).and_then(|()| output.flush())) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe || is_closed_terminal(&error) => Ok(()),
         outcome => outcome.context("cannot write to standard output"),
     }
+}
+
+/// A failing disk gives the same error, and that does lose the result.
+fn is_closed_terminal(error: &io::Error) -> bool {
+    let output = io::stdout().as_fd().try_clone_to_owned().and_then(|output| File::from(output).metadata());
+    error.raw_os_error() == Some(libc::EIO) && output.is_ok_and(|output| output.file_type().is_char_device())
 }
 
 #[cfg(test)]

@@ -1,13 +1,14 @@
 //! Runs that are killed, signalled, starved of disk or started twice.
 
-use std::process::Command;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::checkpoints::{JOB, ending};
-use crate::running::Running;
+use crate::running::{Running, signal_group};
 use crate::sandbox::{Ran, Sandbox};
 
 #[test]
@@ -41,6 +42,30 @@ fn a_run_killed_at_any_moment_resumes_to_the_same_end() {
     assert!(inside_a_save > 0, "no kill fell inside a save");
 }
 
+/// In a process group of its own, and whether or not the tests themselves run under `nohup`.
+fn start_with_hangups(action: libc::sighandler_t, sandbox: &Sandbox, job: &str) -> Running {
+    let mut command = sandbox.command(job);
+    let set_action = move || {
+        // SAFETY: the action is no function.
+        unsafe { libc::signal(libc::SIGHUP, action) };
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call.
+    unsafe { command.pre_exec(set_action) };
+    Running::of(command.process_group(0).stderr(Stdio::piped()))
+}
+
+#[test]
+fn a_hangup_stays_ignored_under_nohup() {
+    let sandbox = Sandbox::with_fixture("llama");
+    let mut run = start_with_hangups(libc::SIG_IGN, &sandbox, "train job.json --max_steps 1000000");
+    run.await_line("{'loss': ");
+    signal_group(run.child.id(), "HUP");
+    run.signal("TERM");
+    // A run reports the first signal that it noted.
+    assert_eq!(run.status(), Some(143));
+}
+
 #[test]
 fn a_signal_finishes_the_step_and_saves() {
     let job =
@@ -48,12 +73,20 @@ fn a_signal_finishes_the_step_and_saves() {
     let reference = Sandbox::with_fixture("granite_moe");
     reference.run(&job).succeeded();
     let sandbox = Sandbox::with_fixture("granite_moe");
-    for (signal, status) in [("TERM", 143), ("INT", 130)] {
-        let mut run = Running::start(&sandbox, &job);
+    for (signal, number) in [
+        ("TERM", libc::SIGTERM),
+        ("INT", libc::SIGINT),
+        ("HUP", libc::SIGHUP),
+        ("USR1", libc::SIGUSR1),
+        ("USR2", libc::SIGUSR2),
+        ("XCPU", libc::SIGXCPU),
+        ("ALRM", libc::SIGALRM),
+    ] {
+        let mut run = start_with_hangups(libc::SIG_DFL, &sandbox, &job);
         run.await_line("{'loss': ");
         run.signal(signal);
         run.await_line("saved out/checkpoint-");
-        assert_eq!(run.status(), Some(status));
+        assert_eq!(run.status(), Some(128 + number), "{signal}");
         assert!(!sandbox.path("out/.complete").exists() && !sandbox.path("tuned").exists());
     }
     let ran = sandbox.run(&job);

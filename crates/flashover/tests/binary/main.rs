@@ -22,6 +22,8 @@ mod running;
 mod sandbox;
 mod starting;
 mod tensors;
+#[cfg(target_os = "linux")]
+mod terminals;
 mod trackers;
 mod trained;
 mod training;

@@ -1,12 +1,11 @@
 //! Real MPI processes against one process, and against transformers.
 
-use std::process::Command;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
-
 use crate::parity::assert_matches_transformers;
-use crate::running::{Running, signal};
+use crate::running::{Running, signal, signal_group};
 use crate::sandbox::{Ran, Sandbox};
 use crate::tensors::{Tensors, assert_numbers_close, edit_weights};
 
@@ -130,15 +129,34 @@ fn a_checkpoint_resumes_on_other_ranks_and_another_degree() {
     assert_eq!(shards.count(), 4);
 }
 
-/// The ranks are the children of `mpirun`, which is the child of the process that the test started.
-fn a_rank_of(run: &Running) -> u32 {
-    let mut system = System::new();
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
-    let last_child = |parent: Pid| {
-        let children = system.processes().values().filter(|process| process.parent() == Some(parent));
-        children.map(|process| process.pid()).max().unwrap()
+#[test]
+fn the_ranks_save_and_stop_when_their_launcher_is_signalled_and_end_when_it_is_killed() {
+    let sandbox = Sandbox::with_fixture("granite_moe");
+    let start = || {
+        let mut command = sandbox.command("train job.json --num_processes 2 --max_steps 1000000");
+        // An `mpirun` that is killed leaves its files behind.
+        command.env("TMPDIR", sandbox.path("")).env("OMPI_MCA_btl_vader_backing_directory", sandbox.path(""));
+        let mut run = Running::of(command.process_group(0).stderr(Stdio::piped()));
+        run.await_line("{'loss': ");
+        run
     };
-    last_child(last_child(Pid::from_u32(run.child.id()))).as_u32()
+    let to_launcher: fn(u32, &str) = signal;
+    for (send, name, number) in
+        [(to_launcher, "INT", libc::SIGINT), (signal_group, "INT", libc::SIGINT), (signal_group, "USR1", libc::SIGUSR1)]
+    {
+        let mut run = start();
+        send(run.child.id(), name);
+        run.await_line("saved out/checkpoint-");
+        assert_eq!(run.status(), Some(128 + number), "{name}");
+    }
+    // They are `mpirun` and the two ranks.
+    start().kill_and_outlast(3);
+
+    let mut run = start();
+    run.stop_reading();
+    run.await_steps(&sandbox, 30);
+    run.signal("TERM");
+    assert_eq!(run.status(), Some(143));
 }
 
 #[test]
@@ -154,14 +172,15 @@ fn one_rank_that_is_signalled_killed_or_stuck_ends_all_and_the_run_resumes() {
         run.await_line(if name == "TERM" { "memory:" } else { "resuming from" });
         run.await_line("{'loss': ");
         let started = Instant::now();
-        signal(a_rank_of(&run), name);
+        signal(run.descendants().pop().unwrap(), name);
         run.await_line(last_words);
         let status = run.status();
         assert!(status != Some(0) && (name != "TERM" || status == Some(143)), "{name}: {status:?}");
         assert!(started.elapsed() < Duration::from_secs(60), "{name}");
     }
-    let ran = sandbox.run(&format!("{job} --max_steps 1"));
-    assert!(ran.succeeded().is_empty() && ran.stderr.contains("resuming from"));
+    let mut run = Running::start(&sandbox, &job);
+    run.await_line("resuming from");
+    run.await_line("{'loss': ");
 }
 
 /// One rank for each of `arguments`, in the folder that goes with it.
