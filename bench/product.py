@@ -1,5 +1,6 @@
 """Runs the flashover binary on a job, and measures it from outside."""
 
+import functools
 import json
 import os
 import shutil
@@ -61,6 +62,12 @@ def driver_memory() -> Iterator[list[float]]:
         samples.extend(int(mebibytes) / 1024 for mebibytes in monitor.communicate()[0].split())
 
 
+@functools.cache
+def saves_by_default() -> bool:
+    """Whether the binary keeps a model unless told not to. An older one, run for comparison, refuses that key."""
+    return "save_final_model" in subprocess.check_output([BINARY, "train", "--help"], text=True)
+
+
 def train(model: Path, data: Path, examples_per_step: int, env: dict[str, str] | None = None, **keys: Any) -> Run:
     """Trains with the benchmark's settings, except where `keys` differ. A `plugins` key becomes a framework file."""
     with tempfile.TemporaryDirectory() as folder, driver_memory() as driver_gib:
@@ -77,6 +84,8 @@ def train(model: Path, data: Path, examples_per_step: int, env: dict[str, str] |
             logging_steps=1,
             save_strategy="no",
         )
+        if saves_by_default() and "save_model_dir" not in keys:
+            job["save_final_model"] = False
         if "plugins" in keys:
             Path(folder, "framework.json").write_text(json.dumps({"plugins": keys.pop("plugins")}))
             job["acceleration_framework_config_file"] = "framework.json"
@@ -94,6 +103,7 @@ def train(model: Path, data: Path, examples_per_step: int, env: dict[str, str] |
         output = "".join(line for _, line in lines)
         if process.returncode:
             sys.exit(f"flashover ended with status {process.returncode}:\n{output}")
-        history = json.loads(Path(folder, "out", "trainer_state.json").read_text())["log_history"]
+        state = Path(folder, keys.get("output_dir", "out"), "trainer_state.json")
+        history = json.loads(state.read_text())["log_history"]
     steps = [entry for entry in history if "loss" in entry]
     return Run(steps, [seconds for seconds, line in lines if "grad_norm" in line], driver_gib, output)

@@ -1,12 +1,12 @@
 //! A model's weights, each with the buffer that its gradient accumulates in.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::{DType, Device, LowRank, Product, Tensor, product};
+use crate::gradient::{Gradient, GradientWrite};
+use crate::{DType, Device, LowRank, Product, Tensor, noise_seed, product};
 
 /// Whether a parameter belongs to routed experts. Optimizer groups and sharding follow from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,36 +42,6 @@ pub struct Parameter {
     gradient: Option<Arc<Gradient>>,
 }
 
-#[derive(Debug)]
-struct Gradient {
-    /// `None` from [`Parameter::take_gradient`] to the next contribution.
-    buffer: Mutex<Option<Tensor>>,
-    /// A step's first contribution overwrites the buffer, which saves clearing it and reading the zeros back.
-    holds_a_sum: AtomicBool,
-}
-
-impl Gradient {
-    fn in_buffer(buffer: impl Into<Option<Tensor>>) -> Arc<Self> {
-        Arc::new(Self { buffer: Mutex::new(buffer.into()), holds_a_sum: AtomicBool::new(false) })
-    }
-
-    fn buffer(&self) -> MutexGuard<'_, Option<Tensor>> {
-        self.buffer.lock().expect("nothing panics under this lock")
-    }
-}
-
-/// Where a backward pass must put one contribution to a parameter's gradient.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct GradientWrite {
-    /// The parameter's shape, in the device's compute format.
-    pub tensor: Tensor,
-    /// If true, add to `tensor`. If false its content is undefined: overwrite all of it.
-    pub accumulate: bool,
-    /// For rounding a bf16 sum stochastically. To nearest, a sum of 256 contributions is 2% wrong.
-    pub seed: u32,
-}
-
 impl Parameter {
     /// A frozen parameter. `value` is in its device's compute format.
     pub fn new(name: &str, value: Tensor, role: Role) -> Self {
@@ -90,7 +60,7 @@ impl Parameter {
 
     /// Gives a dense parameter a gradient buffer.
     pub fn trainable(self) -> Result<Self> {
-        Ok(Self { gradient: Some(Gradient::in_buffer(self.dense().empty_like()?)), ..self })
+        Ok(Self { gradient: Some(Gradient::new(self.dense().empty_like()?)), ..self })
     }
 
     /// A frozen stack of matrices plus `low_rank`.
@@ -99,7 +69,7 @@ impl Parameter {
     /// [`Parameter::pass_gradient_to_factors`] does the rest. Or it may add to the factors' gradients itself.
     pub fn adapted(self, low_rank: LowRank) -> Self {
         assert!(!self.is_trainable() && low_rank.fits(self.shape()), "{low_rank:?} does not fit {self:?}");
-        let gradient = low_rank.a.is_trainable().then(|| Gradient::in_buffer(None));
+        let gradient = low_rank.a.gradient.as_ref().map(|factor| factor.sibling(None));
         Self { low_rank: Some(Arc::new(low_rank)), gradient, ..self }
     }
 
@@ -137,9 +107,10 @@ impl Parameter {
         let whole_gradient = if own_gradient { self.take_gradient() } else { self.summed_gradient() }?;
         let whole_gradient = whole_gradient.with_context(|| format!("{} is frozen", self.name))?;
         self.reset_gradient();
-        let gradient = Gradient::in_buffer(if own_gradient { value.empty_like()? } else { view(&whole_gradient) });
+        let buffer = if own_gradient { value.empty_like()? } else { view(&whole_gradient) };
+        let gradient = self.gradient.as_ref().map(|whole| whole.sibling(Some(buffer)));
         let master = self.master.take().map(|master| view(&master).scaled(1.0)).transpose()?;
-        Ok(Self { stored: Stored::Dense(value), master, gradient: Some(gradient), ..self.clone() })
+        Ok(Self { stored: Stored::Dense(value), master, gradient, ..self.clone() })
     }
 
     /// Exempts it from weight decay, as norms and biases are.
@@ -243,15 +214,13 @@ impl Parameter {
 
     /// Claims the gradient for one contribution, which the caller must then write. `None` if frozen.
     pub fn gradient(&self) -> Result<Option<GradientWrite>> {
-        static WRITES: AtomicU32 = AtomicU32::new(0);
-        let Some(gradient) = &self.gradient else { return Ok(None) };
-        let mut buffer = gradient.buffer();
-        let tensor = buffer.clone().map_or_else(|| self.empty(), Ok)?;
-        Ok(Some(GradientWrite {
-            tensor: buffer.insert(tensor).clone(),
-            accumulate: gradient.holds_a_sum.swap(true, Ordering::Relaxed),
-            seed: noise_seed(&[WRITES.fetch_add(1, Ordering::Relaxed).into()]),
-        }))
+        self.gradient.as_ref().map(|gradient| gradient.claim(|| self.empty())).transpose()
+    }
+
+    /// Makes the rounding of its gradient, and that of the parameters made from it, follow from `step_seed`.
+    pub(crate) fn seed_rounding(&self, step_seed: u32) {
+        let name = xxhash_rust::xxh3::xxh3_64(self.name.as_bytes());
+        self.gradient.iter().for_each(|gradient| gradient.reseed(noise_seed(&[step_seed.into(), name])));
     }
 
     /// Adds a contribution of any floating-point format, unless frozen.
@@ -278,11 +247,7 @@ impl Parameter {
     /// The sum of the contributions since the last optimizer step: zeros if there were none, `None` if frozen.
     /// A contribution to only some rows can be added to it in place.
     pub fn summed_gradient(&self) -> Result<Option<Tensor>> {
-        let Some(write) = self.gradient()? else { return Ok(None) };
-        if !write.accumulate {
-            write.tensor.clear()?;
-        }
-        Ok(Some(write.tensor))
+        self.gradient.as_ref().map(|gradient| gradient.sum(|| self.empty())).transpose()
     }
 
     /// The same, and gives the buffer up with it. The next contribution starts a new one.
@@ -295,13 +260,6 @@ impl Parameter {
 
     /// Forgets the contributions so far.
     pub fn reset_gradient(&self) {
-        if let Some(gradient) = &self.gradient {
-            gradient.holds_a_sum.store(false, Ordering::Relaxed);
-        }
+        self.gradient.iter().for_each(|gradient| gradient.reset());
     }
-}
-
-/// Scrambles counters into a seed. The kernels' streams of noise for nearby seeds would be shifted copies of each other.
-pub fn noise_seed(counters: &[u64]) -> u32 {
-    xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(counters)) as u32
 }

@@ -78,7 +78,9 @@ impl AdamW {
         let moments =
             trainable.map(|parameter| Moments::zeros(parameter, settings.eight_bit)).collect::<Result<Vec<_>>>()?;
         let device = moments.first().context("no parameter is trainable")?.parameter.device();
-        Ok(Self { settings, moments, device, steps: 0 })
+        let mut optimizer = Self { settings, moments, device, steps: 0 };
+        optimizer.set_steps(0);
+        Ok(optimizer)
     }
 
     /// Updates the weights and resets the gradients, without waiting for the device.
@@ -92,7 +94,7 @@ impl AdamW {
     /// The same for an optimizer that has only some of the gradients. `squares` is the [`sum_of_squares`] of them all.
     pub fn step_with_squares(&mut self, learning_rate: f64, squares: &Tensor) -> Result<Tensor> {
         assert_eq!((squares.len(), squares.dtype(), squares.device()), (1, DType::F32, self.device));
-        self.steps += 1;
+        self.set_steps(self.steps + 1);
         let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed, .. } = self.settings;
         let correction = |beta: f64| 1.0 - beta.powf(self.steps as f64);
         let step = Step {
@@ -125,6 +127,8 @@ impl AdamW {
     /// Continues a run that has taken `steps` steps.
     pub fn set_steps(&mut self, steps: u64) {
         self.steps = steps;
+        let next_seed = noise_seed(&[self.settings.seed, steps + 1]);
+        self.moments.iter().for_each(|moments| moments.parameter.seed_rounding(next_seed));
     }
 }
 
