@@ -18,7 +18,7 @@ import peer
 import product
 
 EXAMPLES = 16
-MAX_LOSS_ERROR, MIN_COSINE = 0.02, 0.85
+MAX_LOSS_ERROR = 0.001
 
 
 def cut(folder: Path, model_name: str, data: Path) -> None:
@@ -56,11 +56,11 @@ def check(folder: Path) -> None:
     for dtype, attention in ((torch.float32, "eager"), (torch.float32, "sdpa"), (torch.bfloat16, "sdpa")):
         results[f"transformers in {dtype}, {attention}"] = reference(folder, dtype, attention)
     print(f"transformers in float64: loss {exact_loss:.4f}")
+    verdicts = {}
     for name, (loss, own) in results.items():
         print(f"{name}: loss {loss:.4f}; ", end="")
-        gradients.agree(own, exact, names_strays=False)
-    lowest = min(gradients.compare(ours[name], want)[0] for name, want in exact.items())
-    sys.exit(not (abs(our_loss - exact_loss) <= MAX_LOSS_ERROR and lowest >= MIN_COSINE))
+        verdicts[name] = gradients.agree(own, exact, names_strays=False)
+    sys.exit(not (abs(our_loss - exact_loss) <= MAX_LOSS_ERROR and verdicts["Flashover"]))
 
 
 if __name__ == "__main__":

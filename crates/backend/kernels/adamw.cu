@@ -4,13 +4,13 @@
 constexpr int THREADS = 256;
 constexpr int BLOCK_VALUES = 32768;
 
-// Without a master the moments are bf16, with one they are float. `adamw_8bit` has them as src/optimizer/eight_bit.rs.
+// The moments have the format of the master, or else the weight. `adamw_8bit` has them as src/optimizer/eight_bit.rs.
 struct Entry {
-    bf16* weight;
+    floatX* weight;
     float* master;
     void* first;
     void* second;
-    const bf16* gradient;
+    const floatX* gradient;
     i64 count;
     int first_block;
     int decays;
@@ -43,7 +43,7 @@ DEVICE Stretch find_stretch(const Entry* table, int entries) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     gradient_squares(const Entry* table, int entries, float* squares) {
     Stretch stretch = find_stretch(table, entries);
-    const bf16* gradient = stretch.entry.gradient;
+    const floatX* gradient = stretch.entry.gradient;
     float sum = 0.0f;
 #pragma unroll 4
     for (i64 at = stretch.start + threadIdx.x * 8; at < stretch.vector_end; at += THREADS * 8) {
@@ -85,7 +85,7 @@ DEVICE void store(bf16* target, const Float8& values, u32 seed, i64 at) { store8
 // The moments are rounded stochastically too: at beta2 = 0.999 their decay is below bf16's resolution.
 template <typename Exact>
 DEVICE void update_stretch(const Stretch& stretch, Exact* weights, float clip, const Step& step) {
-    constexpr bool HAS_MASTER = sizeof(Exact) == sizeof(float);
+    constexpr bool HAS_MASTER = sizeof(Exact) != sizeof(floatX);
     const Entry& entry = stretch.entry;
     Exact *firsts = static_cast<Exact*>(entry.first), *seconds = static_cast<Exact*>(entry.second);
     u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40),
@@ -106,7 +106,7 @@ DEVICE void update_stretch(const Stretch& stretch, Exact* weights, float clip, c
         store(weights + at, weight, seed, at);
         store(firsts + at, first, first_seed, at);
         store(seconds + at, second, second_seed, at);
-        if (HAS_MASTER) entry.weight[at] = to_bf16(weight);
+        if (HAS_MASTER) entry.weight[at] = to_floatX(weight);
     }
 }
 
@@ -182,7 +182,7 @@ struct Coded {
 
 template <typename Exact>
 DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float clip, const Step& step) {
-    constexpr bool HAS_MASTER = sizeof(Exact) == sizeof(float);
+    constexpr bool HAS_MASTER = sizeof(Exact) != sizeof(floatX);
     const Entry& entry = stretch.entry;
     u32 seed = noise(step.seed, entry.first_block), first_seed = noise(seed, 1ull << 40),
         second_seed = noise(seed, 2ull << 40);
@@ -204,7 +204,7 @@ DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float cl
                 float weight = to_float(weights[at + i]);
                 update(weight, first[i], second[i], to_float(entry.gradient[at + i]) * clip, step);
                 store(weights + at + i, weight, seed, at + i);
-                if (HAS_MASTER) entry.weight[at + i] = to_bf16(weight);
+                if (HAS_MASTER) entry.weight[at + i] = to_floatX(weight);
             }
         }
         firsts.store(first, first_seed, at);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use flashover_cuda::Gpu;
+use flashover_cuda::{Element, Gpu};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::DType;
@@ -23,11 +23,19 @@ impl Device {
         Gpu::open(0).map(Self::Cuda)
     }
 
+    /// The same device, computing in float32, as the CPU always does.
+    pub fn in_float32(self) -> Self {
+        match self {
+            Self::Cpu => self,
+            Self::Cuda(gpu) => Self::Cuda(gpu.in_float32()),
+        }
+    }
+
     /// The format of weights, activations and gradients here.
     pub fn compute_dtype(self) -> DType {
         match self {
-            Self::Cpu => DType::F32,
-            Self::Cuda(_) => DType::BF16,
+            Self::Cuda(gpu) if gpu.format() == Element::BF16 => DType::BF16,
+            Self::Cpu | Self::Cuda(_) => DType::F32,
         }
     }
 

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::host::{GRAIN, noise};
 use crate::{Device, Tensor};
 
-kernel_module!(static DROPOUT = Module::new("dropout", include_str!("../kernels/dropout.cu")));
+kernel_module!(static DROPOUT = Module::new("dropout", include_str!("../kernels/dropout.cu")).also_float32());
 
 impl Tensor {
     /// Zeroes each value with the chance `rate`, and scales the others up to keep the mean. It is its own backward pass.

@@ -8,7 +8,9 @@ use rayon::prelude::*;
 use crate::host::GRAIN;
 use crate::{DType, Device, Scalar, Tensor};
 
-kernel_module!(static ELEMENTWISE = Module::new("elementwise", include_str!("../kernels/elementwise.cu")));
+kernel_module!(
+    static ELEMENTWISE = Module::new("elementwise", include_str!("../kernels/elementwise.cu")).also_float32()
+);
 
 impl Tensor {
     /// Itself if it has the format `dtype`, otherwise a copy rounded to it.

@@ -52,6 +52,7 @@ impl LowRank {
         let (a, b) = (self.a.value()?.rows(entries.clone()), self.b.value()?.rows(entries));
         let [matrices, outputs, inputs] = sum.dims();
         if let Device::Cuda(gpu) = sum.device()
+            && sum.dtype() == DType::BF16
             && inputs.is_multiple_of(8)
         {
             let grid = [inputs.div_ceil(TILE[1]), outputs.div_ceil(TILE[0]), matrices];

@@ -6,6 +6,9 @@ use flashover_cuda::{Gemm, GemmMatrix};
 use crate::host::{Matrix, MatrixMut};
 use crate::{DType, Device, Tensor};
 
+/// A float32 product with a smaller dimension than this runs as it is.
+const THINNEST_SPLIT: usize = 64;
+
 /// A matrix or a batch of matrices, as stored (`&tensor`) or transposed (`tensor.t()`).
 #[derive(Debug, Clone, Copy)]
 pub struct Factor<'a> {
@@ -110,6 +113,7 @@ impl Product<'_> {
                 }
                 Ok(())
             }
+            Device::Cuda(_) if self.is_worth_splitting() => self.store_split(output, accumulate),
             Device::Cuda(gpu) => {
                 let gemm = Gemm {
                     name: &format!("{name} (cuBLASLt)"),
@@ -125,6 +129,30 @@ impl Product<'_> {
                 unsafe { gpu.gemm(&gemm) }
             }
         }
+    }
+
+    /// Whether a GPU that computes in float32 is held up by this product's arithmetic, and not by its memory.
+    fn is_worth_splitting(&self) -> bool {
+        let (Self { left, right, .. }, device) = (self, self.left.tensor.device());
+        let is_float32 = [left.tensor.dtype(), device.compute_dtype()] == [DType::F32; 2];
+        is_float32 && [left.dims(), right.dims()].as_flattened().iter().all(|&size| size >= THINNEST_SPLIT)
+    }
+
+    /// A float32 product on the tensor cores, as three of bf16 ("bf16x3"). Each factor is its rounded value less an
+    /// excess, which keeps 16 bits of it where TF32 keeps 11. The product of the two excesses is below that.
+    fn store_split(self, output: &Tensor, accumulate: bool) -> Result<()> {
+        let split = |exact: &Tensor| {
+            let rounded = exact.cast(DType::BF16)?;
+            anyhow::Ok([rounded.add_scaled(exact, -1.0)?, rounded])
+        };
+        let ([left_excess, left], [right_excess, right]) = (split(self.left.tensor)?, split(self.right.tensor)?);
+        let terms = [(&left_excess, &right, -1.0), (&left, &right_excess, -1.0), (&left, &right, 1.0)];
+        for (index, (left, right, sign)) in terms.into_iter().enumerate() {
+            let (left, right) = (Factor { tensor: left, ..self.left }, Factor { tensor: right, ..self.right });
+            Product { left, right, scale: sign * self.scale, name: self.name }
+                .store(output, accumulate || index > 0)?;
+        }
+        Ok(())
     }
 
     fn shape(&self) -> Vec<usize> {

@@ -82,6 +82,24 @@ DEVICE void store8_stochastic(bf16* target, const Float8& v, u32 seed, u64 index
         pack_stochastic(v[4], v[5], noise(seed, index + 4)), pack_stochastic(v[6], v[7], noise(seed, index + 6)));
 }
 
+// The compute format, for a module that is marked `also_float32`. `PackedX8` is eight values as they lie in memory.
+#ifdef COMPUTES_IN_FLOAT32
+typedef float floatX;
+typedef Float8 PackedX8;
+DEVICE floatX to_floatX(float value) { return value; }
+DEVICE floatX to_floatX_stochastic(float value, u32) { return value; }
+DEVICE PackedX8 load_packed8(const floatX* source) { return load8(source); }
+DEVICE PackedX8 packX8(const Float8& values) { return values; }
+DEVICE Float8 unpack8(const PackedX8& raw) { return raw; }
+#else
+typedef bf16 floatX;
+typedef uint4 PackedX8;
+DEVICE floatX to_floatX(float value) { return to_bf16(value); }
+DEVICE floatX to_floatX_stochastic(float value, u32 random) { return to_bf16_stochastic(value, random); }
+DEVICE PackedX8 load_packed8(const floatX* source) { return *reinterpret_cast<const uint4*>(source); }
+DEVICE PackedX8 packX8(const Float8& values) { return pack8(values); }
+#endif
+
 // Every lane receives the result.
 DEVICE float warp_sum(float value) {
 #pragma unroll

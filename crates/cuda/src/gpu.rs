@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::{Context, Result, anyhow, ensure};
 use cudarc::driver::{CudaContext, CudaStream, sys};
 
-use crate::blas::Blas;
+use crate::blas::{Blas, Element};
 use crate::launch::LoadedModule;
 use crate::libraries;
 use crate::profile::Span;
@@ -18,26 +18,43 @@ const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
 const HOPPER: (u32, u32) = (9, 0);
 const PORTABLE_VARIABLE: &str = "FLASHOVER_PORTABLE_KERNELS";
 
-/// One NVIDIA GPU. A process uses at most one, and keeps it until it exits.
+/// One NVIDIA GPU, computing in bf16 or in float32. A process uses at most one card, and keeps it until it exits.
 pub struct Gpu {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
     name: String,
     capability: (u32, u32),
     multiprocessors: usize,
-    portable_only: AtomicBool,
+    format: Element,
+    portable_only: Arc<AtomicBool>,
     pub(crate) modules: Mutex<HashMap<usize, LoadedModule>>,
-    pub(crate) blas: Mutex<Option<Blas>>,
-    pub(crate) spans: Mutex<Option<Vec<Span>>>,
+    pub(crate) blas: Arc<Mutex<Option<Blas>>>,
+    pub(crate) spans: Arc<Mutex<Option<Vec<Span>>>>,
 }
 
 impl Gpu {
-    /// Opens the visible GPU numbered `ordinal`, or says what the machine lacks.
+    /// Opens the visible GPU numbered `ordinal` to compute in bf16, or says what the machine lacks.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         static GPU: OnceLock<Result<Gpu>> = OnceLock::new();
         let gpu = GPU.get_or_init(|| Self::connect(ordinal)).as_ref().map_err(|error| anyhow!("{error:#}"))?;
         ensure!(gpu.ordinal() == ordinal, "this process already uses GPU {}", gpu.ordinal());
         Ok(gpu)
+    }
+
+    /// The same card and stream, computing in float32. Only modules that say they can, run on it.
+    pub fn in_float32(&self) -> &'static Self {
+        static GPU: OnceLock<Gpu> = OnceLock::new();
+        GPU.get_or_init(|| Self {
+            context: self.context.clone(),
+            stream: self.stream.clone(),
+            name: self.name.clone(),
+            format: Element::F32,
+            portable_only: self.portable_only.clone(),
+            modules: Mutex::default(),
+            blas: self.blas.clone(),
+            spans: self.spans.clone(),
+            ..*self
+        })
     }
 
     /// How many GPUs are visible, without opening any.
@@ -61,10 +78,11 @@ impl Gpu {
             context,
             name,
             capability,
-            portable_only: AtomicBool::new(std::env::var_os(PORTABLE_VARIABLE).is_some_and(|value| value == "1")),
+            format: Element::BF16,
+            portable_only: Arc::new(std::env::var_os(PORTABLE_VARIABLE).is_some_and(|value| value == "1").into()),
             modules: Mutex::default(),
-            blas: Mutex::default(),
-            spans: Mutex::default(),
+            blas: Arc::default(),
+            spans: Arc::default(),
         };
         gpu.keep_freed_memory()?;
         Ok(gpu)
@@ -83,6 +101,11 @@ impl Gpu {
     /// The compute capability, such as `(9, 0)` for an H100.
     pub fn capability(&self) -> (u32, u32) {
         self.capability
+    }
+
+    /// The format of weights, activations and gradients, which kernels know as `floatX`.
+    pub fn format(&self) -> Element {
+        self.format
     }
 
     /// How many streaming multiprocessors the card has.
@@ -122,7 +145,8 @@ impl Gpu {
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "GPU {} ({})", self.ordinal(), self.name)
+        let format = if self.format == Element::F32 { " in float32" } else { "" };
+        write!(formatter, "GPU {} ({}){format}", self.ordinal(), self.name)
     }
 }
 

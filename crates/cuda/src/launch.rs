@@ -7,7 +7,7 @@ use std::ffi::{CString, c_void};
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{result as driver, sys};
 
-use crate::{Gpu, Module};
+use crate::{Gpu, Module, Target};
 
 /// What consumer cards from Ampere on allow a block. Portable kernels are held to it on every card.
 const PORTABLE_SHARED_BYTES: usize = 99 << 10;
@@ -204,7 +204,12 @@ impl Gpu {
         let loaded = match modules.entry(std::ptr::from_ref(module).addr()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let binary = module.binary(self.capability())?;
+                ensure!(
+                    module.formats().contains(&self.format()),
+                    "this model computes in {:?}, which those kernels do not take; turn their plugin off",
+                    self.format()
+                );
+                let binary = module.binary(Target { capability: self.capability(), format: self.format() })?;
                 // SAFETY: the image is NVRTC's output, and the driver copies it.
                 let handle = unsafe { driver::module::load_data(binary.as_ptr().cast()) }?;
                 entry.insert(LoadedModule { handle, kernels: HashMap::new() })

@@ -22,7 +22,7 @@ pub use gpu::Gpu;
 pub use inventory;
 pub use launch::{Argument, Grid, Launch};
 pub use memory::{Buffer, DevicePointer, MemoryUse, OutOfMemory, Rows};
-pub use module::{ARCHITECTURES, Module, Registered, registered_modules};
+pub use module::{ARCHITECTURES, Module, Registered, Target, registered_modules};
 pub use nccl::{Communicator, InFlight, Transfer};
 pub use profile::{KernelTime, Profile};
 pub use tensor_map::{Swizzle, TensorMap};

@@ -11,7 +11,7 @@ use cudarc::nvrtc::{result as nvrtc, sys};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::libraries;
+use crate::{Element, libraries};
 
 /// The compute capabilities that every portable module must compile for.
 pub const ARCHITECTURES: [(u32, u32); 5] = [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)];
@@ -23,6 +23,15 @@ const SHARED_HEADERS: [(&str, &str); 3] = [
     ("hopper.cuh", include_str!("../kernels/hopper.cuh")),
 ];
 
+/// What a module is compiled for.
+#[derive(Debug, Clone, Copy)]
+pub struct Target {
+    /// The card's compute capability.
+    pub capability: (u32, u32),
+    /// What `floatX` stands for.
+    pub format: Element,
+}
+
 /// One CUDA source file with its `extern "C"` kernels. Declare it with [`kernel_module!`](crate::kernel_module).
 #[derive(Debug)]
 pub struct Module {
@@ -31,6 +40,7 @@ pub struct Module {
     headers: &'static [(&'static str, &'static str)],
     defines: &'static [&'static str],
     hopper_only: bool,
+    formats: &'static [Element],
 }
 
 /// Declares a [`Module`] as a static and registers it, so that it is compiled ahead of the first step and by
@@ -56,9 +66,9 @@ pub fn registered_modules() -> Vec<&'static Module> {
 }
 
 impl Module {
-    /// A module for every supported card. `name` appears in messages.
+    /// A module for every supported card that computes in bf16. `name` appears in messages.
     pub const fn new(name: &'static str, source: &'static str) -> Self {
-        Self { name, source, headers: &[], defines: &[], hopper_only: false }
+        Self { name, source, headers: &[], defines: &[], hopper_only: false, formats: &[Element::BF16] }
     }
 
     /// Adds files that the source includes, as `(name, text)`.
@@ -76,6 +86,21 @@ impl Module {
         Self { hopper_only: true, ..self }
     }
 
+    /// Marks a module that also serves models that compute in float32: it says `floatX` for the compute format.
+    pub const fn also_float32(self) -> Self {
+        Self { formats: &[Element::BF16, Element::F32], ..self }
+    }
+
+    /// Marks a module that serves only those.
+    pub const fn float32_only(self) -> Self {
+        Self { formats: &[Element::F32], ..self }
+    }
+
+    /// The compute formats that it runs under.
+    pub fn formats(&self) -> &'static [Element] {
+        self.formats
+    }
+
     /// The name given to [`Module::new`].
     pub fn name(&self) -> &'static str {
         self.name
@@ -86,52 +111,54 @@ impl Module {
         !self.hopper_only || capability == (9, 0)
     }
 
-    /// Compiles it for a compute capability, bypassing the cache. Needs NVRTC but no GPU.
-    pub fn compile(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
+    /// Compiles it, bypassing the cache. Needs NVRTC but no GPU.
+    pub fn compile(&self, target: Target) -> Result<Vec<u8>> {
         libraries::nvrtc()?;
-        let options = self.options(capability);
+        let options = self.options(target);
         let program = Program::new(self)?;
         program.compile(&options).with_context(|| format!("compiling the {} kernels with {}", self.name, options[0]))
     }
 
     /// The machine code, from the cache if it is there.
-    pub(crate) fn binary(&self, capability: (u32, u32)) -> Result<Vec<u8>> {
-        static COMPILED_ALL: OnceLock<()> = OnceLock::new();
-        if let Some(binary) = self.cached(capability)? {
+    pub(crate) fn binary(&self, target: Target) -> Result<Vec<u8>> {
+        static COMPILED_ALL: [OnceLock<()>; 2] = [const { OnceLock::new() }; 2];
+        if let Some(binary) = self.cached(target)? {
             return Ok(binary);
         }
-        COMPILED_ALL.get_or_init(|| fill_cache(capability));
-        self.cached(capability)?.map_or_else(|| self.compile(capability), Ok)
+        COMPILED_ALL[target.format as usize].get_or_init(|| fill_cache(target));
+        self.cached(target)?.map_or_else(|| self.compile(target), Ok)
     }
 
-    fn options(&self, (major, minor): (u32, u32)) -> Vec<String> {
+    fn options(&self, Target { capability: (major, minor), format }: Target) -> Vec<String> {
         let suffix = if self.hopper_only { "a" } else { "" };
         let fixed = [format!("--gpu-architecture=sm_{major}{minor}{suffix}"), "--std=c++17".into()];
-        fixed.into_iter().chain(self.defines.iter().map(|define| format!("-D{define}"))).collect()
+        let defines = self.defines.iter().copied().chain((format == Element::F32).then_some("COMPUTES_IN_FLOAT32"));
+        fixed.into_iter().chain(defines.map(|define| format!("-D{define}"))).collect()
     }
 
-    fn cache_file(&self, capability: (u32, u32)) -> Result<PathBuf> {
-        let inputs = (libraries::nvrtc()?, self.options(capability), self.source, self.headers, SHARED_HEADERS);
+    fn cache_file(&self, target: Target) -> Result<PathBuf> {
+        let inputs = (libraries::nvrtc()?, self.options(target), self.source, self.headers, SHARED_HEADERS);
         let folder = std::env::var_os("FLASHOVER_KERNEL_CACHE")
             .map_or_else(|| dirs::cache_dir().unwrap_or_default().join("flashover").join("kernels"), PathBuf::from);
         Ok(folder.join(format!("{:032x}.cubin", xxh3_128(format!("{inputs:?}").as_bytes()))))
     }
 
     /// A cache file is the machine code followed by its hash, so that a damaged one counts as absent.
-    fn cached(&self, capability: (u32, u32)) -> Result<Option<Vec<u8>>> {
-        let stored = std::fs::read(self.cache_file(capability)?).unwrap_or_default();
+    fn cached(&self, target: Target) -> Result<Option<Vec<u8>>> {
+        let stored = std::fs::read(self.cache_file(target)?).unwrap_or_default();
         let intact = stored.split_last_chunk().filter(|(binary, hash)| xxh3_128(binary).to_le_bytes() == **hash);
         Ok(intact.map(|(binary, _)| binary.to_vec()))
     }
 }
 
 /// Compiles all missing modules side by side: sooner than one at a time, and none is left to compile in a later step.
-fn fill_cache(capability: (u32, u32)) {
+fn fill_cache(target: Target) {
     let began = Instant::now();
-    registered_modules().into_par_iter().filter(|module| module.supports(capability)).for_each(|module| {
-        let fill = || match module.cached(capability)? {
+    let is_needed = |module: &&Module| module.supports(target.capability) && module.formats.contains(&target.format);
+    registered_modules().into_par_iter().filter(is_needed).for_each(|module| {
+        let fill = || match module.cached(target)? {
             Some(_) => Ok(()),
-            None => store(&module.cache_file(capability)?, &module.compile(capability)?),
+            None => store(&module.cache_file(target)?, &module.compile(target)?),
         };
         if let Err(error) = fill() {
             tracing::warn!("the {} kernels were not cached: {error:#}", module.name);

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use flashover_backend::Device;
 use flashover_backend::check::Finding;
 use flashover_core::{DeviceChoice, Framework, Job, LogLevel, Registration};
-use flashover_cuda::{ARCHITECTURES, registered_modules};
+use flashover_cuda::{ARCHITECTURES, Element, Module, Target, registered_modules};
 use flashover_files::{did_you_mean, from_value, refuse};
 use flashover_model::Config;
 use flashover_slots::check::LARGE_OFFSETS_BYTES;
@@ -19,20 +19,31 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
     /// Only compiles every kernel for each supported GPU; needs NVRTC but no GPU
-    #[arg(long = "compile_only", alias = "compile-only", conflicts_with_all = ["device", "only", "verbose"])]
+    #[arg(long = "compile_only", alias = "compile-only", conflicts_with_all = ["device", "only", "kernels", "verbose"])]
     compile_only: bool,
     /// Runs only these checks: backend, plain, model, large_offsets, or a plugin's name
     #[arg(long, value_name = "NAME", num_args = 1..)]
     only: Vec<String>,
+    /// Runs only this set of a GPU's kernels
+    #[arg(long, value_parser = [HOPPER, PORTABLE, FLOAT32], ignore_case = true)]
+    kernels: Option<String>,
     /// Prints every comparison, not only those that fail
     #[arg(long)]
     verbose: bool,
 }
 
-/// Compares burn on the GPU with burn on the CPU. It is slow to compile and the same for each kernel set.
+/// Compares burn on the GPU with burn on the CPU. It is slow to compile and the same for each set of bf16 kernels.
 const PLAIN: &str = "plain";
 /// Runs the default-on plugins on tensors of more than 2^32 values, which only a large GPU holds.
 const LARGE_OFFSETS: &str = "large_offsets";
+
+const HOPPER: &str = "Hopper";
+const PORTABLE: &str = "portable";
+/// The kernels as they are compiled for a model that computes in float32.
+const FLOAT32: &str = "float32";
+/// What such a model runs on. Another plugin is checked in float32 only if both it and that set are asked for.
+const FLOAT32_CHECKS: &[&str] =
+    &["backend", PLAIN, "model", "auto_gptq", "bitsandbytes", "flash_attention", "fused_ops_and_kernels"];
 
 type Check = Box<dyn Fn(Device) -> Result<Vec<Finding>>>;
 
@@ -55,13 +66,27 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         checks.retain(|(name, _)| *name != LARGE_OFFSETS);
     }
 
+    let mut sets = kernel_sets(device).to_vec();
+    if let Some(wanted) = &arguments.kernels {
+        sets.retain(|set| set.eq_ignore_ascii_case(wanted));
+        if sets.is_empty() {
+            refuse!("{device} has no {wanted} kernels; leave --kernels out");
+        }
+    }
+    let is_all_named = arguments.kernels.is_some() && !arguments.only.is_empty();
+
     let mut rows = Vec::new();
     let mut failures = 0;
-    for (round, &kernels) in kernel_sets(device).iter().enumerate() {
+    for (round, &kernels) in sets.iter().enumerate() {
         if let Device::Cuda(gpu) = device {
-            gpu.set_portable_only(kernels == "portable");
+            gpu.set_portable_only(kernels == PORTABLE);
         }
-        for (name, check) in checks.iter().filter(|(name, _)| *name != PLAIN || (round == 0 && device != Device::Cpu)) {
+        let device = if kernels == FLOAT32 { device.in_float32() } else { device };
+        let applies = |name: &str| match kernels {
+            FLOAT32 => is_all_named || FLOAT32_CHECKS.contains(&name),
+            _ => name != PLAIN || (round == 0 && device != Device::Cpu),
+        };
+        for (name, check) in checks.iter().filter(|(name, _)| applies(name)) {
             tracing::info!("checking {name} on the {kernels} kernels");
             let (findings, verdict) = match check(device) {
                 Ok(findings) if findings.is_empty() => (findings, "no checks"),
@@ -116,31 +141,34 @@ fn large_offsets(device: Device) -> Result<Vec<Finding>> {
 fn kernel_sets(device: Device) -> &'static [&'static str] {
     match device {
         Device::Cpu => &["CPU"],
-        Device::Cuda(gpu) if gpu.use_hopper_kernels() => &["Hopper", "portable"],
-        Device::Cuda(_) => &["portable"],
+        Device::Cuda(gpu) if gpu.use_hopper_kernels() => &[HOPPER, PORTABLE, FLOAT32],
+        Device::Cuda(_) => &[PORTABLE, FLOAT32],
     }
 }
 
 fn compile_everything() -> Result<()> {
-    let modules = registered_modules();
+    let in_each_format = |module: &'static Module| module.formats().iter().map(move |&format| (module, format));
+    let modules: Vec<_> = registered_modules().into_iter().flat_map(in_each_format).collect();
     let compiled: Vec<Vec<_>> = modules
         .par_iter()
-        .map(|module| {
+        .map(|&(module, format)| {
             let supported = ARCHITECTURES.par_iter().filter(|&&capability| module.supports(capability));
-            supported.map(|&(major, minor)| (format!("sm_{major}{minor}"), module.compile((major, minor)))).collect()
+            let compile = |capability| module.compile(Target { capability, format });
+            supported.map(|&(major, minor)| (format!("sm_{major}{minor}"), compile((major, minor)))).collect()
         })
         .collect();
 
     let mut rows = Vec::new();
     let mut first_error = None;
-    for (module, results) in modules.iter().zip(compiled) {
+    for ((module, format), results) in modules.iter().zip(compiled) {
         let (mut passed, mut failed) = (Vec::new(), Vec::new());
         for (architecture, result) in results {
             if result.is_ok() { &mut passed } else { &mut failed }.push(architecture);
             first_error = first_error.or(result.err());
         }
-        rows.push([module.name().to_owned(), passed.join(" "), failed.join(" ")]);
+        let format = if *format == Element::F32 { FLOAT32 } else { "bf16" };
+        rows.push([module.name().to_owned(), format.to_owned(), passed.join(" "), failed.join(" ")]);
     }
-    print_table(["KERNELS", "COMPILED FOR", "FAILED FOR"], rows)?;
+    print_table(["KERNELS", "FORMAT", "COMPILED FOR", "FAILED FOR"], rows)?;
     first_error.map_or(Ok(()), Err)
 }

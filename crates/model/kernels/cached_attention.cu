@@ -7,14 +7,14 @@ constexpr int WARPS = 16;
 // `qkv` is [new tokens, (query_heads + 2 * key_heads) * size], `cache` [past + new tokens, 2 * key_heads * size], and
 // `output` [new tokens, query_heads * size]. Shared memory is [1 + WARPS, size] floats.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
-    cached_attention(bf16* output, const bf16* qkv, const bf16* cache, int past, int window, int query_heads,
+    cached_attention(floatX* output, const floatX* qkv, const floatX* cache, int past, int window, int query_heads,
                      int key_heads, int size, float scale) {
     extern __shared__ float query[];
     __shared__ float maxima[WARPS], totals[WARPS];
     int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE, token = blockIdx.x, head = blockIdx.y;
     float *all_sums = query + size, *sums = all_sums + warp * size;
 
-    const bf16* own_query = qkv + ((i64)token * (query_heads + 2 * key_heads) + head) * size;
+    const floatX* own_query = qkv + ((i64)token * (query_heads + 2 * key_heads) + head) * size;
     for (int column = threadIdx.x; column < size; column += blockDim.x) query[column] = to_float(own_query[column]);
     for (int column = lane; column < size; column += WARP_SIZE) sums[column] = 0.0f;
     __syncthreads();
@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
     int end = past + token + 1, key_head = head / (query_heads / key_heads);
     float maximum = -INFINITE_FLOAT, total = 0.0f;
     for (int row = max(0, end - window) + warp; row < end; row += WARPS) {
-        const bf16* key = cache + ((i64)row * 2 * key_heads + key_head) * size;
-        const bf16* value = key + key_heads * size;
+        const floatX* key = cache + ((i64)row * 2 * key_heads + key_head) * size;
+        const floatX* value = key + key_heads * size;
         float score = 0.0f;
         for (int column = lane; column < size; column += WARP_SIZE) score += query[column] * to_float(key[column]);
         score = warp_sum(score) * scale;
@@ -44,6 +44,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
             sum += share * all_sums[other * size + column];
             denominator += share * totals[other];
         }
-        output[((i64)token * query_heads + head) * size + column] = to_bf16(sum / denominator);
+        output[((i64)token * query_heads + head) * size + column] = to_floatX(sum / denominator);
     }
 }

@@ -7,25 +7,25 @@ constexpr int TILE = PER_LANE * WARP_SIZE;
 constexpr int WARPS = 8;  // so a block has one thread for each column of a tile
 
 // A block for each token.
-extern "C" __global__ void embedding(bf16* __restrict__ output, const bf16* __restrict__ table, const int* ids,
+extern "C" __global__ void embedding(floatX* __restrict__ output, const floatX* __restrict__ table, const int* ids,
                                      int width, float scale) {
-    const bf16* source = table + (i64)ids[blockIdx.x] * width;
-    bf16* target = output + (i64)blockIdx.x * width;
+    const floatX* source = table + (i64)ids[blockIdx.x] * width;
+    floatX* target = output + (i64)blockIdx.x * width;
 #pragma unroll 4
     for (int column = threadIdx.x; column < width; column += blockDim.x)
-        target[column] = to_bf16(scale * to_float(source[column]));
+        target[column] = to_floatX(scale * to_float(source[column]));
 }
 
 // A block for each distinct id (x) and tile (y), so no two blocks write one value. The id's tokens are
 // tokens[bounds[x]..bounds[x + 1]]; a frequent id has thousands, which the warps share.
-extern "C" __global__ void embedding_backward(bf16* gradient, const bf16* __restrict__ upstream, const int* ids,
+extern "C" __global__ void embedding_backward(floatX* gradient, const floatX* __restrict__ upstream, const int* ids,
                                               const int* bounds, const int* tokens, int width, float scale, u32 seed) {
     __shared__ float warp_sums[WARPS][TILE];
     int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE, first_column = blockIdx.y * TILE;
     int end = bounds[blockIdx.x + 1];
     float sums[PER_LANE] = {};
     for (int at = bounds[blockIdx.x] + warp; at < end; at += WARPS) {
-        const bf16* row = upstream + (i64)tokens[at] * width;
+        const floatX* row = upstream + (i64)tokens[at] * width;
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             int column = first_column + i * WARP_SIZE + lane;
@@ -42,5 +42,5 @@ extern "C" __global__ void embedding_backward(bf16* gradient, const bf16* __rest
 #pragma unroll
     for (int other = 0; other < WARPS; other++) sum += warp_sums[other][threadIdx.x];
     i64 index = (i64)ids[blockIdx.x] * width + column;
-    gradient[index] = to_bf16_stochastic(to_float(gradient[index]) + scale * sum, noise(seed, index));
+    gradient[index] = to_floatX_stochastic(to_float(gradient[index]) + scale * sum, noise(seed, index));
 }

@@ -4,6 +4,7 @@
 //! [`ModelSource`] reads the [`Config`], [`Checkpoint`] checks the weight files, and [`Model::load`] loads them.
 
 mod adapter;
+mod compute_format;
 mod config;
 mod decoder;
 mod expert_exchange;

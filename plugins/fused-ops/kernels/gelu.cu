@@ -18,7 +18,7 @@ DEVICE Share tanh_share(float x) {
     return {value, value * (1.0f - value) * (LINEAR + 3.0f * CUBIC * x * x)};
 }
 
-extern "C" __global__ void gelu(const bf16* input, i64 count, int exact, bf16* output) {
+extern "C" __global__ void gelu(const floatX* input, i64 count, int exact, floatX* output) {
     i64 at = thread_index() * 8;
     if (at >= count) return;
     Float8 x = load8(input + at);
@@ -28,7 +28,7 @@ extern "C" __global__ void gelu(const bf16* input, i64 count, int exact, bf16* o
 }
 
 // Turns the output's gradient into the input's, in place.
-extern "C" __global__ void gelu_backward(const bf16* input, i64 count, int exact, bf16* gradient) {
+extern "C" __global__ void gelu_backward(const floatX* input, i64 count, int exact, floatX* gradient) {
     i64 at = thread_index() * 8;
     if (at >= count) return;
     Float8 x = load8(input + at), upstream = load8(gradient + at);

@@ -2,12 +2,12 @@
 #include "prelude.cuh"
 
 // `packed` row i is `spread` row rows[i]. A thread copies eight values, one way or the other.
-extern "C" __global__ void move_labelled_rows(bf16* spread, bf16* packed, const int* rows, i64 values, int hidden,
+extern "C" __global__ void move_labelled_rows(floatX* spread, floatX* packed, const int* rows, i64 values, int hidden,
                                               int to_packed) {
     i64 at = thread_index() * 8;
     if (at >= values) return;
-    uint4* in_spread = reinterpret_cast<uint4*>(spread + (i64)rows[at / hidden] * hidden + at % hidden);
-    uint4* in_packed = reinterpret_cast<uint4*>(packed + at);
+    PackedX8* in_spread = reinterpret_cast<PackedX8*>(spread + (i64)rows[at / hidden] * hidden + at % hidden);
+    PackedX8* in_packed = reinterpret_cast<PackedX8*>(packed + at);
     if (to_packed) *in_packed = *in_spread;
     else *in_spread = *in_packed;
 }
@@ -37,7 +37,7 @@ DEVICE float block_max(float value) {
 // A block takes one row of `logits`, [rows, padded]. With `weights`, it writes that row of `gradient`, which may be
 // `logits` itself. Every token's label is `floor`, and the target's `peak` more.
 template <typename Logit>
-DEVICE void score_row(const Logit* logits, bf16* gradient, const int* ids, const float* weights, int vocabulary,
+DEVICE void score_row(const Logit* logits, floatX* gradient, const int* ids, const float* weights, int vocabulary,
                       int padded, float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {
     const Logit* row = logits + (i64)blockIdx.x * padded;
     int id = ids[blockIdx.x];
@@ -86,7 +86,7 @@ DEVICE void score_row(const Logit* logits, bf16* gradient, const int* ids, const
 
 #define CROSS_ENTROPY(name, Logit)                                                                                    \
     extern "C" __global__ void __launch_bounds__(THREADS, 2)                                                          \
-        name(const Logit* logits, bf16* gradient, const int* ids, const float* weights, int vocabulary, int padded,   \
+        name(const Logit* logits, floatX* gradient, const int* ids, const float* weights, int vocabulary, int padded, \
              float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {                   \
         score_row(logits, gradient, ids, weights, vocabulary, padded, floor, peak, entropy, z_loss, losses, correct); \
     }

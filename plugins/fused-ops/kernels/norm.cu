@@ -6,8 +6,9 @@ DEVICE int column_of(int vector) { return (vector * blockDim.x + threadIdx.x) * 
 
 // `branch` and `sum` are null without the add.
 template <int VECTORS, bool CENTRED>
-DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, const bf16* bias,
-                    float epsilon, int hidden, bf16* sum, bf16* normed, float* means, float* inverse_roots) {
+DEVICE void forward(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight,
+                    const floatX* bias, float epsilon, int hidden, floatX* sum, floatX* normed, float* means,
+                    float* inverse_roots) {
     i64 row = (i64)blockIdx.x * hidden;
     Float8 values[VECTORS] = {};
     float total = 0.0f, squares = 0.0f;
@@ -22,7 +23,7 @@ DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, c
             for (int i = 0; i < 8; i++) values[v][i] += branch_scale * addend[i];
             store8(sum + row + column, values[v]);
             // The backward pass sees only the rounded sum, so that is what gets normalized.
-            values[v] = unpack8(pack8(values[v]));
+            values[v] = unpack8(packX8(values[v]));
         }
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -61,22 +62,23 @@ DEVICE void forward(const bf16* input, const bf16* branch, float branch_scale, c
     }
 }
 
-DEVICE uint4 load_or_zero(const bf16* source, i64 at, bool wanted) {
-    return wanted ? *reinterpret_cast<const uint4*>(source + at) : make_uint4(0, 0, 0, 0);
+DEVICE PackedX8 load_or_zero(const floatX* source, i64 at, bool wanted) {
+    return wanted ? load_packed8(source + at) : PackedX8{};
 }
 
 // A block takes every gridDim.x-th row, and leaves its share of the parameters' gradients in a row of their partials.
 // `sum_gradient`, `branch_gradient` and the partials may each be null.
 template <int VECTORS, bool CENTRED>
-DEVICE void backward(const bf16* input, const float* means, const float* inverse_roots, const bf16* weight,
-                     const bf16* normed_gradient, const bf16* sum_gradient, float branch_scale, int tokens, int hidden,
-                     bf16* input_gradient, bf16* branch_gradient, float* weight_partials, float* bias_partials) {
+DEVICE void backward(const floatX* input, const float* means, const float* inverse_roots, const floatX* weight,
+                     const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale, int tokens,
+                     int hidden, floatX* input_gradient, floatX* branch_gradient, float* weight_partials,
+                     float* bias_partials) {
     Float8 weight_gradient[VECTORS] = {}, bias_gradient[VECTORS] = {};
     for (int token = blockIdx.x; token < tokens; token += gridDim.x) {
         i64 row = (i64)token * hidden;
         float inverse_root = inverse_roots[token], projection = 0.0f;
         float mean = CENTRED ? means[token] : 0.0f, drift = 0.0f;
-        uint4 inputs[VECTORS], upstreams[VECTORS], passed[VECTORS], weights[VECTORS];
+        PackedX8 inputs[VECTORS], upstreams[VECTORS], passed[VECTORS], weights[VECTORS];
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
             int column = column_of(v);
@@ -125,15 +127,15 @@ DEVICE void backward(const bf16* input, const float* means, const float* inverse
 
 #define NORM_KERNELS(name, CENTRED, VECTORS, MOST_THREADS)                                                            \
     extern "C" __global__ void __launch_bounds__(MOST_THREADS)                                                        \
-        name(const bf16* input, const bf16* branch, float branch_scale, const bf16* weight, const bf16* bias,         \
-             float epsilon, int hidden, bf16* sum, bf16* normed, float* means, float* inverse_roots) {                \
+        name(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight, const floatX* bias, \
+             float epsilon, int hidden, floatX* sum, floatX* normed, float* means, float* inverse_roots) {            \
         forward<VECTORS, CENTRED>(input, branch, branch_scale, weight, bias, epsilon, hidden, sum, normed, means,     \
                                   inverse_roots);                                                                     \
     }                                                                                                                 \
     extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) name##_backward(                                    \
-        const bf16* input, const float* means, const float* inverse_roots, const bf16* weight,                        \
-        const bf16* normed_gradient, const bf16* sum_gradient, float branch_scale, int tokens, int hidden,            \
-        bf16* input_gradient, bf16* branch_gradient, float* weight_partials, float* bias_partials) {                  \
+        const floatX* input, const float* means, const float* inverse_roots, const floatX* weight,                    \
+        const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale, int tokens, int hidden,        \
+        floatX* input_gradient, floatX* branch_gradient, float* weight_partials, float* bias_partials) {              \
         backward<VECTORS, CENTRED>(input, means, inverse_roots, weight, normed_gradient, sum_gradient, branch_scale,  \
                                    tokens, hidden, input_gradient, branch_gradient, weight_partials, bias_partials);  \
     }
@@ -144,7 +146,7 @@ NORM_KERNELS(layer_norm, true, 1, 1024)
 NORM_KERNELS(layer_norm_wide, true, 4, 512)
 
 // Adds up the partials in a fixed order. A block of 1024 threads takes 32 columns, a warp for every 32nd row.
-extern "C" __global__ void norm_parameter_gradient(const float* partials, int rows, int hidden, bf16* gradient,
+extern "C" __global__ void norm_parameter_gradient(const float* partials, int rows, int hidden, floatX* gradient,
                                                    int accumulate, u32 seed) {
     __shared__ float sums[WARP_SIZE][WARP_SIZE + 1];
     int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE, first = blockIdx.x * WARP_SIZE;
@@ -159,5 +161,5 @@ extern "C" __global__ void norm_parameter_gradient(const float* partials, int ro
     int column = first + warp;
     if (lane == 0 && column < hidden)
         gradient[column] =
-            accumulate ? to_bf16_stochastic(to_float(gradient[column]) + sum, noise(seed, column)) : to_bf16(sum);
+            accumulate ? to_floatX_stochastic(to_float(gradient[column]) + sum, noise(seed, column)) : to_floatX(sum);
 }

@@ -2,13 +2,13 @@
 #include "prelude.cuh"
 
 // In place. `direction` is 1 forward and -1 backward: a rotation's transpose turns the other way.
-extern "C" __global__ void rotary(bf16* qkv, const int* positions, const float* cosines, const float* sines,
+extern "C" __global__ void rotary(floatX* qkv, const int* positions, const float* cosines, const float* sines,
                                   float direction, int tokens, int rotated_heads, int head_size, int pairs, int width) {
     int vectors = pairs / 8, per_token = rotated_heads * vectors;
     i64 token = thread_index() / per_token;
     if (token >= tokens) return;
     int within = thread_index() - token * per_token, column = within % vectors * 8;
-    bf16* first = qkv + token * width + within / vectors * head_size + column;
+    floatX* first = qkv + token * width + within / vectors * head_size + column;
     i64 angle = (i64)positions[token] * pairs + column;
     Float8 x = load8(first), y = load8(first + pairs), cos = load8(cosines + angle), sin = load8(sines + angle);
 #pragma unroll
@@ -22,16 +22,16 @@ extern "C" __global__ void rotary(bf16* qkv, const int* positions, const float* 
 }
 
 // The same for sizes that are not multiples of eight: a thread takes one pair.
-extern "C" __global__ void rotary_by_pair(bf16* qkv, const int* positions, const float* cosines, const float* sines,
+extern "C" __global__ void rotary_by_pair(floatX* qkv, const int* positions, const float* cosines, const float* sines,
                                           float direction, int tokens, int rotated_heads, int head_size, int pairs,
                                           int width) {
     int per_token = rotated_heads * pairs;
     i64 token = thread_index() / per_token;
     if (token >= tokens) return;
     int within = thread_index() - token * per_token, column = within % pairs;
-    bf16* first = qkv + token * width + within / pairs * head_size + column;
+    floatX* first = qkv + token * width + within / pairs * head_size + column;
     i64 angle = (i64)positions[token] * pairs + column;
     float x = to_float(first[0]), y = to_float(first[pairs]), cos = cosines[angle], sin = sines[angle] * direction;
-    first[0] = to_bf16(x * cos - y * sin);
-    first[pairs] = to_bf16(y * cos + x * sin);
+    first[0] = to_floatX(x * cos - y * sin);
+    first[pairs] = to_floatX(y * cos + x * sin);
 }

@@ -4,7 +4,7 @@
 // The offset in `gate_up`, [tokens, 2 * width], of the gate that belongs to offset `at` of the output.
 DEVICE i64 gate_offset(i64 at, int width) { return at + at / width * width; }
 
-extern "C" __global__ void swiglu(const bf16* gate_up, i64 outputs, int width, bf16* output) {
+extern "C" __global__ void swiglu(const floatX* gate_up, i64 outputs, int width, floatX* output) {
     i64 at = thread_index() * 8, gate_at = gate_offset(at, width);
     if (at >= outputs) return;
     Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width);
@@ -13,8 +13,8 @@ extern "C" __global__ void swiglu(const bf16* gate_up, i64 outputs, int width, b
     store8(output + at, up);
 }
 
-extern "C" __global__ void swiglu_backward(const bf16* gate_up, const bf16* output_gradient, i64 outputs, int width,
-                                           bf16* gate_up_gradient) {
+extern "C" __global__ void swiglu_backward(const floatX* gate_up, const floatX* output_gradient, i64 outputs, int width,
+                                           floatX* gate_up_gradient) {
     i64 at = thread_index() * 8, gate_at = gate_offset(at, width);
     if (at >= outputs) return;
     Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width),

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::{VECTOR, can_fuse};
 
-kernel_module!(static GELU = Module::new("gelu", include_str!("../kernels/gelu.cu")));
+kernel_module!(static GELU = Module::new("gelu", include_str!("../kernels/gelu.cu")).also_float32());
 
 pub(crate) fn gelu(input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
     let exact = match form {

@@ -119,7 +119,10 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn the_kernels_match_the_plain_slots() {
-        assert_passed(&FusedOps::self_test(Device::cuda().unwrap()).unwrap());
+        let device = Device::cuda().unwrap();
+        for device in [device, device.in_float32()] {
+            assert_passed(&FusedOps::self_test(device).unwrap());
+        }
     }
 
     /// 33,488 rows of 128,256 logits: the last lie past 2^32.

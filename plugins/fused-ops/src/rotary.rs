@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::{Fused, VECTOR, rows_per_task};
 
-kernel_module!(static ROTARY = Module::new("rotary", include_str!("../kernels/rotary.cu")));
+kernel_module!(static ROTARY = Module::new("rotary", include_str!("../kernels/rotary.cu")).also_float32());
 
 impl Rotary for Fused {
     fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>> {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::{VECTOR, can_fuse, rows_per_task};
 
-kernel_module!(static SWIGLU = Module::new("swiglu", include_str!("../kernels/swiglu.cu")));
+kernel_module!(static SWIGLU = Module::new("swiglu", include_str!("../kernels/swiglu.cu")).also_float32());
 
 pub(crate) fn swiglu(gate_up: Tensor) -> Result<Traced<1, 1>> {
     let (tokens, width) = (gate_up.shape()[0], gate_up.shape()[1] / 2);

@@ -151,6 +151,12 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs a GPU"]
+    fn the_float32_kernels_match_the_plain_attention() {
+        assert_passed(&all(Device::cuda().unwrap().in_float32()).unwrap());
+    }
+
+    #[test]
     #[ignore = "needs a GPU with 48 GiB"]
     fn both_kernel_sets_match_the_plain_attention_and_reach_past_32_bits() {
         let device = Device::cuda().unwrap();

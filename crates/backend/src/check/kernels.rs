@@ -11,7 +11,9 @@ pub fn backend(device: Device) -> Result<Vec<Finding>> {
         sums,
         columns,
         products,
+        float32_products,
         small_contributions,
+        resumed_rounding,
         optimizer,
         small_updates,
         non_finite_gradient,
@@ -89,6 +91,37 @@ fn products(device: Device) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
+/// Of factors that bf16 does not hold, and large enough for a GPU to split them.
+fn float32_products(device: Device) -> Result<Vec<Finding>> {
+    let of = |device: Device| {
+        let draw = |shape: &[usize], seed| {
+            let part = |deviation, seed| random_tensor(device, shape, deviation, seed)?.cast(DType::F32);
+            part(1.0, seed)?.add_scaled(&part(0.01, seed + 1)?, 0.3)
+        };
+        let (left, right) = (draw(&[2, 131, 77], 1)?, draw(&[2, 65, 131], 3)?);
+        let sum = product(left.t(), right.t()).compute()?;
+        product(left.t(), right.t()).scaled(0.5).store(&sum, true)?;
+        anyhow::Ok(sum)
+    };
+    Ok(vec![Finding::of_tensors("float32 products", &of(device)?, &of(Device::Cpu)?, 2e-5)?])
+}
+
+/// An optimizer that is set to a step sums gradients to the same bits as one that came there.
+fn resumed_rounding(device: Device) -> Result<Vec<Finding>> {
+    let third_gradient = |steps_done: u64| {
+        let (parameter, mut sum) = (trainable_ones(device, 4099)?, Vec::new());
+        let mut optimizer = AdamW::new([&parameter], AdamWSettings::default())?;
+        optimizer.set_steps(steps_done);
+        for _ in steps_done..3 {
+            (0..4).try_for_each(|seed| parameter.add_gradient(&random_tensor(device, &[4099], 1.0, seed)?))?;
+            sum = parameter.summed_gradient()?.expect("it is trainable").to_vec()?;
+            optimizer.step(0.1)?;
+        }
+        anyhow::Ok(sum)
+    };
+    Ok(vec![Finding::of_values("a gradient after resuming", &third_gradient(2)?, &third_gradient(0)?, 0.0)])
+}
+
 /// Each contribution is a quarter of bf16's step at 1, so rounding to nearest would lose them all.
 fn small_contributions(device: Device) -> Result<Vec<Finding>> {
     let (parameter, small) = (trainable_ones(device, 4099)?, filled(device, 4099, 1.0 / 512.0)?);
@@ -103,7 +136,7 @@ fn optimizer(device: Device) -> Result<Vec<Finding>> {
     const RATE: f64 = 0.1;
     let settings = AdamWSettings { weight_decay: 0.5, epsilon: 1e-3, ..AdamWSettings::default() };
     let mut findings = Vec::new();
-    for master in if device == Device::Cpu { &[false][..] } else { &[false, true] } {
+    for master in if device.compute_dtype() == DType::F32 { &[false][..] } else { &[false, true] } {
         let (mut parameters, mut states) = (Vec::new(), Vec::new());
         for (index, count) in [70_001, 1003, 32_768].into_iter().enumerate() {
             let value = random_tensor(device, &[count], 0.3, index as u64)?;
@@ -192,6 +225,9 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn the_gpu_meets_the_definitions() {
-        assert_passed(&backend(Device::cuda().unwrap()).unwrap());
+        let device = Device::cuda().unwrap();
+        for device in [device, device.in_float32()] {
+            assert_passed(&backend(device).unwrap());
+        }
     }
 }

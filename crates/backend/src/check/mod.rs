@@ -11,7 +11,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 pub use self::kernels::backend;
-use crate::{Device, Tensor};
+use crate::{DType, Device, Tensor};
 
 /// How far one result is from its reference.
 #[derive(Debug, Clone)]
@@ -71,6 +71,7 @@ pub fn assert_passed(findings: &[Finding]) {
 pub fn tolerance(device: Device) -> f64 {
     match device {
         Device::Cpu => 2e-5,
+        Device::Cuda(_) if device.compute_dtype() == DType::F32 => 1e-4,
         Device::Cuda(_) => 1e-2,
     }
 }

@@ -14,7 +14,7 @@ pub(super) fn eight_bit_moments(device: Device) -> Result<Vec<Finding>> {
         let train = |device: Device, eight_bit: bool| {
             let zeros = |dtype| Tensor::zeros(device, &[count], dtype);
             let mut parameter = Parameter::new("weight", zeros(device.compute_dtype())?, Role::Shared).trainable()?;
-            if has_master && device != Device::Cpu {
+            if has_master && device.compute_dtype() == DType::BF16 {
                 parameter = parameter.with_master(zeros(DType::F32)?);
             }
             let settings = AdamWSettings { eight_bit, max_grad_norm: None, ..AdamWSettings::default() };

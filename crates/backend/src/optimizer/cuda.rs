@@ -6,7 +6,7 @@ use flashover_cuda::{Argument, DevicePointer, Gpu, Launch, Module, kernel_module
 use super::{Moments, Step};
 use crate::{DType, Device, Tensor};
 
-kernel_module!(static ADAMW = Module::new("adamw", include_str!("../../kernels/adamw.cu")));
+kernel_module!(static ADAMW = Module::new("adamw", include_str!("../../kernels/adamw.cu")).also_float32());
 
 /// As in `adamw.cu`.
 const THREADS: usize = 256;
@@ -82,7 +82,7 @@ pub(super) fn update(
     let (mut entries, mut bytes) = (Vec::new(), 0);
     for (Moments { parameter, stored: [first, second] }, gradient) in all_moments.iter().zip(gradients) {
         let (weight, exact) = (parameter.value()?, parameter.exact()?);
-        let has_master = exact.dtype() == DType::F32;
+        let has_master = exact.dtype() != weight.dtype();
         entries.push(Entry {
             weight: weight.pointer(),
             master: if has_master { exact.pointer() } else { 0 },

@@ -1,13 +1,16 @@
 //! Attention for generation, whose keys and values come from a cache.
 
 use anyhow::Result;
-use flashover_backend::{DType, Device, Tensor};
+use flashover_backend::{Device, Tensor};
 use flashover_cuda::{Launch, Module, kernel_module};
 use flashover_slots::{AttentionOptions, Heads, plain};
 
 use super::WARP_SIZE;
 
-kernel_module!(static CACHED_ATTENTION = Module::new("cached_attention", include_str!("../../kernels/cached_attention.cu")));
+kernel_module!(
+    static CACHED_ATTENTION =
+        Module::new("cached_attention", include_str!("../../kernels/cached_attention.cu")).also_float32()
+);
 
 /// As in `cached_attention.cu`.
 const WARPS: usize = 16;
@@ -17,8 +20,9 @@ pub(crate) fn attend_cached(qkv: &Tensor, cache: &Tensor, heads: &Heads, options
     let Device::Cuda(gpu) = qkv.device() else { return plain::attend_cached(qkv, cache, heads, options) };
     let ([tokens, width], [keys, cache_width]) = (qkv.dims(), cache.dims());
     let fits = width == heads.qkv_width() && cache_width == 2 * heads.key_width() && tokens <= keys;
-    assert!(fits && [qkv.dtype(), cache.dtype()] == [DType::BF16; 2], "{qkv:?} and {cache:?} do not fit {heads:?}");
-    let output = Tensor::empty(qkv.device(), &[tokens, heads.query_width()], DType::BF16)?;
+    let dtype = qkv.device().compute_dtype();
+    assert!(fits && [qkv.dtype(), cache.dtype()] == [dtype; 2], "{qkv:?} and {cache:?} do not fit {heads:?}");
+    let output = Tensor::empty(qkv.device(), &[tokens, heads.query_width()], dtype)?;
     let launch = Launch::new([tokens, heads.query], WARPS * WARP_SIZE)
         .shared_bytes((1 + WARPS) * heads.size * size_of::<f32>())
         .bytes(tokens * cache.byte_len());

@@ -1,7 +1,7 @@
 //! GPT-NeoX's rotary embedding, from float32 and with the keys' bias taken off afterwards.
 //!
-//! Pythia's queries reach 1,000, and its keys are a bias of 60 with a spread of 3. Rounding those keys to bf16 moves the
-//! scores by whole units. Taking one vector off all keys changes no softmax, and leaves bf16 the part that matters.
+//! Pythia's queries reach 1,000, and its keys are a bias of 60 with a spread of 3, so even in float32 its scores are
+//! coarse. Taking one vector off all keys changes no softmax, and leaves the bits to the part that matters.
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
@@ -9,7 +9,10 @@ use flashover_cuda::{Launch, Module, kernel_module};
 use flashover_slots::{Heads, RotaryTable, Sequences, Traced};
 use rayon::prelude::*;
 
-kernel_module!(static CENTRED_ROTARY = Module::new("centred_rotary", include_str!("../../kernels/centred_rotary.cu")));
+kernel_module!(
+    static CENTRED_ROTARY =
+        Module::new("centred_rotary", include_str!("../../kernels/centred_rotary.cu")).also_float32()
+);
 
 /// From float32 `[T, heads, 3, size]` with its `bias`, to `[T, 3, heads, size]` in the device's compute format.
 pub(crate) fn centred_rotary(

@@ -23,16 +23,16 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
         anyhow::Ok(())
     };
     let rounded = tolerance(device);
+    // No family that computes in float32 on a GPU has experts or query-key norms.
+    let has_every_family = device == Device::Cpu || device.compute_dtype() == DType::BF16;
     for (tokens, width) in [(0, 8), (1, 7), (777, 300), (2500, 1536)] {
         let shape = format!("{tokens} x {width}");
         compare(format!("embedding, {shape}"), rounded, &|device| embedding_case(device, tokens, width))?;
-        compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
-        compare(format!("triple gate, {shape}"), rounded, &|device| triple_gate_case(device, tokens, width))?;
         compare(format!("listed rows, {shape}"), rounded, &|device| rows_case(device, tokens, width))?;
-    }
-    // Tokens, query and key columns, then the width of each weight.
-    for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
-        compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
+        if has_every_family {
+            compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
+            compare(format!("triple gate, {shape}"), rounded, &|device| triple_gate_case(device, tokens, width))?;
+        }
     }
     // Tokens, heads, their size, and the pairs that are rotated.
     for shape in [[0, 2, 8, 1], [5, 3, 10, 5], [301, 8, 64, 8], [77, 2, 256, 32]] {
@@ -57,6 +57,13 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
             let logits = random_tensor(device, &[rows, vocabulary + 5], 3.0, 1)?.cast(DType::F32)?;
             Ok(vec![("entropy and varentropy", uncertainty_of(&logits, vocabulary, 0.5)?)])
         })?;
+    }
+    if !has_every_family {
+        return Ok(findings);
+    }
+    // Tokens, query and key columns, then the width of each weight.
+    for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
+        compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
     }
     // Tokens, experts, and how many each token takes. All of this is float32.
     for shape in [[1, 2, 1], [37, 5, 4], [5000, 40, 8], [300, 1024, 3]] {

@@ -7,7 +7,7 @@ use flashover_slots::Traced;
 
 use super::{ROW_THREADS, integers};
 
-kernel_module!(static EMBEDDING = Module::new("embedding", include_str!("../../kernels/embedding.cu")));
+kernel_module!(static EMBEDDING = Module::new("embedding", include_str!("../../kernels/embedding.cu")).also_float32());
 
 /// The columns of one block of `embedding_backward`, and its threads.
 const TILE: usize = 256;

@@ -6,7 +6,7 @@ use flashover_cuda::{Launch, Module, kernel_module};
 
 use super::ROW_THREADS;
 
-kernel_module!(static ROWS = Module::new("rows", include_str!("../../kernels/rows.cu")));
+kernel_module!(static ROWS = Module::new("rows", include_str!("../../kernels/rows.cu")).also_float32());
 
 /// Marks an empty place in a [`RowTable`].
 pub(crate) const NO_ROW: i32 = -1;

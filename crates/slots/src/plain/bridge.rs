@@ -1,6 +1,8 @@
 //! Copies tensors into burn's backends and back.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use std::cell::Cell;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::backend::Flex;
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType as BurnDType, Tensor as BurnTensor, TensorData, TensorPrimitive};
@@ -31,9 +33,16 @@ impl Bridge for Flex {
     }
 }
 
+thread_local! {
+    /// Where the running formula's inputs came from, and so where its results go. burn's own device does not tell
+    /// which format ours computes in.
+    static IMPORTED_FROM: Cell<Option<&'static Gpu>> = const { Cell::new(None) };
+}
+
 impl Bridge for Cuda {
     fn import<const RANK: usize>(tensor: &Tensor) -> Result<BurnTensor<Self, RANK>> {
         let Device::Cuda(gpu) = tensor.device() else { bail!("{tensor:?} is not on the GPU") };
+        IMPORTED_FROM.set(Some(gpu));
         // burn would panic on its own thread, and its caller see only a closed channel.
         let headers = cubecl::cuda::install::cuda_path().map(|toolkit| toolkit.join("include/cuda_runtime.h"));
         ensure!(
@@ -51,7 +60,7 @@ impl Bridge for Cuda {
     fn export<const RANK: usize>(tensor: BurnTensor<Self, RANK>) -> Result<Tensor> {
         let (shape, source) = (tensor.dims(), into_contiguous(tensor.into_primitive().tensor()));
         assert_eq!(source.dtype, BurnDType::F32, "formulas work in float32");
-        let gpu = Gpu::open(source.device.index)?;
+        let gpu = IMPORTED_FROM.get().context("a formula has an input")?;
         let target = Tensor::empty(Device::Cuda(gpu), &shape, DType::F32)?;
         copy_across(gpu, address(&source)?, target.pointer(), target.byte_len())?;
         Ok(target)

@@ -7,7 +7,7 @@ use flashover_cuda::{Gpu, Launch, Module, kernel_module};
 use super::{Chunk, Direction};
 use crate::VECTOR;
 
-kernel_module!(static HEAD = Module::new("head", include_str!("../../kernels/head.cu")));
+kernel_module!(static HEAD = Module::new("head", include_str!("../../kernels/head.cu")).also_float32());
 
 /// As in `head.cu`.
 const THREADS: usize = 1024;

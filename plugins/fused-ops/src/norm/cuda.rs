@@ -7,7 +7,7 @@ use flashover_cuda::{Gpu, Launch, Module, kernel_module};
 use super::{Branch, Kept};
 use crate::VECTOR;
 
-kernel_module!(static NORM = Module::new("norm", include_str!("../../kernels/norm.cu")));
+kernel_module!(static NORM = Module::new("norm", include_str!("../../kernels/norm.cu")).also_float32());
 
 /// The wide kernels' 512 threads hold four vectors each.
 pub(super) const WIDEST: usize = 512 * 4 * VECTOR;

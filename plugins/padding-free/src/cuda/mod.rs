@@ -1,5 +1,6 @@
 //! Attention on the GPU. The backward pass keeps `qkv`, the output, and one float for each token and head.
 
+mod float32;
 mod kernels;
 mod schedule;
 
@@ -30,6 +31,9 @@ pub(crate) fn forward(
         ));
         return Plain.forward(qkv, heads, options, sequences);
     };
+    if qkv.dtype() == DType::F32 {
+        return float32::attend(gpu, qkv, heads, options, sequences);
+    }
     widened(qkv, heads, kernels.head_size, |qkv, heads| attend(kernels, qkv, heads, options, sequences))
 }
 

@@ -1,0 +1,21 @@
+//! Which models a GPU may run in bf16.
+
+use flashover_backend::Device;
+
+use crate::config::Config;
+
+impl Config {
+    /// Whether bf16 is too coarse for this model, so that it computes in float32 on a GPU as on the CPU.
+    ///
+    /// Pythia's attention scores are small differences of huge numbers. No part of it can spare the bits: rounding
+    /// only the weights, only the norms' outputs, or only the residual stream and MLPs each turns some gradient to a
+    /// cosine below 0.99 with the exact one.
+    pub fn needs_float32(&self) -> bool {
+        self.gpt_neox.is_some()
+    }
+
+    /// `device`, computing in the format that this model needs.
+    pub fn device_for(&self, device: Device) -> Device {
+        if self.needs_float32() { device.in_float32() } else { device }
+    }
+}
