@@ -25,6 +25,8 @@ const PLAIN_COPIES: usize = 6;
 pub struct ActivationMemory {
     /// From the lowest trainable layer up.
     layers: Vec<LayerMemory>,
+    /// Those below it, which only run forward.
+    frozen_layers: Vec<LayerMemory>,
     /// Bytes for each token of one `[T, H]` tensor.
     stream: usize,
     head: Scratch,
@@ -55,13 +57,23 @@ impl Scratch {
 }
 
 impl ActivationMemory {
-    /// For a model that will be loaded with `options` and given `slots`, on a device whose format is `compute`.
+    /// For a model that will be loaded with `options` and given `slots`, on a device whose format is `compute`. That is
+    /// taken for a GPU if the format is bf16.
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions, compute: DType) -> Self {
+        Self::on(compute != DType::F32, config, slots, options, compute)
+    }
+
+    /// The same on a GPU, which may also compute in float32.
+    pub fn on_gpu(config: &Config, slots: &Slots, options: &LoadOptions, compute: DType) -> Self {
+        Self::on(true, config, slots, options, compute)
+    }
+
+    fn on(is_gpu: bool, config: &Config, slots: &Slots, options: &LoadOptions, compute: DType) -> Self {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
         let lowest = trained.first().map_or(usize::MAX, |spec| spec.layer.unwrap_or(0));
         let trains_head = trained.iter().any(|spec| spec.has_a_row_per_token());
-        let sizes = Sizes { config, slots, ep_degree: options.sharding.ep_degree(), value: compute.bytes() };
+        let sizes = Sizes { config, slots, ep_degree: options.sharding.ep_degree(), value: compute.bytes(), is_gpu };
         let (stream, vocabulary) = (sizes.value * config.hidden, config.padded_vocabulary());
         let matrix = FLOAT * vocabulary * config.hidden;
         let (head, logits) = if is_plain(&*slots.head) {
@@ -72,15 +84,15 @@ impl ActivationMemory {
                 (per_logit * vocabulary, per_logit * PLAIN_LOGITS),
             )
         } else {
-            let most = FUSED_LOGITS[usize::from(compute != DType::F32)].min(FUSED_ROWS * vocabulary);
-            let trained = if trains_head { vocabulary * config.hidden } else { 0 };
-            let scratch = Scratch { per_token: stream, fixed: sizes.float_gradient(trained) };
-            let is_widened = config.gpt_neox.is_some() && sizes.value < FLOAT;
-            let per_logit = sizes.value + usize::from(is_widened) * FLOAT;
+            let most = FUSED_LOGITS[usize::from(is_gpu)].min(FUSED_ROWS * vocabulary);
+            let copied = if trains_head || sizes.splits_products() { vocabulary * config.hidden } else { 0 };
+            let scratch = Scratch { per_token: stream, fixed: sizes.float_copy(copied) };
+            let per_logit = sizes.value + usize::from(is_gpu && config.needs_float32()) * FLOAT;
             (scratch, (per_logit * vocabulary, per_logit * most))
         };
         Self {
             layers: config.layers.iter().skip(lowest).map(|layer| sizes.layer(layer)).collect(),
+            frozen_layers: config.layers.iter().take(lowest).map(|layer| sizes.layer(layer)).collect(),
             stream,
             head,
             logits,
@@ -100,16 +112,29 @@ impl ActivationMemory {
     /// The peak for a pass of `tokens`, padding included, whose longest sequence has `longest`. It never falls as
     /// `tokens` rises.
     pub fn bytes(&self, tokens: usize, longest: usize, recomputed_layers: usize) -> usize {
-        let scores = self.scores * longest.min(tokens).pow(2);
         // The entry's norm keeps one tensor. A layer's peak is at the start of its backward pass, above all below it.
         let (mut below, mut peak) = (self.stream * tokens, 0);
         for (index, layer) in self.layers.iter().enumerate() {
-            let [attention, feed_forward] = layer.scratch.map(|scratch| scratch.bytes(tokens));
-            peak = peak.max(below + layer.kept * tokens + feed_forward.max(attention + scores));
+            peak = peak.max(below + self.layer_bytes(layer, tokens, longest));
             below += tokens * if index < recomputed_layers { self.stream } else { layer.kept };
         }
-        let head = self.stream * tokens + self.head.bytes(tokens) + (self.logits.0 * tokens).min(self.logits.1);
-        peak.max(below + head)
+        peak.max(below + self.head_bytes(tokens))
+    }
+
+    /// A bound on the peak of a pass without gradients: training any one layer holds more.
+    pub fn scoring_bytes(&self, tokens: usize, longest: usize) -> usize {
+        let layers =
+            self.frozen_layers.iter().chain(&self.layers).map(|layer| self.layer_bytes(layer, tokens, longest));
+        self.stream * tokens + layers.fold(self.head_bytes(tokens), usize::max)
+    }
+
+    fn layer_bytes(&self, layer: &LayerMemory, tokens: usize, longest: usize) -> usize {
+        let [attention, feed_forward] = layer.scratch.map(|scratch| scratch.bytes(tokens));
+        layer.kept * tokens + feed_forward.max(attention + self.scores * longest.min(tokens).pow(2))
+    }
+
+    fn head_bytes(&self, tokens: usize) -> usize {
+        self.stream * tokens + self.head.bytes(tokens) + (self.logits.0 * tokens).min(self.logits.1)
     }
 }
 
@@ -129,6 +154,7 @@ struct Sizes<'a> {
     ep_degree: usize,
     /// The bytes of one activation.
     value: usize,
+    is_gpu: bool,
 }
 
 impl Sizes<'_> {
@@ -158,13 +184,14 @@ impl Sizes<'_> {
         let log_sums = if is_plain(&*self.slots.attention) { 0 } else { FLOAT * shape.query_heads };
         let kept = self.value * (copies * shape.qkv_width() + shape.query_width()) + log_sums;
         let gradients = self.value * (shape.qkv_width() + shape.query_width());
-        let per_token = gradients + self.plain_copies(plain_rotary, shape.qkv_width());
-        (kept, Scratch { per_token, fixed: self.float_gradient(shape.qkv_width() * self.config.hidden) })
+        let split = usize::from(self.splits_products()) * FLOAT * (shape.qkv_width() + self.config.hidden);
+        let per_token = gradients + split + self.plain_copies(plain_rotary, shape.qkv_width());
+        (kept, Scratch { per_token, fixed: self.float_copy(shape.qkv_width() * self.config.hidden) })
     }
 
     fn mlp(&self, width: usize) -> (usize, Scratch) {
         let per_token = 2 * self.value * width + self.plain_copies(is_plain(&*self.slots.activation), 2 * width);
-        (3 * self.value * width, Scratch { per_token, fixed: self.float_gradient(2 * width * self.config.hidden) })
+        (3 * self.value * width, Scratch { per_token, fixed: self.float_copy(2 * width * self.config.hidden) })
     }
 
     /// OpenMoE's MLP, and experts that are padded to this capacity factor.
@@ -174,7 +201,7 @@ impl Sizes<'_> {
         let rows = 1.0 + capacity * experts.map_or(0, |experts| experts.top_k) as f64;
         let per_token = (rows * (self.value * (4 * intermediate + 2 * hidden)) as f64) as usize;
         let held = experts.filter(|_| capacity > 0.0).map_or(1, |experts| experts.count / self.ep_degree);
-        (per_token, Scratch { per_token, fixed: self.float_gradient(held * 2 * intermediate * hidden) })
+        (per_token, Scratch { per_token, fixed: self.float_copy(held * 2 * intermediate * hidden) })
     }
 
     fn mixture(&self) -> (usize, Scratch) {
@@ -213,8 +240,13 @@ impl Sizes<'_> {
         usize::from(plain) * PLAIN_COPIES * FLOAT * width
     }
 
-    /// A bf16 gradient is added to by way of a float32 product.
-    fn float_gradient(&self, weights: usize) -> usize {
-        if self.value == FLOAT { 0 } else { FLOAT * weights }
+    /// Whether a product first copies each factor into two of bf16.
+    fn splits_products(&self) -> bool {
+        self.is_gpu && self.value == FLOAT
+    }
+
+    /// A bf16 gradient is added to by way of a float32 product, and a float32 weight is split for its products.
+    fn float_copy(&self, weights: usize) -> usize {
+        usize::from(self.is_gpu) * FLOAT * weights
     }
 }

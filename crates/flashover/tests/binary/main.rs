@@ -6,6 +6,7 @@ mod cli;
 mod experts;
 #[cfg(unix)]
 mod interruptions;
+mod memory;
 mod merging;
 mod mixing;
 mod mlflow;

@@ -1,11 +1,14 @@
 //! How much memory a job takes, from its config alone.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
 use flashover_backend::{DType, Device};
 use flashover_core::{DeviceChoice, Setup};
 use flashover_model::{ActivationMemory, LoadOptions};
 
 use super::GIB;
+use super::extent::Extent;
 
 /// The allocator holds this much more than the activations themselves.
 const ALLOCATOR_SLACK: f64 = 1.04;
@@ -47,22 +50,26 @@ impl Habits {
 
     /// A dry run may ask for a GPU on a machine that has none.
     pub(crate) fn of(setup: &Setup) -> Self {
-        if setup.device == Device::Cpu && setup.job.device != DeviceChoice::Cuda { Self::CPU } else { Self::GPU }
+        match setup.device == Device::Cpu && setup.job.device != DeviceChoice::Cuda {
+            true => Self::CPU,
+            false if setup.config.needs_float32() => Self { compute: DType::F32, ..Self::GPU },
+            false => Self::GPU,
+        }
     }
 }
 
 /// The memory of one job as a function of its passes.
+#[derive(Clone, Debug)]
 pub(super) struct Estimate {
     /// Weights, gradients and optimizer state.
     pub(super) resident: usize,
     pub(super) overhead: usize,
     pub(super) activations: ActivationMemory,
-    pub(super) longest: usize,
     pub(super) capacity: usize,
 }
 
 impl Estimate {
-    pub(super) fn new(setup: &Setup, options: &LoadOptions, longest: usize) -> Result<Self> {
+    pub(super) fn new(setup: &Setup, options: &LoadOptions) -> Result<Self> {
         let Setup { job, config, device, slots, .. } = setup;
         let habits = Habits::of(setup);
         let free = device.available_bytes()? + habits.already_taken;
@@ -105,19 +112,37 @@ impl Estimate {
         }
         let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
-        let (overhead, activations) = (
-            habits.overhead + nccl + in_passing + built,
-            ActivationMemory::new(config, slots, options, habits.compute),
-        );
-        Ok(Self { resident, overhead, activations, longest, capacity })
+        let activations = match habits.is_gpu {
+            true => ActivationMemory::on_gpu(config, slots, options, habits.compute),
+            false => ActivationMemory::new(config, slots, options, habits.compute),
+        };
+        Ok(Self { resident, overhead: habits.overhead + nccl + in_passing + built, activations, capacity })
     }
 
-    pub(super) fn peak(&self, tokens: usize, recomputed_layers: usize) -> usize {
-        let activations = self.activations.bytes(tokens, self.longest, recomputed_layers);
+    /// Of a training pass.
+    pub(super) fn peak(&self, pass: Extent, recomputed_layers: usize) -> usize {
+        self.beside(self.activations.bytes(pass.tokens, pass.longest, recomputed_layers))
+    }
+
+    /// Of a pass without gradients.
+    pub(super) fn scoring_peak(&self, pass: Extent) -> usize {
+        self.beside(self.activations.scoring_bytes(pass.tokens, pass.longest))
+    }
+
+    pub(super) fn fits(&self, pass: Extent, recomputed_layers: usize) -> bool {
+        self.peak(pass, recomputed_layers) <= self.capacity
+    }
+
+    pub(super) fn fits_scoring(&self, pass: Extent) -> bool {
+        self.scoring_peak(pass) <= self.capacity
+    }
+
+    /// The fewest of these numbers of recomputed layers with which `pass` fits.
+    pub(super) fn fewest_recomputed(&self, pass: Extent, mut choices: RangeInclusive<usize>) -> Option<usize> {
+        choices.find(|&layers| self.fits(pass, layers))
+    }
+
+    fn beside(&self, activations: usize) -> usize {
         self.resident + self.overhead + (activations as f64 * ALLOCATOR_SLACK) as usize
-    }
-
-    pub(super) fn fits(&self, tokens: usize, recomputed_layers: usize) -> bool {
-        self.peak(tokens, recomputed_layers) <= self.capacity
     }
 }
