@@ -17,11 +17,12 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 import peer
-from product import BINARY
+from product import BINARY, saves_by_default
 
 
 def flashover(job_file: Path, folder: Path, *flags: str) -> None:
     command = [BINARY, "train", str(job_file), "--device", "cpu", "--log_level", "warning"]
+    command += ["--save_final_model", "false"] if saves_by_default() else []
     subprocess.run([*command, "--output_dir", str(folder), "--save_model_dir", "null", *flags], check=True)
 
 

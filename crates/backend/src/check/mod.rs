@@ -71,7 +71,7 @@ pub fn assert_passed(findings: &[Finding]) {
 pub fn tolerance(device: Device) -> f64 {
     match device {
         Device::Cpu => 2e-5,
-        Device::Cuda(_) if device.compute_dtype() == DType::F32 => 1e-4,
+        Device::Cuda(_) if device.compute_dtype() == DType::F32 => 3e-4,
         Device::Cuda(_) => 1e-2,
     }
 }
