@@ -6,14 +6,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, RecordBatch};
 use arrow_ipc::reader::{FileReader, StreamReader};
-use arrow_json::LineDelimitedWriter;
-use arrow_schema::ArrowError;
+use arrow_json::WriterBuilder;
+use arrow_json::writer::{Encoder, EncoderFactory, EncoderOptions, LineDelimited, NullableEncoder};
+use arrow_schema::{ArrowError, DataType, FieldRef};
 use indicatif::ProgressBar;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use super::{Body, Format, MAX_ROW_BYTES, Place, Record, RecordReader, decompress};
+use super::file::decompress;
+use super::{Body, Format, MAX_ROW_BYTES, Place, Record, RecordReader};
+use crate::source::row::BYTES_KEY;
 
 /// Few, because rows may be large.
 const ROWS_AT_ONCE: usize = 32;
@@ -31,9 +35,9 @@ pub(super) struct ColumnarReader {
 
 impl ColumnarReader {
     pub fn new(place: Place, progress: &ProgressBar) -> Result<Self> {
-        let (mut contents, was_compressed) = decompress(File::open(&place.file.path)?)?;
+        let (mut contents, was_compressed) = decompress(place.file.open()?)?;
         // These formats are read from the end, which a compressed stream does not allow.
-        let mut file = if was_compressed { tempfile::tempfile()? } else { File::open(&place.file.path)? };
+        let mut file = if was_compressed { tempfile::tempfile()? } else { place.file.open()? };
         if was_compressed {
             io::copy(&mut contents, &mut file)?;
             file.rewind()?;
@@ -74,7 +78,10 @@ impl RecordReader for ColumnarReader {
             if let Some(line) = self.lines.next() {
                 break line;
             }
-            if !without_panics(|| self.refill()).map_err(|error| place.unreadable(error))? {
+            let has_rows = without_panics(|| self.refill());
+            // First, since a file that changed under the reader also looks damaged.
+            place.file.check_unchanged().map_err(|error| place.unreadable(error))?;
+            if !has_rows.map_err(|error| place.unreadable(error))? {
                 return Ok(None);
             }
         };
@@ -109,9 +116,48 @@ fn arrow_batches(mut file: File, progress: &ProgressBar) -> Result<Batches> {
 
 /// Nulls are left out, so a message lacks the keys that only other messages have, as it does in a JSON file.
 fn json_lines(batch: &RecordBatch) -> Result<Vec<Vec<u8>>, ArrowError> {
-    let mut writer = LineDelimitedWriter::new(Vec::new());
+    let mut writer =
+        WriterBuilder::new().with_encoder_factory(Arc::new(BinaryAsText)).build::<_, LineDelimited>(Vec::new());
     writer.write(batch)?;
     Ok(writer.into_inner().split_inclusive(|&byte| byte == b'\n').map(<[u8]>::to_vec).collect())
+}
+
+/// Hive, Impala and older Spark write text without marking it as such, and Arrow would spell it in hexadecimal.
+#[derive(Debug)]
+struct BinaryAsText;
+
+impl EncoderFactory for BinaryAsText {
+    fn make_default_encoder<'a>(
+        &self,
+        _field: &'a FieldRef,
+        array: &'a dyn Array,
+        _options: &'a EncoderOptions,
+    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
+        let cell: fn(&dyn Array, usize) -> &[u8] = match array.data_type() {
+            DataType::Binary => |array, index| array.as_binary::<i32>().value(index),
+            DataType::LargeBinary => |array, index| array.as_binary::<i64>().value(index),
+            DataType::BinaryView => |array, index| array.as_binary_view().value(index),
+            DataType::FixedSizeBinary(_) => |array, index| array.as_fixed_size_binary().value(index),
+            _ => return Ok(None),
+        };
+        Ok(Some(NullableEncoder::new(Box::new(BinaryCells { array, cell }), array.nulls().cloned())))
+    }
+}
+
+struct BinaryCells<'a> {
+    array: &'a dyn Array,
+    cell: fn(&dyn Array, usize) -> &[u8],
+}
+
+impl Encoder for BinaryCells<'_> {
+    fn encode(&mut self, index: usize, json: &mut Vec<u8>) {
+        let bytes = (self.cell)(self.array, index);
+        // Writing to memory cannot fail.
+        _ = match std::str::from_utf8(bytes) {
+            Ok(text) => serde_json::to_writer(json, text),
+            Err(_) => serde_json::to_writer(json, &serde_json::json!({BYTES_KEY: bytes.len()})),
+        };
+    }
 }
 
 /// The Arrow crates panic on some damaged files.

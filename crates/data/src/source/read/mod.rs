@@ -1,83 +1,44 @@
 //! Files to rows, a few at a time, whatever their size.
 
 mod columnar;
+mod contents;
 mod csv;
+mod file;
 mod json;
 mod passages;
 mod text;
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use flashover_files::{Blame, mistake};
+use flashover_files::{Blame, mistake, printable_path, refuse};
 use indicatif::ProgressBar;
 
+use self::file::Input;
+pub(crate) use self::file::{DataFile, Format, extension};
 pub(crate) use self::passages::Passage;
 use crate::source::row::Row;
 
 pub(crate) const MAX_ROW_BYTES: usize = 16 << 20;
-const BUFFER_BYTES: usize = 1 << 16;
-const GZIP_MAGIC: [u8; 2] = [0x1F, 0x8B];
-const ZSTD_MAGIC: [u8; 4] = [0x28, 0xB5, 0x2F, 0xFD];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Format {
-    Json,
-    Csv,
-    Parquet,
-    Arrow,
-    /// A row for each line.
-    Text,
-    /// A text file that is one document.
-    Document,
-}
-
-impl Format {
-    pub const EXTENSIONS: &str = ".json, .jsonl, .csv, .tsv, .parquet, .arrow, .txt or .md";
-
-    /// By a file's extension, or by the name of a `datasets` builder.
-    pub fn named(name: &str) -> Option<Self> {
-        match name.to_lowercase().as_str() {
-            "json" | "jsonl" | "ndjson" => Some(Self::Json),
-            "csv" | "tsv" => Some(Self::Csv),
-            "parquet" => Some(Self::Parquet),
-            "arrow" | "arrows" | "feather" => Some(Self::Arrow),
-            "text" | "txt" | "md" => Some(Self::Text),
-            _ => None,
-        }
-    }
-
-    /// By the extension that is not the compression's.
-    pub fn of(path: &Path) -> Option<Self> {
-        let name = path.file_name()?.to_string_lossy().to_lowercase();
-        let (_, extensions) = name.split_once('.')?;
-        Self::named(extensions.rsplit('.').find(|extension| !["gz", "gzip", "zst", "zstd"].contains(extension))?)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct DataFile {
-    pub path: PathBuf,
-    pub format: Format,
-    pub bytes: u64,
-}
+/// Prose may have a stray one.
+const MAX_NULS: usize = 3;
 
 /// Where a row starts.
 #[derive(Clone)]
 pub(crate) struct Place {
     file: Arc<DataFile>,
-    /// The line, or in a columnar file the row, from one.
+    /// The line or the row, from one.
     number: u64,
+    /// Whether the file's rows have no lines of their own, as in a columnar one.
+    counts_rows: bool,
 }
 
 impl fmt::Display for Place {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unit = if matches!(self.file.format, Format::Parquet | Format::Arrow) { "row" } else { "line" };
-        write!(formatter, "{}, {unit} {}", self.file.path.display(), self.number)
+        let unit = if self.counts_rows { "row" } else { "line" };
+        write!(formatter, "{}, {unit} {}", printable_path(&self.file.path), self.number)
     }
 }
 
@@ -88,6 +49,19 @@ impl Place {
 
     pub fn number(&self) -> u64 {
         self.number
+    }
+
+    fn at(&self, number: u64) -> Self {
+        Self { number, ..self.clone() }
+    }
+
+    /// Refuses the `text` that starts here if it has more NULs than prose does.
+    fn check_nuls(&self, text: &[u8]) -> Result<()> {
+        if let Some(at) = memchr::memchr_iter(0, text).nth(MAX_NULS) {
+            let line = self.number + memchr::memchr_iter(b'\n', &text[..at]).count() as u64;
+            refuse!("{}: it holds NUL bytes, {}", self.at(line), contents::NUL_CAUSES);
+        }
+        Ok(())
     }
 
     fn too_large(&self) -> anyhow::Error {
@@ -157,38 +131,17 @@ pub(crate) fn records(files: &[DataFile], progress: &ProgressBar) -> Records {
 }
 
 fn open(file: DataFile, progress: &ProgressBar) -> Result<Box<dyn RecordReader>> {
-    let place = Place { file: Arc::new(file), number: 1 };
-    let DataFile { path, format, .. } = &*place.file.clone();
-    let text = || -> io::Result<Input> {
-        let (bytes, _) = decompress(progress.wrap_read(File::open(path)?))?;
-        Ok(BufReader::with_capacity(BUFFER_BYTES, Box::new(flashover_files::decode(bytes))))
-    };
+    let (counts_rows, file) = (matches!(file.format, Format::Parquet | Format::Arrow), Arc::new(file));
+    let place = Place { file: file.clone(), number: 1, counts_rows };
+    let lines = || text::with_line_feeds(file.text(progress)?);
     let reader = || -> Result<Box<dyn RecordReader>> {
-        Ok(match format {
-            Format::Json => Box::new(json::JsonReader::new(text()?, place)),
-            Format::Csv => Box::new(csv::CsvReader::new(text()?, place)?),
-            Format::Text => Box::new(text::TextReader { input: text()?, place }),
-            Format::Document => Box::new(passages::PassageReader::new(text()?, place)),
+        Ok(match file.format {
+            Format::Json => Box::new(json::JsonReader::new(file.text(progress)?, place)),
+            Format::Csv => Box::new(csv::CsvReader::new(file.text(progress)?, place)?),
+            Format::Text => Box::new(text::TextReader { input: lines()?, place }),
+            Format::Document => Box::new(passages::PassageReader::new(lines()?, place)),
             Format::Parquet | Format::Arrow => Box::new(columnar::ColumnarReader::new(place, progress)?),
         })
     };
-    reader().with_context(|| format!("cannot read {}", path.display())).users_mistake()
-}
-
-type Input = BufReader<Box<dyn Read + Send>>;
-
-/// The contents, and whether they were compressed, which their first bytes tell.
-fn decompress(bytes: impl Read + Send + 'static) -> io::Result<(Box<dyn Read + Send>, bool)> {
-    let mut bytes = BufReader::with_capacity(BUFFER_BYTES, bytes);
-    let head = bytes.fill_buf()?;
-    Ok(if head.starts_with(&GZIP_MAGIC) {
-        (Box::new(flate2::bufread::MultiGzDecoder::new(bytes)), true)
-    } else if head.starts_with(&ZSTD_MAGIC) {
-        let mut decoder = zstd::Decoder::with_buffer(bytes)?;
-        // The Pile and other corpora are compressed with `--long=31`.
-        decoder.window_log_max(31)?;
-        (Box::new(decoder), true)
-    } else {
-        (Box::new(bytes), false)
-    })
+    reader().with_context(|| format!("cannot read {}", printable_path(&file.path))).users_mistake()
 }

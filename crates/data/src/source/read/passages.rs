@@ -49,7 +49,7 @@ impl PassageReader {
 
     fn place_of(&self, at: usize) -> Place {
         let lines = self.buffer[..at].iter().filter(|&&byte| byte == b'\n').count();
-        Place { number: self.place.number + lines as u64, ..self.place.clone() }
+        self.place.at(self.place.number + lines as u64)
     }
 
     /// The start of the character that byte `at` belongs to.
@@ -66,6 +66,7 @@ impl RecordReader for PassageReader {
             false if self.buffer.is_empty() => return Ok(None),
             false => [self.buffer.len(); 3],
         };
+        self.place.check_nuls(&self.buffer[..context_end])?;
         let text = std::str::from_utf8(&self.buffer[..context_end]);
         let text = text.map_err(|error| self.place_of(error.valid_up_to()).not_utf8())?.to_owned();
         let body = Body::Passage(Passage { text, own: self.start..end });

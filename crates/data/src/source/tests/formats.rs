@@ -4,6 +4,7 @@ use std::io::Write;
 
 use proptest::prelude::*;
 
+use super::table;
 use crate::source::read::MAX_ROW_BYTES;
 use crate::tests::*;
 
@@ -17,10 +18,6 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
-}
-
-fn table(name: &str) -> Vec<u8> {
-    fs::read(fixture("tables").join(name)).unwrap()
 }
 
 fn texts() -> Vec<(&'static str, String)> {
