@@ -1,10 +1,20 @@
 //! One row of training data, as tokens and labels.
 
+use std::sync::Arc;
+
+use anyhow::Result;
+
 /// The label of a token that the model is not asked to predict.
 pub const IGNORED: i32 = -100;
 
 /// The examples that the job puts through the model at once.
 pub type MicroBatch = Vec<Example>;
+
+/// One pass over some examples. An error is the last item that may be asked for.
+pub(crate) type Examples = Box<dyn Iterator<Item = Result<Example>> + Send>;
+
+/// Starts a pass over the same examples, in the same order, each time it is called.
+pub(crate) type Source = Arc<dyn Fn() -> Examples + Send + Sync>;
 
 /// Token ids and labels: one sequence, or several after packing.
 ///

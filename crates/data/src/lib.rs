@@ -12,18 +12,20 @@
 
 mod corpus;
 mod encode;
-mod escapes;
 mod example;
 mod feed;
+mod forms;
 mod jinja;
 mod random;
 mod settings;
 mod source;
 #[cfg(test)]
 mod tests;
+mod unusable;
 
 pub use corpus::online::{OnlineData, Pool};
-pub use corpus::prepare::{PreparedData, Purpose, ValidationSet, prepare};
+pub use corpus::prepare::{PreparedData, ValidationSet, prepare};
+pub use corpus::skipped::SkippedRows;
 pub use corpus::store::Counts;
 pub use corpus::training::TrainingData;
 pub use encode::tokenizer::Tokenizer;
@@ -32,4 +34,4 @@ pub use feed::batch::{Batch, BatchLimits, Batching, PaddedBatching};
 pub use feed::dealing::{Dealing, RoundRobinDealing, Share};
 pub use feed::sampling::{RandomSampling, Sampling, SequentialSampling};
 pub use feed::steps::{Step, StepSize, Steps};
-pub use settings::{DataSettings, TemplateDate};
+pub use settings::{DataSettings, Purpose, TemplateDate};

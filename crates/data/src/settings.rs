@@ -5,6 +5,16 @@ use std::path::PathBuf;
 use chrono::{Local, NaiveDateTime};
 use serde::{Deserialize, Serialize};
 
+/// What the data is prepared for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// Training data is required, and validation data is prepared if there is any.
+    Training,
+    /// Validation data is required, and training data is left unread.
+    Evaluation,
+}
+
 /// The job's data keys, under their own names and as the user wrote them: [`prepare`](crate::prepare) unescapes the
 /// templates and refuses keys that contradict each other.
 #[derive(Clone, Debug)]
@@ -14,6 +24,8 @@ pub struct DataSettings {
     pub training_data_path: Option<String>,
     /// The same, for evaluation.
     pub validation_data_path: Option<String>,
+    /// The share of `training_data_path` that is held out, in place of that.
+    pub validation_split: Option<f64>,
     /// A `data_config` file, in place of the two paths.
     pub data_config_path: Option<PathBuf>,
     /// The column that holds the whole text.
@@ -26,19 +38,29 @@ pub struct DataSettings {
     pub response_template: Option<String>,
     /// The marker at which they stop being targets.
     pub instruction_template: Option<String>,
-    /// Replaces the tokenizer's chat template.
+    /// Replaces the tokenizer's chat template: its text, or the path of a file that holds it.
     pub chat_template: Option<String>,
-    /// Longer examples are cut to this many tokens.
-    pub max_seq_length: usize,
+    /// Longer examples are cut to this many tokens. Without it, none is cut.
+    pub max_seq_length: Option<usize>,
+    /// The most tokens that the model takes in one sequence.
+    pub model_positions: usize,
+    /// The share of a data set's rows that may be unusable.
+    pub max_skipped_rows: f64,
+    /// What the job says about learning only the assistant's turns.
+    pub assistant_only_loss: Option<bool>,
+    /// What it says about learning no prompt.
+    pub completion_only_loss: Option<bool>,
     /// Whether training examples are binned into rows of `max_seq_length`.
     pub packing: bool,
     /// Whether the job names the padding-free plugin. As with `packing`, a text field then needs no response marker.
     pub padding_free: bool,
+    /// Whether the job trains an adapter, which servers run with the stop tokens of its base.
+    pub trains_adapter: bool,
     /// The job's `max_steps`, if positive. Streaming needs it.
     pub max_steps: Option<usize>,
     /// The job's `cache_dir`, for Hub data sets.
     pub cache_dir: Option<PathBuf>,
-    /// The folders and files that the job writes, which a data folder or glob never takes in.
+    /// The folders and files that the job writes or is made of, which a data folder or glob never takes in.
     pub outputs: Vec<PathBuf>,
     /// Where tokens that outgrow memory go, in a nameless file. By default the system's temporary folder.
     pub scratch_dir: Option<PathBuf>,
@@ -60,9 +82,15 @@ impl Default for DataSettings {
             response_template: None,
             instruction_template: None,
             chat_template: None,
-            max_seq_length: 4096,
+            max_seq_length: None,
+            model_positions: i32::MAX as usize,
+            max_skipped_rows: 0.01,
+            assistant_only_loss: None,
+            completion_only_loss: None,
+            validation_split: None,
             packing: false,
             padding_free: false,
+            trains_adapter: false,
             max_steps: None,
             cache_dir: None,
             outputs: Vec::new(),

@@ -48,7 +48,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     let ensemble = Ensemble::of(&job)?;
     let session = ensemble.as_ref().map_or_else(|| Session::open(&job, &Rank::alone(&job, 1)?), Ensemble::session)?;
     let tokenizer = session.tokenizer()?;
-    options.stop_ids = tokenizer.eos_ids();
+    options.stop_ids = if arguments.chat { tokenizer.chat_stop_ids()? } else { tokenizer.eos_ids() };
     let prompt = match arguments.chat {
         true => tokenizer.encode_chat_prompt(&arguments.prompt)?,
         false => tokenizer.encode(&arguments.prompt, true)?,
@@ -63,6 +63,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// Decodes tokens in their context: alone, one may be half a character or lose its leading space.
+///
+/// Special tokens are shown, since they may be the answer. The one that ends it never comes here.
 struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
     ids: Vec<u32>,
@@ -71,7 +73,7 @@ struct TextStream<'a> {
 
 impl<'a> TextStream<'a> {
     fn after(context: &[u32], tokenizer: &'a Tokenizer) -> Result<Self> {
-        Ok(Self { tokenizer, ids: context.to_vec(), shown_bytes: tokenizer.decode(context, true)?.len() })
+        Ok(Self { tokenizer, ids: context.to_vec(), shown_bytes: tokenizer.decode(context, false)?.len() })
     }
 
     /// The whole characters that `id` completes.
@@ -83,6 +85,6 @@ impl<'a> TextStream<'a> {
     }
 
     fn rest(&self) -> Result<String> {
-        Ok(self.tokenizer.decode(&self.ids, true)?.get(self.shown_bytes..).unwrap_or_default().to_owned())
+        Ok(self.tokenizer.decode(&self.ids, false)?.get(self.shown_bytes..).unwrap_or_default().to_owned())
     }
 }

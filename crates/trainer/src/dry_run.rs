@@ -44,7 +44,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
         writeln!(text, "Traffic: each of {} ranks sends up to {traffic} in a step", setup.ranks)?;
     }
     print(text + "\n" + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;
-    plan.check(setup, training)
+    plan.require_fit(setup, &data.validation)
 }
 
 fn describe(counts: Counts) -> String {

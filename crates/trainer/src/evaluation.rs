@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use flashover_core::{Job, Metrics, Setup};
-use flashover_data::{Purpose, ValidationSet};
+use flashover_data::{Counts, Purpose, ValidationSet};
 use flashover_model::Model;
 use serde::Serialize;
 
@@ -41,6 +41,10 @@ pub struct Evaluation {
     pub overall: Score,
     /// Each data set's own, by name.
     pub datasets: BTreeMap<String, Score>,
+    /// Rows that gave nothing to score, as they are unusable or blank, or a handler skipped them.
+    pub skipped_rows: usize,
+    /// Rows that were cut to `max_seq_length`.
+    pub truncated_rows: usize,
     #[serde(skip)]
     examples: usize,
     #[serde(skip)]
@@ -90,8 +94,15 @@ pub(crate) fn score(
         overall.add(own);
         datasets.insert(set.name().to_owned(), own.score());
     }
-    let examples = sets.iter().map(|set| set.counts().examples).sum();
-    Ok(Some(Evaluation { overall: overall.score(), datasets, examples, seconds: started.elapsed().as_secs_f64() }))
+    let total = |count: fn(Counts) -> usize| sets.iter().map(|set| count(set.counts())).sum();
+    Ok(Some(Evaluation {
+        overall: overall.score(),
+        datasets,
+        skipped_rows: total(|counts| counts.dropped),
+        truncated_rows: total(|counts| counts.truncated),
+        examples: total(|counts| counts.examples),
+        seconds: started.elapsed().as_secs_f64(),
+    }))
 }
 
 impl Sums {

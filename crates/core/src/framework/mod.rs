@@ -112,6 +112,7 @@ impl Framework {
     pub fn data_settings(&self) -> DataSettings {
         let mut settings = self.setup.job.data_settings();
         settings.padding_free = self.names_padding_free;
+        settings.model_positions = self.setup.config.max_positions;
         settings
     }
 

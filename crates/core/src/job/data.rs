@@ -2,7 +2,7 @@
 
 use flashover_data::DataSettings;
 
-use super::Job;
+use super::{Job, PeftMethod};
 
 impl Job {
     /// The keys that describe the data, except for what depends on the plugins.
@@ -17,12 +17,19 @@ impl Job {
         settings.response_template = self.response_template.clone();
         settings.instruction_template = self.instruction_template.clone();
         settings.chat_template = self.chat_template.clone();
-        settings.max_seq_length = self.max_seq_length.unwrap_or(settings.max_seq_length);
+        settings.max_seq_length = self.max_seq_length;
+        settings.max_skipped_rows = self.max_skipped_rows;
+        settings.validation_split = self.validation_split;
+        settings.assistant_only_loss = self.assistant_only_loss;
+        settings.completion_only_loss = self.completion_only_loss;
         settings.packing = self.packing;
+        settings.trains_adapter = self.peft_method == PeftMethod::Lora;
         settings.max_steps = self.step_limit();
         settings.cache_dir = self.cache_dir.clone();
         settings.outputs =
             [&self.output_dir].into_iter().chain(&self.save_model_dir).chain(&self.logging_dir).cloned().collect();
+        settings.outputs.push(self.output_dir.join(&self.training_logs_filename));
+        settings.outputs.extend(self.input_files().into_iter().map(|(_, path)| path));
         settings.show_progress = !self.disable_tqdm;
         settings
     }

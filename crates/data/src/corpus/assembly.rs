@@ -1,6 +1,5 @@
 //! Puts the data sets' training examples together as the training data, stored or streamed.
 
-use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,27 +8,27 @@ use anyhow::{Context, Result};
 use flashover_files::refuse;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::corpus::config::{DataConfig, Limits};
-use crate::corpus::dataset::{Dataset, Source};
-use crate::corpus::mixing::{End, MAX_MIXED_EXAMPLES, concatenated, interleaved, repeated};
-use crate::corpus::online::{OnlineData, Pool};
-use crate::corpus::packing::{next_window, packed};
-use crate::corpus::plan::Use;
-use crate::corpus::portion::all_of;
-use crate::corpus::store::{Counts, Store};
-use crate::corpus::training::{Origin, STREAM_WINDOW, TrainingData};
-use crate::example::Example;
+use super::config::{DataConfig, Limits};
+use super::mixing::{End, MAX_MIXED_EXAMPLES, concatenated, interleaved, repeated};
+use super::online::{OnlineData, Pool};
+use super::packing::{next_window, packed};
+use super::plan::Use;
+use super::portion::Portion;
+use super::store::{Counts, Store, all_of};
+use super::training::{Origin, STREAM_WINDOW, TrainingData};
+use crate::encode::length::Length;
+use crate::example::{Example, Source};
 use crate::settings::DataSettings;
 
 pub(crate) struct Assembly<'a> {
     settings: &'a DataSettings,
     config: &'a DataConfig,
-    max_tokens: usize,
+    length: Length,
     parts: Vec<Part>,
 }
 
 struct Part {
-    dataset: Arc<Dataset>,
+    portion: Portion,
     used_as: Use,
     /// With all of its `passes`.
     source: Source,
@@ -39,24 +38,25 @@ struct Part {
 }
 
 impl<'a> Assembly<'a> {
-    pub fn new(settings: &'a DataSettings, config: &'a DataConfig, max_tokens: usize) -> Self {
-        Self { settings, config, max_tokens, parts: Vec::new() }
+    pub fn new(settings: &'a DataSettings, config: &'a DataConfig, length: Length) -> Self {
+        Self { settings, config, length, parts: Vec::new() }
     }
 
-    pub fn add(&mut self, dataset: Arc<Dataset>, used_as: Use, source: Source) -> Result<()> {
+    pub fn add(&mut self, portion: Portion, used_as: Use) -> Result<()> {
+        let source = portion.source.clone();
         let (DataConfig { end, unit, streaming, online, .. }, number) = (self.config, self.parts.len());
         let (weight, passes) = (used_as.weight, used_as.limits.passes.unwrap_or(1));
         let is_read_whole = *end == End::AllUsed || *end == End::Used(number);
         // What is gone through many times is tokenized once. What may be a vast corpus is read only as far as needed.
         let is_kept = online.is_some() || passes > 1 || (weight.is_some() && (is_read_whole || unit.is_none()));
-        let store = (is_kept && !streaming).then(|| self.store(source(), []).map(Arc::new)).transpose()?;
+        let store = (is_kept && !streaming).then(|| self.store(source()).map(Arc::new)).transpose()?;
         if let Some(store) = store.as_ref().filter(|_| is_read_whole && online.is_none()) {
             let epoch = store.counts.examples as f64 * passes as f64 / weight.unwrap_or(1.0);
             if epoch > MAX_MIXED_EXAMPLES {
                 refuse!(
                     "to see all of {}, an epoch would have about {epoch:.0} examples; raise its `sampling`, lower its \
                      `passes`, or set `mix_size` or `streaming: true`",
-                    dataset.label
+                    portion.label()
                 );
             }
         }
@@ -66,7 +66,7 @@ impl<'a> Assembly<'a> {
             begun.fetch_add(1, Relaxed);
             Box::new(one_pass().map(move |example| example.map(|example| example.of_source(number))))
         });
-        self.parts.push(Part { dataset, used_as, source: repeated(marked, passes), store, passes_begun });
+        self.parts.push(Part { portion, used_as, source: repeated(marked, passes), store, passes_begun });
         Ok(())
     }
 
@@ -100,7 +100,8 @@ impl<'a> Assembly<'a> {
                 }
             }))
         });
-        let store = self.store(self.rows_of(mixture)(), self.parts.iter().map(|part| &*part.dataset))?;
+        let mut store = self.store(self.rows_of(mixture)())?;
+        self.parts.iter().for_each(|part| part.portion.add_losses_to(&mut store.counts));
         let shares = shares.lock().unwrap_or_else(PoisonError::into_inner).clone();
         log_counts("Training data", store.counts);
         for (part, Counts { examples, tokens, .. }) in self.parts.iter().zip(&shares).filter(|_| shares.len() > 1) {
@@ -118,7 +119,7 @@ impl<'a> Assembly<'a> {
             origin: Origin::Stored(Arc::new(store)),
             sources,
             online: None,
-            longest_allowed: self.max_tokens,
+            longest_allowed: self.length.longest_example(),
             added_tokens: Default::default(),
         })
     }
@@ -133,12 +134,15 @@ impl<'a> Assembly<'a> {
         };
         // A mistake in the keys or at the start of any file shows now, and not hours into the run.
         let mut identity = vec![end, u128::from(self.config.seed)];
+        let mut max_tokens = self.length.width;
         for (source, most) in parts.iter().map(|part| (&part.source, 1)).chain([(&source, STREAM_WINDOW)]) {
             let start = next_window(&mut source(), most)?.unwrap_or_default();
-            identity.push(self.store(start.into_iter().map(Ok), [])?.hash);
+            let start = self.store(start.into_iter().map(Ok))?;
+            identity.push(start.hash);
+            max_tokens = max_tokens.max(start.counts.longest);
         }
-        for Part { dataset, used_as: Use { weight, limits, .. }, .. } in parts {
-            identity.extend(dataset.files.iter().map(|file| u128::from(file.bytes)));
+        for Part { portion, used_as: Use { weight, limits, .. }, .. } in parts {
+            identity.extend(portion.file_sizes().map(u128::from));
             identity.push(weight.map_or(0, f64::to_bits).into());
             let Limits { examples, tokens, passes, .. } = *limits;
             let limits = (0..).zip([examples, tokens, passes]);
@@ -147,11 +151,11 @@ impl<'a> Assembly<'a> {
         tracing::info!("Training data: streamed");
         let max_steps = self.settings.max_steps.context("streaming needs max_steps")?;
         Ok(TrainingData {
-            origin: Origin::Streamed { source, max_steps, max_tokens: self.max_tokens },
+            origin: Origin::Streamed { source, max_steps, max_tokens },
             fingerprint: xxh3_128(bytemuck::cast_slice(&identity)),
             sources: self.names().map(|name| (name, Counts::default())).collect(),
             online: None,
-            longest_allowed: self.max_tokens,
+            longest_allowed: self.length.longest_example(),
             added_tokens: Default::default(),
         })
     }
@@ -159,39 +163,21 @@ impl<'a> Assembly<'a> {
     fn pool(&self, Part { used_as, store, .. }: &Part) -> Pool {
         let mut pool = Pool::new(used_as.name.clone(), store.clone().expect("data sets for online mixing are kept"));
         pool.weight = used_as.weight;
-        pool.packing = self.settings.packing.then(|| (self.max_tokens, self.settings.scratch_dir.clone()));
+        pool.packing = self.settings.packing.then(|| (self.length.width, self.settings.scratch_dir.clone()));
         pool
     }
 
     fn rows_of(&self, source: Source) -> Source {
-        if self.settings.packing { packed(source, self.max_tokens) } else { source }
+        if self.settings.packing { packed(source, self.length.width) } else { source }
     }
 
     fn names(&self) -> impl Iterator<Item = String> {
         self.parts.iter().map(|part| part.used_as.name.clone())
     }
 
-    fn store<'d>(
-        &self,
-        examples: impl Iterator<Item = Result<Example>>,
-        datasets: impl IntoIterator<Item = &'d Dataset>,
-    ) -> Result<Store> {
-        store_of(examples, datasets, self.settings.scratch_dir.as_deref())
+    fn store(&self, examples: impl Iterator<Item = Result<Example>>) -> Result<Store> {
+        Store::collect(examples, self.settings.scratch_dir.as_deref())
     }
-}
-
-/// The counts include what was dropped from `datasets`, which `examples` come from.
-pub(crate) fn store_of<'d>(
-    examples: impl Iterator<Item = Result<Example>>,
-    datasets: impl IntoIterator<Item = &'d Dataset>,
-    scratch: Option<&Path>,
-) -> Result<Store> {
-    let mut store = Store::collect(examples, scratch)?;
-    for tally in datasets.into_iter().filter_map(|dataset| dataset.tally.get()) {
-        store.counts.dropped += tally.dropped();
-        store.counts.truncated += tally.truncated;
-    }
-    Ok(store)
 }
 
 pub(crate) fn log_counts(what: &str, counts: Counts) {

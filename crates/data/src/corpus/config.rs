@@ -1,20 +1,22 @@
 //! The `data_config` file: several data sets, each with its rows, handlers, split, limits and share.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashover_files::{Blame, did_you_mean, from_value, read_document, read_text, refuse};
+use flashover_files::{Blame, did_you_mean, expand_home, from_value, read_document, read_text, refuse};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::corpus::handlers::HandlerConfig;
-use crate::corpus::mixing::{End, MAX_MIXED_EXAMPLES, Unit};
+use super::handlers::HandlerConfig;
+use super::mixing::{End, MAX_MIXED_EXAMPLES, Unit};
 use crate::source::read::Format;
 
 /// Fractions such as 0.3, 0.4 and 0.3 do not add up to exactly 1 in floating point.
 const ROUNDING: f64 = 1e-9;
+/// Of splits and mixing. It is not the job's, so that runs with different seeds hold out the same rows.
+const SEED: u64 = 42;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +37,7 @@ struct Processor {
     mix_until: Option<String>,
     streaming: Option<bool>,
     chat_template: Option<String>,
-    chat_template_path: Option<PathBuf>,
+    chat_template_path: Option<String>,
     chat_template_base64: Option<String>,
     odm: Option<Map<String, Value>>,
 }
@@ -80,7 +82,7 @@ pub(crate) struct Limits {
     pub validation_examples: Option<usize>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Fractions {
     pub train: f64,
@@ -116,7 +118,6 @@ impl DatasetConfig {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct DataConfig {
     pub seed: u64,
     /// What the `sampling` shares are met exactly in. Without it, they are the chances of random draws.
@@ -129,6 +130,13 @@ pub(crate) struct DataConfig {
     pub datasets: Vec<DatasetConfig>,
 }
 
+impl Default for DataConfig {
+    fn default() -> Self {
+        let (end, datasets) = (End::default(), Vec::new());
+        Self { seed: SEED, unit: None, end, online: None, streaming: false, chat_template: None, datasets }
+    }
+}
+
 impl DataConfig {
     pub fn read(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
@@ -136,7 +144,7 @@ impl DataConfig {
         Self::checked(dataprocessor.unwrap_or_default(), datasets).context(origin)
     }
 
-    /// Without the checks and warnings of [`read`](Self::read), which follows.
+    /// Without the checks of [`read`](Self::read), which follows.
     pub fn online_section(path: &Path) -> Result<Option<Map<String, Value>>> {
         let File { dataprocessor, .. } = from_value(&read_document(path)?, &path.display().to_string())?;
         Ok(dataprocessor.filter(|it| it.kind.as_deref() == Some("odm")).map(|it| it.odm.unwrap_or_default()))
@@ -178,7 +186,7 @@ impl DataConfig {
             check_online(&processor, &datasets)?;
         }
         let (unit, end) = mixture(&processor, &datasets)?;
-        let seed = processor.seed.unwrap_or(42);
+        let seed = processor.seed.unwrap_or(SEED);
         Ok(Self { seed, unit, end, online, chat_template: chat_template(processor)?, streaming, datasets })
     }
 
@@ -216,7 +224,11 @@ fn mixture(processor: &Processor, datasets: &[DatasetConfig]) -> Result<(Option<
     }
     for (number, dataset) in training.iter().enumerate() {
         if dataset.passes.is_some_and(|passes| passes > 1) && !end.waits_for(number) {
-            tracing::warn!("`passes` has no effect on data set `{}`, which repeats as its share demands", dataset.name);
+            refuse!(
+                "data set `{}` repeats as its share demands, so `passes` cannot apply; remove it, or name the data set \
+                 in `mix_until`",
+                dataset.name
+            );
         }
     }
     Ok((unit, end))
@@ -278,7 +290,7 @@ fn check(dataset: &DatasetConfig, streaming: bool) -> Result<()> {
 fn chat_template(processor: Processor) -> Result<Option<String>> {
     match (processor.chat_template, processor.chat_template_path, processor.chat_template_base64) {
         (template, None, None) => Ok(template),
-        (None, Some(path), None) => read_text(&path).map(Some),
+        (None, Some(path), None) => read_text(expand_home(&path).as_ref()).map(Some),
         (None, None, Some(encoded)) => {
             let encoded: String = encoded.split_whitespace().collect();
             let decode = || anyhow::Ok(String::from_utf8(STANDARD.decode(encoded)?)?);

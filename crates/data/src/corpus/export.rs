@@ -12,10 +12,9 @@ use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 
-use crate::corpus::dataset::Examples;
-use crate::corpus::packing::next_window;
-use crate::corpus::prepare::PreparedData;
-use crate::example::Example;
+use super::packing::next_window;
+use super::prepare::PreparedData;
+use crate::example::{Example, Examples};
 
 const FORMAT_VERSION: &str = "1";
 const ROW_GROUP_EXAMPLES: usize = 1 << 14;

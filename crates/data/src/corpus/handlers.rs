@@ -7,10 +7,9 @@ use flashover_files::{did_you_mean, from_value, parse_bool, refuse};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::encode::chat::Conversation;
 use crate::encode::encoder::Encoder;
-use crate::encode::masking::Labelled;
-use crate::jinja::Formatter;
+use crate::encode::sample::Texts;
+use crate::forms::{Conversation, Formatter, Labelled, is_wanted, read_chat, spaced, usual_column};
 use crate::source::row::{Row, kind};
 
 /// Arguments of `datasets.map` that only say how it should run.
@@ -81,6 +80,13 @@ struct Handler {
     remove_columns: Vec<String>,
 }
 
+/// A row after its handlers.
+pub(crate) struct Handled {
+    pub row: Row,
+    /// The last text that a chat template made for it, and the chat.
+    pub rendered_chat: Option<(String, Conversation)>,
+}
+
 /// A data set's handlers, in order.
 #[derive(Default)]
 pub(crate) struct Handlers(Vec<Handler>);
@@ -95,20 +101,23 @@ impl Handlers {
     }
 
     /// `None` if a handler skips the row.
-    pub fn apply(&self, mut row: Row, encoder: &Encoder) -> Result<Option<Row>> {
-        // A row's whole length matters only to a handler that measures it.
-        let measures =
-            self.0.iter().any(|handler| matches!(handler.action, Action::SkipSamplesWithLargeColumns { .. }));
-        let needed = if measures { usize::MAX } else { encoder.max_tokens };
+    pub fn apply(&self, row: Row, encoder: &Encoder) -> Result<Option<Handled>> {
+        let measured = |handler: &Handler| match handler.action {
+            Action::SkipSamplesWithLargeColumns { max_allowed_length, .. } => max_allowed_length,
+            _ => 0,
+        };
+        let needed = self.0.iter().map(measured).fold(encoder.length.limit(), usize::max);
+        let mut handled = Handled { row, rendered_chat: None };
         for handler in &self.0 {
-            let Some(new_columns) = handler.run(&mut row, encoder, needed)? else { return Ok(None) };
+            let Some(new_columns) = handler.run(&mut handled, encoder, needed)? else { return Ok(None) };
+            let columns = &mut handled.row.0;
             if handler.remove_columns == ["all"] {
-                row.0.clear();
+                columns.clear();
             }
-            row.0.retain(|name, _| !handler.remove_columns.contains(name));
-            row.0.extend(new_columns);
+            columns.retain(|name, _| !handler.remove_columns.contains(name));
+            columns.extend(new_columns);
         }
-        Ok(Some(row))
+        Ok(Some(handled))
     }
 }
 
@@ -132,8 +141,7 @@ impl Handler {
         let action = from_value(&json!({ &config.name: options }), origin)?;
         let formatter = match &action {
             Action::ApplyCustomJinjaTemplate { template, .. } => {
-                let tokens = encoder.tokenizer()?.named_tokens();
-                Some(Formatter::new("the template of apply_custom_jinja_template", template, tokens, encoder.date)?)
+                Some(Formatter::new("the template of apply_custom_jinja_template", template, &encoder.globals())?)
             }
             _ => None,
         };
@@ -148,32 +156,47 @@ impl Handler {
     }
 
     /// The columns to add, or `None` to skip the row.
-    fn run(&self, row: &mut Row, encoder: &Encoder, needed: usize) -> Result<Option<Vec<(String, Value)>>> {
+    fn run(&self, handled: &mut Handled, encoder: &Encoder, needed: usize) -> Result<Option<Vec<(String, Value)>>> {
+        let Handled { row, rendered_chat } = handled;
         Ok(Some(match &self.action {
             Action::TokenizeAndApplyInputMasking { input_column_name, output_column_name, add_eos_token } => {
-                let ending = if add_eos_token.unwrap_or(true) { encoder.eos()? } else { "" };
-                let (input, output) = (row.text(input_column_name)?, row.text(output_column_name)?);
-                token_columns(encoder.input_and_output(&input, &output, ending, needed)?, usize::MAX)
+                // A `label` that is the answer itself passes no verdict on it.
+                if !output_column_name.eq_ignore_ascii_case("label") && !is_wanted(row, false)? {
+                    return Ok(None);
+                }
+                let input = row.text(input_column_name)?;
+                let output = spaced(&input, row.text(output_column_name)?.into_owned());
+                let texts = Texts::of_completion(encoder, &input, output, add_eos_token.unwrap_or(true))?;
+                token_columns(texts.encode(encoder, needed)?, usize::MAX)
             }
             Action::ApplyCustomJinjaTemplate { formatted_text_column_name: column, .. } => {
                 let text = self.formatter.as_ref().map(|formatter| formatter.render(row)).transpose()?;
                 vec![(column.clone(), text.into())]
             }
             Action::ApplyTokenizerChatTemplate { formatted_text_column_name, conversation_column_name } => {
-                let text = encoder.chat_template()?.render_row(row, conversation_column_name.as_deref())?;
+                let text = match conversation_column_name.as_deref().or_else(|| usual_column(row)) {
+                    Some(_) if !is_wanted(row, false)? => return Ok(None),
+                    Some(column) => {
+                        let chat = read_chat(row, column)?;
+                        rendered_chat.insert((encoder.chat_template()?.render_whole(&chat)?, chat)).0.clone()
+                    }
+                    None => encoder.chat_template()?.render_columns(row)?,
+                };
                 vec![(formatted_text_column_name.clone(), text.into())]
             }
             Action::TokenizeAndApplyChatTemplateWithMasking { conversation_column, max_seq_length, .. } => {
-                let conversation = Conversation::read(row, &[conversation_column.as_deref().unwrap_or("messages")])?;
+                if !is_wanted(row, false)? {
+                    return Ok(None);
+                }
+                let chat = read_chat(row, conversation_column.as_deref().unwrap_or("messages"))?;
                 let longest = max_seq_length.unwrap_or(usize::MAX);
-                token_columns(encoder.chat(&conversation, 0, needed.min(longest))?, longest)
+                token_columns(Texts::of_chat(encoder, chat, None)?.encode(encoder, needed.min(longest))?, longest)
             }
             Action::Tokenize { text_column_name, truncation, max_length } => {
                 let keeps_all = truncation.as_ref().is_some_and(|how| {
                     how == false || how == "do_not_truncate" || how.as_str().and_then(parse_bool) == Some(false)
                 });
-                let longest =
-                    if keeps_all { usize::MAX } else { max_length.unwrap_or(encoder.tokenizer()?.model_max_length()) };
+                let longest = max_length.filter(|_| !keeps_all).unwrap_or(usize::MAX);
                 let mut ids = encoder.text(&row.text(text_column_name)?, needed.min(longest))?.ids;
                 ids.truncate(longest);
                 vec![("input_ids".into(), ids.into())]
@@ -211,7 +234,14 @@ impl Handler {
     }
 }
 
-fn token_columns(tokens: Labelled, longest: usize) -> Vec<(String, Value)> {
-    let columns = [("input_ids", tokens.ids), ("labels", tokens.labels)];
-    columns.map(|(name, values)| (name.into(), values.into_iter().take(longest).collect())).into()
+/// Each of `sequences` is cut to `longest` tokens.
+fn token_columns(sequences: Vec<Labelled>, longest: usize) -> Vec<(String, Value)> {
+    let column = |values: fn(&Labelled) -> &[i64]| {
+        sequences.iter().flat_map(|it| values(it).iter().take(longest).copied()).collect()
+    };
+    let mut columns = vec![("input_ids".into(), column(|it| &it.ids)), ("labels".into(), column(|it| &it.labels))];
+    if sequences.len() > 1 {
+        columns.push(("seq_lengths".into(), sequences.iter().map(|it| it.ids.len().min(longest)).collect()));
+    }
+    columns
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Deserialize;
 
-use crate::corpus::dataset::{Examples, Source};
-use crate::example::Example;
+use crate::example::{Example, Examples, Source};
 use crate::random::Generator;
 
 /// A stored mixture is written out in full, and a tiny share would make it fill the disk.

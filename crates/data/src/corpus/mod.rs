@@ -1,17 +1,22 @@
-//! Storing, mixing and packing.
+//! A job's data sets as examples: planned, read, split, mixed, packed and stored.
 
-pub(crate) mod assembly;
-pub(crate) mod config;
-pub(crate) mod dataset;
-pub(crate) mod export;
-pub(crate) mod handlers;
-pub(crate) mod mixing;
+mod assembly;
+mod chat_template;
+mod config;
+mod dataset;
+mod export;
+mod handlers;
+mod mixing;
 pub(crate) mod online;
+mod overlap;
 pub(crate) mod packing;
-pub(crate) mod plain_text;
-pub(crate) mod plan;
-pub(crate) mod portion;
+mod pass;
+mod plain_text;
+mod plan;
+mod portion;
 pub(crate) mod prepare;
 pub(crate) mod preview;
+pub(crate) mod skipped;
 pub(crate) mod store;
+mod tally;
 pub(crate) mod training;

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::corpus::config::DataConfig;
-use crate::corpus::packing::packed;
-use crate::corpus::store::Store;
-use crate::corpus::training::stored;
+use super::config::DataConfig;
+use super::packing::packed;
+use super::store::{Store, stored};
 use crate::example::Example;
 
 /// The training data of a `data_config` whose `dataprocessor.type` is `odm`.

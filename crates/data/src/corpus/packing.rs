@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::corpus::dataset::{Examples, Source};
-use crate::example::Example;
+use crate::example::{Example, Examples, Source};
 
 /// Examples are packed among their neighbours, this many tokens at a time, so that memory stays bounded.
 const WINDOW_TOKENS: usize = 4 << 20;
 const WINDOW_EXAMPLES: usize = 1 << 15;
 
-/// No example of `source` may be longer than `capacity`.
+/// An example that is longer than `capacity` gets a row of its own.
 pub(crate) fn packed(source: Source, capacity: usize) -> Source {
     Arc::new(move || {
         let mut examples = source().fuse();
@@ -52,7 +51,7 @@ fn pack(mut examples: Vec<Example>, capacity: usize) -> Vec<Example> {
         if !rows_by_room.remove(&(room, row)) {
             rows.push(Vec::new());
         }
-        rows_by_room.insert((room - length, row));
+        rows_by_room.insert((room.saturating_sub(length), row));
         rows[row].push(example);
     }
     rows.into_iter().map(Example::packed).collect()

@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::corpus::dataset::{Examples, Source};
-use crate::example::Example;
+use crate::example::{Example, Examples, Source};
 
 /// The tokens of `source` that lie in `range`, counted through all of its examples.
 pub(crate) fn tokens_in(source: Source, range: Range<usize>) -> Source {

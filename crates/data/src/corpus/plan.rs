@@ -1,28 +1,35 @@
 //! Which files a job reads and what each is for. Everything here is quick, so mistakes show before tokenizing starts.
 
-use std::sync::{Arc, OnceLock};
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use flashover_files::{parse_bool, refuse};
 use serde_json::Value;
 
-use crate::corpus::config::{DataConfig, Fractions, Limits};
-use crate::corpus::dataset::{Dataset, Recipe};
-use crate::corpus::handlers::Handlers;
-use crate::corpus::prepare::Purpose;
-use crate::encode::forms::Forms;
-use crate::settings::DataSettings;
+use super::config::{DataConfig, Fractions, Limits};
+use super::dataset::{Dataset, Reading, Recipe};
+use super::handlers::Handlers;
+use super::overlap::keep_apart;
+use crate::encode::sample::Labeller;
+use crate::forms::{Keys, Reader};
+use crate::settings::{DataSettings, Purpose};
 use crate::source::filter::Filter;
-use crate::source::locate::{Split, locate};
+use crate::source::locate::{Split, each_once, locate};
 use crate::source::read::{DataFile, Format};
 use crate::source::row::TEXT_COLUMN;
 
 const ALL_TRAINING: Fractions = Fractions { train: 1.0, validation: 0.0 };
 const ALL_VALIDATION: Fractions = Fractions { train: 0.0, validation: 1.0 };
+/// What the data of the two paths is called.
+const TRAINING: &str = "training";
+const VALIDATION: &str = "validation";
 
 /// What a data set is for.
 pub(crate) struct Use {
     pub name: String,
+    /// The name of its validation part.
+    pub validation_name: String,
     pub fractions: Fractions,
     pub weight: Option<f64>,
     /// Whether it is shuffled before it is split, if the file says.
@@ -31,67 +38,77 @@ pub(crate) struct Use {
 }
 
 impl Use {
-    fn whole(name: &str, fractions: Fractions) -> Self {
-        Self { name: name.into(), fractions, weight: None, shuffle: None, limits: Limits::default() }
+    fn of(name: &str, fractions: Fractions) -> Self {
+        let (name, validation_name) = (name.into(), name.into());
+        Self { name, validation_name, fractions, weight: None, shuffle: None, limits: Limits::default() }
     }
 }
 
-pub(crate) struct Plan(pub Vec<(Arc<Dataset>, Use)>);
-
-impl Plan {
-    pub fn new(settings: &DataSettings, config: &DataConfig, forms: &Arc<Forms>, purpose: Purpose) -> Result<Self> {
-        let planner = Planner { settings, forms, purpose };
-        let plan = if settings.data_config_path.is_some() { planner.by_config(config)? } else { planner.by_paths()? };
-        match purpose {
-            Purpose::Training if !plan.iter().any(|(_, used_as)| used_as.fractions.train > 0.0) => {
-                refuse!("there is no training data; set `training_data_path`, or list some in a `data_config_path`")
-            }
-            Purpose::Evaluation if plan.is_empty() => {
-                refuse!(
-                    "there is no validation data; set `validation_data_path`, or give a data set a validation `split`"
-                )
-            }
-            _ => Ok(Self(plan)),
-        }
-    }
-}
-
-struct Planner<'a> {
-    settings: &'a DataSettings,
-    forms: &'a Arc<Forms>,
-    purpose: Purpose,
+pub(crate) struct Planner<'a> {
+    pub settings: &'a DataSettings,
+    pub keys: Arc<Keys>,
+    pub labeller: Arc<Labeller>,
+    pub purpose: Purpose,
 }
 
 impl Planner<'_> {
-    fn by_paths(&self) -> Result<Vec<(Arc<Dataset>, Use)>> {
-        let training = self.settings.training_data_path.as_ref().filter(|_| self.purpose == Purpose::Training);
-        let paths = [
-            ("training", training, Split::Train, ALL_TRAINING),
-            ("validation", self.settings.validation_data_path.as_ref(), Split::Validation, ALL_VALIDATION),
-        ];
-        let (mut plan, mut training_is_tokenized) = (Vec::new(), false);
-        for (name, path, split, fractions) in paths {
-            let Some(path) = path else { continue };
-            let files = locate(path, split, None, self.settings);
-            let files = files.with_context(|| format!("{name}_data_path"))?;
-            let dataset = self.dataset(path.clone(), files, Recipe::default(), None, false)?;
-            let Some(row) = dataset.first_row()? else { refuse!("{path} has no rows") };
-            if training_is_tokenized && !Forms::is_pretokenized(&row) {
-                refuse!("the training data is pretokenized and {path} is not; tokenize both in the same way");
+    pub fn plan(&self, config: &DataConfig) -> Result<Vec<(Dataset, Use)>> {
+        let plan = if self.settings.data_config_path.is_some() { self.by_config(config)? } else { self.by_paths()? };
+        match self.purpose {
+            Purpose::Training if !plan.iter().any(|(_, used_as)| used_as.fractions.train > 0.0) => {
+                refuse!("there is no training data; set `training_data_path`, or list some in a `data_config_path`")
             }
-            training_is_tokenized = Forms::is_pretokenized(&row);
-            if ["instruction", "input", "output"].iter().all(|column| row.has(column)) && self.forms.has_no_keys() {
-                tracing::warn!("{path}: `instruction` is not used; a `data_formatter_template` can put it in the text");
-            }
-            plan.push((dataset, Use::whole(name, fractions)));
+            Purpose::Evaluation if plan.is_empty() => refuse!(
+                "there is no validation data; set `validation_data_path` or `validation_split`, or give a data set a \
+                 validation `split`"
+            ),
+            _ => Ok(plan),
+        }
+    }
+
+    fn by_paths(&self) -> Result<Vec<(Dataset, Use)>> {
+        let DataSettings { training_data_path, validation_data_path, validation_split, .. } = self.settings;
+        let held_out = validation_split.unwrap_or(0.0);
+        if !(0.0..1.0).contains(&held_out) {
+            refuse!("validation_split is {held_out}; it must be a share of the rows, such as 0.05");
+        } else if held_out > 0.0 && validation_data_path.is_some() {
+            refuse!("`validation_split` and `validation_data_path` both give validation data; keep one");
+        }
+        let open = |key: &str, path: &String, split| {
+            let files = locate(path, split, None, self.settings).with_context(|| format!("{key}_data_path"))?;
+            self.dataset(path.clone(), files, Recipe::default(), None, false)
+        };
+        let mut plan = Vec::new();
+        if let Some(path) = training_data_path.as_ref().filter(|_| self.purpose == Purpose::Training || held_out > 0.0)
+        {
+            let fractions = Fractions { train: ALL_TRAINING.train - held_out, validation: held_out };
+            let used_as = Use { validation_name: VALIDATION.into(), ..Use::of(TRAINING, fractions) };
+            plan.push((open(TRAINING, path, Split::Train)?, used_as));
+        }
+        let Some(path) = validation_data_path else { return Ok(plan) };
+        let validation = open(VALIDATION, path, Split::Validation)?;
+        let is_tokenized = |it: &Dataset| matches!(&it.reading, Reading::Samples(reader) if reader.is_pretokenized());
+        if plan.first().is_some_and(|(training, _)| is_tokenized(training) && !is_tokenized(&validation)) {
+            refuse!("the training data is pretokenized and {path} is not; tokenize both in the same way");
+        }
+        // Naming one file twice is no accident. Its score then goes by the name of what it is.
+        let file = |path: &String| Path::new(path).canonicalize().ok().filter(|path| path.is_file());
+        if file(path).is_some() && training_data_path.as_ref().and_then(file) == file(path) {
+            tracing::info!("{path} is also the training data, so its score is not a held-out one");
+            plan.push((validation, Use::of(TRAINING, ALL_VALIDATION)));
+        } else {
+            plan.push((validation, Use::of(VALIDATION, ALL_VALIDATION)));
+            keep_apart(&mut plan)?;
         }
         Ok(plan)
     }
 
-    fn by_config(&self, config: &DataConfig) -> Result<Vec<(Arc<Dataset>, Use)>> {
+    fn by_config(&self, config: &DataConfig) -> Result<Vec<(Dataset, Use)>> {
         let settings = self.settings;
         if settings.training_data_path.is_some() || settings.validation_data_path.is_some() {
             refuse!("`data_config_path` names all of the data; remove `training_data_path` and `validation_data_path`");
+        } else if settings.validation_split.is_some_and(|share| share > 0.0) {
+            refuse!("`validation_split` divides `training_data_path`; in a data_config, give a data set a `split`");
         }
         if config.streaming && self.purpose == Purpose::Training && settings.max_steps.is_none_or(|steps| steps == 0) {
             refuse!("streamed data has no known length; set `max_steps`");
@@ -100,15 +117,14 @@ impl Planner<'_> {
         for entry in &config.datasets {
             let label = format!("data set `{}`", entry.name);
             let handlers = entry.data_handlers.as_deref().unwrap_or_default();
-            let handlers = Arc::new(Handlers::new(handlers, &self.forms.encoder, &label)?);
+            let handlers = Arc::new(Handlers::new(handlers, &self.labeller.encoder, &label)?);
             let filter = Arc::new(Filter::new(entry.wanted.as_ref(), entry.unwanted.as_ref()).context(label.clone())?);
-            let recipe =
-                Recipe { filter, handlers, plain_text: None, topic_column: config.topic_column().map(Into::into) };
+            let recipe = Recipe { filter, handlers, topic_column: config.topic_column().map(Into::into) };
             let (plain_text, limits) = (entry.plain_text.as_ref(), entry.limits());
             let files = |split| -> Result<Vec<DataFile>> {
                 let format = entry.builder.as_deref().and_then(Format::named);
                 let found = entry.data_paths.iter().map(|path| locate(path, split, format, settings));
-                Ok(found.collect::<Result<Vec<_>>>().context(label.clone())?.concat())
+                Ok(each_once(found.collect::<Result<Vec<_>>>().context(label.clone())?.concat(), |file| &file.path))
             };
             let fractions = entry.fractions();
             if self.purpose == Purpose::Training || fractions.validation > 0.0 {
@@ -116,18 +132,20 @@ impl Planner<'_> {
                 let files = files(entry.dataset_split_name.as_deref().map_or(unnamed, Split::Named))?;
                 let is_streamed = config.streaming && fractions.train > 0.0;
                 let dataset = self.dataset(label.clone(), files, recipe.clone(), plain_text, is_streamed)?;
+                dataset.check_filter()?;
                 let (weight, shuffle) = (entry.sampling, entry.shuffle);
-                plan.push((dataset, Use { name: entry.name.clone(), fractions, weight, shuffle, limits }));
+                plan.push((dataset, Use { weight, shuffle, limits, ..Use::of(&entry.name, fractions) }));
             }
             if entry.split.is_none() && entry.dataset_split_name.is_none() {
                 let test = files(Split::TestIfAny)?;
                 if !test.is_empty() {
                     let dataset =
                         self.dataset(format!("the test split of {label}"), test, recipe, plain_text, false)?;
-                    plan.push((dataset, Use { limits, ..Use::whole(&entry.name, ALL_VALIDATION) }));
+                    plan.push((dataset, Use { limits, ..Use::of(&entry.name, ALL_VALIDATION) }));
                 }
             }
         }
+        keep_apart(&mut plan)?;
         Ok(plan)
     }
 
@@ -135,30 +153,56 @@ impl Planner<'_> {
     fn dataset(
         &self,
         label: String,
-        files: Vec<DataFile>,
+        mut files: Vec<DataFile>,
         recipe: Recipe,
         plain_text: Option<&Value>,
         is_streamed: bool,
-    ) -> Result<Arc<Dataset>> {
-        let (forms, show_progress) = (self.forms.clone(), self.settings.show_progress && !is_streamed);
-        let mut dataset = Dataset { label, files, recipe, forms, is_streamed, show_progress, tally: OnceLock::new() };
-        let is_bare = dataset.recipe.handlers.is_empty() && dataset.recipe.filter.is_empty();
-        let is_text = is_bare && dataset.files.iter().all(|file| file.format == Format::Text);
+    ) -> Result<Dataset> {
+        let (keys, labeller) = (&self.keys, self.labeller.clone());
+        let is_bare = recipe.handlers.is_empty() && recipe.filter.is_empty();
+        let is_text = is_bare && files.iter().all(|file| file.format == Format::Text);
+        let starts_as_text =
+            || recipe.first_rows(&files, &labeller).next().is_some_and(|row| Reader::is_plain_text(&row));
         let column = match plain_text {
-            None => (self.forms.has_no_keys() && (is_text || dataset.looks_like_plain_text())).then_some(TEXT_COLUMN),
+            None => (keys.first.is_none() && (is_text || starts_as_text())).then_some(TEXT_COLUMN),
             Some(Value::Bool(is_on)) => is_on.then_some(TEXT_COLUMN),
             Some(Value::String(text)) => {
                 parse_bool(text).map_or(Some(text.as_str()), |is_on| is_on.then_some(TEXT_COLUMN))
             }
-            Some(other) => refuse!("{}: `plain_text` is {other}; it must be true, false or a column", dataset.label),
+            Some(other) => refuse!("{label}: `plain_text` is {other}; it must be true, false or a column"),
         };
-        dataset.recipe.plain_text = column.map(Into::into);
-        if column.is_some() && is_bare {
-            let text_files = dataset.files.iter_mut().filter(|file| file.format == Format::Text);
+        let reading = if let Some(column) = column {
+            labeller.check_learned_whole().context(label.clone())?;
+            let text_files = files.iter_mut().filter(|file| is_bare && file.format == Format::Text);
             text_files.for_each(|file| file.format = Format::Document);
-        } else if is_text && self.forms.cuts_whole_texts() {
-            tracing::info!("Each line of {} is an example; as `plain_text` it would be one document", dataset.label);
-        }
-        Ok(Arc::new(dataset))
+            tracing::info!("Reading {label} as plain text");
+            Reading::PlainText(column.into())
+        } else {
+            let has_turns = |text: &str| {
+                labeller
+                    .encoder
+                    .stop_texts()
+                    .iter()
+                    .any(|stop| text.trim_end().rsplit_once(stop).is_some_and(|(_, rest)| !rest.is_empty()))
+            };
+            let reader = Reader::choose(keys.clone(), recipe.first_rows(&files, &labeller), has_turns);
+            tracing::info!("Reading {label} as {reader}");
+            if is_text && keys.learns_whole_texts() {
+                tracing::info!("Each line of {label} is an example; as `plain_text` it would be one document");
+            }
+            Reading::Samples(reader)
+        };
+        Ok(Dataset {
+            label,
+            files,
+            recipe,
+            reading,
+            labeller,
+            trained_elsewhere: Vec::new(),
+            max_skipped_rows: self.settings.max_skipped_rows,
+            is_streamed,
+            show_progress: self.settings.show_progress && !is_streamed,
+            tally: Default::default(),
+        })
     }
 }

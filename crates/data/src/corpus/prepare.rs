@@ -6,29 +6,22 @@ use std::sync::Arc;
 use anyhow::Result;
 use flashover_files::refuse;
 
-use crate::corpus::assembly::{Assembly, log_counts, store_of};
-use crate::corpus::config::DataConfig;
-use crate::corpus::dataset::Examples;
-use crate::corpus::online::Pool;
-use crate::corpus::plan::Plan;
-use crate::corpus::portion::Portions;
-use crate::corpus::store::{Counts, Store};
-use crate::corpus::training::{TrainingData, stored};
+use super::assembly::{Assembly, log_counts};
+use super::chat_template::given_template;
+use super::config::DataConfig;
+use super::dataset::Dataset;
+use super::online::Pool;
+use super::plan::Planner;
+use super::portion::Portions;
+use super::skipped::SkippedRows;
+use super::store::{Counts, Store, stored};
+use super::training::TrainingData;
 use crate::encode::encoder::Encoder;
-use crate::encode::forms::Forms;
+use crate::encode::sample::Labeller;
 use crate::encode::tokenizer::Tokenizer;
-use crate::escapes::unescape;
-use crate::settings::DataSettings;
-
-/// What the data is prepared for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Purpose {
-    /// Training data is required, and validation data is prepared if there is any.
-    Training,
-    /// Validation data is required, and training data is left unread.
-    Evaluation,
-}
+use crate::example::Examples;
+use crate::forms::{Keys, TemplateOrigin};
+use crate::settings::{DataSettings, Purpose};
 
 /// A job's data, tokenized and checked.
 #[derive(Clone)]
@@ -36,10 +29,13 @@ pub enum Purpose {
 pub struct PreparedData {
     /// Present exactly when the purpose is [`Purpose::Training`].
     pub training: Option<TrainingData>,
-    /// In the order of the `data_config`; `validation_data_path` gives one, named `validation`.
+    /// In the order of the `data_config`; `validation_data_path` or `validation_split` gives one, named `validation`,
+    /// or `training` if it is the training file.
     pub validation: Vec<ValidationSet>,
     /// Every data file that the job reads.
     pub files: Vec<PathBuf>,
+    /// The rows that cannot be learned whole.
+    pub skipped: SkippedRows,
 }
 
 /// Examples to score. They are never sampled or streamed, and only plain text is packed.
@@ -78,50 +74,75 @@ impl ValidationSet {
 /// Reads, checks and tokenizes a job's data. Of streamed data only the start is read now.
 ///
 /// Ids must be below `vocabulary`: the model's, after any growth for added tokens. Pretokenized data needs no
-/// `tokenizer`. A chat template that the job gives is set in `tokenizer`, so that it is saved with the model.
+/// `tokenizer`. A chat template that the job gives is set in `tokenizer`, and so are the tokens that end the
+/// chats' turns, so that they are saved with the model.
 pub fn prepare(
     settings: &DataSettings,
     mut tokenizer: Option<&mut Tokenizer>,
     vocabulary: usize,
     purpose: Purpose,
 ) -> Result<PreparedData> {
-    if settings.max_seq_length < 2 {
-        refuse!("max_seq_length is {}; it must be at least 2, as one token predicts the next", settings.max_seq_length);
-    }
     let config = settings.data_config_path.as_deref().map(DataConfig::read).transpose()?.unwrap_or_default();
-    let from_job = settings.chat_template.as_deref().filter(|source| !source.is_empty()).map(unescape);
-    if from_job.is_some() && config.chat_template.is_some() {
-        tracing::warn!("The data_config's chat template is used, and the job's `chat_template` is not");
+    let template = match (&mut tokenizer, given_template(settings, &config)?) {
+        (Some(tokenizer), Some(source)) => {
+            tokenizer.set_chat_template(source);
+            TemplateOrigin::Job
+        }
+        (Some(tokenizer), None) if !tokenizer.chat_templates().is_empty() => TemplateOrigin::Model,
+        _ => TemplateOrigin::None,
+    };
+    let encoder = Arc::new(Encoder::new(tokenizer.as_deref().cloned(), settings, vocabulary)?);
+    if template == TemplateOrigin::Job && encoder.chat_template()?.prints_no_message() {
+        refuse!("the job's chat template prints no message; it must loop over `messages` and print their `content`");
     }
-    let chat_template = config.chat_template.clone().or(from_job);
-    let has_own_template = chat_template.is_some() && tokenizer.is_some();
-    if let (Some(tokenizer), Some(source)) = (&mut tokenizer, chat_template) {
-        tokenizer.set_chat_template(source);
-    }
-    let encoder = Encoder::new(tokenizer.cloned(), settings.template_date, settings.max_seq_length, vocabulary);
-    if has_own_template {
-        encoder.chat_template()?;
-    }
-    let forms = Arc::new(Forms::new(settings, Arc::new(encoder))?);
-    let plan = Plan::new(settings, &config, &forms, purpose)?;
-    let files = plan.0.iter().flat_map(|(dataset, _)| &dataset.files).map(|file| file.path.clone()).collect();
+    let keys = Arc::new(Keys::new(settings, &encoder.globals(), template)?);
+    let labeller = Arc::new(Labeller::new(settings, &keys, encoder.clone()));
+    let plan = Planner { settings, keys, labeller, purpose }.plan(&config)?;
 
-    let (mut assembly, mut validation) = (Assembly::new(settings, &config, forms.encoder.max_tokens), Vec::new());
-    for (dataset, used_as) in plan.0 {
-        let scratch = settings.scratch_dir.as_deref();
+    let (mut assembly, scratch) = (Assembly::new(settings, &config, encoder.length), settings.scratch_dir.as_deref());
+    let (mut datasets, mut validation) = (Vec::new(), Vec::new());
+    for (dataset, used_as) in plan {
+        let dataset = Arc::new(dataset);
         let portions = Portions::new(&dataset, &used_as, config.seed, scratch)?;
         if used_as.fractions.validation > 0.0 {
-            let store = store_of((portions.validation)(), [&*dataset], scratch)?;
-            log_counts(&format!("Validation data `{}`", used_as.name), store.counts);
-            validation.push(ValidationSet { name: used_as.name.clone(), store: Arc::new(store) });
+            let mut store = Store::collect((portions.validation.source)(), scratch)?;
+            portions.validation.add_losses_to(&mut store.counts);
+            log_counts(&format!("Validation data `{}`", used_as.validation_name), store.counts);
+            validation.push(ValidationSet { name: used_as.validation_name.clone(), store: Arc::new(store) });
         }
         if used_as.fractions.train > 0.0 && purpose == Purpose::Training && used_as.weight != Some(0.0) {
-            assembly.add(dataset, used_as, portions.training)?;
+            assembly.add(portions.training, used_as)?;
         }
+        datasets.push(dataset);
     }
     let mut training = (purpose == Purpose::Training).then(|| assembly.finish()).transpose()?;
-    if let (Some(training), Some(tokenizer)) = (&mut training, tokenizer) {
-        training.find_added_tokens(&tokenizer.added_ids())?;
+    datasets.iter().try_for_each(|dataset| conclude(dataset))?;
+
+    if let Some(tokenizer) = tokenizer {
+        training.iter_mut().try_for_each(|training| training.find_added_tokens(&tokenizer.added_ids()))?;
+        keep_stops(&encoder, tokenizer);
     }
-    Ok(PreparedData { training, validation, files })
+    let files = datasets.iter().flat_map(|dataset| &dataset.files).map(|file| file.path.clone()).collect();
+    Ok(PreparedData { training, validation, files, skipped: SkippedRows::of(datasets) })
+}
+
+/// A cap may have ended its pass early. A stream is judged as it is read.
+fn conclude(dataset: &Dataset) -> Result<()> {
+    let tally = dataset.tally();
+    if !dataset.is_streamed {
+        tally.check_share(&dataset.label, dataset.max_skipped_rows)?;
+    }
+    tally.report(&dataset.label, dataset.labeller.encoder.length.limit());
+    Ok(())
+}
+
+fn keep_stops(encoder: &Encoder, tokenizer: &mut Tokenizer) {
+    let Some(template) = encoder.chat_template_in_use() else { return };
+    template.stops_in_use().for_each(|stop| tokenizer.add_stop(stop.id));
+    if let Some(closing) = template.closing_without_stop() {
+        tracing::info!(
+            "The chat template ends an answer with {closing:?}, which is not one token, so the model learns EOS after \
+             it; `add_special_tokens` can make a marker one token"
+        );
+    }
 }

@@ -3,8 +3,9 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use flashover_files::printable_lines;
 
-use crate::corpus::prepare::PreparedData;
+use super::prepare::PreparedData;
 use crate::encode::tokenizer::Tokenizer;
 use crate::example::{IGNORED, Sequence};
 
@@ -22,7 +23,7 @@ impl PreparedData {
         for (number, sequence) in (1..=count).zip(examples.iter().flat_map(|example| example.sequences())) {
             let targets = sequence.labels.iter().filter(|&&label| label != IGNORED).count();
             writeln!(text, "Example {number}: {} tokens, {targets} targets (between ⟦ and ⟧)", sequence.ids.len())?;
-            writeln!(text, "{}\n", marked(sequence, tokenizer, LONGEST_STRETCH)?)?;
+            writeln!(text, "{}\n", printable_lines(&marked(sequence, tokenizer, LONGEST_STRETCH)?))?;
         }
         Ok(text)
     }
@@ -33,15 +34,18 @@ pub(crate) fn marked(sequence: Sequence, tokenizer: Option<&Tokenizer>, longest_
         Some(tokenizer) => tokenizer.decode(ids, false),
         None => Ok(ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")),
     };
+    // A target shows as what the model is to predict there.
+    let shown = |(&id, &label): (&u32, &i32)| label.try_into().unwrap_or(id);
+    let ids: Vec<u32> = sequence.ids.iter().zip(sequence.labels).map(shown).collect();
     let (mut text, mut start) = (String::new(), 0);
     for labels in sequence.labels.chunk_by(|one, next| (*one == IGNORED) == (*next == IGNORED)) {
         let end = start + labels.len();
         // Decoded after the token before it, since a decoder may drop the space at the start of a text.
         let context = start.saturating_sub(1);
-        let with_context = decode(&sequence.ids[context..end])?;
-        let stretch = match with_context.strip_prefix(&decode(&sequence.ids[context..start])?) {
+        let with_context = decode(&ids[context..end])?;
+        let stretch = match with_context.strip_prefix(&decode(&ids[context..start])?) {
             Some(stretch) => shortened(stretch, longest_stretch),
-            None => shortened(&decode(&sequence.ids[start..end])?, longest_stretch),
+            None => shortened(&decode(&ids[start..end])?, longest_stretch),
         };
         text += &if labels[0] == IGNORED { stretch } else { format!("⟦{stretch}⟧") };
         start = end;

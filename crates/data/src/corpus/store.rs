@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::example::Example;
+use crate::example::{Example, Examples, Source};
 
 /// What a store's tokens may take of memory. Tests spill at once.
 const MEMORY_BYTES: usize = if cfg!(test) { 256 } else { 16 << 20 };
@@ -26,7 +26,7 @@ pub struct Counts {
     pub targets: usize,
     /// The tokens of the longest example.
     pub longest: usize,
-    /// Rows of the files that gave no example: they had no targets, or a handler skipped them.
+    /// Rows of the files that gave no example: they were unusable or blank, or a handler skipped them.
     pub dropped: usize,
     /// Rows of the files that were cut to `max_seq_length`.
     pub truncated: usize,
@@ -92,6 +92,15 @@ impl Store {
         (example.source, example.topic) = (source, topic.to_vec());
         Ok(example)
     }
+}
+
+pub(crate) fn stored(store: &Arc<Store>, numbers: impl Iterator<Item = usize> + Send + 'static) -> Examples {
+    let store = store.clone();
+    Box::new(numbers.map(move |number| store.get(number)))
+}
+
+pub(crate) fn all_of(store: Arc<Store>) -> Source {
+    Arc::new(move || stored(&store, 0..store.counts.examples))
 }
 
 /// Bytes that are appended and then read. The file is read and not mapped, so its pages never count as ours.

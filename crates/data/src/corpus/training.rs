@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::corpus::dataset::{Examples, Source};
-use crate::corpus::online::OnlineData;
-use crate::corpus::store::{Counts, Store};
+use super::online::OnlineData;
+use super::store::{Counts, Store, stored};
+use crate::example::{Examples, Source};
 
 /// Streamed examples are shuffled among this many neighbours.
 pub(crate) const STREAM_WINDOW: usize = 4096;
@@ -46,7 +46,8 @@ impl TrainingData {
         self.online.as_ref()
     }
 
-    /// The tokens of the longest example; for streamed data, of the longest that there can be.
+    /// The tokens of the longest example; for streamed data, `max_seq_length`, or else a guess from its start that a
+    /// later example may exceed.
     pub fn longest(&self) -> usize {
         match &self.origin {
             Origin::Stored(store) => store.counts.longest,
@@ -72,9 +73,13 @@ impl TrainingData {
 
     /// Notes which of `candidates`, which ascend, it has.
     pub(crate) fn find_added_tokens(&mut self, candidates: &[u32]) -> anyhow::Result<()> {
+        let mut is_used = vec![false; candidates.last().map_or(0, |&highest| highest as usize + 1)];
         for example in self.in_order().take(self.counts().map_or(STREAM_WINDOW, |counts| counts.examples)) {
-            self.added_tokens.extend(example?.ids().iter().filter(|id| candidates.binary_search(id).is_ok()));
+            for &id in example?.ids() {
+                is_used.get_mut(id as usize).into_iter().for_each(|is_used| *is_used = true);
+            }
         }
+        self.added_tokens.extend(candidates.iter().filter(|&&id| is_used[id as usize]));
         Ok(())
     }
 
@@ -85,9 +90,4 @@ impl TrainingData {
             Origin::Streamed { source, .. } => source(),
         }
     }
-}
-
-pub(crate) fn stored(store: &Arc<Store>, numbers: impl Iterator<Item = usize> + Send + 'static) -> Examples {
-    let store = store.clone();
-    Box::new(numbers.map(move |number| store.get(number)))
 }

@@ -1,16 +1,18 @@
-//! The tokenizer with what it takes to label each kind of text. Handlers and the forms of rows share it.
+//! The tokenizer, with its chat template and the job's limits. Handlers and samples share it.
 
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use flashover_files::mistake;
+use flashover_files::{mistake, refuse};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::encode::chat::{ChatTemplate, Conversation};
-use crate::encode::masking::{Encoded, Labelled};
-use crate::encode::tokenizer::Tokenizer;
-use crate::settings::TemplateDate;
+use super::chat::ChatTemplate;
+use super::length::Length;
+use super::tokenizer::{Encoded, Tokenizer};
+use crate::example::IGNORED;
+use crate::jinja::Globals;
+use crate::settings::{DataSettings, TemplateDate};
 
 const TOPIC_TOKENS: usize = 512;
 
@@ -18,21 +20,26 @@ pub(crate) struct Encoder {
     tokenizer: Option<Tokenizer>,
     /// Compiled at first use: a template that we cannot run should not stop a job that has no chats.
     chat_template: OnceLock<Result<ChatTemplate, String>>,
-    pub date: TemplateDate,
-    /// Examples are cut to this length.
-    pub max_tokens: usize,
-    pub vocabulary: usize,
+    stop_texts: OnceLock<Vec<String>>,
+    date: TemplateDate,
+    pub length: Length,
+    pub trains_adapter: bool,
+    vocabulary: usize,
 }
 
 impl Encoder {
-    pub fn new(tokenizer: Option<Tokenizer>, date: TemplateDate, max_seq_length: usize, vocabulary: usize) -> Self {
-        let max_tokens = max_seq_length.min(tokenizer.as_ref().map_or(usize::MAX, Tokenizer::model_max_length));
-        if max_tokens < max_seq_length {
-            tracing::warn!(
-                "Examples are cut to the tokenizer's model_max_length, {max_tokens}, not to {max_seq_length}"
-            );
-        }
-        Self { tokenizer, chat_template: OnceLock::new(), date, max_tokens, vocabulary }
+    pub fn new(tokenizer: Option<Tokenizer>, settings: &DataSettings, vocabulary: usize) -> Result<Self> {
+        let length = Length::new(settings, tokenizer.as_ref().map_or(usize::MAX, Tokenizer::model_max_length))?;
+        let (chat_template, stop_texts) = (OnceLock::new(), OnceLock::new());
+        Ok(Self {
+            tokenizer,
+            chat_template,
+            stop_texts,
+            date: settings.template_date,
+            length,
+            trains_adapter: settings.trains_adapter,
+            vocabulary,
+        })
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
@@ -44,10 +51,32 @@ impl Encoder {
         })
     }
 
+    pub fn globals(&self) -> Globals {
+        Globals {
+            tokens: self.tokenizer.as_ref().map(|it| it.named_tokens().clone()).unwrap_or_default(),
+            date: self.date,
+        }
+    }
+
     pub fn chat_template(&self) -> Result<&ChatTemplate> {
         let tokenizer = self.tokenizer()?;
         let compile = || ChatTemplate::new(tokenizer, self.date).map_err(|error| format!("{error:#}"));
         self.chat_template.get_or_init(compile).as_ref().map_err(|message| mistake!("{message}"))
+    }
+
+    /// The template, if anything has needed it.
+    pub fn chat_template_in_use(&self) -> Option<&ChatTemplate> {
+        self.chat_template.get()?.as_ref().ok()
+    }
+
+    /// The tokens that end a text or a turn, as text.
+    pub fn stop_texts(&self) -> Vec<&str> {
+        let find = || {
+            let Some(tokenizer) = &self.tokenizer else { return Vec::new() };
+            let ids = tokenizer.chat_stop_ids().unwrap_or_else(|_| tokenizer.eos_ids());
+            ids.into_iter().filter_map(|id| tokenizer.token_of(id)).collect()
+        };
+        self.stop_texts.get_or_init(find).iter().map(String::as_str).collect()
     }
 
     pub fn eos(&self) -> Result<&str> {
@@ -81,15 +110,14 @@ impl Encoder {
         self.tokenizer()?.encode_with_offsets(text, true, needed)
     }
 
-    /// The input, a space unless either side has one there, the output, and `ending`. The input is not learned.
-    pub fn input_and_output(&self, input: &str, output: &str, ending: &str, needed: usize) -> Result<Labelled> {
-        const SPACES: [char; 3] = [' ', '\t', '\n'];
-        let space = if input.ends_with(SPACES) || output.starts_with(SPACES) { "" } else { " " };
-        Ok(self.text(&[input, space, output, ending].concat(), needed)?.label_from(input.len()))
-    }
-
-    /// The assistant's turns from message `first_target` on are learned.
-    pub fn chat(&self, conversation: &Conversation, first_target: usize, needed: usize) -> Result<Labelled> {
-        self.chat_template()?.encode(conversation, first_target, self.tokenizer()?, needed)
+    pub fn check_id(&self, what: &str, value: i64) -> Result<()> {
+        let vocabulary = self.vocabulary;
+        if !(0..vocabulary as i64).contains(&value) {
+            refuse!(
+                "{what} {value} is outside the model's vocabulary of {vocabulary}; tokenize with this model's \
+                 tokenizer, and mask labels with {IGNORED}"
+            );
+        }
+        Ok(())
     }
 }

@@ -4,72 +4,73 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
+use super::tokenizer::Encoded;
 use crate::example::IGNORED;
+use crate::forms::{Labelled, Markers};
+use crate::unusable::Cause;
 
-/// A text's tokens.
-pub(crate) struct Encoded {
-    pub ids: Vec<u32>,
-    /// The bytes of the text that each token stands for, ascending.
-    pub spans: Vec<Range<usize>>,
+/// A text, and what of it is learned.
+#[derive(Default)]
+pub(crate) struct Targets {
+    pub text: String,
+    /// In bytes, ascending.
+    pub ranges: Vec<Range<usize>>,
+    /// In place of the token that ends at this byte, the model is to predict this one.
+    pub replaced: Vec<(usize, u32)>,
 }
 
-/// Tokens and their labels, before they are checked and cut to length.
-pub(crate) struct Labelled {
-    pub ids: Vec<i64>,
-    pub labels: Vec<i64>,
-}
+impl Targets {
+    /// All of `text` from byte `start` on.
+    pub fn from(start: usize, text: String) -> Self {
+        Self { ranges: std::iter::once(start..text.len()).collect(), text, replaced: Vec::new() }
+    }
 
-impl Encoded {
-    /// Makes a target of each token that has a byte in one of `targets`, which ascend.
-    pub fn label(&self, targets: &[Range<usize>]) -> Labelled {
-        let mut targets = targets.iter().filter(|target| !target.is_empty()).peekable();
-        let labels = self.ids.iter().zip(&self.spans).map(|(&id, span)| {
-            while targets.next_if(|target| target.end <= span.start).is_some() {}
-            if targets.peek().is_some_and(|target| span.end > target.start) { id.into() } else { IGNORED.into() }
+    /// Makes a target of each token of `encoded`, the start of its text, that has a byte in one of the ranges.
+    pub fn label(&self, Encoded { ids, spans }: &Encoded) -> Labelled {
+        let mut ranges = self.ranges.iter().filter(|range| !range.is_empty()).peekable();
+        let labels = ids.iter().zip(spans).map(|(&id, span)| {
+            while ranges.next_if(|range| range.end <= span.start).is_some() {}
+            if ranges.peek().is_some_and(|range| span.end > range.start) { id.into() } else { IGNORED.into() }
         });
-        Labelled { labels: labels.collect(), ids: self.ids.iter().map(|&id| id.into()).collect() }
-    }
-
-    /// Makes a target of each token that ends after byte `start`.
-    pub fn label_from(&self, start: usize) -> Labelled {
-        self.label(std::slice::from_ref(&(start..usize::MAX)))
-    }
-
-    /// The last end of a token that is not after byte `at`.
-    pub fn boundary_before(&self, at: usize) -> usize {
-        self.spans[..self.spans.partition_point(|span| span.end <= at)].last().map_or(0, |span| span.end)
-    }
-}
-
-/// The markers that divide a text into prompts and responses.
-pub(crate) struct Markers {
-    pub response: String,
-    pub instruction: Option<String>,
-}
-
-impl Markers {
-    /// What follows the last response marker; with an instruction marker, what lies between each response marker and
-    /// the next instruction marker. The error is the key and text of a marker that `text` lacks.
-    pub fn responses(&self, text: &str) -> Result<Vec<Range<usize>>, (&'static str, &str)> {
-        let missing_response = ("response_template", self.response.as_str());
-        let response = as_found(&self.response, text).ok_or(missing_response)?;
-        let Some(instruction) = &self.instruction else {
-            let last = text.rfind(response).ok_or(missing_response)?;
-            return Ok(std::iter::once(last + response.len()..text.len()).collect());
-        };
-        let instruction = as_found(instruction, text).ok_or(("instruction_template", instruction.as_str()))?;
-        let mut responses = Vec::new();
-        let mut end = 0;
-        while let Some(found) = text[end..].find(response) {
-            let start = end + found + response.len();
-            end = text[start..].find(instruction).map_or(text.len(), |found| start + found);
-            responses.push(start..end);
+        let mut labels: Vec<i64> = labels.collect();
+        for &(end, id) in &self.replaced {
+            let at = spans.partition_point(|span| span.end < end);
+            let is_whole_marker = |span: &Range<usize>| span.end == end && self.text[span.clone()].contains('<');
+            if spans.get(at).is_some_and(is_whole_marker) {
+                labels[at] = id.into();
+            }
         }
-        Ok(responses)
+        Labelled { labels, ids: ids.iter().map(|&id| id.into()).collect() }
     }
+}
+
+/// What follows the last response marker. With an instruction marker, it is what follows each response marker, up to
+/// the next instruction marker or through the first of `stops`, after which another speaker such as a tool may follow.
+pub(crate) fn responses(markers: &Markers, text: &str, stops: &[&str]) -> Result<Vec<Range<usize>>> {
+    let response = as_found("response_template", &markers.response, text)?;
+    let Some(instruction) = &markers.instruction else {
+        return Ok(text.rfind(response).map(|last| last + response.len()..text.len()).into_iter().collect());
+    };
+    let instruction = as_found("instruction_template", instruction, text)?;
+    let (mut responses, mut end, mut next_instruction) = (Vec::new(), 0, 0);
+    while let Some(found) = text[end..].find(response) {
+        let start = end + found + response.len();
+        if next_instruction < start {
+            next_instruction = text[start..].find(instruction).map_or(text.len(), |found| start + found);
+        }
+        let own = &text[start..next_instruction];
+        let stop = stops.iter().filter_map(|stop| Some(own.find(stop)? + stop.len())).min();
+        let rest = stop.map(|stop| own[stop..].trim_start()).filter(|rest| !stops.contains(&rest.trim_end()));
+        end = next_instruction - rest.map_or(0, str::len);
+        responses.push(start..end);
+    }
+    Ok(responses)
 }
 
 /// Jobs written for fms-hf-tuning start a marker with a line break that the data need not have.
-fn as_found<'a>(marker: &'a str, text: &str) -> Option<&'a str> {
-    [marker, marker.trim_start()].into_iter().find(|form| !form.is_empty() && text.contains(form))
+fn as_found<'a>(key: &str, marker: &'a str, text: &str) -> Result<&'a str> {
+    let found = [marker, marker.trim_start()].into_iter().find(|form| !form.is_empty() && text.contains(form));
+    found.ok_or_else(|| Cause::NoMarker.because(format!("the {key} {marker:?} is found nowhere in the row")))
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::corpus::dataset::Examples;
 use crate::corpus::packing::next_window;
-use crate::corpus::training::{Origin, STREAM_WINDOW, TrainingData, stored};
-use crate::example::{Example, MicroBatch};
+use crate::corpus::store::stored;
+use crate::corpus::training::{Origin, STREAM_WINDOW, TrainingData};
+use crate::example::{Example, Examples, MicroBatch};
 use crate::feed::sampling::Sampling;
 
 /// How many examples an optimizer step takes.

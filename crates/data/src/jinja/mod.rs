@@ -1,8 +1,9 @@
 //! Jinja as Python runs it, with a limit on the work of one rendering.
 
-mod formatter;
+mod printing;
 mod tojson;
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::Result;
@@ -10,15 +11,26 @@ use flashover_files::mistake;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-pub(crate) use self::formatter::Formatter;
+pub(crate) use self::printing::SPELLINGS;
+pub(crate) use self::tojson::python_json;
 use crate::settings::TemplateDate;
 
 /// One unit pays for an instruction or for 64 bytes of text, so a rendering stays under a second and 256 MiB.
 const FUEL: u64 = 4_000_000;
 
+/// What every template sees.
+#[derive(Clone)]
+pub(crate) struct Globals {
+    /// `bos_token`, `eos_token` and the like.
+    pub tokens: BTreeMap<String, String>,
+    pub date: TemplateDate,
+}
+
 /// An environment with what transformers adds to Jinja, and with Python's answers where minijinja's differ.
-pub(crate) fn environment(date: TemplateDate) -> Environment<'static> {
-    let mut environment = Environment::new();
+pub(crate) fn environment(globals: &Globals) -> Environment<'static> {
+    let (mut environment, date) = (Environment::new(), globals.date);
+    globals.tokens.iter().for_each(|(name, token)| environment.add_global(name.clone(), token.as_str()));
+    printing::install(&mut environment);
     environment.set_fuel(Some(FUEL));
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);

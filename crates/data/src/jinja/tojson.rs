@@ -6,6 +6,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
 use super::invalid;
+use super::printing::float;
 
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 64;
@@ -54,7 +55,7 @@ impl Writer<'_, '_, '_> {
             ValueKind::None => self.text.push_str("null"),
             ValueKind::Bool => write!(self.text, "{}", value.is_true())?,
             ValueKind::Number if value.is_integer() => write!(self.text, "{value}")?,
-            ValueKind::Number => self.text.push_str(&float(value.clone().try_into()?)),
+            ValueKind::Number => self.text.push_str(&float(value.clone().try_into()?).replace("inf", "Infinity")),
             ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth)?,
             kind => return Err(invalid(format!("tojson: {kind} has no JSON form"))),
@@ -109,11 +110,17 @@ impl Writer<'_, '_, '_> {
     }
 }
 
-/// Rust's `Debug` takes to exponents at the same sizes as Python, but Python gives them a sign and two digits.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}").replace("inf", "Infinity");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
+/// `value` as `json.dumps` writes it with `ensure_ascii=False`.
+pub(crate) fn python_json(value: &serde_json::Value) -> String {
+    use serde_json::Value as Json;
+    match value {
+        Json::Array(items) => format!("[{}]", items.iter().map(python_json).collect::<Vec<_>>().join(", ")),
+        Json::Object(fields) => {
+            let field =
+                |(key, value): (&String, &Json)| format!("{}: {}", Json::from(key.as_str()), python_json(value));
+            format!("{{{}}}", fields.iter().map(field).collect::<Vec<_>>().join(", "))
+        }
+        Json::Number(number) if number.is_f64() => float(number.as_f64().unwrap_or_default()),
+        other => other.to_string(),
     }
 }

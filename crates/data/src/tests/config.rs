@@ -44,14 +44,14 @@ fn text_is_tokenized_duplicated_and_measured() {
 }
 
 #[test]
-fn a_template_handler_adds_no_eos_unless_its_column_is_called_text() {
-    for (column, expected) in [("made", "Q:⟦ yes⟧"), ("text", "Q:⟦ yes<|end|>⟧")] {
+fn a_template_handlers_text_ends_in_eos_whatever_its_column() {
+    for column in ["made", "text"] {
         let options = format!("{{formatted_text_column_name: {column}, template: 'Q: {{{{a}}}}'}}");
         let handler = format!("{{name: apply_custom_jinja_template, arguments: {{fn_kwargs: {options}}}}}");
         let mut job = with_handlers(&handler, [json!({"a": "yes"})]).with(|settings| {
             (settings.dataset_text_field, settings.response_template) = (Some(column.into()), Some("Q:".into()));
         });
-        assert_eq!(job.shown(), [expected]);
+        assert_eq!(job.shown(), ["Q:⟦ yes<|end|>⟧"]);
     }
 }
 
@@ -125,7 +125,7 @@ fn bad_configs_are_refused_with_the_cause() {
         ("", "sampling: 0.5", "sampling: 0.6", "add up to 1.1"),
         ("", "sampling: 0.999999999999", "sampling: 0.000000000001", "an epoch would have about"),
         ("", "split: {train: 0.8, validation: 0.3}", "", "more than 0 and at most 1"),
-        ("", "split: {train: 0.01}", "", "leaves none of its 10 examples"),
+        ("", "split: {train: 0.01}", "", "leaves none of its 10 rows"),
         ("", "split: {validation: 1}", "split: {validation: 1}", "there is no training data"),
         ("streaming: true", "split: {train: 0.5}", "", "streamed data cannot be split"),
         ("chat_template_base64: abcde", "", "", "chat_template_base64 is not"),

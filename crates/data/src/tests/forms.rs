@@ -5,10 +5,6 @@ use proptest::prelude::*;
 use super::*;
 use crate::IGNORED;
 
-fn say(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
-}
-
 fn two_turns() -> Value {
     json!([say("system", "S"), say("user", "Q"), say("assistant", "A"), say("user", "R"), say("assistant", "B")])
 }
@@ -35,7 +31,7 @@ fn the_last_marker_counts_and_rows_without_one_are_dropped() {
     let mut job = with_marker(&["a\n#é: b\n#é: c", "no marker", "a #é: d"], r"\n#é:");
     assert_eq!(job.shown(), ["a\n#é: b\n#é:⟦ c<|end|>⟧", "a #é:⟦ d<|end|>⟧"]);
     assert_eq!(job.training().counts().unwrap().dropped, 1);
-    with_marker(&["a", "b"], "###").is_refused("the response_template \"###\" is found nowhere in the 2 rows");
+    with_marker(&["a", "b"], "###").is_refused("the response_template \"###\" is found nowhere in the row (and 1 more");
 }
 
 #[test]
@@ -48,12 +44,13 @@ fn input_and_output_are_joined_by_one_space() {
 #[test]
 fn rows_cut_before_their_first_target_are_dropped_and_counted() {
     let row = |prompt: usize, answer: usize| json!({"input": "~".repeat(prompt), "output": "~".repeat(answer)});
-    let mut job = Job::on_rows([row(20, 1), row(10, 100_000), row(2, 1)]).with(|settings| settings.max_seq_length = 16);
+    let mut job =
+        Job::on_rows([row(20, 1), row(10, 100_000), row(2, 1)]).with(|settings| settings.max_seq_length = Some(16));
     let counts = job.training().counts().unwrap();
     assert_eq!((counts.examples, counts.dropped, counts.truncated), (2, 1, 1));
     assert_eq!((counts.tokens, counts.targets, counts.longest), (16 + 5, 6 + 3, 16));
-    let mut job = Job::on_rows([row(20, 1)]).with(|settings| settings.max_seq_length = 16);
-    job.is_refused("1 with no target in their first 16 tokens");
+    let mut job = Job::on_rows([row(20, 1)]).with(|settings| settings.max_seq_length = Some(16));
+    job.is_refused("it has 23 tokens, and no target in the first 16");
 }
 
 #[test]
@@ -141,9 +138,12 @@ fn bad_rows_are_refused_by_line() {
         (json!({"input": "a", "output": null}), "column `output` is null"),
         (json!({"input": "a", "output": ["b"]}), "column `output` should hold text, but holds a list"),
         (json!({"question": "a"}), "cannot tell what to learn: the row has `question`"),
-        (json!({"messages": [{"role": "user"}]}), "message 1 of `messages` needs `role` and `content`"),
+        (json!({"messages": [{"role": "user"}]}), "message 1 of `messages`: it needs `role` and `content`"),
         (json!({"messages": vec![say("user", ""); 2049]}), "column `messages` has more than the limit of 2048"),
-        (json!({"messages": [say("cat", "")]}), "the chat template, line 13: invalid operation: Unknown role: cat"),
+        (
+            json!({"messages": [say("cat", "Q"), say("assistant", "A")]}),
+            "the chat template, line 13: invalid operation: Unknown role: cat",
+        ),
     ];
     for (row, message) in cases {
         Job::on_rows([json!({"input": "a", "output": "b"}), row]).is_refused(&format!("rows.jsonl, line 2: {message}"));
@@ -156,7 +156,7 @@ fn keys_that_contradict_each_other_or_the_data_are_refused() {
     field().with(|settings| settings.data_formatter_template = Some("a".into())).is_refused("keep one");
     field().with(|settings| settings.response_template = None).is_refused("has no `response_template`");
     field().with(|settings| settings.dataset_text_field = Some("bodi".into())).is_refused("did you mean `body`?");
-    field().with(|settings| settings.max_seq_length = 1).is_refused("at least 2");
+    field().with(|settings| settings.max_seq_length = Some(1)).is_refused("at least 2");
     Job::new().is_refused("there is no training data");
     Job::new()
         .with(|settings| settings.instruction_template = Some("a".into()))
@@ -184,7 +184,7 @@ fn runaway_templates_are_stopped() {
 #[test]
 fn packing_keeps_masks_and_survives_being_written_out() {
     let rows = ["yes", "no", "The sea is wet."].map(|output| json!({"input": "Q", "output": output}));
-    let mut job = Job::on_rows(rows).with(|settings| (settings.packing, settings.max_seq_length) = (true, 10));
+    let mut job = Job::on_rows(rows).with(|settings| (settings.packing, settings.max_seq_length) = (true, Some(10)));
     job.settings.validation_data_path = job.settings.training_data_path.clone();
     assert_eq!(job.shown(), ["Q⟦ The sea is wet.<|end|>⟧", "Q⟦ yes<|end|>⟧", "Q⟦ no<|end|>⟧"]);
     assert_eq!(job.examples().len(), 2);
@@ -214,7 +214,7 @@ proptest! {
         let tokenizer = tokenizer("bytes");
         let whole = format!("{prompt}{completion}");
         let tokens = tokenizer.encode_with_offsets(&whole, true, usize::MAX).unwrap();
-        let labels = tokens.label_from(prompt.len()).labels;
+        let labels = crate::encode::masking::Targets::from(prompt.len(), whole).label(&tokens).labels;
         let masked = labels.iter().take_while(|&&label| label < 0).count();
         prop_assert!(labels[masked..].iter().all(|&label| label >= 0));
         prop_assert!(prompt.starts_with(&tokenizer.decode(&tokens.ids[..masked], false).unwrap()));

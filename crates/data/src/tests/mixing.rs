@@ -87,7 +87,7 @@ fn selected(keys: &str) -> Job {
 fn a_nested_field_selects_rows() {
     let cases: [(_, &[u32]); 5] = [
         ("where: {meta.set: Github}", &[0, 2]),
-        ("where: {meta.set: [ArXiv, Wikipedia]}", &[1, 3]),
+        ("where: {meta.set: [ArXiv, Books]}", &[1, 3]),
         ("where: {meta.set: Github, meta.year: 2021}", &[2]),
         ("where_not: {meta.set: Github}", &[1, 3, 4]),
         ("where: {meta.year: '2020'}, where_not: {meta.set: Github}", &[1]),
@@ -96,9 +96,10 @@ fn a_nested_field_selects_rows() {
         assert_eq!(first_ids(&selected(keys).examples()), expected, "{keys}");
         assert_eq!(selected(keys).training().counts().unwrap().dropped, 0);
     }
-    selected("where: {meta.set: github}").is_refused("`meta.set: ArXiv`, `meta.set: Books`, `meta.set: Github`");
-    selected("where: {meta.sets: Github}")
-        .is_refused("none of the 5 rows of data set `dataset_1`; they have no `meta.sets`");
+    selected("where: {meta.set: github}").is_refused("they have `ArXiv`, `Books`, `Github`");
+    selected("where: {meta.sets: Github}").is_refused("`meta.sets`");
+    selected("where: {meta.set: ArXiv, meta.year: 2021}")
+        .is_refused("leave none of the 5 rows of data set `dataset_1`");
     selected("where: {meta: {set: Github}}").is_refused("write a nested field as");
 }
 
@@ -117,7 +118,7 @@ fn a_written_mixture_trains_again_and_names_its_sources() {
 #[test]
 fn online_mixing_keeps_the_data_sets_apart_and_packs_each() {
     let mut job = two_sets("type: odm, seed: 3", "sampling: 0.9", "sampling: 0.1, max_examples: 6");
-    (job.settings.packing, job.settings.max_seq_length) = (true, 4);
+    (job.settings.packing, job.settings.max_seq_length) = (true, Some(4));
     let online = job.training().online().unwrap().clone();
     let shape: Vec<_> = online.pools.iter().map(|pool| (pool.name.as_str(), pool.count(), pool.weight)).collect();
     assert_eq!((online.seed, shape), (3, vec![("a", 10, Some(0.9)), ("b", 6, Some(0.1))]));

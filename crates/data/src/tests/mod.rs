@@ -1,11 +1,15 @@
 //! Tests through [`prepare`], on tiny tokenizers. `fixtures/make.py` records what transformers does with them.
 
+mod chats;
 mod config;
 mod forms;
 mod mixing;
 mod plain_text;
+mod real_templates;
+mod rows;
 mod steps;
 mod transformers;
+mod unusable;
 
 pub(crate) use std::fs;
 pub(crate) use std::path::{Path, PathBuf};
@@ -41,6 +45,10 @@ pub(crate) fn tokenizer(name: &str) -> Tokenizer {
 
 pub(crate) fn lines(rows: impl IntoIterator<Item = Value>) -> String {
     rows.into_iter().map(|row| format!("{row}\n")).collect()
+}
+
+pub(crate) fn say(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
 }
 
 /// Pretokenized rows that can be told apart by their first id.

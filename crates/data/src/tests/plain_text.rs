@@ -19,7 +19,7 @@ fn whole(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
 #[test]
 fn a_text_file_is_one_document_in_full_rows() {
     let mut job = Job::on_file("play.txt", format!("\u{feff}{}", play().replace('\n', "\r\n")));
-    job.settings.max_seq_length = 64;
+    job.settings.max_seq_length = Some(64);
     let (rows, expected) = (job.examples(), whole(job.tokenizer.as_ref().unwrap(), &play()));
     assert_eq!(rows.iter().map(Example::ids).collect::<Vec<_>>(), Vec::from_iter(expected.chunks(64)));
     assert!(rows.iter().all(|row| row.target_count() == row.token_count() - 1));
@@ -30,7 +30,8 @@ fn a_text_file_is_one_document_in_full_rows() {
 fn a_text_file_holds_out_its_end_whatever_the_rows_width() {
     let yaml = "datasets: [{data_paths: ['DIR/play.txt'], split: {train: 0.75, validation: 0.25}, max_tokens: 700}]";
     for width in [32, 100_000] {
-        let mut job = Job::on_config(yaml, &[("play.txt", play())]).with(|settings| settings.max_seq_length = width);
+        let mut job =
+            Job::on_config(yaml, &[("play.txt", play())]).with(|settings| settings.max_seq_length = Some(width));
         let tokens = whole(job.tokenizer.as_ref().unwrap(), &play());
         let held_out: Vec<_> = job.prepare().unwrap().validation[0].in_order().map(Result::unwrap).collect();
         assert_eq!(joined(&held_out), tokens[tokens.len() * 3 / 4..]);
@@ -45,7 +46,8 @@ fn documents_in_rows_are_found_by_their_column_and_kept_apart() {
     for (column, keys) in [("text", ""), ("body", "plain_text: body"), ("body", &format!("data_handlers: [{handler}]"))]
     {
         let yaml = format!("datasets: [{{data_paths: ['DIR/a.jsonl'], {keys}}}]");
-        let mut job = Job::on_config(&yaml, &[("a.jsonl", rows(column))]).with(|settings| settings.max_seq_length = 4);
+        let mut job =
+            Job::on_config(&yaml, &[("a.jsonl", rows(column))]).with(|settings| settings.max_seq_length = Some(4));
         assert_eq!(job.shown(), ["~⟦~~~⟧", "~⟦<|end|>⟧", "^⟦^⟧"], "{keys}");
         assert_eq!(job.training().counts().map(|counts| (counts.examples, counts.dropped)), Some((2, 1)));
     }
@@ -69,7 +71,7 @@ proptest! {
         name in prop::sample::select(vec!["bytes", "pieces"]),
     ) {
         let (text, tokenizer) = (words.concat(), tokenizer(name));
-        let mut job = Job::on_file("a.txt", &text).with(|settings| settings.max_seq_length = 1 << 20);
+        let mut job = Job::on_file("a.txt", &text).with(|settings| settings.max_seq_length = Some(1 << 20));
         job.tokenizer = Some(tokenizer.clone());
         let (rows, expected) = (job.examples(), whole(&tokenizer, &text));
         // A last row of one token is left out.

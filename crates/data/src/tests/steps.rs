@@ -5,7 +5,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::*;
-use crate::feed::steps::STREAM_WINDOW;
+use crate::corpus::training::STREAM_WINDOW;
 use crate::{Dealing, RandomSampling, RoundRobinDealing, Sampling, SequentialSampling, Step, StepSize};
 
 fn job(rows: String, streaming: bool) -> Job {

@@ -4,7 +4,8 @@ use serde_json::from_value;
 
 use super::*;
 use crate::IGNORED;
-use crate::encode::chat::{ChatTemplate, Conversation};
+use crate::encode::chat::ChatTemplate;
+use crate::forms::Conversation;
 
 fn cases(name: &str) -> Vec<Value> {
     let text = fs::read_to_string(fixture(name)).unwrap();
@@ -47,12 +48,13 @@ fn templates_give_what_python_gives() {
     let (mut tokenizer, date) = (tokenizer("bytes"), Job::new().settings.template_date);
     for case in cases("expressions.jsonl") {
         tokenizer.set_chat_template(text(&case, "template").into());
-        let rendered = ChatTemplate::new(&tokenizer, date).unwrap().render(&Conversation::of_messages(vec![]), false);
-        assert_eq!(rendered.unwrap().text, text(&case, "text"));
+        let rendered = ChatTemplate::new(&tokenizer, date).unwrap().render(&Conversation::default(), false);
+        assert_eq!(rendered.unwrap(), text(&case, "text"));
     }
 }
 
-/// transformers needs the `generation` tags to find the assistant's turns; we must find the same ones without.
+/// transformers needs the `generation` tags to find the assistant's turns; we must find the same ones without. Where
+/// one rendering would lose something, each part is what transformers gives for the chat as far as that answer.
 #[test]
 fn chats_get_the_same_ids_and_masks_with_and_without_generation_tags() {
     for case in cases("chats.jsonl") {
@@ -61,9 +63,15 @@ fn chats_get_the_same_ids_and_masks_with_and_without_generation_tags() {
         for source in [tagged, untagged] {
             let mut job = Job::on_rows([case["row"].clone()]);
             job.tokenizer.insert(tokenizer(text(&case, "tokenizer"))).set_chat_template(source);
-            let example = job.examples().remove(0);
-            assert_eq!(example.ids(), from_value::<Vec<u32>>(case["ids"].clone()).unwrap(), "{case}");
-            let mask: String = example.labels().iter().map(|&label| if label == IGNORED { '0' } else { '1' }).collect();
+            let examples = job.examples();
+            let sequences: Vec<_> = examples.iter().flat_map(Example::sequences).collect();
+            if let Some(parts) = case.get("parts") {
+                assert_eq!(json!(sequences.iter().map(|sequence| sequence.ids).collect::<Vec<_>>()), *parts, "{case}");
+                continue;
+            }
+            assert_eq!(examples[0].ids(), from_value::<Vec<u32>>(case["ids"].clone()).unwrap(), "{case}");
+            let mask: String =
+                examples[0].labels().iter().map(|&label| if label == IGNORED { '0' } else { '1' }).collect();
             assert_eq!(mask, text(&case, "mask"), "{} {:?}", case["template"], job.shown());
         }
     }

@@ -1,170 +1,169 @@
-//! Chats, rendered as transformers renders them, with the assistant's turns as targets.
+//! Chats through a tokenizer's template, with the assistant's turns as targets and nothing of the row lost.
+//!
+//! `probe` finds the `dialect` that a template reads and `closing` how it ends a turn. A `script` renders a chat with
+//! `marks` around its texts, and from where they land `turns` tells the targets.
 
-mod conversation;
+mod closing;
+mod dialect;
+mod marks;
+mod probe;
+mod render;
+mod script;
 mod turns;
 
-use std::ops::Range;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use flashover_files::refuse;
-use minijinja::syntax::SyntaxConfig;
+use minijinja::Value;
 use minijinja::value::Serde;
-use minijinja::{Environment, Value};
 
-pub(crate) use self::conversation::Conversation;
-use crate::encode::masking::Labelled;
-use crate::encode::tokenizer::Tokenizer;
-use crate::jinja::{compile, environment, explain, rewrite_tags};
+use self::closing::Closings;
+pub(crate) use self::closing::Stop;
+use self::dialect::Dialect;
+use self::probe::{Probe, exchanges};
+use self::render::Template;
+#[cfg(test)]
+pub(crate) use self::render::renderings_on_this_thread;
+use self::script::{Script, left_out};
+use self::turns::Turns;
+use super::masking::Targets;
+use super::tokenizer::Tokenizer;
+use crate::forms::{Content, Conversation, Markers, Message, Role};
+use crate::jinja::Globals;
 use crate::settings::TemplateDate;
 use crate::source::row::Row;
 
-// Unicode sets these characters aside for a program's own use, so no text should hold them.
-const GENERATION_START: &str = "\u{FDD0}generation\u{FDD1}";
-const GENERATION_END: &str = "\u{FDD0}endgeneration\u{FDD1}";
-
-const DEFAULT: &str = "the chat template";
-const TOOL_USE: &str = "the tool_use chat template";
-
 /// A tokenizer's chat templates, compiled.
 pub(crate) struct ChatTemplate {
-    environment: Environment<'static>,
+    default: Studied,
+    /// For chats with tools, if the tokenizer has a template apart for them.
+    tool_use: Option<Studied>,
+    tokenizer: Tokenizer,
+    eos: Vec<Stop>,
 }
 
-pub(crate) struct Rendered {
-    pub text: String,
-    /// The bytes of `text` that came from `{% generation %}` blocks.
-    generations: Vec<Range<usize>>,
-}
-
-/// What the template calls `messages`, and its other variables, converted once for the many renderings of one chat.
-struct Renderer<'a> {
-    template: minijinja::Template<'a, 'a>,
-    variables: Vec<(&'a str, Value)>,
-    /// Set for a template that reads `messages['COLUMN']`: fms-hf-tuning gives templates the whole row.
-    row_column: Option<&'a str>,
+/// A template, and what probing it showed, once there is a chat for it.
+struct Studied {
+    template: Template,
+    habits: OnceLock<(Dialect, Closings)>,
 }
 
 impl ChatTemplate {
     pub fn new(tokenizer: &Tokenizer, date: TemplateDate) -> Result<Self> {
-        let sources = tokenizer.chat_templates();
-        if !sources.contains_key("default") {
+        let globals = Globals { tokens: tokenizer.named_tokens().clone(), date };
+        let compile = |key, name| {
+            let template = tokenizer.chat_templates().get(key).map(|source| Template::new(name, source, &globals));
+            anyhow::Ok(template.transpose()?.map(|template| Studied { template, habits: OnceLock::new() }))
+        };
+        let Some(default) = compile("default", "the chat template")? else {
             refuse!(
                 "the tokenizer has no chat template; give one in `chat_template`, or use an instruction-tuned model"
             );
-        }
-        let mut environment = environment(date);
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.add_filter("generation", |text: &str| format!("{GENERATION_START}{text}{GENERATION_END}"));
-        tokenizer.named_tokens().iter().for_each(|(name, token)| environment.add_global(name.clone(), token.as_str()));
-        for (key, name) in [("default", DEFAULT), ("tool_use", TOOL_USE)] {
-            let Some(source) = sources.get(key) else { continue };
-            let source = rewrite_tags(source, "{%", "%}", |inside| match inside.trim_matches(['-', '+']).trim() {
-                "generation" => Some(inside.replace("generation", "filter generation")),
-                "endgeneration" => Some(inside.replace("endgeneration", "endfilter")),
-                _ => None,
-            });
-            compile(&mut environment, name, &source)?;
-        }
-        Ok(Self { environment })
+        };
+        let eos = tokenizer.eos_ids().into_iter().filter_map(|id| Some(Stop { id, text: tokenizer.token_of(id)? }));
+        let tool_use = compile("tool_use", "the tool_use chat template")?;
+        Ok(Self { default, tool_use, tokenizer: tokenizer.clone(), eos: eos.collect() })
     }
 
-    pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<Rendered> {
-        self.renderer(conversation)?.render(&convert(&conversation.messages), add_generation_prompt)
+    /// As transformers renders it, with no check.
+    pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
+        let (template, (dialect, _)) = self.for_chat(conversation);
+        Script::new(template, dialect, conversation, false).text(add_generation_prompt)
     }
 
-    /// The text of the chat in `column`, or in a column of a usual name. Failing both, the template gets the whole row.
-    pub fn render_row(&self, row: &Row, column: Option<&str>) -> Result<String> {
-        if let Some(column) = column.or_else(|| Conversation::usual_column(row)) {
-            let conversation = Conversation::read(row, &[column])?;
-            return Ok(if conversation.messages.is_empty() {
-                String::new()
-            } else {
-                self.render(&conversation, false)?.text
-            });
+    /// The same, for a chat that one text must hold all of.
+    pub fn render_whole(&self, conversation: &Conversation) -> Result<String> {
+        let (template, (dialect, _)) = self.for_chat(conversation);
+        let (script, count) = (Script::new(template, dialect, conversation, false), conversation.messages.len());
+        if count == 0 {
+            return Ok(String::new());
         }
-        let conversation = Conversation::of_messages(Vec::new());
-        let rendered = self.renderer(&conversation)?.render_value(Value::from(Serde(&row.0)), false);
+        let layout = script.lay_out(count, false)?;
+        script.missing_from(&layout).map_or(Ok(layout.text), |what| Err(left_out(what)))
+    }
+
+    /// For a template that reads a row's columns itself.
+    pub fn render_columns(&self, row: &Row) -> Result<String> {
+        let renderer = self.default.template.renderer(&serde_json::Map::new(), None);
         let hint = |error: anyhow::Error| error.context(format!("no column holds a chat ({})", row.describe_columns()));
-        Ok(rendered.map_err(hint)?.text)
+        Ok(renderer.render_value(Value::from(Serde(&row.0)), false).map_err(hint)?.text)
     }
 
-    /// At least the first `needed` tokens of the chat, in which the assistant's turns from `first_target` on are targets.
-    pub fn encode(
+    /// The texts that teach `conversation`. With `markers`, they say where the turns start and end. With
+    /// `keeps_eos`, the tuned model will stop only at the tokens that it stops at now, so the last turn ends with one.
+    pub fn targets(
         &self,
-        conversation: &Conversation,
-        first_target: usize,
-        tokenizer: &Tokenizer,
-        needed: usize,
-    ) -> Result<Labelled> {
-        if conversation.messages.is_empty() {
-            return Ok(Labelled { ids: Vec::new(), labels: Vec::new() });
-        }
-        let renderer = self.renderer(conversation)?;
-        let messages = convert(&conversation.messages);
-        let whole = renderer.render(&messages, false)?;
-        // The template writes its own BOS.
-        let encoded = tokenizer.encode_with_offsets(&whole.text, false, needed)?;
-        if first_target == 0 && !whole.generations.is_empty() {
-            return Ok(encoded.label(&whole.generations));
-        }
-
-        let last_needed_byte = encoded.spans.get(needed).map_or(usize::MAX, |span| span.start);
-        let finder = turns::TurnFinder { renderer: &renderer, messages: &messages, whole: &whole.text };
-        let mut targets = Vec::new();
-        for index in (first_target..messages.len()).filter(|&index| conversation.messages[index]["role"] == "assistant")
-        {
-            let turn = finder.turn(index)?;
-            if turn.start > last_needed_byte {
-                break;
-            }
-            // Two texts may share the first bytes of different tokens, as `<|user|>` and `<|endoftext|>` do.
-            targets.push(turn.start..encoded.boundary_before(turn.end));
-        }
-        if !whole.generations.is_empty() {
-            let start = targets.first().map_or(usize::MAX, |turn| turn.start);
-            targets = whole.generations.into_iter().filter(|generation| generation.end > start).collect();
-        }
-        Ok(encoded.label(&targets))
+        mut conversation: Conversation,
+        markers: Option<&Markers>,
+        keeps_eos: bool,
+    ) -> Result<Vec<Targets>> {
+        let (template, (dialect, closings)) = self.for_chat(&conversation);
+        let stops: Vec<_> = closings.stops().chain(&self.eos).collect();
+        conversation.messages.iter_mut().filter(|it| it.role == Role::Assistant).for_each(|it| drop_stop(it, &stops));
+        let texts = |wraps_tools| {
+            let script = Script::new(template, dialect, &conversation, wraps_tools);
+            Turns { script: &script, closings, eos: &self.eos, markers, keeps_eos }.texts()
+        };
+        // Some templates read a tool's schema only in OpenAI's form.
+        let has_bare_tools = conversation.tools.iter().any(|tool| tool.get("function").is_none());
+        texts(false).or_else(|error| if has_bare_tools { texts(true) } else { Err(error) })
     }
 
-    fn renderer<'a>(&'a self, conversation: &'a Conversation) -> Result<Renderer<'a>> {
-        let for_tools =
-            self.environment.get_template(TOOL_USE).ok().filter(|_| !conversation.variables["tools"].is_null());
-        let template = for_tools.map_or_else(|| self.environment.get_template(DEFAULT), Ok)?;
-        let column = conversation.column.as_str();
-        let lookups =
-            [format!("messages['{column}']"), format!("messages[\"{column}\"]"), format!("messages.{column}")];
-        let row_column = lookups.iter().any(|lookup| template.source().contains(lookup)).then_some(column);
-        let variables = conversation.variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        Ok(Renderer { template, variables: variables.collect(), row_column })
-    }
-}
-
-impl Renderer<'_> {
-    fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<Rendered> {
-        let mut messages = Value::from(messages.to_vec());
-        if let Some(column) = self.row_column {
-            messages = Value::from_pairs(self.variables.iter().cloned().chain([(column, messages)]));
-        }
-        self.render_value(messages, add_generation_prompt)
+    /// The tokens that end the assistant's turns in the chats that it has been given.
+    pub fn stops_in_use(&self) -> impl Iterator<Item = &Stop> {
+        let studied = [&self.default].into_iter().chain(&self.tool_use);
+        studied.filter_map(|studied| studied.habits.get()).flat_map(|(_, closings)| closings.stops())
     }
 
-    fn render_value(&self, messages: Value, add_generation_prompt: bool) -> Result<Rendered> {
-        let own = [("messages", messages), ("add_generation_prompt", add_generation_prompt.into())];
-        let context = Value::from_pairs(self.variables.iter().cloned().chain(own));
-        let marked = self.template.render(context).map_err(|error| explain(self.template.name(), &error))?;
+    /// Those that would end them.
+    pub fn stops(&self) -> Vec<Stop> {
+        let probe = Probe::new(&self.default.template, None);
+        Closings::new(&probe, &self.tokenizer).stops().cloned().collect()
+    }
 
-        let mut pieces = marked.split(GENERATION_START);
-        let mut rendered = Rendered { text: pieces.next().unwrap_or_default().into(), generations: Vec::new() };
-        for piece in pieces {
-            let start = rendered.text.len();
-            rendered.generations.push(start..start + piece.find(GENERATION_END).unwrap_or(piece.len()));
-            rendered.text.extend(piece.split(GENERATION_END));
-        }
-        Ok(rendered)
+    /// What ends an answer, if a chat was given and that is no single token.
+    pub fn closing_without_stop(&self) -> Option<&str> {
+        let closing = self.default.habits.get()?.1.answer.as_ref()?;
+        closing.stop.is_none().then_some(closing.text.trim())
+    }
+
+    /// Whether it runs on a plain chat and prints none of it.
+    pub fn prints_no_message(&self) -> bool {
+        let probe = Probe::new(&self.default.template, None);
+        let is_silent = probe.lay_out(&exchanges(1)).is_some_and(|layout| layout.start_after(0) == layout.text.len());
+        is_silent && !["messages[", "messages."].iter().any(|lookup| self.default.template.source.contains(lookup))
+    }
+
+    fn for_chat(&self, conversation: &Conversation) -> (&Template, &(Dialect, Closings)) {
+        let for_tools = self.tool_use.as_ref().filter(|_| !conversation.tools.is_empty());
+        let Studied { template, habits } = for_tools.unwrap_or(&self.default);
+        let study = || {
+            let probe = Probe::new(template, conversation.column.as_deref());
+            let closings = Closings::new(&probe, &self.tokenizer);
+            (probe.dialect, closings)
+        };
+        (template, habits.get_or_init(study))
     }
 }
 
-fn convert(messages: &[serde_json::Value]) -> Vec<Value> {
-    messages.iter().map(|message| Value::from(Serde(message))).collect()
+/// The template ends the turn, so an answer that ends in a stop token already would have two.
+fn drop_stop(message: &mut Message, stops: &[&Stop]) {
+    if let Some(text) = stops.iter().find_map(|stop| message.text().trim_end().strip_suffix(&stop.text)) {
+        message.content = Content::Text(text.into());
+    }
+}
+
+impl Tokenizer {
+    /// The ids of a chat of one user message, ending where the assistant's answer starts.
+    pub fn encode_chat_prompt(&self, message: &str) -> Result<Vec<u32>> {
+        let conversation = Conversation::of(vec![Message::new(Role::User, message)]);
+        self.encode(&ChatTemplate::new(self, TemplateDate::now())?.render(&conversation, true)?, false)
+    }
+
+    /// The ids that end the assistant's turn: [`eos_ids`](Self::eos_ids), and those that its chat template ends one with.
+    pub fn chat_stop_ids(&self) -> Result<Vec<u32>> {
+        let stops = ChatTemplate::new(self, TemplateDate::now())?.stops();
+        Ok(self.eos_ids().into_iter().chain(stops.into_iter().map(|stop| stop.id)).collect())
+    }
 }

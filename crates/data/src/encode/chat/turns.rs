@@ -1,92 +1,210 @@
-//! Finds the assistant's turns in a rendered chat when the template does not mark them.
+//! Turns a chat into texts with targets, so that each answer is learned whole, after all of its prompt.
 //!
-//! A turn starts where the chat before it, rendered with the generation prompt, ends, and it ends where the chat up to
-//! it does. With most templates those renderings are prefixes of the whole. Others rewrite earlier turns: Qwen3's drops
-//! old reasoning, and Mistral's moves the system prompt to the last question. There a probe is put at the end of a
-//! message, and only what follows the probe is compared.
+//! Mostly that is one text, as transformers renders it. But a template may drop the reasoning of earlier turns, or move
+//! the system prompt to the last question. Such a turn gets a text of its own: the chat as far as it.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use flashover_files::mistake;
-use minijinja::Value;
 
-use super::Renderer;
+use super::closing::{Closing, Closings, Stop, shared_start};
+use super::dialect::{END_THINK, THINK};
+use super::script::{Layout, Script, left_out};
+use crate::encode::masking::{Targets, responses};
+use crate::forms::{Markers, Role};
+use crate::unusable::Cause;
 
-const PROBE: &str = "\u{FDD0}probe\u{FDD1}";
+/// The texts of one chat may grow with the square of its turns; this bounds the work.
+const MAX_RENDERED_BYTES: usize = 256 << 20;
 
-pub(super) struct TurnFinder<'a> {
-    pub renderer: &'a Renderer<'a>,
-    pub messages: &'a [Value],
-    /// All of `messages`, rendered.
-    pub whole: &'a str,
+pub(super) struct Turns<'a> {
+    pub script: &'a Script<'a>,
+    pub closings: &'a Closings,
+    /// The tokenizer's and the model's own stop tokens. The first is EOS.
+    pub eos: &'a [Stop],
+    pub markers: Option<&'a Markers>,
+    /// Whether only those will stop the tuned model, as servers read an adapter's stop tokens from its base.
+    pub keeps_eos: bool,
 }
 
-impl TurnFinder<'_> {
-    /// The bytes of `whole` that the assistant writes in message `index`, its end-of-turn token included.
-    pub fn turn(&self, index: usize) -> Result<Range<usize>> {
-        let lost = || {
-            let number = index + 1;
-            mistake!(
-                "cannot tell where the chat template puts message {number}; mark the assistant's text in it with \
-                 {{% generation %}}, or give `instruction_template` and `response_template`"
-            )
-        };
-        let (before, start) = if index == 0 {
-            // Templates cannot render an empty chat, so the turn starts where its text does.
-            let start = shared_prefix(self.whole, &self.render(&self.probed(0, false), false)?);
-            (self.whole[..start].to_string(), start)
-        } else {
-            let before = self.render(&self.messages[..index], true)?;
-            let start = if self.whole.starts_with(&before) { Some(before.len()) } else { self.end_of(index, true)? };
-            (before, start.ok_or_else(lost)?)
-        };
-        if index + 1 == self.messages.len() {
-            return Ok(start..self.whole.len());
-        }
-        let through = self.render(&self.messages[..=index], false)?;
-        let end = match through.strip_prefix(&before).filter(|turn| self.whole[start..].starts_with(turn)) {
-            Some(turn) => start + turn.len(),
-            None if self.whole.starts_with(&through) => through.len(),
-            None => self.end_of(index + 1, false)?.ok_or_else(lost)?,
-        };
-        Ok(start..end)
-    }
+/// For each stretch of the template's own text before a turn, how much of it the prompt has.
+type Openings = HashMap<String, usize>;
 
-    /// Where in `whole` the first `count` messages end, with the generation prompt if asked.
-    fn end_of(&self, count: usize, add_generation_prompt: bool) -> Result<Option<usize>> {
-        let probed = self.probed(count - 1, true);
-        let (part, all) = (self.render(&probed[..count], add_generation_prompt)?, self.render(&probed, false)?);
-        let (Some((_, closing)), Some((_, after))) = (part.rsplit_once(PROBE), all.rsplit_once(PROBE)) else {
-            return Ok(None);
-        };
-        // Counted from the end, since the probe changes what a template trims from the text before it.
-        Ok(self.whole.strip_suffix(&after[shared_prefix(closing, after)..]).map(str::len))
-    }
-
-    /// The messages, with the probe after the text of one of them, or in place of it.
-    fn probed(&self, index: usize, keep_text: bool) -> Vec<Value> {
-        let message = &self.messages[index];
-        let content = message.get_attr("content").unwrap_or_default();
-        let content = match (content.as_str(), content.try_iter()) {
-            (Some(text), _) if keep_text => Value::from(format!("{text}{PROBE}")),
-            (None, Ok(parts)) if keep_text && content.is_true() => {
-                parts.chain([Value::from_pairs([("type", "text"), ("text", PROBE)])]).collect::<Vec<_>>().into()
+impl Turns<'_> {
+    /// In the order of their last turns.
+    pub fn texts(&self) -> Result<Vec<Targets>> {
+        let (script, mut pending) = (self.script, self.learned()?);
+        let (mut texts, mut rendered_bytes) = (Vec::new(), 0);
+        // Where no token ends a turn, EOS does, so the text must end with one.
+        let stop = self.closings.answer.as_ref().and_then(|closing| closing.stop.as_ref());
+        let mut keeps_rest = stop.map_or(self.markers.is_some(), |stop| !self.keeps_eos || self.eos.contains(stop));
+        while let Some(&last) = pending.last() {
+            let count = if std::mem::take(&mut keeps_rest) { script.messages.len() } else { last + 1 };
+            let layout = script.lay_out(count, false)?;
+            rendered_bytes += layout.text.len();
+            if rendered_bytes > MAX_RENDERED_BYTES {
+                let detail = "the chat template needs a text for each answer, and they come to over 256 MiB";
+                return Err(Cause::LongerThanModel.because(detail));
             }
-            _ => Value::from(PROBE),
+            let intact = |&number: &usize| {
+                let extent = script.whole_in(&layout, number).ok()?;
+                script.missing_from_prompt(&layout, number, extent.start).is_none().then_some((number, extent))
+            };
+            let turns: Vec<_> = pending.iter().filter_map(intact).collect();
+            if turns.last().is_some_and(|(number, _)| *number == last) {
+                pending.retain(|number| turns.binary_search_by_key(number, |turn| turn.0).is_err());
+                texts.push(self.together(layout, &turns, count)?);
+            } else if count == last + 1 {
+                pending.pop();
+                texts.push(self.after_its_prompt(layout, last)?);
+            }
+        }
+        texts.reverse();
+        Ok(texts)
+    }
+
+    fn learned(&self) -> Result<Vec<usize>> {
+        let messages = self.script.messages;
+        let mut learned: Vec<_> = (0..messages.len()).filter(|&number| messages[number].is_learned).collect();
+        if self.markers.is_some_and(|markers| markers.instruction.is_none()) {
+            learned.drain(..learned.len().saturating_sub(1));
+        }
+        if let Some(number) = learned.iter().find(|&&number| !self.script.says_anything(number)) {
+            return Err(Cause::EmptyAnswer.because(format!("the answer in message {} is empty", number + 1)));
+        } else if learned.is_empty() {
+            let roles: Vec<_> = messages.iter().take(6).map(|it| format!("`{:.40}`", it.role.name())).collect();
+            let detail = format!("no message of the assistant is to be learned; the roles are [{}]", roles.join(", "));
+            return Err(Cause::NoTargets.because(detail));
+        }
+        Ok(learned)
+    }
+
+    /// `turns` are messages that `layout`, which is of `count` messages, has whole, and where their texts lie.
+    fn together(&self, layout: Layout, turns: &[(usize, Range<usize>)], count: usize) -> Result<Targets> {
+        let marked = self.markers.map(|markers| responses(markers, &layout.text, &[])).transpose()?;
+        let given = marked.as_deref().unwrap_or(&layout.generations);
+        let (mut openings, mut targets) = (Openings::new(), Targets::default());
+        for (number, extent) in turns {
+            let (before, next) = (layout.end_before(extent.start), layout.start_after(extent.end));
+            let after = &layout.text[extent.end..next];
+            let end = extent.end
+                + if number + 1 == count {
+                    after.len()
+                } else {
+                    self.closing_in(&layout.text, extent.end..next, *number)?
+                };
+            let stop = self.stop_in(&layout.text[extent.end..end]).map(|length| extent.end + length);
+
+            let is_before_question = self.script.messages.get(number + 1).is_some_and(|next| next.role == Role::User);
+            let limit = if is_before_question { next } else { end };
+            let own = &given[given.partition_point(|span| span.end <= extent.start)..];
+            let own = &own[..own.partition_point(|span| span.start < extent.end)];
+            // A span that is given may run on from the turn before, or into the next, or leave out the reasoning or
+            // the stop token.
+            let start = match own
+                .first()
+                .filter(|span| span.start >= before && (marked.is_some() || span.start <= extent.start))
+            {
+                Some(span) => span.start,
+                None => before + self.opening_in(&layout.text, before..extent.start, *number, &mut openings)?,
+            };
+            let given_end = own.last().map(|span| span.end).filter(|&given_end| given_end <= limit);
+            targets.ranges.push(start..given_end.map_or(end, |given_end| given_end.max(stop.unwrap_or(end))));
+            // gpt-oss ends its last turn, the one that it generates, with another token than the turns before.
+            if let Some(served) = self.closing_of(*number).and_then(|it| it.stop.as_ref()).filter(|_| stop.is_none()) {
+                targets.replaced.extend((number + 1 < count && end > extent.end).then_some((end, served.id)));
+            }
+        }
+        targets.text = layout.text;
+        if let Some((number, extent)) = turns.last().filter(|(number, _)| number + 1 == count) {
+            self.end_with_stop(&mut targets, *number, extent.end);
+        }
+        Ok(targets)
+    }
+
+    /// The prompt that the model is served with, and then message `number` as `layout`, which ends with it, has it.
+    fn after_its_prompt(&self, layout: Layout, number: usize) -> Result<Targets> {
+        let script = self.script;
+        let (layout, extent, was_cut) = match script.whole_in(&layout, number) {
+            Ok(extent) => (layout, extent, None),
+            Err(what) => {
+                let layout = script.lay_out_with_reasoning(number)?;
+                let extent = script.whole_in(&layout, number).map_err(left_out)?;
+                (layout, extent, Some(what))
+            }
         };
-        let fields = message.as_object().and_then(|fields| fields.try_iter_pairs()).into_iter().flatten();
-        let mut messages = self.messages.to_vec();
-        messages[index] = Value::from_pairs(fields.chain([(Value::from("content"), content)]));
-        messages
+        if number == 0 {
+            return Err(left_out(script.missing_from_prompt(&layout, 0, extent.start).or(was_cut).unwrap_or_default()));
+        }
+        let prompt = script.lay_out(number, true)?;
+        if let Some(what) = script.missing_from_prompt(&prompt, number, prompt.text.len()) {
+            return Err(left_out(what));
+        }
+
+        let (tail_start, before) = (prompt.end_before(prompt.text.len()), layout.end_before(extent.start));
+        let shared = shared_start(&prompt.text[tail_start..], &layout.text[before..extent.start]);
+        let (unshared, mut answer) = (prompt.text[tail_start + shared..].trim(), &layout.text[before + shared..]);
+        let mut text = prompt.text.clone();
+        if unshared.is_empty() || (unshared == THINK && answer.contains(END_THINK) && !answer.contains(THINK)) {
+            answer = if text.ends_with('\n') { answer.trim_start() } else { answer };
+        } else {
+            text.truncate(tail_start + shared);
+        }
+        let start = text.len();
+        text += answer;
+        // A template that closes the reasoning itself has no place for the row's.
+        if let Some(what) = was_cut.filter(|_| text[tail_start..].matches(END_THINK).count() != 1) {
+            return Err(left_out(what));
+        }
+        let last_text_end = text.len() - (layout.text.len() - extent.end);
+        let mut targets = Targets::from(start, text);
+        self.end_with_stop(&mut targets, number, last_text_end);
+        Ok(targets)
     }
 
-    fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
-        Ok(self.renderer.render(messages, add_generation_prompt)?.text)
+    /// How much of `gap`, the template's own text before message `number`, the prompt has.
+    fn opening_in(&self, text: &str, gap: Range<usize>, number: usize, openings: &mut Openings) -> Result<usize> {
+        let (head, gap) = (&text[..gap.start], &text[gap]);
+        // Templates cannot render an empty chat, so a first message starts where its text does.
+        if number == 0 || self.closings.opening.as_deref() == Some(gap) {
+            return Ok(gap.len());
+        } else if let Some(&length) = openings.get(gap) {
+            return Ok(length);
+        }
+        let length = shared_start(gap, &self.script.tail(number, true, head)?);
+        openings.insert(gap.into(), length);
+        Ok(length)
     }
-}
 
-/// The length in bytes of the characters with which both texts start.
-fn shared_prefix(one: &str, other: &str) -> usize {
-    one.floor_char_boundary(one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count())
+    /// How much of `gap`, the template's own text after message `number`, belongs to that message.
+    fn closing_in(&self, text: &str, gap: Range<usize>, number: usize) -> Result<usize> {
+        let (head, gap) = (&text[..gap.start], &text[gap]);
+        let known = self.closing_of(number).and_then(|Closing { text, .. }| Some(gap.find(text)? + text.len()));
+        known.map_or_else(|| Ok(shared_start(gap, &self.script.tail(number + 1, false, head)?)), Ok)
+    }
+
+    fn closing_of(&self, number: usize) -> Option<&Closing> {
+        if self.script.messages[number].calls.is_empty() { &self.closings.answer } else { &self.closings.call }.as_ref()
+    }
+
+    /// Where the first stop token in `text` ends.
+    fn stop_in(&self, text: &str) -> Option<usize> {
+        self.closings.stops().chain(self.eos).filter_map(|stop| Some(text.find(&stop.text)? + stop.text.len())).min()
+    }
+
+    /// For a text that ends with message `number`, whose own words end at byte `at`.
+    fn end_with_stop(&self, targets: &mut Targets, number: usize, at: usize) {
+        let (own, length) = (self.closing_of(number).and_then(|closing| closing.stop.as_ref()), targets.text.len());
+        if let Some(stop) = own.filter(|_| self.stop_in(&targets.text[at..]).is_none()) {
+            targets.text += &stop.text;
+        }
+        let has_eos = self.eos.iter().any(|eos| targets.text[at..].contains(&eos.text));
+        if !has_eos && (self.keeps_eos || self.stop_in(&targets.text[at..]).is_none()) {
+            targets.text += self.eos.first().map_or("", |eos| &eos.text);
+        }
+        if let Some(range) = targets.ranges.last_mut().filter(|_| targets.text.len() > length) {
+            range.end = targets.text.len();
+        }
+    }
 }

@@ -5,22 +5,26 @@ mod config;
 mod save;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flashover_files::{Blame, mistake, read_text, refuse};
-use serde_json::json;
 use tokenizers::AddedToken;
 
 use self::config::TokenizerConfig;
-use crate::encode::chat::{ChatTemplate, Conversation};
-use crate::encode::masking::Encoded;
-use crate::settings::TemplateDate;
 
 /// Cutting a text changes only the tokens of its last word; this many more than are needed leave room for that.
 const SPARE_TOKENS: usize = 256;
-const FIRST_GUESS_BYTES_PER_TOKEN: usize = 16;
+const FIRST_GUESS_BYTES_PER_TOKEN: usize = 8;
+
+/// A text's tokens.
+pub(crate) struct Encoded {
+    pub ids: Vec<u32>,
+    /// The bytes of the text that each token stands for, ascending.
+    pub spans: Vec<Range<usize>>,
+}
 
 /// Turns text into token ids and back, and knows the special tokens and the chat template. Clones share the vocabulary.
 #[derive(Clone)]
@@ -62,14 +66,8 @@ impl Tokenizer {
         self.pipeline.decode(ids, skip_special_tokens).map_err(failure)
     }
 
-    /// The ids of a chat of one user message, ending where the assistant's answer starts.
-    pub fn encode_chat_prompt(&self, message: &str) -> Result<Vec<u32>> {
-        let conversation = Conversation::of_messages(vec![json!({"role": "user", "content": message})]);
-        let text = ChatTemplate::new(self, TemplateDate::now())?.render(&conversation, true)?.text;
-        self.encode(&text, false)
-    }
-
-    /// The ids that end a generation: the tokenizer's EOS, and those that the model's configuration names.
+    /// The ids that end a generation: the tokenizer's EOS, those that the model's configuration names, and those
+    /// that end the turns of the chats that [`prepare`](crate::prepare) has read with it.
     pub fn eos_ids(&self) -> Vec<u32> {
         let own = self.eos_token().ok().and_then(|eos| self.pipeline.token_to_id(eos));
         let others = self.config.model_eos_ids.iter().copied().filter(|&id| Some(id) != own);
@@ -142,6 +140,28 @@ impl Tokenizer {
     pub(crate) fn added_ids(&self) -> Vec<u32> {
         let ids: std::collections::BTreeSet<u32> = self.pipeline.get_added_tokens_decoder().into_keys().collect();
         ids.into_iter().collect()
+    }
+
+    /// The added tokens of `text` that are not whitespace, and their bytes.
+    pub(crate) fn added_tokens_in(&self, text: &str) -> Vec<(u32, Range<usize>)> {
+        let added = self.pipeline.get_added_vocabulary().get_vocab().iter();
+        let added = added.filter(|(token, _)| !token.trim().is_empty());
+        let mut found: Vec<_> = added
+            .flat_map(|(token, &id)| text.match_indices(token).map(move |(at, _)| (id, at..at + token.len())))
+            .collect();
+        found.sort_by_key(|(_, at)| (at.start, std::cmp::Reverse(at.end)));
+        found.dedup_by(|later, earlier| later.1.start < earlier.1.end);
+        found
+    }
+
+    pub(crate) fn add_stop(&mut self, id: u32) {
+        if !self.config.model_eos_ids.contains(&id) {
+            self.config.model_eos_ids.push(id);
+        }
+    }
+
+    pub(crate) fn token_of(&self, id: u32) -> Option<String> {
+        self.pipeline.id_to_token(id).filter(|token| !token.is_empty())
     }
 
     pub(crate) fn id_of(&self, token: &str) -> Option<u32> {

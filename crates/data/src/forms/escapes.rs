@@ -27,6 +27,11 @@ pub(crate) fn unescape(text: &str) -> String {
     result + rest
 }
 
+/// For a chat template, whose own strings have escapes that Jinja reads: only `\n` changes, and `\\n` stays.
+pub(crate) fn unescape_line_breaks(source: &str) -> String {
+    source.split(r"\\").map(|piece| piece.replace(r"\n", "\n")).collect::<Vec<_>>().join(r"\\")
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

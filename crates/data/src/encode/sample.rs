@@ -1,0 +1,172 @@
+//! From a sample to examples: what each kind of sample learns.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashover_files::refuse;
+
+use super::encoder::Encoder;
+use super::length::{Kept, Measured};
+use super::masking::{Targets, responses};
+use crate::example::IGNORED;
+use crate::forms::{Conversation, Keys, Labelled, Markers, Sample};
+use crate::settings::DataSettings;
+use crate::unusable::Cause;
+
+/// A row that is too long is measured this far, for the message.
+const MEASURED_TOKENS: usize = 1 << 15;
+
+/// Applies the job's keys on what is learned.
+pub(crate) struct Labeller {
+    pub encoder: Arc<Encoder>,
+    markers: Option<Markers>,
+    learns_whole_text: bool,
+    /// A handler tokenizes a long row only as far as needed.
+    after_handlers: bool,
+    assistant_only_loss: Option<bool>,
+    completion_only_loss: Option<bool>,
+}
+
+/// A sample's sequences as text.
+pub(crate) struct Texts {
+    targets: Vec<Targets>,
+    /// A chat template writes its own BOS.
+    adds_special_tokens: bool,
+}
+
+impl Labeller {
+    pub fn new(settings: &DataSettings, keys: &Keys, encoder: Arc<Encoder>) -> Self {
+        Self {
+            encoder,
+            markers: keys.markers.clone(),
+            learns_whole_text: settings.packing || settings.padding_free,
+            after_handlers: keys.after_handlers,
+            assistant_only_loss: settings.assistant_only_loss,
+            completion_only_loss: settings.completion_only_loss,
+        }
+    }
+
+    pub fn examples(&self, sample: Sample) -> Result<Kept> {
+        let encoder = &*self.encoder;
+        let texts = match sample {
+            Sample::Tokens(sequences) => {
+                let longest = sequences.iter().map(|sequence| sequence.ids.len()).max().unwrap_or(0);
+                if sequences.iter().all(|sequence| !sequence.labels.contains(&IGNORED.into())) {
+                    self.check_learned_whole()?;
+                }
+                return self.fit(sequences, encoder.length.longest_example(), || {
+                    Ok(Measured { tokens: longest, is_exact: !self.after_handlers })
+                });
+            }
+            Sample::Text(text) => self.between_markers(encoder.ending_in_eos(text)?, true)?,
+            Sample::Columns(row) => self.between_markers(encoder.chat_template()?.render_columns(&row)?, false)?,
+            Sample::Completion { prompt, answer } => {
+                refuse_false("completion_only_loss", self.completion_only_loss, "prompts")?;
+                Texts::of_completion(encoder, &prompt, answer, true)?
+            }
+            Sample::Chat(conversation) => {
+                refuse_false("assistant_only_loss", self.assistant_only_loss, "the other speakers' turns")?;
+                if conversation.column.is_none() {
+                    refuse_false("completion_only_loss", self.completion_only_loss, "prompts")?;
+                }
+                Texts::of_chat(encoder, conversation, self.markers.as_ref())?
+            }
+        };
+        self.fit(texts.encode(encoder, encoder.length.limit())?, encoder.length.width, || texts.measure(encoder))
+    }
+
+    /// Refuses keys that promise that only answers are learned.
+    pub fn check_learned_whole(&self) -> Result<()> {
+        let keys =
+            [("assistant_only_loss", self.assistant_only_loss), ("completion_only_loss", self.completion_only_loss)];
+        if let Some((key, _)) = keys.iter().find(|(_, value)| *value == Some(true)) {
+            refuse!(
+                "`{key}` is true, and this data has no answers marked in it, so all of it would be learned; give chats, \
+                 prompts with completions or a `response_template`, or remove the key"
+            );
+        }
+        Ok(())
+    }
+
+    /// Without markers, all of the text is learned.
+    fn between_markers(&self, text: String, adds_special_tokens: bool) -> Result<Texts> {
+        let stops = self.encoder.stop_texts();
+        let ranges = match &self.markers {
+            Some(markers) => responses(markers, &text, &stops)?,
+            None if self.learns_whole_text => {
+                self.check_learned_whole().map(|()| std::iter::once(0..text.len()).collect())?
+            }
+            None => refuse!(
+                "the text has no `response_template` to say where the part to learn starts; give one, or set \
+                 `packing: true` to learn all of the text"
+            ),
+        };
+        if ranges.iter().all(|range| is_blank(&text[range.clone()], &stops)) {
+            return Err(Cause::EmptyAnswer.because("the text to learn is empty"));
+        }
+        Ok(Texts { targets: vec![Targets { text, ranges, replaced: Vec::new() }], adds_special_tokens })
+    }
+
+    fn fit(&self, sequences: Vec<Labelled>, room: usize, measure: impl FnOnce() -> Result<Measured>) -> Result<Kept> {
+        for Labelled { ids, labels } in &sequences {
+            ids.iter().try_for_each(|&id| self.encoder.check_id("token id", id))?;
+            let mut labels = labels.iter().filter(|&&label| label != i64::from(IGNORED));
+            labels.try_for_each(|&label| self.encoder.check_id("label", label))?;
+        }
+        self.encoder.length.fit(sequences, room, measure)
+    }
+}
+
+impl Texts {
+    pub fn of_completion(encoder: &Encoder, prompt: &str, answer: String, adds_eos: bool) -> Result<Self> {
+        if is_blank(&answer, &[encoder.eos()?]) {
+            return Err(Cause::EmptyAnswer.because("the answer is empty"));
+        }
+        let answer = if adds_eos { encoder.ending_in_eos(answer)? } else { answer };
+        Ok(Self { targets: vec![Targets::from(prompt.len(), [prompt, &answer].concat())], adds_special_tokens: true })
+    }
+
+    pub fn of_chat(encoder: &Encoder, conversation: Conversation, markers: Option<&Markers>) -> Result<Self> {
+        Ok(Self {
+            targets: encoder.chat_template()?.targets(conversation, markers, encoder.trains_adapter)?,
+            adds_special_tokens: false,
+        })
+    }
+
+    /// Of each text, all of the tokens or more than `needed`.
+    pub fn encode(&self, encoder: &Encoder, needed: usize) -> Result<Vec<Labelled>> {
+        let encode = |targets: &Targets| {
+            Ok(targets.label(&encoder.tokenizer()?.encode_with_offsets(
+                &targets.text,
+                self.adds_special_tokens,
+                needed,
+            )?))
+        };
+        self.targets.iter().map(encode).collect()
+    }
+
+    /// The tokens of the longest text.
+    fn measure(&self, encoder: &Encoder) -> Result<Measured> {
+        let most = MEASURED_TOKENS.max(encoder.length.limit());
+        let longest = self.targets.iter().map(|targets| &targets.text).max_by_key(|text| text.len());
+        let text = longest.map_or("", String::as_str);
+        let tokens = encoder.tokenizer()?.encode_with_offsets(text, self.adds_special_tokens, most)?.ids.len();
+        Ok(Measured { tokens, is_exact: tokens <= most })
+    }
+}
+
+/// Whether `text` has nothing but whitespace and `stops`.
+fn is_blank(text: &str, stops: &[&str]) -> bool {
+    let mut rest = text.trim();
+    while let Some(after) = stops.iter().filter(|stop| !stop.is_empty()).find_map(|stop| rest.strip_prefix(stop)) {
+        rest = after.trim_start();
+    }
+    rest.is_empty()
+}
+
+fn refuse_false(key: &str, value: Option<bool>, what: &str) -> Result<()> {
+    if value == Some(false) {
+        refuse!("`{key}: false` asks to learn {what} too, which is not supported; remove the key");
+    }
+    Ok(())
+}

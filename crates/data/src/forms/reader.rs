@@ -1,0 +1,161 @@
+//! Chooses a data set's form, and reads its rows in it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashover_files::{mistake, refuse};
+
+use super::chat::{self, read_chat, usual_column};
+use super::signals::{filled, has_no_weight, is_wanted, refuse_preferences};
+use super::tokens::{IDS, read_tokens};
+use super::{Conversation, Form, Keys, Pair, Sample, TemplateOrigin};
+use crate::source::row::{Row, TEXT_COLUMN};
+
+/// How many of a data set's first rows decide whether its pairs are chats.
+const SAMPLED_PAIRS: usize = 1000;
+
+/// Reads the rows of one data set.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    keys: Arc<Keys>,
+    /// Unknown if the first row is faulty, which reading it will report.
+    form: Option<Form>,
+    /// Whether pairs of texts go through the chat template, as a user's question and the assistant's answer.
+    pairs_are_chats: bool,
+}
+
+impl Reader {
+    /// For a data set that starts with `rows`. `has_turns` tells a text that is written out as a chat already.
+    pub fn choose(keys: Arc<Keys>, rows: impl Iterator<Item = Row>, has_turns: impl Fn(&str) -> bool) -> Self {
+        let mut rows = rows.take(SAMPLED_PAIRS).peekable();
+        let form = rows.peek().and_then(|row| form_of(row, &keys).ok());
+        let is_written_out = |row: Row| row.0.values().filter_map(|value| value.as_str()).any(&has_turns);
+        let is_instruction =
+            |row: Row| filled(&row, &["instruction"]).next().is_some() || Pair::chat_column(&row).is_some();
+        let pairs_are_chats = match keys.template {
+            TemplateOrigin::None => false,
+            _ if !matches!(form, Some(Form::Pair(_))) => true,
+            TemplateOrigin::Model => rows.any(is_instruction),
+            TemplateOrigin::Job => !rows.all(is_written_out),
+        };
+        Self { keys, form, pairs_are_chats }
+    }
+
+    /// Whether `row` has nothing to learn from but its column `text`.
+    pub fn is_plain_text(row: &Row) -> bool {
+        matches!(found_in(row), Ok(None)) && refuse_preferences(row).is_ok() && row.get(TEXT_COLUMN).is_ok()
+    }
+
+    pub fn is_pretokenized(&self) -> bool {
+        self.form == Some(Form::Tokens)
+    }
+
+    /// `None` if the row asks not to be learned. `rendered_chat` is a text that a handler made, and what from.
+    pub fn read(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
+        // Files that were joined from several may change their form midway.
+        let form = match &self.form {
+            Some(Form::Pair(pair)) if pair.is_in(&row) && !row.has(IDS) => Form::Pair(pair.clone()),
+            _ => form_of(&row, &self.keys)?,
+        };
+        // Where the job spells the text out, any other column is the data's own.
+        let is_wanted = match &form {
+            Form::Tokens => !has_no_weight(&row)?,
+            Form::Pair(pair) => is_wanted(&row, pair.is_completion())?,
+            Form::Chat(_) => is_wanted(&row, false)?,
+            _ => true,
+        };
+        if !is_wanted {
+            return Ok(None);
+        } else if matches!(form, Form::Pair(_) | Form::Chat(_)) && self.keys.conversation_field.is_none() {
+            refuse_preferences(&row)?;
+        }
+        Ok(Some(match (form, &self.keys.formatter) {
+            (Form::Tokens, _) => Sample::Tokens(read_tokens(&row)?),
+            (Form::Text(column), _) => match (row.text(&column)?, rendered_chat) {
+                // Markers alone cannot tell a tool's result, or a turn with no weight, from an answer.
+                (text, Some((rendered, chat))) if text == rendered && self.keys.markers.is_some() => Sample::Chat(chat),
+                (text, _) => Sample::Text(text.into_owned()),
+            },
+            (Form::Formatted, Some(formatter)) => Sample::Text(formatter.render(&row)?),
+            (Form::Pair(pair), _) => self.read_pair(&pair, &row)?,
+            (Form::Chat(column), _) => Sample::Chat(read_chat(&row, &column)?),
+            (Form::Formatted | Form::Columns, _) => Sample::Columns(row),
+        }))
+    }
+
+    fn read_pair(&self, pair: &Pair, row: &Row) -> Result<Sample> {
+        if let Some(column) = usual_column(row).filter(|column| row.list(column).is_ok_and(|chat| chat.len() > 2)) {
+            refuse!(
+                "the row has {pair}, and a longer chat in `{column}`; set `dataset_conversation_field: {column}` to \
+                 learn the chat, or remove that column"
+            );
+        }
+        if self.pairs_are_chats || pair.has_messages(row) {
+            return pair.read_as_chat(row);
+        }
+        match Pair::chat_column(row) {
+            Some(column) if self.keys.template == TemplateOrigin::Model => refuse!(
+                "column `{column}` makes this row a chat, and the first rows, which lack it, are joined as plain text; \
+                 move such a row to the top to make them all chats"
+            ),
+            Some(column) if !chat::SYSTEM.contains(&column) => {
+                refuse!("column `{column}` needs a chat template; give one in `chat_template`, or remove the column")
+            }
+            _ => pair.read_as_completion(row),
+        }
+    }
+}
+
+impl fmt::Display for Reader {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.form {
+            Some(form @ Form::Pair(_)) if self.pairs_are_chats => write!(formatter, "{form}, learned as chats"),
+            Some(form) => write!(formatter, "{form}"),
+            None => write!(formatter, "no known form"),
+        }
+    }
+}
+
+/// As the job's keys say, or else as the row's columns do.
+fn form_of(row: &Row, keys: &Keys) -> Result<Form> {
+    if row.has(IDS) {
+        if let Some(key) = keys.first.filter(|_| !keys.after_handlers) {
+            refuse!("the row is tokenized already (it has `{IDS}`), so `{key}` cannot apply; remove that key");
+        }
+        return Ok(Form::Tokens);
+    }
+    let is_own_text = |column: &String| row.has(column) && (keys.after_handlers || usual_column(row).is_none());
+    let has_own_text = keys.formatter.is_some() || keys.text_field.as_ref().is_some_and(is_own_text);
+    let chat_field = keys.conversation_field.as_ref().filter(|_| !(keys.after_handlers && has_own_text));
+    Ok(match (chat_field, &keys.text_field) {
+        (Some(column), _) => Form::Chat(column.clone()),
+        _ if keys.marks_turns() && !has_own_text => usual_column(row).map_or(Form::Columns, |it| Form::Chat(it.into())),
+        (_, Some(column)) => Form::Text(column.clone()),
+        _ if keys.formatter.is_some() => Form::Formatted,
+        _ => found_in(row)?.ok_or_else(|| unknown_form(row))?,
+    })
+}
+
+fn found_in(row: &Row) -> Result<Option<Form>> {
+    let usual = row.has(IDS).then_some(Form::Tokens).or_else(|| Pair::usual_in(row).map(Form::Pair));
+    match usual.or_else(|| Some(Form::Chat(usual_column(row)?.into()))) {
+        Some(form) => Ok(Some(form)),
+        None => Ok(Pair::spelt_in(row)?.map(Form::Pair)),
+    }
+}
+
+fn unknown_form(row: &Row) -> anyhow::Error {
+    if let Err(refusal) = refuse_preferences(row) {
+        return refusal;
+    }
+    let known = ["output", "completion", "response", "answer", "input", "prompt", "question", "messages", IDS];
+    if let Some(column) = known.iter().find(|column| row.get(column).is_ok() && !row.has(column)) {
+        return mistake!("column `{column}` is null; fill it in or remove the row");
+    }
+    mistake!(
+        "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `messages`, \
+         `text`, or `{IDS}`; for other columns set `dataset_text_field` or `data_formatter_template`",
+        row.describe_columns()
+    )
+}
