@@ -4,6 +4,7 @@ It needs PyTorch, transformers and PEFT, and fails unless PEFT computes Flashove
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,9 +12,10 @@ import warnings
 from pathlib import Path
 
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 from make_adapter_fixtures import VARIANTS, load_base
-from make_fixtures import FIXTURES, Json, backward, make_rows
+from make_fixtures import FIXTURES, Json, backward, make_rows, write_json
 
 FAMILIES = sorted(path.parent.name for path in FIXTURES.glob("*/model") if not path.parent.name.endswith("balanced"))
 CASES: list[tuple[str, Json]] = [
@@ -23,11 +25,33 @@ CASES: list[tuple[str, Json]] = [
     ("granite_moe", {"target_modules": ["router", "input_linear"], "modules_to_save": ["lm_head", "norm"]}),
     ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
     ("gpt_neox", {"modules_to_save": ["embed_out"]}),
+    ("mixtral", {"target_modules": "all-linear", "exclude_modules": ["k_proj"], "layers_to_transform": [1]}),
 ]
+# These get a base that never learned its end token, whose rows then train too.
+UNTRAINED: list[tuple[str, Json]] = [("llama", {}), ("qwen3_moe", {"use_rslora": True}), ("gpt_neox", {})]
+END = 2
 
 
-def difference(binary: str, family: str, keys: Json, folder: Path) -> float:
-    base, rows = FIXTURES / family / "model", str(FIXTURES / "rows.jsonl")
+def with_untrained_end(base: Path, folder: Path) -> Path:
+    shutil.copytree(base, folder)
+    (file,) = (path for path in folder.glob("*.safetensors") if any("embed" in name for name in load_file(path)))
+    tensors = load_file(file)
+    for name in tensors:
+        if "embed" in name:
+            tensors[name][END] = tensors[name][END + 1]
+    save_file(tensors, file, metadata={"format": "pt"})
+    flags = dict.fromkeys(["normalized", "single_word", "lstrip", "rstrip"], False)
+    tokenizer = {
+        "added_tokens": [{"id": END, "content": "</s>", "special": True} | flags],
+        "model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1, "</s>": END}, "unk_token": "a"},
+    }
+    write_json(folder / "tokenizer.json", tokenizer)
+    write_json(folder / "tokenizer_config.json", {"eos_token": "</s>"})
+    return folder
+
+
+def difference(binary: str, base: Path, keys: Json, folder: Path) -> float:
+    rows = str(FIXTURES / "rows.jsonl")
     job = {"model_name_or_path": str(base), "training_data_path": rows, "peft_method": "lora", "learning_rate": 0.01}
     (folder / "job.json").write_text(json.dumps(job | keys | {"device": "cpu", "log_level": "error"}))
     subprocess.run([binary, "train", "job.json", "--save_model_dir", "adapter"], cwd=folder, check=True)
@@ -43,9 +67,12 @@ def difference(binary: str, family: str, keys: Json, folder: Path) -> float:
 
 def main(binary: str) -> None:
     worst = 0.0
-    for family, keys in CASES:
+    for index, (family, keys) in enumerate(CASES + UNTRAINED):
         with tempfile.TemporaryDirectory() as folder:
-            error = difference(binary, family, keys, Path(folder))
+            base = FIXTURES / family / "model"
+            if index >= len(CASES):
+                base = with_untrained_end(base, Path(folder) / "base")
+            error = difference(binary, base, keys, Path(folder))
         print(f"{error:.1e} {family} {keys}")
         worst = max(worst, error)
     sys.exit(0 if worst <= 1e-4 else f"PEFT's loss differs by {worst:.1e}")

@@ -58,11 +58,23 @@ impl Members {
             refuse!("the weights must be finite, not negative, and not all zero");
         }
         let (target, shares) = (self.take(output)?, weights.iter().map(|weight| weight / sum));
-        let models: Vec<_> = self.checkpoints()?.into_iter().zip(shares.clone().map(|share| share as f32)).collect();
+        let checkpoints = self.checkpoints()?;
+        for (name, checkpoint) in self.names.iter().zip(&checkpoints).skip(1) {
+            if !checkpoints[0].is_akin_to(checkpoint)? {
+                refuse!(
+                    "the weights of {} and {name} are unrelated, so their mean would be no model; average only tunings \
+                     of one base model, or join these with `--method cbtm`",
+                    self.names[0]
+                );
+            }
+        }
+        let models: Vec<_> = checkpoints.into_iter().zip(shares.clone().map(|share| share as f32)).collect();
         let mut card = self.card(output, "The weighted mean of these models' weights");
         let rows = self.names.iter().zip(shares).map(|(name, share)| [public_name(name), format!("{share:.4}")]);
         card.table(["Expert", "Weight"], rows);
-        self.save(&target, &card, |folder| Checkpoint::save_average(&models, folder, &SaveOptions::default()))
+        let mut options = SaveOptions::default();
+        options.carry_tokenizer_model(self.sources[0].fetch_tokenizer()?);
+        self.save(&target, &card, |folder| Checkpoint::save_average(&models, folder, &options))
     }
 
     pub(crate) fn take(&self, output: &Path) -> Result<OutputFolder> {

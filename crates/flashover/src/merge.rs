@@ -38,6 +38,12 @@ pub(crate) struct Arguments {
     /// The dtype of the weights that an adapter is merged into [default: the base model's]
     #[arg(long, alias = "torch-dtype", value_name = "DTYPE", requires = "adapter")]
     torch_dtype: Option<String>,
+    /// The 4-bit form of the base model's weights: nf4, fp4 or false [default: the one that the adapter was trained on]
+    #[arg(long, alias = "bnb-qlora", value_name = "FORM", requires = "adapter")]
+    bnb_qlora: Option<String>,
+    /// The adapter's branch, tag or commit on the Hub
+    #[arg(long, alias = "model-revision", value_name = "REVISION", requires = "adapter")]
+    model_revision: Option<String>,
     /// Where the result goes
     #[arg(long, alias = "output-dir", value_name = "FOLDER")]
     output_dir: PathBuf,
@@ -87,7 +93,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
 fn merge_adapter(adapter: &str, arguments: &Arguments) -> Result<()> {
     let keys = json!({
         "model_name_or_path": adapter, "base_model_name_or_path": arguments.base_model_name_or_path, "device": "cpu",
-        "torch_dtype": arguments.torch_dtype, "cache_dir": arguments.cache_dir,
+        "torch_dtype": arguments.torch_dtype, "cache_dir": arguments.cache_dir, "bnb_qlora": arguments.bnb_qlora,
+        "model_revision": arguments.model_revision,
     });
     let job = Job::from_document(&keys, "command line")?;
     Session::open(&job, &Rank::alone(&job, 1)?)?.merge_adapter(&arguments.output_dir)

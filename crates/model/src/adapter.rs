@@ -1,10 +1,15 @@
 //! LoRA adapters, in PEFT's layout.
 //!
-//! `sites` names the matrices as PEFT does. An [`Adapter`] comes from a job's settings (`fresh`) or from the tensors of a
-//! saved one (`stored`), and adds parameters to its model's.
+//! `sites` names the matrices as PEFT does. An [`Adapter`] comes from a job's settings (`fresh`) or from the tensors and
+//! config of a saved one (`stored`), and adds parameters to its model's. What it adds to the embedding and the head is in
+//! `crate::tokens`.
 
+mod continuing;
 mod fresh;
+mod older_forms;
 mod projection;
+mod serving;
+mod settings;
 mod sites;
 mod stored;
 
@@ -13,38 +18,46 @@ use std::ops::Range;
 
 pub use fresh::LoraOptions;
 pub(crate) use projection::{Dropout, Factors, with_factors};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+pub use serving::Serving;
+pub(crate) use sites::module_of;
 pub(crate) use stored::Stored;
 
+use crate::Config;
 use crate::spec::{ParameterSpec, Spelling};
+use crate::tokens::Form;
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
-/// Where the embedding and the head go in an adapter for vLLM, which refuses one that holds them.
-pub(crate) const TOKEN_MATRICES_FILE: &str = "token_matrices.safetensors";
-pub(crate) const NEW_EMBEDDINGS_FILE: &str = "new_embeddings.safetensors";
 /// Starts the name of every saved tensor.
-const PREFIX: &str = "base_model.model.";
+pub(crate) const PREFIX: &str = "base_model.model.";
+const ALL_LINEAR: &str = "all-linear";
 const MAX_RANK: usize = 4096;
 
 /// Which of a model's weights have low-rank factors, and which are trained whole. All others are frozen.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Adapter {
     /// By the name of the parameter that they add to.
     targets: BTreeMap<String, Vec<Target>>,
     /// The parameters of `modules_to_save`, each as it is saved.
     whole: BTreeMap<String, Spelling>,
+    /// An embedding or a head that it brings, and that stays frozen.
+    carried: BTreeMap<String, Spelling>,
     pub(crate) dropout: f32,
+    /// Of a target that no pattern sets apart.
+    pub(crate) usual_scale: f32,
     pub(crate) start: fresh::Start,
     /// `adapter_config.json`.
-    pub(crate) json: Map<String, Value>,
+    json: Map<String, Value>,
 }
 
 /// One pair of factors.
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
-    /// What comes before `.lora_A.weight` in the file.
+    /// What comes before `.lora_A.weight` in a file that PEFT writes.
     key: String,
+    /// And in one that we write. PEFT reads either.
+    saved_key: String,
     /// Of its parameter, which may join several of PEFT's matrices.
     pub(crate) rows: Range<usize>,
     rank: usize,
@@ -58,6 +71,10 @@ pub(crate) struct Target {
 pub(crate) enum Part {
     Frozen,
     Whole,
+    /// Frozen, but saved with the adapter.
+    Carried,
+    /// `[tokens, hidden]`: what is added to some rows of the embedding or the head.
+    Rows,
     /// `[rank, inputs]`, or a stack of those.
     A,
     /// `[rank, outputs]`, or a stack: the reverse of PEFT's axes, so that one kernel serves both factors.
@@ -71,9 +88,40 @@ impl Adapter {
         if let Some(saved) = self.whole.get(&base.name) {
             (base.part, base.is_packable, base.spellings) = (Some(Part::Whole), false, vec![saved.clone()]);
         }
+        if let Some(saved) = self.carried.get(&base.name) {
+            (base.part, base.spellings) = (Some(Part::Carried), vec![saved.clone()]);
+        }
         let targets = self.targets.get(&base.name).into_iter().flatten().enumerate();
         let factors = targets.map(|(number, target)| (target, target.factors(&base, number))).collect();
         (base, factors)
+    }
+
+    /// `adapter_config.json`, which also targets any rows of tokens that have come to train in `config`.
+    pub(crate) fn config_json(&self, config: &Config) -> Map<String, Value> {
+        let mut json = self.json.clone();
+        let is_stabilized = json.get("use_rslora") == Some(&true.into());
+        let mut changes = config.listed_token_changes();
+        changes.retain(|(_, change)| matches!(change.form, Form::Rows(_)));
+        for (_, change) in changes {
+            let (module, rank) = (&change.module, change.rank());
+            match json.entry("target_modules").or_insert(Value::Null) {
+                Value::String(regex) if regex.ends_with(module) || regex.contains(&format!("|{module}|")) => {}
+                Value::String(regex) => regex.push_str(&format!("|{module}")),
+                Value::Array(names) if names.contains(&json!(module)) => {}
+                Value::Array(names) => names.push(json!(module)),
+                unset => *unset = settings::USUAL_MODULES.into_iter().chain([module.as_str()]).collect(),
+            }
+            let alpha = f64::from(change.scale) * if is_stabilized { (rank as f64).sqrt() } else { rank as f64 };
+            for (key, value) in [("rank_pattern", json!(rank)), ("alpha_pattern", json!(alpha))] {
+                // First, since the first entry that matches counts.
+                let others = json.get(key).and_then(Value::as_object).into_iter().flatten();
+                let others = others.filter(|(name, _)| *name != module).map(|(name, it)| (name.clone(), it.clone()));
+                let pattern = [(module.clone(), value)].into_iter().chain(others).collect();
+                json.insert(key.into(), pattern);
+            }
+            json.insert("ensure_weight_tying".into(), config.tied.into());
+        }
+        json
     }
 
     /// All that tells it from another adapter of the same model, before any training.
@@ -89,13 +137,16 @@ impl Target {
         let (stack, inputs) = (&base.shape[..base.shape.len() - 2], base.shape[base.shape.len() - 1]);
         let (matrices, rank, outputs) = (stack.iter().product::<usize>(), self.rank, self.rows.len());
         let factor = |part: Part, width: usize, saved: Vec<usize>| {
-            let spelling = Spelling::of([(format!("{}.lora_{part:?}.weight", self.key), saved)]);
+            let spell = |key: &String| {
+                let spelling = Spelling::of([(format!("{key}.lora_{part:?}.weight"), saved.clone())]);
+                spelling.reversing((part == Part::B).then_some([matrices, rank, width]))
+            };
             ParameterSpec {
                 name: format!("{}.{number}.lora_{part:?}", base.name),
                 shape: [stack, &[rank, width]].concat(),
                 part: Some(part),
                 is_packable: false,
-                spellings: vec![spelling.reversing((part == Part::B).then_some([matrices, rank, width]))],
+                spellings: [&self.saved_key, &self.key].map(spell).into(),
                 ..base.clone()
             }
         };

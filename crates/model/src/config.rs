@@ -4,6 +4,7 @@ mod difference;
 mod keys;
 mod rope;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::families::{self, Family};
 use crate::layout::Weights;
 use crate::openmoe::OpenMoe;
 use crate::spec::ParameterSpec;
+use crate::tokens::TokenChange;
 pub(crate) use keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
 use keys::{MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_VOCABULARY};
 pub(crate) use rope::Rope;
@@ -50,6 +52,10 @@ pub struct Config {
     pub adapter: Option<Arc<Adapter>>,
     /// `quantization_config`, if its checkpoint holds packed weights.
     pub quantization: Option<Value>,
+    /// By the name of the embedding or the head.
+    pub(crate) token_changes: BTreeMap<String, TokenChange>,
+    /// The ids whose rows this run added to those.
+    pub(crate) trained_tokens: Vec<u32>,
     pub(crate) openmoe: Option<OpenMoe>,
     pub(crate) gpt_neox: Option<GptNeoX>,
     pub(crate) mlp_bias: bool,
@@ -149,6 +155,7 @@ impl Config {
     /// Reads the keys that every family has: a dense model without biases, for the family to amend.
     fn common(keys: Keys, family: &'static Family) -> Result<Self> {
         keys.require("is_causal", &[true.into()])?;
+        keys.require("per_layer_config", &[Map::new().into()])?;
         let vocabulary = keys.size("vocab_size", MAX_VOCABULARY)?;
         let hidden = keys.size("hidden_size", MAX_HIDDEN)?;
         let attention = AttentionConfig::read(&keys, hidden)?;
@@ -166,6 +173,8 @@ impl Config {
             experts: None,
             adapter: None,
             quantization: keys.get("quantization_config")?,
+            token_changes: BTreeMap::new(),
+            trained_tokens: Vec::new(),
             openmoe: None,
             gpt_neox: None,
             mlp_bias: false,
@@ -190,6 +199,20 @@ impl Config {
     pub fn balance_coefficient(&self) -> Option<f32> {
         let experts = self.experts.as_ref().filter(|experts| experts.balanced)?;
         Some(experts.balance_coefficient).filter(|&coefficient| coefficient > 0.0)
+    }
+
+    /// Gives that loss another weight, and turns it on or, with 0, off. The saved config keeps the model's own.
+    pub(crate) fn set_balance_coefficient(&mut self, coefficient: f64) -> Result<()> {
+        if !(coefficient >= 0.0 && (coefficient as f32).is_finite()) {
+            refuse!("router_aux_loss_coef is {coefficient}; it must be 0 or more");
+        }
+        match (&mut self.openmoe, &mut self.experts) {
+            (Some(openmoe), _) => openmoe.balance_factor = coefficient,
+            (None, Some(experts)) => (experts.balance_coefficient, experts.balanced) = (coefficient as f32, true),
+            (None, None) if coefficient == 0.0 => {}
+            (None, None) => refuse!("router_aux_loss_coef is set, but the model has no experts to balance; remove it"),
+        }
+        Ok(())
     }
 
     /// Whether experts drop the tokens past a capacity, which makes even an evaluation depend on what shares a batch.
@@ -218,7 +241,9 @@ impl Config {
         let mut specs = Vec::new();
         let collected = Weights::build(self, &mut |spec| {
             let (spec, factors) = self.under_adapter(spec);
+            let of_tokens = self.token_parameters(&spec);
             specs.push(spec);
+            specs.extend(of_tokens);
             specs.extend(factors.into_iter().flat_map(|(_, pair)| pair));
             Ok(())
         });
@@ -277,6 +302,10 @@ impl Config {
         json.remove("quantization_config");
         json.insert("dtype".into(), dtype.into());
         json.insert("torch_dtype".into(), dtype.into());
+        // With it, transformers computes the balance loss while it generates too, and fails on a padded batch.
+        if let Some(flag) = json.get_mut("output_router_logits") {
+            *flag = false.into();
+        }
         self.rope.write(self.family.dialect, &mut json);
         if let Some((experts, names)) = self.experts.as_ref().zip(self.family.moe) {
             json.retain(|key, _| !families::EXPERT_COUNT_KEYS.contains(&key.as_str()));

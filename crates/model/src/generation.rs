@@ -10,6 +10,7 @@ use crate::decoder::Decoder;
 use crate::model::Model;
 use crate::ops;
 use crate::sampling::Sampler;
+use crate::weights::eos_ids_of;
 
 /// A prompt is read this many tokens at a time, so that attention's memory is linear in its length.
 const PROMPT_CHUNK: usize = 256;
@@ -93,6 +94,8 @@ impl Model {
         on_token: impl FnMut(u32) -> Result<()>,
     ) -> Result<Vec<u32>> {
         self.check_ids(prompt)?;
+        let mut options = options.clone();
+        options.stop_ids.extend(self.generation_config.iter().flat_map(eos_ids_of));
         options.continue_with(self.config(), prompt, self.predictor(), on_token)
     }
 

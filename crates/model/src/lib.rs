@@ -20,10 +20,11 @@ mod replicas;
 mod sampling;
 mod source;
 mod spec;
+mod tokens;
 mod uncertainty;
 mod weights;
 
-pub use adapter::{Adapter, LoraOptions};
+pub use adapter::{Adapter, LoraOptions, Serving};
 pub use config::{AttentionConfig, Config, ExpertsConfig, LayerConfig};
 pub use generation::GenerationOptions;
 pub use memory::ActivationMemory;
@@ -33,4 +34,4 @@ pub use pass::{Batch, PassOptions, PassOutput};
 pub use source::ModelSource;
 pub use spec::ParameterSpec;
 pub use uncertainty::Uncertainty;
-pub use weights::{Checkpoint, Precision, RawTensor, SaveOptions, is_weights_file};
+pub use weights::{Checkpoint, Precision, RECORD_FILE, RawTensor, SaveOptions, fingerprint, is_weights_file};

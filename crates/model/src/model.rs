@@ -1,6 +1,6 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -15,6 +15,7 @@ use crate::adapter::Factors;
 use crate::config::Config;
 use crate::layout::Weights;
 use crate::spec::ParameterSpec;
+use crate::tokens::TokenMatrix;
 use crate::weights::{Checkpoint, Precision};
 
 /// Where a model goes, and what of it trains.
@@ -79,6 +80,10 @@ pub struct Model {
     pub(crate) held: Vec<Held>,
     /// Those of dense projections, by the weight's name. The experts' are part of their `weights`.
     pub(crate) factors: HashMap<String, Vec<Factors>>,
+    /// Those of the embedding and the head that are frozen but changed, by name.
+    pub(crate) token_matrices: BTreeMap<String, TokenMatrix>,
+    /// Under an adapter.
+    pub(crate) base_fingerprint: Option<String>,
     pub(crate) generation_config: Option<Map<String, Value>>,
     rotary_table: Mutex<Option<RotaryTable>>,
 }
@@ -92,7 +97,7 @@ pub(crate) struct Held {
     /// Where that starts among the values of the whole parameter.
     pub(crate) updated_start: usize,
     pub(crate) stored: Precision,
-    /// Where to find a frozen weight that the device holds rounded.
+    /// Where to find a frozen weight that the device holds rounded or changed.
     pub(crate) unrounded: Option<Checkpoint>,
 }
 
@@ -122,7 +127,9 @@ impl Model {
                 "{parameter:?} is not {}",
                 spec.name
             );
-            let unrounded = (!parameter.is_trainable() && !computed.holds(stored)).then(|| checkpoint.clone());
+            let differs = !computed.holds(stored) || config.token_changes.contains_key(&spec.name);
+            let unrounded =
+                (!parameter.is_trainable() && differs).then(|| checkpoint.holder_of(&spec, options).clone());
             let (role, held_start) = (spec.role(), sharding.held(spec.role(), spec.padded_count(), rank).start);
             let (updated, updated_start) = if parameter.is_trainable() && sharding.divides_state(role) {
                 let Range { start, end } = sharding.updated(role, spec.padded_count(), rank);
@@ -136,9 +143,17 @@ impl Model {
             held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
             anyhow::Ok(parameter)
         };
+        let mut token_matrices = BTreeMap::new();
         let weights = Weights::build(&config, &mut |spec| {
             let (spec, pairs) = config.under_adapter(spec);
-            let (is_expert, mut parameter) = (spec.expert, hold(spec)?);
+            let (is_expert, of_tokens) = (spec.expert, config.token_parameters(&spec));
+            let mut parameter = hold(spec)?;
+            if let Some(change) = config.token_changes.get(parameter.name()) {
+                let parts = of_tokens.into_iter().map(&mut hold).collect::<Result<Vec<_>>>()?;
+                let matrix = TokenMatrix::new(&parameter, change, &parts)?;
+                parameter = matrix.changed.clone();
+                token_matrices.insert(parameter.name().to_owned(), matrix);
+            }
             for (target, [a, b]) in pairs {
                 let (a, b) = (hold(a)?, hold(b)?);
                 match is_expert {
@@ -161,6 +176,8 @@ impl Model {
             weights,
             held,
             factors,
+            token_matrices,
+            base_fingerprint: checkpoint.base_fingerprint.clone(),
             generation_config,
             rotary_table: Mutex::default(),
         })
@@ -210,7 +227,7 @@ impl Checkpoint {
     /// Loads one of [`Config::parameters`] as [`Model::load`] does.
     pub fn parameter(&self, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
         let dtype = options.device.compute_dtype();
-        let (role, read) = (spec.role(), |dtype| self.read(spec, options, dtype));
+        let (role, read) = (spec.role(), |dtype| self.holder_of(spec, options).read(spec, options, dtype));
         let trainable = spec.is_trainable(options.trainable_layers.as_ref());
         let mut parameter = if trainable && options.master_weights && dtype != DType::F32 {
             let master = read(DType::F32)?;

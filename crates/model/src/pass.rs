@@ -13,6 +13,7 @@ use crate::layout::FeedForward;
 use crate::model::Model;
 use crate::ops::RouterStatistics;
 use crate::replicas::Reduction;
+use crate::tokens::TokenMatrix;
 
 /// The tokens of one pass, flat: `T` rows in all, of which `N` predict a target.
 #[derive(Clone, Copy, Debug)]
@@ -132,6 +133,7 @@ impl Model {
             balance_loss = Some(loss);
         }
         let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, &targets)?;
+        self.pass_token_gradient_on(self.head())?;
 
         let mut gradients = [None, Some(hidden_gradient.context("the head gave no gradient")?)];
         let mut reduction = Reduction::new(self, options.ends_step);
@@ -148,6 +150,7 @@ impl Model {
             reduction.start_from(self.position_of(&self.weights.layers[index].qkv.weight))?;
         }
         entry.backward(gradients)?;
+        self.pass_token_gradient_on(&self.weights.embedding)?;
         reduction.finish()?;
 
         let router_loss = decoder.router_losses.borrow().values().sum::<f64>() / sparse_layers;
@@ -180,8 +183,13 @@ impl Model {
 
     /// 0 if the embedding trains, and the number of layers if only what is above them does.
     fn lowest_trainable_layer(&self) -> Option<usize> {
-        let lowest = self.held.iter().position(|held| held.parameter.is_trainable())?;
-        Some(self.held[lowest].spec.layer.unwrap_or(if lowest == 0 { 0 } else { self.config().layers.len() }))
+        let lowest = self.held.iter().find(|held| held.parameter.is_trainable())?;
+        let above_layers = lowest.spec.layer.unwrap_or(self.config().layers.len());
+        Some(if self.weights.embedding.is_trainable() { 0 } else { above_layers })
+    }
+
+    fn pass_token_gradient_on(&self, matrix: &Parameter) -> Result<()> {
+        self.token_matrices.get(matrix.name()).map_or(Ok(()), TokenMatrix::pass_gradient_on)
     }
 
     /// Runs all that is below layer `lowest`, recording only the layer's first norm and a trainable embedding.

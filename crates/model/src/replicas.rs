@@ -8,6 +8,7 @@ use flashover_distributed::moe::{MAX_GROUP_SIZE, ParameterGroup, split_groups};
 use flashover_distributed::{Collective, Pending};
 
 use crate::model::{Held, Model};
+use crate::tokens::TokenMatrix;
 
 impl Model {
     /// What this rank's optimizer updates: each parameter, or under ZeRO its flat shard of it.
@@ -26,7 +27,8 @@ impl Model {
         Ok(squares)
     }
 
-    /// After the [`Model::updated_parameters`] have changed, gives each rank the shards that the others updated.
+    /// After the [`Model::updated_parameters`] have changed, gives each rank the shards that the others updated, and
+    /// adds any change of tokens to the embedding and the head.
     pub fn share_updates(&self) -> Result<()> {
         let is_divided = |held: &&Held| self.mesh().sharding().divides_state(held.parameter.role());
         for group in self.trainable_groups(self.held.iter().filter(is_divided)) {
@@ -34,7 +36,7 @@ impl Model {
             let shares = group.parameters.iter().map(|parameter| parameter.value().map(Collective::ShareParts));
             self.mesh().replicas(group.role()).start(shares.collect::<Result<_>>()?)?.finish()?;
         }
-        Ok(())
+        self.token_matrices.values().try_for_each(TokenMatrix::refresh)
     }
 
     /// Of a tensor in the shape of `held.updated`, the flat part that this rank answers for.

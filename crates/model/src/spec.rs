@@ -25,7 +25,7 @@ pub struct ParameterSpec {
     pub expert: bool,
     /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
     pub is_packable: bool,
-    /// `None` if the model has no adapter.
+    /// `None` for a parameter of a model that has no adapter.
     pub(crate) part: Option<Part>,
     /// The ways in which a checkpoint may hold it. We write the first.
     pub(crate) spellings: Vec<Spelling>,
@@ -108,9 +108,9 @@ impl ParameterSpec {
     pub fn is_trainable(&self, trainable_layers: Option<&BTreeSet<usize>>) -> bool {
         let is_among = |layers: &BTreeSet<usize>| match self.layer {
             Some(layer) => layers.contains(&layer),
-            None => self.part == Some(Part::Whole) && !layers.is_empty(),
+            None => self.part.is_some() && !layers.is_empty(),
         };
-        self.is_saved() && trainable_layers.is_none_or(is_among)
+        self.is_saved() && self.part != Some(Part::Carried) && trainable_layers.is_none_or(is_among)
     }
 
     /// The matrices that a published checkpoint has of it, in order: each one's module and `[outputs, inputs]`.
@@ -128,7 +128,16 @@ impl ParameterSpec {
     }
 
     pub(crate) fn is_factor(&self) -> bool {
-        matches!(self.part, Some(Part::A | Part::B))
+        matches!(self.part, Some(Part::A | Part::B | Part::Rows))
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.part == Some(Part::Whole)
+    }
+
+    /// Whether it is added to a frozen embedding or head. That matrix then has a gradient for a moment in each pass.
+    pub fn changes_a_token_matrix(&self) -> bool {
+        self.layer.is_none() && self.is_factor()
     }
 
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> {
@@ -136,6 +145,6 @@ impl ParameterSpec {
     }
 
     pub(crate) fn has_a_row_per_token(&self) -> bool {
-        self.layer.is_none() && self.shape.len() == 2
+        self.layer.is_none() && self.shape.len() == 2 && !self.is_factor()
     }
 }

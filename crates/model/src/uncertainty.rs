@@ -11,7 +11,9 @@ use crate::model::Model;
 use crate::ops::RowTable;
 use crate::pass::Batch;
 
-kernel_module!(static UNCERTAINTY = Module::new("uncertainty", include_str!("../kernels/uncertainty.cu")));
+kernel_module!(
+    static UNCERTAINTY = Module::new("uncertainty", include_str!("../kernels/uncertainty.cu")).also_float32()
+);
 
 /// How many logits exist at once.
 const CHUNK_LOGITS: usize = 1 << 24;

@@ -7,14 +7,19 @@ mod companions;
 mod pickled;
 mod precision;
 mod reader;
+mod record;
+mod rounding;
 mod save;
 mod together;
 mod writer;
 
 pub use checkpoint::Checkpoint;
+pub(crate) use companions::{eos_ids_of, read_generation_config};
 pub use precision::Precision;
 pub use reader::RawTensor;
 pub(crate) use reader::TensorFiles;
+pub(crate) use record::Record;
+pub use record::{RECORD_FILE, fingerprint};
 pub use save::{SaveOptions, is_weights_file};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -30,7 +35,7 @@ fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range
 }
 
 /// `values` of these sizes with their axes in the reverse order.
-fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) -> Vec<f32> {
+pub(crate) fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) -> Vec<f32> {
     (0..values.len())
         .map(|at| values[(at % first * middle + at / first % middle) * last + at / (first * middle)])
         .collect()

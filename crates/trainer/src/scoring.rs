@@ -10,13 +10,13 @@ use crate::cadence::total_steps;
 use crate::evaluation::score;
 use crate::export::{Export, OutputFolder};
 use crate::folder::is_same;
-use crate::memory::evaluation_budget;
+use crate::memory::{evaluation_budget, evaluation_budget_for};
 use crate::{Evaluation, Session};
 
 impl Session {
     /// The job's data.
     pub fn data(&mut self, purpose: Purpose) -> Result<PreparedData> {
-        self.prepare_data(&self.framework.data_settings(), purpose)
+        self.read_data(&self.framework.data_settings(), purpose)
     }
 
     /// Every example that training takes from `data`, as often and in the order that it does.
@@ -47,7 +47,7 @@ impl Session {
         let (target, options) = (OutputFolder::take("output_dir", output)?, self.frozen_options()?);
         let (checkpoint, export) = (self.source.checkpoint()?, Export::new(self));
         target.replace_model(|folder| {
-            checkpoint.save_merged(folder, &export.options, |spec| {
+            checkpoint.save_merged(folder, &self.save_options(), |spec| {
                 self.framework.load_parameter(&checkpoint, spec, &options)
             })?;
             export.write_merged_companions(output, folder)
@@ -56,7 +56,7 @@ impl Session {
 
     /// Loads the model and scores `sets`.
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
-        let budget = self.evaluation_budget()?;
+        let budget = evaluation_budget_for(self.setup(), &self.frozen_options()?, sets)?;
         score(&self.load_frozen()?, self.setup(), sets, budget, || false)?.context("the evaluation was cut short")
     }
 }

@@ -1,24 +1,32 @@
 //! What every command opens before any weight loads: the device, the model's config, its tokenizer and the plugins.
 
+mod adapting;
+mod saving;
+
 use std::ops::Range;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use flashover_core::{Framework, Job, Setup, TorchDtype};
 use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
 use flashover_distributed::{Group, Sharding};
 use flashover_files::hub::Hub;
-use flashover_files::{mistake, refuse};
+use flashover_files::{from_value, mistake, refuse};
 use flashover_model::{LoadOptions, Model, ModelSource};
 use tracing::info;
 
+use self::adapting::{adapt, fit_vocabulary};
 use crate::Rank;
 
 /// A job whose model and plugins have been checked against each other.
 pub struct Session {
     pub(crate) source: ModelSource,
     pub(crate) tokenizer: Option<Tokenizer>,
+    tokenizer_folder: PathBuf,
     /// The ids that the job adds to the tokenizer.
     pub(crate) new_tokens: Range<usize>,
+    /// If the run resumes, the ids whose rows it has trained in a frozen embedding.
+    resumed_tokens: Option<Vec<u32>>,
     pub(crate) framework: Framework,
     pub(crate) world: Group,
 }
@@ -33,22 +41,32 @@ impl Session {
 
     fn open_own(job: &Job, rank: &Rank) -> Result<Self> {
         let hub = Hub::from_env(job.cache_dir.as_deref())?;
-        let mut source = ModelSource::open_on(&hub, &job.model_name_or_path, job.base_model_name_or_path.as_deref())?;
-        let mut tokenizer = match &job.tokenizer_name_or_path {
-            Some(name) => {
-                let found = Tokenizer::load(hub.model(name)?.fetch_tokenizer()?)?;
-                Some(found.ok_or_else(|| mistake!("tokenizer_name_or_path: {name} has no tokenizer.json"))?)
-            }
-            None => Tokenizer::load(source.fetch_tokenizer()?)?,
+        let (name, revision) = (&job.model_name_or_path, job.model_revision.as_deref());
+        let mut source = ModelSource::open_at(&hub, name, revision, job.base_model_name_or_path.as_deref())?;
+        let tokenizer_folder = match &job.tokenizer_name_or_path {
+            Some(other) => hub.model_at(other, revision.filter(|_| other == name))?.fetch_tokenizer()?.to_owned(),
+            None => source.fetch_tokenizer()?.to_owned(),
         };
+        let mut tokenizer = Tokenizer::load(&tokenizer_folder)?;
+        if let Some(name) = job.tokenizer_name_or_path.as_ref().filter(|_| tokenizer.is_none()) {
+            refuse!("tokenizer_name_or_path: {name} has no tokenizer.json");
+        }
         let new_tokens = fit_vocabulary(job, tokenizer.as_mut(), &mut source)?;
         adapt(job, &mut source, !new_tokens.is_empty())?;
 
         let config = source.config();
         let millions = config.parameter_count() as f64 / 1e6;
         info!("model: {}, {} layers, {millions:.1} million parameters", config.architecture(), config.layers.len());
-        let framework = Framework::new(job, config, rank.device, rank.planned)?;
-        Ok(Self { source, tokenizer, new_tokens, framework, world: rank.world.clone() })
+        let framework = framework_for(job, &source, rank)?;
+        Ok(Self {
+            source,
+            tokenizer,
+            tokenizer_folder,
+            new_tokens,
+            resumed_tokens: None,
+            framework,
+            world: rank.world.clone(),
+        })
     }
 
     /// The tokenizer, with the job's special tokens. A model that lacks one is the user's mistake.
@@ -98,7 +116,20 @@ impl Session {
         Ok(options)
     }
 
+    /// Training data also settles which tokens' rows train, and so changes the config of [`Session::setup`].
     pub(crate) fn prepare_data(&mut self, settings: &DataSettings, purpose: Purpose) -> Result<PreparedData> {
+        if matches!(purpose, Purpose::Training) {
+            self.check_servable()?;
+        }
+        let data = self.read_data(settings, purpose)?;
+        if let Some(training) = &data.training {
+            let settled = self.train_unlearned_tokens(training.added_tokens());
+            self.world.agree(settled)?;
+        }
+        Ok(data)
+    }
+
+    pub(crate) fn read_data(&mut self, settings: &DataSettings, purpose: Purpose) -> Result<PreparedData> {
         self.world.agree(flashover_data::prepare(
             settings,
             self.tokenizer.as_mut(),
@@ -108,33 +139,21 @@ impl Session {
     }
 }
 
-/// Only tokens that the job adds grow the embeddings. A tokenizer that was too large before is likely the wrong one,
-/// and its ids are refused when they turn up.
-fn fit_vocabulary(job: &Job, tokenizer: Option<&mut Tokenizer>, source: &mut ModelSource) -> Result<Range<usize>> {
-    let new_tokens = match tokenizer {
-        Some(tokenizer) => {
-            let count = tokenizer.add_special_tokens(&job.add_special_tokens)? + tokenizer.ensure_eos()?;
-            tokenizer.vocabulary_size() - count..tokenizer.vocabulary_size()
+/// An adapter that was trained on 4-bit weights learned to make up for their errors, so it gets the same ones unless the
+/// job says otherwise.
+fn framework_for(job: &Job, source: &ModelSource, rank: &Rank) -> Result<Framework> {
+    let config = source.config();
+    let framework_of = |job: &Job| Framework::new(job, config, config.device_for(rank.device), rank.planned);
+    let is_open = job.bnb_qlora.is_none() && config.quantization.is_none();
+    let Some(format @ ("nf4" | "fp4")) = source.trained_packing().filter(|_| is_open) else { return framework_of(job) };
+    if job.acceleration_framework_config_file.is_some() {
+        let framework = framework_of(job)?;
+        if framework.setup().packing().is_some() {
+            return Ok(framework);
         }
-        None if job.add_special_tokens.is_empty() => 0..0,
-        None => refuse!("add_special_tokens needs a tokenizer, and {} has no tokenizer.json", job.model_name_or_path),
-    };
-    source.grow_vocabulary(if new_tokens.is_empty() { 0 } else { new_tokens.end }, job.embedding_size_multiple_of)?;
-    Ok(new_tokens)
-}
-
-fn adapt(job: &Job, source: &mut ModelSource, has_new_tokens: bool) -> Result<()> {
-    let layer_count = source.config().layers.len();
-    job.trainable_layers.iter().try_for_each(|layers| layers.check(layer_count))?;
-    match job.lora_options(layer_count) {
-        Some(_) if source.config().adapter.is_some() => {
-            info!("the model is an adapter, and keeps its own LoRA settings")
-        }
-        Some(mut options) => {
-            options.trains_tokens = has_new_tokens;
-            source.adapt(&options)?;
-        }
-        None => {}
     }
-    Ok(())
+    info!("the adapter was trained on {format} weights, and so runs on them; `bnb_qlora: false` takes the exact ones");
+    let mut job = job.clone();
+    job.bnb_qlora = Some(from_value(&format.into(), "bnb_qlora")?);
+    framework_of(&job)
 }

@@ -26,6 +26,9 @@ pub(crate) struct StepOptions<'a> {
 pub(crate) struct StepResult {
     /// What was differentiated: the targets' loss, and the weighted balance loss if there is one.
     pub(crate) loss: f64,
+    /// The balance loss by itself and without its coefficient, if there is one; of OpenMoE, both of its routers' losses
+    /// with their factors.
+    pub(crate) aux_loss: Option<f64>,
     /// Before clipping. If it is not finite, the weights did not change.
     pub(crate) gradient_norm: f64,
     /// How many targets had the largest logit.
@@ -73,13 +76,16 @@ pub(crate) fn take(
     let gradient_norm = optimizer.step_with_squares(options.learning_rate, &model.gradient_squares()?)?;
     model.share_updates()?;
 
-    let balance_coefficient = f64::from(model.config().balance_coefficient().unwrap_or(0.0));
-    let router_loss = balance_coefficient * sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?
-        + outputs.iter().map(|pass| pass.router_loss).sum::<f64>();
-    let loss = target_weight * sum(outputs.iter().map(|pass| &pass.losses))? + balance_weight * router_loss;
-    let [loss, correct] = sum_over(world, [loss, sum(outputs.iter().map(|pass| &pass.correct))?])?;
+    let (config, router_loss) = (model.config(), outputs.iter().map(|pass| pass.router_loss).sum::<f64>());
+    let balance_loss = sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
+    let weighted = f64::from(config.balance_coefficient().unwrap_or(0.0)) * balance_loss + router_loss;
+    let loss = target_weight * sum(outputs.iter().map(|pass| &pass.losses))? + balance_weight * weighted;
+    let (correct, aux_loss) =
+        (sum(outputs.iter().map(|pass| &pass.correct))?, balance_weight * (balance_loss + router_loss));
+    let [loss, correct, aux_loss] = sum_over(world, [loss, correct, aux_loss])?;
+    let aux_loss = (config.balance_coefficient().is_some() || config.has_capacity()).then_some(aux_loss);
     let expert_load = total_load(world, outputs.iter().filter_map(|pass| pass.expert_load.as_ref()))?;
-    Ok(StepResult { loss, gradient_norm: sum([&gradient_norm])?, correct: correct as usize, expert_load })
+    Ok(StepResult { loss, aux_loss, gradient_norm: sum([&gradient_norm])?, correct: correct as usize, expert_load })
 }
 
 /// Each number's sum over the ranks, to the same bit on all of them.

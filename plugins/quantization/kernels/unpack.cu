@@ -1,10 +1,10 @@
-// Unpacks 4-bit matrices into bf16. The grid's y is the matrix, each of which has `each` words. Their layouts are in
-// src/blockwise.rs and src/gptq.rs.
+// Unpacks 4-bit matrices into the compute format. The grid's y is the matrix, each of which has `each` words. Their
+// layouts are in src/blockwise.rs and src/gptq.rs.
 #include "prelude.cuh"
 
 // `tables` is the 16 levels of values, and then the 256 of scales. A block takes 1,024 words of codes.
-extern "C" __global__ void __launch_bounds__(256) unpack_blockwise(bf16* dense, const u32* words, const float* tables,
-                                                                   i64 count, i64 each) {
+extern "C" __global__ void __launch_bounds__(256) unpack_blockwise(floatX* dense, const u32* words,
+                                                                   const float* tables, i64 count, i64 each) {
     __shared__ float levels[16];
     if (threadIdx.x < 16) levels[threadIdx.x] = tables[threadIdx.x];
     __syncthreads();
@@ -29,13 +29,13 @@ extern "C" __global__ void __launch_bounds__(256) unpack_blockwise(bf16* dense, 
         } else {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                if (first + i < count) dense[first + i] = to_bf16(values[i]);
+                if (first + i < count) dense[first + i] = to_floatX(values[i]);
         }
     }
 }
 
 // A thread takes one word of codes. `inputs` is a multiple of 8.
-extern "C" __global__ void unpack_gptq(bf16* dense, const u32* words, int outputs, int inputs, int groups, i64 each) {
+extern "C" __global__ void unpack_gptq(floatX* dense, const u32* words, int outputs, int inputs, int groups, i64 each) {
     i64 word = thread_index(), count = (i64)outputs * inputs;
     if (8 * word >= count) return;
     words += blockIdx.y * each;

@@ -54,7 +54,8 @@ pub(crate) fn gptq(device: Device) -> Result<Vec<Finding>> {
             let (at, nibble) =
                 (stored.g_idx[input] as usize * outputs + output, |word: i32, at: usize| word >> (at % 8 * 4) & 15);
             let code = nibble(stored.qweight[input / 8 * outputs + output], input);
-            expected.push(stored.scales[at] * (code - (nibble(stored.qzeros[at / 8], at) + 1) % 16) as f32);
+            expected
+                .push(stored.scales[at] * (code - nibble(stored.qzeros[at / 8].wrapping_add(0x1111_1111), at)) as f32);
         }
         matrices.push(([outputs, inputs], format.pack(&stored, outputs)));
     }

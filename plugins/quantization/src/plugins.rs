@@ -53,6 +53,13 @@ impl AccelerationPlugin for BitsAndBytes {
 }
 
 impl ModelLoader for QuantType {
+    fn format(&self) -> &'static str {
+        match self {
+            Self::Nf4 => "nf4",
+            Self::Fp4 => "fp4",
+        }
+    }
+
     fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
         spec.is_packable.then_some(blockwise::BITS)
     }
@@ -105,6 +112,10 @@ impl AccelerationPlugin for AutoGptq {
 }
 
 impl ModelLoader for Gptq {
+    fn format(&self) -> &'static str {
+        "gptq"
+    }
+
     /// GPTQ libraries leave out experts that are stacked in one tensor.
     fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
         let matrices = Some(spec.matrices()).filter(|_| spec.is_packable)?;

@@ -8,7 +8,7 @@ use flashover_cuda::{Gpu, Module, kernel_module};
 use flashover_model::{LoadOptions, ParameterSpec};
 use rayon::prelude::*;
 
-kernel_module!(pub(crate) static UNPACK = Module::new("unpack", include_str!("../kernels/unpack.cu")));
+kernel_module!(pub(crate) static UNPACK = Module::new("unpack", include_str!("../kernels/unpack.cu")).also_float32());
 
 /// A way to pack one matrix of `[outputs, inputs]`.
 pub(crate) trait Format: std::fmt::Debug + Send + Sync + 'static {

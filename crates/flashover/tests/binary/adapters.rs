@@ -1,5 +1,6 @@
 //! LoRA against PEFT. `tests/check_with_peft.py` goes the other way, and needs PyTorch.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -17,7 +18,7 @@ fn of_peft(name: &str, file: &str) -> PathBuf {
 }
 
 /// With the base `model`, PEFT's `adapter`, and the first step's rows in `first.jsonl`.
-fn sandbox(name: &str) -> (Sandbox, Value) {
+pub fn sandbox(name: &str) -> (Sandbox, Value) {
     let expected = fixture_json(&format!("../adapters/{name}/expected.json"));
     let sandbox = Sandbox::with_fixture(expected["base"].as_str().unwrap());
     sandbox.copy_fixture(&format!("../adapters/{name}/adapter"), "adapter");
@@ -25,7 +26,7 @@ fn sandbox(name: &str) -> (Sandbox, Value) {
     (sandbox, expected)
 }
 
-fn loss(sandbox: &Sandbox, flags: &str) -> f64 {
+pub fn loss(sandbox: &Sandbox, flags: &str) -> f64 {
     let scores = sandbox.run(&format!("eval --validation_data_path first.jsonl --model_name_or_path {flags}")).json();
     scores["eval_loss"].as_f64().unwrap()
 }
@@ -65,7 +66,9 @@ fn a_new_adapter_has_pefts_tensors_and_scales_and_changes_nothing_at_first() {
 
         // Our config with PEFT's tensors.
         let sizes = |folder| {
-            Vec::from_iter(Tensors::read(&sandbox.path(folder)).0.into_iter().map(|(name, it)| (name, it.len())))
+            // PEFT reads Mixtral's block by either name, and vLLM only by this one.
+            let tensors = Tensors::read(&sandbox.path(folder)).0.into_iter();
+            BTreeMap::from_iter(tensors.map(|(name, it)| (name.replace("block_sparse_moe", "mlp"), it.len())))
         };
         assert_eq!(sizes("fresh"), sizes("adapter"));
         sandbox.write("adapter/adapter_config.json", sandbox.read("fresh/adapter_config.json"));
@@ -97,12 +100,14 @@ fn training_changes_every_factor_and_saves_nothing_else() {
         sandbox.run(&format!("{job} --max_steps {steps} --save_model_dir {folder}")).succeeded();
     }
     let change = Tensors::read(&sandbox.path("tuned")).minus(&Tensors::read(&sandbox.path("start"))).0;
-    assert_eq!((change.len(), change.keys().filter(|name| name.contains(".experts.")).count()), (24, 8));
-    assert!(change.iter().all(|(name, change)| name.contains(".lora_") && !change.contains(&0.0)));
     assert_eq!(
-        sandbox.names("tuned"),
-        ["README.md", "adapter_config.json", "adapter_model.safetensors", "added_tokens_info.json"]
+        (change.len(), change.keys().filter(|name| name.contains(".block_sparse_moe.experts.")).count()),
+        (24, 8)
     );
+    assert!(change.iter().all(|(name, change)| name.contains(".lora_") && !change.contains(&0.0)));
+    let files = sandbox.names("tuned");
+    assert!(files.iter().all(|name| name != "config.json" && !name.starts_with("model")), "{files:?}");
+    assert!(sandbox.read("tuned/README.md").contains("--enable-mixed-moe-lora-format"));
     assert_eq!(sandbox.read_json("tuned/adapter_config.json")["lora_dropout"], 0.0);
 }
 
@@ -165,32 +170,23 @@ fn adapters_train_on_several_ranks_as_on_one() {
 }
 
 #[test]
-fn new_tokens_train_with_the_adapter_and_can_be_set_apart_for_vllm() {
+fn new_tokens_train_with_the_adapter_which_vllm_then_cannot_serve() {
     let sandbox = cli::sandbox();
     let tokens: Vec<_> = (0..60).map(|number| format!("<{number}>")).collect();
     let job = format!(
         "train job.yaml --peft_method lora --max_steps 3 --save_strategy no --add_special_tokens {}",
         tokens.join(" ")
     );
+    sandbox.run(&format!("{job} --save_model_dir whole --lora_post_process_for_vllm")).failed(1, "merge --adapter");
     sandbox.run(&format!("{job} --save_model_dir whole")).succeeded();
-    sandbox.run(&format!("{job} --save_model_dir apart --lora_post_process_for_vllm")).succeeded();
     let info = sandbox.read_json("whole/added_tokens_info.json");
     let embedding = &Tensors::read(&sandbox.path("whole")).0["base_model.model.model.embed_tokens.weight"];
     assert!(
         info["num_new_tokens"] == 60 && info["new_embedding_size"] == embedding.len() / 32 && embedding.len() > 67 * 32
     );
-
-    let new = Tensors::read(&sandbox.path("apart/new_embeddings.safetensors")).0;
-    assert!(
-        ["input_embeddings", "output_embeddings"]
-            .iter()
-            .all(|name| new[*name] == embedding[embedding.len() - 60 * 32..])
-    );
-    assert!(
-        Tensors::read(&sandbox.path("apart/adapter_model.safetensors")).0.keys().all(|name| name.contains(".lora_"))
-    );
-    let text = |model| sandbox.run(&format!("generate --model_name_or_path {model} --prompt <59> --max_new_tokens 5"));
-    assert_eq!(text("apart").succeeded(), text("whole").succeeded());
+    assert!(sandbox.read("whole/README.md").contains("vllm serve merged"));
+    sandbox.run("generate --model_name_or_path whole --prompt <59> --max_new_tokens 5").succeeded();
+    sandbox.run("train job.yaml --peft_method lora --lora_post_process_for_vllm --output_dir plain").succeeded();
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! End-to-end tests of the binary. They are one program, so that they link once.
 
+mod adapter_forms;
 mod adapters;
 mod checkpoints;
 mod cli;
@@ -21,10 +22,12 @@ mod ranks;
 #[cfg(unix)]
 mod running;
 mod sandbox;
+mod saved_weights;
 mod starting;
 mod tensors;
 #[cfg(target_os = "linux")]
 mod terminals;
+mod token_rows;
 mod trackers;
 mod trained;
 mod training;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::cli;
 use crate::sandbox::{Sandbox, fixture};
-use crate::tensors::{Tensors, assert_numbers_close};
+use crate::tensors::{Tensors, assert_numbers_close, edit_weights};
 
 /// Rows of ids from 30 to 44 in `low`, and from 45 to 59 in `high`, each domain with a rule of its own.
 pub fn write_domains(sandbox: &Sandbox) {
@@ -86,6 +86,16 @@ fn models_that_do_not_fit_each_other_are_refused() {
         sandbox.run(&format!("merge --output_dir mean --models {flags}")).failed(1, cause);
     }
     assert!(!sandbox.path("mean").exists());
+}
+
+#[test]
+fn unrelated_models_of_one_shape_are_not_averaged() {
+    let sandbox = Sandbox::with_fixture("mixtral");
+    sandbox.copy_fixture("mixtral/model", "other");
+    edit_weights(&sandbox.path("other/model.safetensors"), |_, values| values.reverse());
+    sandbox.run("merge --models model other --output_dir mean").failed(1, "unrelated");
+    sandbox.run("train job.json --learning_rate 0.05 --max_steps 30 --save_model_dir far").succeeded();
+    sandbox.run("merge --models model far --output_dir mean").succeeded();
 }
 
 #[test]

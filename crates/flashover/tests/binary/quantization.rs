@@ -5,7 +5,8 @@ use flashover_core::{Framework, Job};
 use flashover_model::{LoadOptions, ModelSource};
 use flashover_quantization as _;
 use flashover_samples::FRAMEWORKS;
-use serde_json::json;
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
 
 use crate::sandbox::{Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
@@ -17,6 +18,62 @@ fn sandbox() -> Sandbox {
     let sandbox = Sandbox::with_fixture("mixtral");
     ["model", "gptq"].iter().for_each(|name| sandbox.copy_fixture(&format!("../quantized/{name}"), name));
     sandbox
+}
+
+fn loss_of(sandbox: &Sandbox, model: &str) -> f64 {
+    let eval = format!("eval --validation_data_path rows.jsonl --model_name_or_path {model}");
+    sandbox.run(&eval).json()["eval_loss"].as_f64().unwrap()
+}
+
+/// Gives the model `gptq` the fixture's settings with these `keys` over them.
+fn set_quantization(sandbox: &Sandbox, keys: &Value) {
+    let mut config = fixture_json("../quantized/gptq/config.json");
+    config["quantization_config"].as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    sandbox.write("gptq/config.json", config.to_string());
+}
+
+/// Gives it the fixture's weights, with each word of zero points changed.
+fn set_zeros(sandbox: &Sandbox, change: impl Fn(u32) -> u32) {
+    let mut bytes = std::fs::read(fixture("../quantized/gptq/model.safetensors")).unwrap();
+    let (length, header) = SafeTensors::read_metadata(&bytes).unwrap();
+    for (_, info) in header.tensors().into_iter().filter(|(name, _)| name.ends_with("qzeros")) {
+        let words = bytes[8 + length..][info.data_offsets.0..info.data_offsets.1].as_chunks_mut().0;
+        words.iter_mut().for_each(|word| *word = change(u32::from_le_bytes(*word)).to_le_bytes());
+    }
+    sandbox.write("gptq/model.safetensors", bytes);
+}
+
+#[test]
+fn both_formats_of_gptq_give_one_model_even_with_zero_points_of_0() {
+    let sandbox = sandbox();
+    let usual = loss_of(&sandbox, "gptq");
+    set_zeros(&sandbox, |word| word + 0x1111_1111);
+    set_quantization(&sandbox, &json!({"format": "gptq_v2"}));
+    assert_eq!(loss_of(&sandbox, "gptq"), usual);
+
+    let with_zeros = |word: u32| word & 0x0ff0_ff0f;
+    set_zeros(&sandbox, with_zeros);
+    let second = loss_of(&sandbox, "gptq");
+    // As GPTQModel writes the first format.
+    set_zeros(&sandbox, |word| with_zeros(word).wrapping_sub(0x1111_1111));
+    set_quantization(&sandbox, &json!({"format": "gptq", "lm_head": false, "rotation": null, "dynamic": {}}));
+    assert_eq!(loss_of(&sandbox, "gptq"), second);
+}
+
+#[test]
+fn gptq_settings_that_change_the_mathematics_are_refused_by_key() {
+    let (sandbox, eval) = (sandbox(), "eval --validation_data_path rows.jsonl --model_name_or_path gptq");
+    let keys = json!({
+        "rotation": "hadamard", "lm_head": true, "dynamic": {"+:.*q_proj": {"bits": 8}}, "pack_dtype": "int16",
+        "activation": "fp8", "adapter": {"rank": 8}, "format": "marlin",
+    });
+    for (key, value) in keys.as_object().unwrap() {
+        set_quantization(&sandbox, &json!({key: value}));
+        sandbox.run(eval).failed(1, key);
+    }
+    set_quantization(&sandbox, &json!({}));
+    sandbox.write("gptq/quantize_config.json", r#"{"bits": 4, "rotation": "random"}"#);
+    sandbox.run(eval).failed(1, "rotation");
 }
 
 #[test]
@@ -44,16 +101,14 @@ fn an_adapter_trains_on_packed_weights_from_the_loss_of_transformers() {
         sandbox.run(&format!("{job} --peft_method lora --target_modules all-linear")).succeeded();
         let expected = fixture_json("../quantized/expected.json")[kind].as_f64().unwrap();
         assert_numbers_close(&sandbox.logged("out", "loss")[..1], &[expected], 1e-5, kind);
-        let loss = |model: &str| {
-            let eval =
-                format!("eval --validation_data_path rows.jsonl --bnb_qlora {flag} --model_name_or_path {model}");
-            sandbox.run(&eval).json()["eval_loss"].as_f64().unwrap()
-        };
+        let loss = |model: &str| loss_of(&sandbox, &format!("{model} --bnb_qlora {flag}"));
         assert!(loss("tuned") < loss(folder) - 0.1, "{kind}");
-        if kind == "gptq" {
-            sandbox.run("merge --adapter tuned --output_dir merged --torch_dtype float32").succeeded();
-            assert_numbers_close(&[loss("merged")], &[loss("tuned")], 1e-5, "merged");
-        }
+
+        // Unasked, the adapter runs on the weights that it was trained on.
+        sandbox.run("merge --adapter tuned --output_dir merged --torch_dtype float32").succeeded();
+        let unasked = ["tuned", "merged"].map(|model| loss_of(&sandbox, model));
+        assert_numbers_close(&unasked, &[loss("tuned"); 2], 1e-5, kind);
+        assert_eq!(loss_of(&sandbox, "tuned --bnb_qlora false") == loss("tuned"), kind == "gptq");
     }
 }
 

@@ -9,12 +9,12 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Map, Value, json};
 
-use super::sites::{Kind, Pattern, Site, is_named, module_of, saved_whole, sites_of};
-use super::{Adapter, MAX_RANK, PREFIX, Part, Target, scale_of};
+use super::sites::{Kind, Pattern, Site, is_named, last_parts, module_of, saved_whole, sites_of, within_layer};
+use super::{ALL_LINEAR, Adapter, MAX_RANK, PREFIX, Part, Target, scale_of};
 use crate::Config;
 use crate::spec::{ParameterSpec, Spelling};
 
-const ALL_LINEAR: &str = "all-linear";
+const NEVER_TARGETS: [&str; 4] = ["lm_head", "embed_tokens", "embed_in", "embed_out"];
 
 /// PEFT's settings, by its names.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,10 @@ pub struct LoraOptions {
     pub lora_dropout: f64,
     /// Without these and `target_parameters`, attention is adapted.
     pub target_modules: Vec<String>,
+    /// Modules that `target_modules` leaves out.
+    pub exclude_modules: Vec<String>,
+    /// The layers to adapt; all, if it is empty.
+    pub layers_to_transform: Vec<usize>,
     /// The router's and the experts'.
     pub target_parameters: Vec<String>,
     /// What is trained whole.
@@ -38,7 +42,7 @@ pub struct LoraOptions {
     pub rank_pattern: Map<String, Value>,
     /// Other alphas for some targets.
     pub alpha_pattern: Map<String, Value>,
-    /// The only layers that get factors.
+    /// The only layers that train, and so get factors.
     pub layers: Option<BTreeSet<usize>>,
     /// Whether the embedding and the head train, as they must for new tokens.
     pub trains_tokens: bool,
@@ -46,6 +50,17 @@ pub struct LoraOptions {
     pub gaussian: bool,
     /// Of `A`'s first values.
     pub seed: u64,
+}
+
+impl LoraOptions {
+    pub(super) fn has_layer(&self, layer: Option<usize>) -> bool {
+        let is_listed = |layer| self.layers_to_transform.is_empty() || self.layers_to_transform.contains(&layer);
+        layer.is_some_and(|layer| is_listed(layer) && self.layers.as_ref().is_none_or(|all| all.contains(&layer)))
+    }
+
+    pub(super) fn excludes(&self, site: &Site) -> bool {
+        self.exclude_modules.iter().any(|name| site.names().any(|own| is_named(own, name)))
+    }
 }
 
 /// How `A` starts. `B` starts as zeros.
@@ -76,16 +91,28 @@ impl Start {
 }
 
 impl Adapter {
-    /// For a model that has none yet, and that `base_name` loads.
-    pub(crate) fn fresh(config: &Config, base_name: &str, options: &LoraOptions) -> Result<Self> {
+    /// For a model that has none yet, and that `base_name` loads at `revision`.
+    pub(crate) fn fresh(
+        config: &Config,
+        base_name: &str,
+        revision: Option<&str>,
+        options: &LoraOptions,
+    ) -> Result<Self> {
         let specs = config.parameters();
         let (whole, modules_to_save) = trained_whole(&specs, config.tied, options)?;
-        let mut sites = sites_of(&specs);
-        sites.retain(|site| {
-            options.layers.as_ref().is_none_or(|layers| site.spec.layer.is_some_and(|it| layers.contains(&it)))
-        });
+        let count = config.layers.len();
+        if let Some(layer) = options.layers_to_transform.iter().find(|&&layer| layer >= count) {
+            refuse!("layers_to_transform has layer {layer}, but the model's layers are 0 to {}", count - 1);
+        }
+        let sites = sites_of(&specs);
         let mut chosen = choose(&sites, options)?;
         chosen.retain(|site| !whole.contains_key(&site.spec.name));
+        if chosen.is_empty() {
+            refuse!(
+                "no matrix is left to adapt; none of the targets is in the layers of layers_to_transform and \
+                 trainable_layers, and outside exclude_modules and modules_to_save"
+            );
+        }
         let ranks = Pattern::<usize>::new(&options.rank_pattern, "rank_pattern")?;
         let alphas = Pattern::<f64>::new(&options.alpha_pattern, "alpha_pattern")?;
         let paths = chosen.iter().map(|site| site.path.as_str());
@@ -106,8 +133,10 @@ impl Adapter {
             }
             // PEFT wraps a module once for each of its parameters, the first innermost.
             let wrappers = chosen[at + 1..].iter().take_while(|later| later.module() == site.module()).count();
+            let key_of = |module: &str| format!("{PREFIX}{module}{}", ".base_layer".repeat(wrappers));
             targets.entry(site.spec.name.clone()).or_default().push(Target {
-                key: format!("{PREFIX}{}{}", site.module(), ".base_layer".repeat(wrappers)),
+                key: key_of(site.module()),
+                saved_key: key_of(&site.served_module()),
                 rows: site.rows.clone(),
                 rank,
                 scale: scale_of(alphas.of(&site.path).unwrap_or(options.lora_alpha), rank, options.use_rslora),
@@ -118,24 +147,28 @@ impl Adapter {
             let own = chosen.iter().filter(|site| site.is_module() == is_module);
             Vec::from_iter(own.map(|site| saved_name(site, options)).collect::<BTreeSet<_>>())
         });
-        let numbers = |pattern: &Map<String, Value>| -> Map<_, _> {
-            let number =
-                |value: &Value| value.as_str().and_then(|text| text.trim().parse().ok()).unwrap_or(value.clone());
-            pattern.iter().map(|(key, value)| (key.clone(), number(value))).collect()
-        };
         let json = json!({
-            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name, "inference_mode": true,
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name,
+            "revision": revision, "inference_mode": true,
             "r": options.r, "lora_alpha": whole_if_it_is(options.lora_alpha), "use_rslora": options.use_rslora, "bias": "none",
             // With any, PEFT refuses to load an adapter that has `target_parameters`.
             "lora_dropout": if parameters.is_empty() { options.lora_dropout } else { 0.0 },
             "target_modules": modules, "target_parameters": Some(parameters).filter(|all| !all.is_empty()),
             "modules_to_save": Some(modules_to_save).filter(|all| !all.is_empty()),
-            "rank_pattern": numbers(&options.rank_pattern), "alpha_pattern": numbers(&options.alpha_pattern),
+            "rank_pattern": numbers_of(&options.rank_pattern), "alpha_pattern": numbers_of(&options.alpha_pattern),
             "ensure_weight_tying": config.tied && whole.contains_key(&specs[0].name),
         });
         let (dropout, start) = (options.lora_dropout as f32, Start { gaussian: options.gaussian, seed: options.seed });
-        Ok(Self { targets, whole, dropout, start, json: serde_json::from_value(json)? })
+        let (carried, usual_scale) =
+            (BTreeMap::new(), scale_of(options.lora_alpha, options.r.max(1), options.use_rslora));
+        Ok(Self { targets, whole, carried, dropout, usual_scale, start, json: serde_json::from_value(json)? })
     }
+}
+
+/// The command line gives a pattern's values as text.
+pub(super) fn numbers_of(pattern: &Map<String, Value>) -> Map<String, Value> {
+    let number = |value: &Value| value.as_str().and_then(|text| text.trim().parse().ok()).unwrap_or(value.clone());
+    pattern.iter().map(|(key, value)| (key.clone(), number(value))).collect()
 }
 
 fn whole_if_it_is(number: f64) -> Value {
@@ -143,22 +176,22 @@ fn whole_if_it_is(number: f64) -> Value {
 }
 
 /// In the model's order. Modules may go by their names in the published checkpoint too.
-fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Site<'a>>> {
+pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Site<'a>>> {
     let LoraOptions { target_modules: modules, target_parameters: parameters, .. } = options;
     let as_module = |site: &Site, name: &str| match name {
         ALL_LINEAR => site.kind != Kind::Router,
-        _ => [&site.path, site.module()]
-            .into_iter()
-            .chain(site.published.iter().map(String::as_str))
-            .any(|it| is_named(it, name)),
+        _ => site.names().any(|it| is_named(it, name)),
     };
     let as_parameter =
         |site: &Site, name: &str| is_named(&site.path, name) || is_named(&format!("{}.weight", site.path), name);
     for (key, names, matches) in [
         ("target_modules", modules, &as_module as &dyn Fn(&Site, &str) -> bool),
         ("target_parameters", parameters, &as_parameter),
+        ("exclude_modules", &options.exclude_modules, &as_module),
     ] {
-        if let Some(name) = names.iter().find(|name| !sites.iter().any(|site| matches(site, name))) {
+        // Jobs written for PEFT exclude the head, which is never a target here.
+        let mut names = names.iter().filter(|name| key != "exclude_modules" || !NEVER_TARGETS.contains(&name.as_str()));
+        if let Some(name) = names.find(|name| !sites.iter().any(|site| matches(site, name))) {
             let known: BTreeSet<_> = sites.iter().map(|site| last_parts(&site.path, name.split('.').count())).collect();
             refuse!(
                 "{key}: `{name}` matches no matrix of a layer{} (the embedding, the head and norms go in modules_to_save)",
@@ -168,41 +201,38 @@ fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Si
     }
     let is_chosen = |site: &&Site| {
         let by_default = modules.is_empty() && parameters.is_empty() && site.kind == Kind::Attention;
-        by_default
+        let is_target = by_default
             || modules.iter().any(|name| as_module(site, name))
-            || parameters.iter().any(|name| as_parameter(site, name))
+            || parameters.iter().any(|name| as_parameter(site, name));
+        is_target && options.has_layer(site.spec.layer) && !options.excludes(site)
     };
-    for site in sites {
+    let lists = [("target_modules", modules), ("exclude_modules", &options.exclude_modules)];
+    for (site, (key, names)) in sites.iter().flat_map(|site| lists.map(|list| (site, list))) {
         let (named, others): (Vec<_>, Vec<_>) =
-            site.published.iter().partition(|it| modules.iter().any(|name| is_named(it, name)));
+            site.published.iter().partition(|it| names.iter().any(|name| is_named(it, name)));
         if let Some((named, other)) = named.first().zip(others.first()) {
             let [named, other] = [named, other].map(|path| last_parts(path, 1));
-            refuse!("target_modules has the experts' `{named}` without `{other}`; they are one matrix, so list both");
+            refuse!("{key} has the experts' `{named}` without `{other}`; they are one matrix, so list both");
         }
     }
     Ok(sites.iter().filter(is_chosen).collect())
-}
-
-fn last_parts(path: &str, count: usize) -> &str {
-    path.rmatch_indices('.').nth(count - 1).map_or(path, |(dot, _)| &path[dot + 1..])
 }
 
 /// As short as selects nothing else, since servers know only the usual names.
 fn saved_name(site: &Site, options: &LoraOptions) -> String {
     let is_in_some_layers = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
     let lists = options.target_modules.iter().chain(&options.target_parameters).chain(&options.modules_to_save);
-    let within_layer =
-        site.path.split_once(&format!(".{}.", site.spec.layer.unwrap_or(0))).map_or("", |(_, rest)| rest);
+    let has_some_layers = options.layers.is_some() || !options.layers_to_transform.is_empty();
     match site.kind {
-        _ if options.layers.is_some() || lists.clone().any(is_in_some_layers) => &site.path,
+        _ if has_some_layers || lists.chain(&options.exclude_modules).any(is_in_some_layers) => &site.path,
         Kind::Attention => last_parts(&site.path, 1),
-        _ => within_layer,
+        _ => within_layer(&site.path, site.spec),
     }
     .to_owned()
 }
 
 /// The parameters by name, and the modules that PEFT is told of.
-fn trained_whole(
+pub(super) fn trained_whole(
     specs: &[ParameterSpec],
     is_tied: bool,
     options: &LoraOptions,

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use fancy_regex::Regex;
 use flashover_files::{from_value, mistake};
-use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -39,6 +39,41 @@ impl Site<'_> {
     pub(super) fn module(&self) -> &str {
         if self.is_module() { &self.path } else { self.path.rsplit_once('.').expect("a parameter has a module").0 }
     }
+
+    /// The same within the block that the published checkpoint has, which is where vLLM looks. They differ in Mixtral.
+    pub(super) fn served_module(&self) -> String {
+        let block = |path: &str| format!(".{}.", within_layer(path, self.spec).split('.').next().unwrap_or_default());
+        match self.published.first() {
+            Some(published) => self.module().replacen(&block(&self.path), &block(published), 1),
+            None => self.module().to_owned(),
+        }
+    }
+
+    /// What one of its `published` modules would be called in transformers 5.
+    pub(super) fn beside(&self, published: &str) -> String {
+        match self.kind {
+            Kind::Experts => format!("{}.{}", self.module(), last_parts(published, 1)),
+            _ => self.module().to_owned(),
+        }
+    }
+
+    /// In the published checkpoint, and so in transformers 4.
+    pub(super) fn has_a_module_per_expert(&self) -> bool {
+        self.spec.spellings[0].tensors[0].0.contains('*')
+    }
+
+    /// All that a job may call its module.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        [&self.path, self.module()].into_iter().chain(self.published.iter().map(String::as_str))
+    }
+}
+
+pub(super) fn within_layer<'a>(path: &'a str, spec: &ParameterSpec) -> &'a str {
+    path.split_once(&format!(".{}.", spec.layer.unwrap_or(0))).map_or("", |(_, rest)| rest)
+}
+
+pub(super) fn last_parts(path: &str, count: usize) -> &str {
+    path.rmatch_indices('.').nth(count - 1).map_or(path, |(dot, _)| &path[dot + 1..])
 }
 
 pub(super) fn sites_of(specs: &[ParameterSpec]) -> Vec<Site<'_>> {
@@ -75,7 +110,7 @@ pub(super) fn sites_of(specs: &[ParameterSpec]) -> Vec<Site<'_>> {
     sites
 }
 
-pub(super) fn module_of(tensor: &str) -> &str {
+pub(crate) fn module_of(tensor: &str) -> &str {
     tensor.strip_suffix(".weight").or(tensor.strip_suffix(".bias")).unwrap_or(tensor)
 }
 
@@ -106,11 +141,11 @@ impl<T: DeserializeOwned + Copy> Pattern<T> {
     }
 
     pub(super) fn of(&self, path: &str) -> Option<T> {
-        self.0.iter().find(|(regex, _)| regex.is_match(path)).map(|(_, value)| *value)
+        self.0.iter().find(|(regex, _)| regex.is_match(path).unwrap_or(false)).map(|(_, value)| *value)
     }
 
     /// The position of an entry that matches none of the `paths`.
     pub(super) fn unused<'a>(&self, paths: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
-        self.0.iter().position(|(regex, _)| !paths.clone().any(|path| regex.is_match(path)))
+        self.0.iter().position(|(regex, _)| !paths.clone().any(|path| regex.is_match(path).unwrap_or(false)))
     }
 }

@@ -1,115 +1,140 @@
-//! An adapter that PEFT or Flashover saved. Its tensors say what it adapts and at which ranks; its config gives the scales.
+//! An adapter that PEFT or Flashover saved. As in PEFT, its config says what is adapted, and other factors are left out.
 
-use std::collections::BTreeMap;
+mod token_matrices;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_files::hub::Repository;
 use flashover_files::{read_document, refuse};
-use serde_json::{Map, Value};
+use serde_json::json;
 
-use super::sites::{Pattern, Site, saved_whole, sites_of};
-use super::{Adapter, CONFIG_FILE, MAX_RANK, PREFIX, TOKEN_MATRICES_FILE, Target, WEIGHTS_FILE, scale_of};
+use super::settings::{Choice, Settings, refuse_variants};
+use super::sites::{Site, last_parts, module_of, saved_whole, sites_of};
+use super::{Adapter, CONFIG_FILE, MAX_RANK, PREFIX, Target, WEIGHTS_FILE, older_forms};
 use crate::Config;
 use crate::config::Keys;
+use crate::spec::ParameterSpec;
 use crate::weights::TensorFiles;
+
+/// Where Flashover 0.1 put the embedding and the head under `lora_post_process_for_vllm`.
+const TOKEN_MATRICES_FILE: &str = "token_matrices.safetensors";
 
 /// A folder's config and mapped tensors.
 pub(crate) struct Stored {
     keys: Keys,
-    pub(crate) files: Arc<TensorFiles>,
+    pub(crate) files: TensorFiles,
 }
 
 impl Stored {
     pub(crate) fn open(repository: &Repository) -> Result<Self> {
         let path = repository.fetch(|name| name == CONFIG_FILE)?.pop().unwrap_or(repository.folder().join(CONFIG_FILE));
         let keys = Keys::new(read_document(&path)?, &path.display().to_string())?;
-        keys.require("peft_type", &["LORA".into()])?;
-        keys.require("bias", &["none".into()])?;
-        for key in ["use_dora", "lora_bias", "fan_in_fan_out", "use_qalora"] {
-            keys.require(key, &[false.into()])?;
-        }
-        for key in ["alora_invocation_tokens", "layer_replication", "trainable_token_indices", "arrow_config"] {
-            keys.require(key, &[])?;
-        }
-        // The other ways to start also change the base model's weights.
-        keys.require(
-            "init_lora_weights",
-            &[true.into(), false.into(), "gaussian".into(), "eva".into(), "orthogonal".into()],
-        )?;
+        refuse_variants(&keys)?;
         let has = |name: &&str| repository.files().iter().any(|file| file == name);
         let Some(weights) = [WEIGHTS_FILE, "adapter_model.bin"].into_iter().find(has) else {
             refuse!("{} has {CONFIG_FILE} but no {WEIGHTS_FILE}", repository.folder().display());
         };
         let files = TensorFiles::open(&repository.fetch(|name| name == weights || name == TOKEN_MATRICES_FILE)?)?;
-        Ok(Self { keys, files: Arc::new(files) })
+        Ok(Self { keys, files })
     }
 
     pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
         Self::open(&Repository::local(folder)?)
     }
 
-    pub(crate) fn base_name(&self) -> Result<String> {
+    /// The base model's name, and its revision if that is pinned.
+    pub(crate) fn base(&self) -> Result<(String, Option<String>)> {
         const KEY: &str = "base_model_name_or_path";
-        self.keys.get(KEY)?.ok_or_else(|| self.keys.fault(KEY, "is missing; set that key in the job"))
+        let name = self.keys.get(KEY)?.ok_or_else(|| self.keys.fault(KEY, "is missing; set that key in the job"))?;
+        Ok((name, self.keys.get("revision")?))
     }
 
     /// Puts the adapter on `config`, whose vocabulary and tying follow the saved embedding.
-    pub(crate) fn attach(&self, config: &mut Config, base_name: &str) -> Result<()> {
-        let names = config.family.dialect;
-        let [embedding, head] =
-            [names.embedding, names.head[names.head.len() - 1]].map(|name| format!("{PREFIX}{name}"));
-        if let Some(&[rows, _]) = self.files.shape(&embedding).or(self.files.shape(&head)) {
-            config.set_vocabulary(rows)?;
-        }
-        // Unless it is told otherwise, PEFT trains a copy of the one that is listed.
-        let (saved_embedding, saved_head) = (self.files.get(&embedding), self.files.get(&head));
-        config.tied &=
-            saved_embedding == saved_head || (saved_head.is_none() && self.keys.flag("ensure_weight_tying")?);
+    pub(crate) fn attach(&mut self, config: &mut Config, base_name: &str, revision: Option<&str>) -> Result<()> {
+        let mut settings = Settings::read(&self.keys)?;
+        let token_modules = [module_of(config.family.dialect.embedding), &config.head_module()];
+        settings.resolve_targets(&sites_of(&config.parameters()), &token_modules);
+        older_forms::drop_wrapped_copies(&mut self.files);
+        let (changes, carried) = self.attach_token_matrices(config, &settings)?;
 
         let specs = config.parameters();
         let mut whole = BTreeMap::new();
-        for spec in &specs {
+        for spec in specs.iter().filter(|spec| !carried.contains_key(&spec.name)) {
             let mut spellings = (0..spec.spellings.len()).map(|spelling| saved_whole(spec, spelling));
             let saved = spellings.find(|spelling| self.files.shape(&spelling.tensors[0].0).is_some());
             whole.extend(saved.map(|saved| (spec.name.clone(), saved)));
         }
-        let alphas =
-            Pattern::<f64>::new(&self.keys.get::<Map<_, _>>("alpha_pattern")?.unwrap_or_default(), CONFIG_FILE)?;
-        let (alpha, is_stabilized) = (self.keys.get("lora_alpha")?.unwrap_or(8.0), self.keys.flag("use_rslora")?);
-        let mut targets = BTreeMap::<_, Vec<_>>::new();
-        for site in sites_of(&specs) {
-            let Some((key, rank)) = self.factors_of(&site) else { continue };
-            let (scale, takes_dropout) =
-                (scale_of(alphas.of(&site.path).unwrap_or(alpha), rank, is_stabilized), site.is_module());
-            targets.entry(site.spec.name.clone()).or_default().push(Target {
-                key,
-                rows: site.rows,
-                rank,
-                scale,
-                takes_dropout,
-            });
+        let mut json = self.keys.as_written();
+        json.extend([("base_model_name_or_path".into(), json!(base_name)), ("revision".into(), json!(revision))]);
+        if settings.is_all_linear() {
+            // As PEFT saves it, so that a name can be added.
+            let sites = sites_of(&specs);
+            let paths =
+                sites.iter().flat_map(|it| if it.is_module() { vec![&it.path] } else { it.published.iter().collect() });
+            json.insert("target_modules".into(), json!(paths.map(|it| last_parts(it, 1)).collect::<BTreeSet<_>>()));
         }
         let dropout = self.keys.get("lora_dropout")?.unwrap_or(0.0);
         if !(0.0..1.0).contains(&dropout) {
             return Err(self.keys.fault("lora_dropout", "must be at least 0 and below 1"));
         }
-        let mut json = self.keys.as_written();
-        json.insert("base_model_name_or_path".into(), Value::from(base_name));
-        config.adapter = Some(Arc::new(Adapter { targets, whole, dropout, start: Default::default(), json }));
+        let (targets, usual_scale) = (self.targets(&specs, &settings)?, settings.usual_scale());
+        if targets.is_empty() && changes.is_empty() && self.files.names().is_empty() {
+            return Err(self.keys.fault("target_modules", "selects none of the adapter's factors"));
+        }
+        let adapter = Adapter { targets, whole, carried, dropout, usual_scale, start: Default::default(), json };
+        (config.adapter, config.token_changes) = (Some(Arc::new(adapter)), changes);
         Ok(())
+    }
+
+    fn targets(&mut self, specs: &[ParameterSpec], settings: &Settings) -> Result<BTreeMap<String, Vec<Target>>> {
+        let (sites, mut targets) = (sites_of(specs), BTreeMap::<_, Vec<_>>::new());
+        let one_by_one = older_forms::stack_experts(&mut self.files, &sites)?;
+        for site in &sites {
+            let Some((key, rank)) = self.factors_of(site) else { continue };
+            let Some(choice) = settings.choice_for(site) else {
+                ["A", "B"].iter().for_each(|factor| self.files.remove(&format!("{key}.lora_{factor}.weight")));
+                continue;
+            };
+            self.check_rank(&site.path, rank, &choice)?;
+            let is_rescaled = |module: &&String| settings.choice(module, 1, true).scale != choice.scale;
+            if let Some(module) = site.published.iter().find(is_rescaled).filter(|_| one_by_one.contains(&site.path)) {
+                let problem = format!(
+                    "or alpha_pattern gives {module} another scale in transformers 5 than it was trained with; merge \
+                     the adapter with transformers 4"
+                );
+                return Err(self.keys.fault("use_rslora", &problem));
+            }
+            let (rows, scale, takes_dropout) = (site.rows.clone(), choice.scale, choice.is_module);
+            let target = Target { saved_key: key.clone(), key, rows, rank, scale, takes_dropout };
+            targets.entry(site.spec.name.clone()).or_default().push(target);
+        }
+        Ok(targets)
+    }
+
+    /// The scale is alpha over the config's rank, which PEFT too refuses unless it is the tensors'.
+    fn check_rank(&self, target: &str, rank: usize, choice: &Choice) -> Result<()> {
+        if rank == choice.rank {
+            return Ok(());
+        }
+        let problem = format!("or rank_pattern gives {target} the rank {}, but its factors have {rank}", choice.rank);
+        Err(self.keys.fault("r", &problem))
     }
 
     /// Their key and rank. A module's two stacks of experts are told apart by their shapes.
     fn factors_of(&self, site: &Site) -> Option<(String, usize)> {
         let (&inputs, matrices) = (site.spec.shape.last()?, if site.spec.expert { site.spec.shape[0] } else { 1 });
-        let modules = [site.module().to_owned(), format!("{}.base_layer", site.module())];
-        modules.iter().chain(&site.published).map(|module| format!("{PREFIX}{module}")).find_map(|key| {
-            let shape = |factor: &str| self.files.shape(&format!("{key}.lora_{factor}.weight"));
-            let (&[rows, width], &[outputs, _]) = (shape("A")?, shape("B")?) else { return None };
-            let fits = (width, outputs) == (inputs, site.rows.len()) && (1..=MAX_RANK).contains(&(rows / matrices));
-            fits.then_some((key, rows / matrices))
-        })
+        let modules = [site.module().to_owned(), site.served_module()];
+        let wrapped = modules.clone().map(|module| module + ".base_layer");
+        modules.iter().chain(&wrapped).chain(&site.published).map(|module| format!("{PREFIX}{module}")).find_map(
+            |key| {
+                let shape = |factor: &str| self.files.shape(&format!("{key}.lora_{factor}.weight"));
+                let (&[rows, width], &[outputs, _]) = (shape("A")?, shape("B")?) else { return None };
+                let fits = (width, outputs) == (inputs, site.rows.len()) && (1..=MAX_RANK).contains(&(rows / matrices));
+                fits.then_some((key, rows / matrices))
+            },
+        )
     }
 }

@@ -1,57 +1,62 @@
 //! Saves an adapter as PEFT does, or merges it into its base model.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_backend::{Parameter, Tensor, product};
-use flashover_files::write_atomically;
 
+use super::companions::Companions;
+use super::rounding::Noise;
 use super::together::Shard;
 use super::writer::Output;
-use super::{Checkpoint, SaveOptions};
-use crate::adapter::{Adapter, CONFIG_FILE, NEW_EMBEDDINGS_FILE, TOKEN_MATRICES_FILE, WEIGHTS_FILE};
+use super::{Checkpoint, Precision, SaveOptions};
+use crate::adapter::{Adapter, WEIGHTS_FILE, module_of};
 use crate::model::{Held, Model};
-use crate::spec::{ParameterSpec, Piece};
+use crate::spec::ParameterSpec;
+use crate::tokens::{Form, TokenMatrix};
 
 impl Model {
     pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path, options: &SaveOptions) -> Result<()> {
+        let (config, mut outputs) = (self.config(), Vec::new());
         let sources: Vec<_> = self.held.iter().filter(|held| held.spec.is_saved()).collect();
-        let (mut json, mut files) = (adapter.json.clone(), HashMap::<_, Vec<_>>::new());
-        for (index, held) in sources.iter().enumerate() {
-            let output = || Output::of(index, &held.spec, held.saved_precision(options));
-            let Some(new_tokens) = options.new_tokens_for_vllm.clone().filter(|_| held.spec.has_a_row_per_token())
-            else {
-                files.entry(WEIGHTS_FILE).or_default().extend(output().chain(self.tied_head(held, output())));
-                continue;
-            };
-            files.entry(TOKEN_MATRICES_FILE).or_default().extend(output());
-            json.insert("modules_to_save".into(), serde_json::Value::Null);
-            let (hidden, is_embedding) = (self.config().hidden, held.spec.name == "embedding");
-            let names =
-                [("input_embeddings", is_embedding), ("output_embeddings", !is_embedding || self.config().tied)];
-            for (name, _) in names.into_iter().filter(|(_, applies)| *applies && !new_tokens.is_empty()) {
-                let (shape, elements) =
-                    (vec![new_tokens.len(), hidden], new_tokens.start * hidden..new_tokens.end * hidden);
-                let piece = Piece { name: name.to_owned(), shape, elements, reversed: None };
-                files.entry(NEW_EMBEDDINGS_FILE).or_default().extend(output().map(|it| it.with_piece(piece.clone())));
+        for (index, held) in sources.iter().enumerate().filter(|(_, held)| !held.spec.changes_a_token_matrix()) {
+            outputs.extend(self.outputs_of(index, held, options));
+            // PEFT has a tied matrix under both of its names.
+            if config.tied && held.spec.has_a_row_per_token() {
+                let [embedding, head] =
+                    [module_of(config.family.dialect.embedding), &config.head_module()].map(str::to_owned);
+                for mut output in self.outputs_of(index, held, options) {
+                    output.piece.name = output.piece.name.replace(&embedding, &head);
+                    outputs.push(output);
+                }
             }
         }
-        // In the same order on every rank.
-        let shard = |name| Some((folder.join(name), Shard { writer: 0, outputs: files.remove(name)? }));
-        let shards = [WEIGHTS_FILE, TOKEN_MATRICES_FILE, NEW_EMBEDDINGS_FILE].into_iter().filter_map(shard).collect();
+        outputs.extend(self.token_outputs(&sources));
+        let shards = vec![(folder.join(WEIGHTS_FILE), Shard { writer: 0, outputs })];
         self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
-        let text = serde_json::to_string_pretty(&json)? + "\n";
-        self.mesh().world().on_leader(|| write_atomically(&folder.join(CONFIG_FILE), text))
+        let companions = Companions::of_adapter(config, adapter, self.generation_config.as_ref(), options);
+        self.mesh().world().on_leader(|| companions.write(folder, options))
     }
 
-    /// PEFT has a tied matrix under both of its names.
-    fn tied_head(&self, held: &Held, outputs: impl Iterator<Item = Output>) -> impl Iterator<Item = Output> {
-        let (names, is_tied) = (self.config().family.dialect, self.config().tied && held.spec.has_a_row_per_token());
-        outputs.filter(move |_| is_tied).map(move |mut output| {
-            output.piece.name = output.piece.name.replace(names.embedding, names.head[names.head.len() - 1]);
-            output
-        })
+    /// Both factors of each change to the embedding and the head.
+    fn token_outputs(&self, sources: &[&Held]) -> Vec<Output> {
+        let (config, mut outputs) = (self.config(), Vec::new());
+        let from = |source: &ParameterSpec, spec: &ParameterSpec| {
+            let source = sources.iter().position(|held| held.spec.name == source.name).expect("it is saved");
+            Output::of_weights(source, spec, Precision::F32, None).next().expect("a factor is one tensor")
+        };
+        for (table, change) in config.listed_token_changes() {
+            let [a, b] = change.factors(config, table);
+            outputs.push(from(&a, &a));
+            outputs.push(match change.form {
+                Form::Factors(_) => from(&b, &b),
+                Form::Rows(ids) => {
+                    let places = ids.iter().enumerate().map(|(row, &id)| row * config.vocabulary + id as usize);
+                    from(&a, &b).with_ones_at(places.collect())
+                }
+            });
+        }
+        outputs
     }
 }
 
@@ -67,13 +72,22 @@ impl Checkpoint {
     ) -> Result<()> {
         let mut plain = self.config().clone();
         let adapter = plain.adapter.take().context("the model has no adapter")?;
+        let changes = std::mem::take(&mut plain.token_changes);
         let specs = plain.parameters();
-        let outputs = specs.iter().enumerate();
-        let outputs =
-            outputs.map(|(at, spec)| Output::of(at, spec, options.precision.unwrap_or(self.precision(spec))).collect());
+        let outputs = specs.iter().enumerate().map(|(at, spec)| {
+            let (base, factors) = adapter.apply(spec.clone());
+            let has_moved = base.is_whole() || !factors.is_empty() || changes.contains_key(&spec.name);
+            let precision = options.precision.unwrap_or(self.precision(spec));
+            Output::of_weights(at, spec, precision, has_moved.then(|| Noise::new(options, &spec.name))).collect()
+        });
         let merged = |source: usize| -> Result<Tensor> {
             let (base, factors) = adapter.apply(specs[source].clone());
-            let sum = load(&base)?.value()?;
+            let parameter = load(&base)?;
+            if let Some(change) = changes.get(&base.name) {
+                let parts = self.config().token_parameters(&base).iter().map(&load).collect::<Result<Vec<_>>>()?;
+                return TokenMatrix::new(&parameter, change, &parts)?.changed.value();
+            }
+            let sum = parameter.value()?;
             for (target, [a, b]) in factors {
                 let rows = if base.expert { sum.clone() } else { sum.rows(target.rows.clone()) };
                 product(load(&b)?.value()?.t(), &load(&a)?.value()?).scaled(target.scale).store(&rows, true)?;

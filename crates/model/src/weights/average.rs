@@ -9,7 +9,30 @@ use super::writer::Output;
 use super::{Checkpoint, Precision, SaveOptions};
 use crate::spec::ParameterSpec;
 
+/// Models that started from different random weights have a likeness of about 0, and tunings of one base nearly 1.
+const LEAST_LIKENESS: f64 = 0.1;
+/// How many values of each matrix are compared.
+const COMPARED_VALUES: usize = 1 << 16;
+
 impl Checkpoint {
+    /// Whether `other`, which has the same shape, descends from the same weights. Only then does a value mean the same
+    /// in both. It goes by the mean cosine of their matrices.
+    pub fn is_akin_to(&self, other: &Self) -> Result<bool> {
+        let mut cosines = Vec::new();
+        for spec in self.config().parameters().iter().filter(|spec| spec.shape.len() > 1) {
+            let [own, theirs] = [self, other].map(|model| {
+                let values = Tensor::empty(Device::Cpu, &[spec.count().min(COMPARED_VALUES)], DType::F32)?;
+                model.read_values(spec, 0, &values)?;
+                values.to_vec::<f32>()
+            });
+            let (own, theirs) = (own?, theirs?);
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+            let cosine = dot(&own, &theirs) / (dot(&own, &own) * dot(&theirs, &theirs)).sqrt();
+            cosines.extend(Some(cosine).filter(|cosine| cosine.is_finite()));
+        }
+        Ok(cosines.iter().sum::<f64>() >= LEAST_LIKENESS * cosines.len() as f64)
+    }
+
     /// Writes the mean of `models` into `folder`, which must hold no weights yet, with the first one's config.
     ///
     /// Their weights must add up to one. Sums are in float32, and a tensor that is the same in all is copied.
@@ -23,7 +46,8 @@ impl Checkpoint {
         let (mut outputs, mut places) = (Vec::new(), Vec::new());
         for spec in &specs {
             let stored = models.iter().map(|(model, _)| model.precision(spec)).reduce(Precision::holding_both);
-            for mut output in Output::of(0, spec, options.precision.or(stored).expect("there is a model")) {
+            for mut output in Output::of_weights(0, spec, options.precision.or(stored).expect("there is a model"), None)
+            {
                 let length = output.piece.elements.len();
                 let start = std::mem::replace(&mut output.piece.elements, 0..length).start;
                 outputs.push(vec![output.with_source(places.len())]);

@@ -12,11 +12,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::reader::{RawTensor, TensorFiles};
-use super::{GENERATION_FILE, INDEX_FILE, Precision, SINGLE_FILE};
+use super::{INDEX_FILE, Precision, SINGLE_FILE, read_generation_config};
 use crate::LoadOptions;
-use crate::adapter::Stored;
+use crate::adapter::{PREFIX, Part, module_of};
 use crate::config::Config;
 use crate::spec::{ParameterSpec, Piece};
+use crate::tokens::TokenChange;
 
 /// What a GPTQ checkpoint has for a module in place of its weight. Older ones also give every module a bias of zeros.
 const QUANTIZED: [&str; 5] = ["qweight", "qzeros", "scales", "g_idx", "bias"];
@@ -28,6 +29,10 @@ pub struct Checkpoint {
     files: Arc<TensorFiles>,
     /// By parameter name. New factors have none, nor do weights that are stored quantized.
     located: Arc<HashMap<String, Located>>,
+    /// If a run saved it, what that run started from.
+    origin: Option<Arc<Self>>,
+    /// Under an adapter.
+    pub(crate) base_fingerprint: Option<String>,
     pub(crate) generation_config: Option<Map<String, Value>>,
 }
 
@@ -40,15 +45,23 @@ struct Located {
 impl Checkpoint {
     /// `config` is `stored` but for any adapter, and any growth of the vocabulary.
     pub(crate) fn open(repository: &Repository, stored: &Config, config: Config) -> Result<Self> {
-        let generation_config = match repository.fetch(|name| name == GENERATION_FILE)?.first() {
-            Some(path) => Some(from_value(&read_document(path)?, &path.display().to_string())?),
-            None => None,
-        };
+        let generation_config = read_generation_config(repository)?;
         let (files, folder) =
             (Arc::new(TensorFiles::open(&fetch_weights(repository)?)?), repository.folder().display());
         let is_quantized =
             |module: &str| stored.quantization.is_some() && files.shape(&format!("{module}.qweight")).is_some();
         let mut specs = stored.parameters();
+        for matrices in specs.iter().filter(|spec| spec.is_packable).map(ParameterSpec::matrices) {
+            let [packed, dense] =
+                [true, false].map(|wanted| matrices.iter().find(|(it, _)| is_quantized(it) == wanted));
+            let is_left_dense = |(module, _): &&(String, _)| files.shape(&format!("{module}.weight")).is_some();
+            if let Some(((packed, _), (dense, _))) = packed.zip(dense.filter(is_left_dense)) {
+                refuse!(
+                    "quantization_config: dynamic or modules_in_block_to_quantize packs {packed} and not {dense}, which \
+                     Flashover keeps in one matrix; use the model in full precision, with bnb_qlora"
+                );
+            }
+        }
         specs.retain(|spec| !(spec.is_packable && spec.matrices().iter().all(|(module, _)| is_quantized(module))));
         let names = stored.family.dialect;
         let redundant = |name: &str| {
@@ -65,17 +78,37 @@ impl Checkpoint {
         if stored.tied && !config.tied {
             located.insert("head".to_owned(), located["embedding"].clone());
         }
-        Ok(Self { config, files, located: Arc::new(located), generation_config })
+        Ok(Self { config, files, located: Arc::new(located), origin: None, base_fingerprint: None, generation_config })
     }
 
     /// With the tensors of its config's adapter, from `folder`. `stored` is that config as the adapter left it.
-    pub(crate) fn with_adapter(mut self, adapter: &Stored, stored: &Config, folder: &Path) -> Result<Self> {
+    pub(crate) fn with_adapter(mut self, files: &Arc<TensorFiles>, stored: &Config, folder: &Path) -> Result<Self> {
         let specs = stored.parameters().into_iter().filter(ParameterSpec::is_saved).collect();
-        let is_tied_head =
-            |name: &str| stored.tied && stored.family.dialect.head.iter().any(|head| name.ends_with(head));
+        let heads = stored.family.dialect.head.iter().map(|head| format!("{PREFIX}{}.", module_of(head)));
+        let tied_heads: Vec<_> = heads.filter(|_| stored.tied).collect();
+        // Of tokens' rows, the second factor only says which they are.
+        let selects = |name: &str, change: &TokenChange| {
+            TokenChange::tensor_names(&change.module, change.is_embedding)[1] == name
+        };
+        let redundant = |name: &str| {
+            tied_heads.iter().any(|head| name.starts_with(head))
+                || stored.token_changes.values().any(|it| selects(name, it))
+        };
         let heading = format!("the adapter in {} does not fit its base model", folder.display());
-        Arc::make_mut(&mut self.located).extend(locate(&adapter.files, specs, is_tied_head, &heading)?);
+        Arc::make_mut(&mut self.located).extend(locate(files, specs, redundant, &heading)?);
         Ok(self)
+    }
+
+    /// For resuming the run that started from `origin` and saved these weights, which it may have rounded.
+    pub(crate) fn after(self, origin: Self) -> Self {
+        Self { origin: Some(Arc::new(origin)), ..self }
+    }
+
+    /// A run that resumes takes what it does not train from where it first did.
+    pub(crate) fn holder_of(&self, spec: &ParameterSpec, options: &LoadOptions) -> &Self {
+        let layers = options.trainable_layers.as_ref();
+        let is_training = layers.is_none_or(|layers| !layers.is_empty());
+        self.origin.as_deref().filter(|_| is_training && !spec.is_trainable(layers)).unwrap_or(self)
     }
 
     /// The model that it holds.
@@ -88,6 +121,9 @@ impl Checkpoint {
     pub fn read(&self, spec: &ParameterSpec, options: &LoadOptions, dtype: DType) -> Result<Tensor> {
         let held = |length| options.sharding.held(spec.role(), length, options.world.rank());
         let shape = spec.held_shape(options.sharding);
+        if spec.part == Some(Part::Rows) && !self.is_dense(spec) {
+            return Tensor::zeros(options.device, &shape, dtype);
+        }
         if let Some(adapter) = self.config.adapter.as_ref().filter(|_| spec.is_factor() && !self.is_dense(spec)) {
             let values = adapter.start.values(spec, if spec.expert { held(spec.shape[0]) } else { 0..1 });
             return Tensor::from_slice(options.device, &shape, &values)?.cast(dtype);
@@ -124,8 +160,12 @@ impl Checkpoint {
         self.files.raw(name)
     }
 
-    /// The narrowest format that holds all of a parameter's tensors. As in PEFT, factors are float32.
+    /// The narrowest format that holds all of a parameter's tensors, as a run first read them. As in PEFT, factors are
+    /// float32.
     pub(crate) fn precision(&self, spec: &ParameterSpec) -> Precision {
+        if let Some(origin) = &self.origin {
+            return origin.precision(spec);
+        }
         match self.located.get(&spec.name) {
             _ if spec.is_factor() => Precision::F32,
             Some(Located { files, pieces }) => pieces

@@ -1,15 +1,17 @@
-//! The JSON files that go with saved weights.
+//! The small files that go with saved weights.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use flashover_files::write_atomically;
+use anyhow::{Context, Result};
+use flashover_files::hub::Repository;
+use flashover_files::{from_value, read_document, write_atomically};
 use serde_json::{Map, Value, json};
 
 use super::together::Shard;
 use super::writer::Output;
 use super::{GENERATION_FILE, INDEX_FILE, Precision, SaveOptions};
 use crate::Config;
+use crate::adapter::{Adapter, CONFIG_FILE};
 
 /// By name, in the order of writing. The config is last, so that a folder that has one is whole.
 pub(super) struct Companions(Vec<(&'static str, Value)>);
@@ -27,18 +29,46 @@ impl Companions {
         };
         let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
         let mut json = config.to_json(main_precision.name());
-        let mut generation = generation.cloned().unwrap_or_else(|| special_ids(&json));
-        for &id in options.eos_token_ids.iter().rev() {
-            add_eos(&mut json, id);
-            add_eos(&mut generation, id);
-        }
+        options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut json, id));
+        let generation = generation_config(config, generation, options);
         let index = (shards.len() > 1).then(|| (INDEX_FILE, index_of(config, shards)));
-        Self(index.into_iter().chain([(GENERATION_FILE, generation.into()), ("config.json", json.into())]).collect())
+        Self(index.into_iter().chain([(GENERATION_FILE, generation), ("config.json", json.into())]).collect())
     }
 
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+    /// An adapter's folder has no `config.json`, which transformers would take for a whole model's.
+    pub(super) fn of_adapter(
+        config: &Config,
+        adapter: &Adapter,
+        generation: Option<&Map<String, Value>>,
+        options: &SaveOptions,
+    ) -> Self {
+        let generation = generation_config(config, generation, options);
+        Self(vec![(GENERATION_FILE, generation), (CONFIG_FILE, adapter.config_json(config).into())])
+    }
+
+    pub(super) fn write(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
+        for path in &options.carried_files {
+            let contents = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            write_atomically(&folder.join(path.file_name().unwrap_or_default()), contents)?;
+        }
         self.0.iter().try_for_each(|(name, json)| write_atomically(&folder.join(name), format!("{json:#}\n")))
     }
+}
+
+pub(crate) fn read_generation_config(repository: &Repository) -> Result<Option<Map<String, Value>>> {
+    let path = repository.fetch(|name| name == GENERATION_FILE)?.pop();
+    path.map(|path| from_value(&read_document(&path)?, &path.display().to_string())).transpose()
+}
+
+pub(crate) fn eos_ids_of(generation: &Map<String, Value>) -> Vec<u32> {
+    let ids = generation.get("eos_token_id").and_then(|ids| from_value(ids, GENERATION_FILE).ok());
+    ids.unwrap_or_default()
+}
+
+fn generation_config(config: &Config, source: Option<&Map<String, Value>>, options: &SaveOptions) -> Value {
+    let mut generation = source.cloned().unwrap_or_else(|| special_ids(&config.to_json(Precision::F32.name())));
+    options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut generation, id));
+    generation.into()
 }
 
 fn index_of(config: &Config, shards: &[(PathBuf, Shard)]) -> Value {
@@ -48,7 +78,8 @@ fn index_of(config: &Config, shards: &[(PathBuf, Shard)]) -> Value {
         weight_map.extend(shard.outputs.iter().map(|output| (output.piece.name.clone(), name.clone().into())));
         total_size += shard.outputs.iter().map(Output::bytes).sum::<usize>();
     }
-    let metadata = json!({"total_parameters": config.parameter_count(), "total_size": total_size});
+    let count: usize = config.parameters().iter().filter(|spec| !spec.is_factor()).map(|spec| spec.count()).sum();
+    let metadata = json!({"total_parameters": count, "total_size": total_size});
     json!({"metadata": metadata, "weight_map": weight_map})
 }
 

@@ -86,6 +86,14 @@ impl Precision {
         Ok(())
     }
 
+    /// Whether all the values in `bytes` are.
+    pub(crate) fn is_finite(self, bytes: &[u8]) -> bool {
+        // The exponent's bits are in a value's upper two bytes, and all set only in infinities and NaNs.
+        let (size, exponent) = (self.bytes(), if self == Self::F16 { 0x7c00 } else { 0x7f80 });
+        let is_special = |value: &[u8]| u16::from_le_bytes([value[size - 2], value[size - 1]]) & exponent == exponent;
+        !bytes.par_chunks(GRAIN * size).any(|run| run.chunks_exact(size).any(is_special))
+    }
+
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         match self {
             Self::F32 => convert(bytes.as_chunks().0, values, f32::from_le_bytes),

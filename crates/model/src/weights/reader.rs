@@ -58,8 +58,11 @@ pub(crate) struct TensorFiles {
 enum Source {
     Safetensors(Mmap),
     Pickled(Pickled),
+    /// One tensor that was made from others.
+    Made(Vec<u8>),
 }
 
+#[derive(Clone)]
 struct Entry {
     file: usize,
     /// In a safetensors file its bytes; in a pickle, the start is its number.
@@ -178,11 +181,33 @@ impl TensorFiles {
         self.tensors.get(name).map(|entry| entry.shape.as_slice())
     }
 
-    pub(super) fn raw(&self, name: &str) -> Option<RawTensor<'_>> {
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.tensors.keys().cloned().collect()
+    }
+
+    /// From here on, the files seem not to have it.
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.tensors.remove(name);
+    }
+
+    /// They seem to have the tensor `name` under `other` too.
+    pub(crate) fn alias(&mut self, name: &str, other: &str) {
+        self.tensors.insert(other.to_owned(), self.tensors[name].clone());
+    }
+
+    /// They seem to have this matrix.
+    pub(crate) fn insert(&mut self, name: &str, shape: [usize; 2], values: &[f32]) {
+        let entry = Entry { file: self.sources.len(), bytes: 0..0, shape: shape.into(), dtype: Dtype::F32 };
+        self.sources.push(Source::Made(values.iter().flat_map(|value| value.to_le_bytes()).collect()));
+        self.tensors.insert(name.to_owned(), entry);
+    }
+
+    pub(crate) fn raw(&self, name: &str) -> Option<RawTensor<'_>> {
         let entry = self.tensors.get(name)?;
         let bytes = match &self.sources[entry.file] {
             Source::Safetensors(map) => &map[entry.bytes.clone()],
             Source::Pickled(pickled) => &pickled.tensors()[entry.bytes.start].data,
+            Source::Made(bytes) => bytes,
         };
         Some(RawTensor { bytes, shape: &entry.shape, dtype: entry.dtype })
     }
@@ -196,7 +221,9 @@ impl TensorFiles {
                 (&self.tensors[&piece.name], self.get(&piece.name).expect("it was located"));
             if let Some([first_axis, middle, last]) = piece.reversed {
                 let values = self.raw(&piece.name).and_then(|raw| raw.floats()).expect("it was located");
-                let own = &reverse_axes(&values, [last, middle, first_axis])[first..end];
+                let mut values = reverse_axes(&values, [last, middle, first_axis]);
+                values.resize(end, 0.0);
+                let own = &values[first..];
                 return target.assign(&Tensor::from_slice(target.device(), &[own.len()], own)?);
             }
             for chunk in chunks(piece.elements.start.max(first)..piece.elements.end.min(end)) {

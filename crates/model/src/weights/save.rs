@@ -11,7 +11,7 @@ use super::companions::Companions;
 use super::reader::TensorFiles;
 use super::together::{self, Shard};
 use super::writer::{Output, write_file};
-use super::{Checkpoint, INDEX_FILE, Precision, SINGLE_FILE};
+use super::{Checkpoint, INDEX_FILE, Precision, Record, SINGLE_FILE};
 use crate::Config;
 use crate::model::{Held, LoadOptions, Model};
 
@@ -25,13 +25,34 @@ pub struct SaveOptions {
     pub max_shard_bytes: usize,
     /// The ids that training ended its texts and turns with, so that servers stop at them too.
     pub eos_token_ids: Vec<u32>,
-    /// Keeps the embedding and the head out of an adapter's main file, and writes these ids' rows as vLLM wants them.
+    /// For rounding trained weights without bias.
+    pub seed: u64,
+    /// The form that a loader keeps frozen weights in, such as `nf4`, which an adapter records.
+    pub packing: Option<String>,
+    /// Files to copy beside the weights, such as `tokenizer.model`.
+    pub carried_files: Vec<PathBuf>,
+    /// No longer read.
     pub new_tokens_for_vllm: Option<Range<usize>>,
 }
 
 impl Default for SaveOptions {
     fn default() -> Self {
-        Self { precision: None, max_shard_bytes: 5_000_000_000, eos_token_ids: Vec::new(), new_tokens_for_vllm: None }
+        Self {
+            precision: None,
+            max_shard_bytes: 5_000_000_000,
+            eos_token_ids: Vec::new(),
+            seed: 0,
+            packing: None,
+            carried_files: Vec::new(),
+            new_tokens_for_vllm: None,
+        }
+    }
+}
+
+impl SaveOptions {
+    /// Carries over the SentencePiece model in a tokenizer's `folder`, if there is one. Converters to GGUF need it.
+    pub fn carry_tokenizer_model(&mut self, folder: &Path) {
+        self.carried_files.extend(Some(folder.join("tokenizer.model")).filter(|path| path.is_file()));
     }
 }
 
@@ -44,24 +65,31 @@ pub fn is_weights_file(name: &str) -> bool {
 
 impl Model {
     /// Writes the weights, `config.json` and `generation_config.json` into `folder`, which must hold no weights yet.
-    /// Of a model with an adapter, it writes only that.
+    /// Of a model with an adapter, it writes only that. Weights that are not finite are refused.
     ///
     /// Several ranks each write shards of their own, and none ever holds more than one whole parameter.
     pub fn save(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
         let world = self.mesh().world();
         world.on_leader(|| prepare_folder(folder))?;
-        if let Some(adapter) = &self.config().adapter {
+        let (config, packing) = (self.config(), options.packing.clone());
+        if config.adapter.is_some() || !config.trained_tokens.is_empty() {
+            let record = Record::new(self.base_fingerprint.clone(), packing, config.trained_tokens.clone());
+            world.on_leader(|| record.write(folder))?;
+        }
+        if let Some(adapter) = &config.adapter {
             return self.save_adapter(adapter, folder, options);
         }
-        let sources: Vec<_> = self.held.iter().collect();
-        let outputs = sources.iter().enumerate();
-        let outputs =
-            outputs.map(|(index, held)| Output::of(index, &held.spec, held.saved_precision(options)).collect());
+        let sources: Vec<_> = self.held.iter().filter(|held| !held.spec.is_factor()).collect();
+        let outputs = sources.iter().enumerate().map(|(index, held)| self.outputs_of(index, held, options));
         let shards =
             named(&folder.join(SINGLE_FILE), together::plan(outputs.collect(), world.size(), options.max_shard_bytes));
-        let companions = Companions::new(self.config(), self.generation_config.as_ref(), &shards, options);
+        let companions = Companions::new(config, self.generation_config.as_ref(), &shards, options);
         self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
-        world.on_leader(|| companions.write(folder))
+        world.on_leader(|| companions.write(folder, options))
+    }
+
+    pub(super) fn outputs_of(&self, source: usize, held: &Held, options: &SaveOptions) -> Vec<Output> {
+        Output::of_weights(source, &held.spec, held.saved_precision(options), self.noise_for(held, options)).collect()
     }
 
     pub(super) fn exact_part(&self, held: &Held) -> Result<Tensor> {
@@ -73,8 +101,12 @@ impl Model {
                 DType::F32,
             ),
             None => held.updated.exact(),
-        };
-        Ok(self.owned_part(held, &exact?))
+        }?;
+        // An adapter holds a change of tokens apart from its matrix.
+        if let Some(matrix) = self.token_matrices.get(&held.spec.name).filter(|_| self.config().adapter.is_none()) {
+            matrix.copy_rows_into(&exact)?;
+        }
+        Ok(self.owned_part(held, &exact))
     }
 
     /// Those of the [`Model::updated_parameters`] that loading a save made with `options` would not restore bit for bit.
@@ -83,7 +115,9 @@ impl Model {
         for held @ Held { updated, stored, .. } in self.held.iter().filter(|held| held.spec.is_saved()) {
             let saved = held.saved_precision(options);
             let as_it_was_read = !updated.is_trainable() && saved.holds(*stored);
-            if !as_it_was_read && !saved.holds(Precision::of(&updated.exact()?)) {
+            // A whole model has tokens' rows only as a sum.
+            let is_lost = held.spec.is_factor() && self.config().adapter.is_none();
+            if is_lost || (!as_it_was_read && !saved.holds(Precision::of(&updated.exact()?))) {
                 rounded.push(updated);
             }
         }
@@ -168,7 +202,7 @@ impl Checkpoint {
         let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, 1, options.max_shard_bytes));
         let companions = Companions::new(config, self.generation_config.as_ref(), &shards, options);
         shards.into_iter().try_for_each(|(path, mut shard)| write_file(&path, &mut shard.outputs, &mut source))?;
-        companions.write(folder)
+        companions.write(folder, options)
     }
 }
 

@@ -5,10 +5,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_backend::{Device, Tensor};
-use flashover_files::write_atomically_with;
+use flashover_backend::{DType, Device, Tensor};
+use flashover_files::{refuse, write_atomically_with};
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::rounding::Noise;
 use super::{Precision, chunks, reverse_axes};
 use crate::spec::{ParameterSpec, Piece};
 
@@ -18,23 +19,70 @@ pub(super) struct Output {
     source: usize,
     pub(super) piece: Piece,
     pub(super) precision: Precision,
+    /// Weights must be finite. A gradient or a moment is written as it is.
+    is_weight: bool,
+    /// Without it, values are rounded to nearest.
+    noise: Option<Noise>,
+    /// If set, it is zeros with ones at these places, whatever its source holds.
+    ones: Option<Vec<usize>>,
 }
 
 impl Output {
     pub(super) fn of(source: usize, spec: &ParameterSpec, precision: Precision) -> impl Iterator<Item = Self> {
-        spec.pieces().map(move |piece| Self { source, piece, precision })
+        spec.pieces().map(move |piece| Self { source, piece, precision, is_weight: false, noise: None, ones: None })
+    }
+
+    pub(super) fn of_weights(
+        source: usize,
+        spec: &ParameterSpec,
+        precision: Precision,
+        noise: Option<Noise>,
+    ) -> impl Iterator<Item = Self> {
+        Self::of(source, spec, precision).map(move |output| Self { is_weight: true, noise, ..output })
     }
 
     pub(super) fn with_source(self, source: usize) -> Self {
         Self { source, ..self }
     }
 
-    pub(super) fn with_piece(self, piece: Piece) -> Self {
-        Self { piece, ..self }
+    pub(super) fn with_ones_at(self, places: Vec<usize>) -> Self {
+        Self { ones: Some(places), ..self }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.piece.elements.len() * self.precision.bytes()
+    }
+
+    /// Flat, and in the file's order.
+    fn values(&self, source: &Tensor) -> Result<Tensor> {
+        let mut values = match &self.ones {
+            None if self.piece.reversed.is_none() => return Ok(source.reshape(&[source.len()])),
+            None => source.cast(DType::F32)?.to_vec()?,
+            Some(_) => vec![0.0; self.piece.elements.end],
+        };
+        self.ones.iter().flatten().for_each(|&place| values[place] = 1.0);
+        let values = self.piece.reversed.map(|sizes| reverse_axes(&values, sizes)).unwrap_or(values);
+        Tensor::from_slice(Device::Cpu, &[values.len()], &values)
+    }
+
+    /// Replaces `bytes` with `values`, which are its parameter's from number `first` on.
+    fn encode(&self, values: &Tensor, first: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        if self.noise.is_some() && !self.precision.holds(Precision::of(values)) {
+            bytes.resize(values.len() * self.precision.bytes(), 0);
+            self.precision.encode(&self.precision.rounded(values, first, self.noise)?, bytes);
+        } else {
+            self.precision.download(values, bytes)?;
+        }
+        if self.is_weight && !self.precision.is_finite(bytes) {
+            let range = if self.precision == Precision::F16 { ", or set torch_dtype to bfloat16" } else { "" };
+            refuse!(
+                "{} has values that are not finite in {}, so the model is not saved; if training made them, check \
+                 learning_rate, weight_decay and adam_epsilon{range}",
+                self.piece.name,
+                self.precision.name()
+            );
+        }
+        Ok(())
     }
 }
 
@@ -59,15 +107,10 @@ pub(super) fn write_file(
         let mut bytes = Vec::new();
         for of_one_source in outputs.chunk_by(|a, b| a.source == b.source) {
             let tensor = source(of_one_source[0].source)?;
-            let values = match of_one_source[0].piece.reversed {
-                Some(sizes) => {
-                    Tensor::from_slice(Device::Cpu, &[tensor.len()], &reverse_axes(&tensor.to_vec()?, sizes))?
-                }
-                None => tensor.reshape(&[tensor.len()]),
-            };
             for output in of_one_source {
+                let values = output.values(&tensor)?;
                 for chunk in chunks(output.piece.elements.clone()) {
-                    output.precision.download(&values.rows(chunk), &mut bytes)?;
+                    output.encode(&values.rows(chunk.clone()), chunk.start, &mut bytes)?;
                     file.write_all(&bytes)?;
                 }
             }

@@ -130,6 +130,27 @@ fn exactly_the_weights_that_a_save_would_round_are_reported() {
 }
 
 #[test]
+fn a_model_scores_as_it_is_saved_and_then_has_its_exact_weights_again() {
+    let mut options = LoadOptions::new(Device::Cpu);
+    options.trainable_layers = Some([1].into());
+    let mut source = ModelSource::local(&model_folder("llama_biased")).unwrap();
+    source.train_tokens(&[2, 3, 40]).unwrap();
+    let model = Model::load(&source.checkpoint().unwrap(), &options).unwrap();
+    for parameter in model.parameters().filter(|parameter| parameter.is_trainable()) {
+        parameter.exact().unwrap().write::<f32>().iter_mut().for_each(|value| *value += 1e-3);
+    }
+    model.share_updates().unwrap();
+    let exact = losses(&model);
+    for precision in [Precision::BF16, Precision::F16] {
+        let mut options = SaveOptions::default();
+        options.precision = Some(precision);
+        let saved = losses(&load(save(&model, |chosen| *chosen = options.clone()).path()));
+        assert!(model.as_saved(&options, || Ok(losses(&model))).unwrap() == saved && saved != exact);
+        assert_eq!(losses(&model), exact);
+    }
+}
+
+#[test]
 fn tensors_that_go_with_parameters_come_back_with_their_padding_cleared() {
     let (model, folder) = (load(&model_folder("qwen2_moe")), tempfile::tempdir().unwrap());
     let file = folder.path().join("moments.safetensors");

@@ -1,0 +1,73 @@
+//! How a session's model is saved, and what its card says of loading an adapter.
+
+use flashover_core::TorchDtype;
+use flashover_data::Tokenizer;
+use flashover_files::card::public_name;
+use flashover_model::{Precision, SaveOptions, Serving};
+
+use super::Session;
+
+impl Session {
+    /// The form that the frozen weights are kept in, such as `nf4`, if a plugin loads them.
+    pub(crate) fn packing(&self) -> Option<&'static str> {
+        self.setup().packing()
+    }
+
+    pub(crate) fn save_options(&self) -> SaveOptions {
+        let (job, mut options) = (&self.setup().job, SaveOptions::default());
+        options.precision = job.torch_dtype.and_then(|dtype| match dtype {
+            TorchDtype::Bfloat16 => Some(Precision::BF16),
+            TorchDtype::Float16 => Some(Precision::F16),
+            TorchDtype::Float32 => Some(Precision::F32),
+            _ => None,
+        });
+        options.eos_token_ids = self.tokenizer.as_ref().map(Tokenizer::eos_ids).unwrap_or_default();
+        options.eos_token_ids.extend(self.source.adapter_eos_ids());
+        (options.seed, options.packing) = (job.seed, self.packing().map(str::to_owned));
+        options.carry_tokenizer_model(&self.tokenizer_folder);
+        options
+    }
+
+    /// Markdown for the card of an adapter that is called `name`; nothing for a whole model.
+    pub(crate) fn serving_notes(&self, name: &str) -> String {
+        let Some(serving) = self.source.config().serving() else { return String::new() };
+        let (base, quoted) = (public_name(self.source.base_name()), serde_json::Value::from(name));
+        let mut notes = format!(
+            "PEFT takes the tokens that end a text from the base model, so load the adapter's own:\n\n```python\n\
+             model = peft.AutoPeftModelForCausalLM.from_pretrained({quoted})\n\
+             model.generation_config = transformers.GenerationConfig.from_pretrained({quoted})\n```\n\n"
+        );
+        if self.source.config().changes_tied_tokens() {
+            notes += "It changes an embedding that is also the head, which PEFT's `merge_and_unload` would change twice. \
+                      Merge it with `flashover merge --adapter`.\n\n";
+        }
+        let merged = |obstacle: &str| {
+            format!(
+                "Merge it to serve it, since it has {obstacle}:\n\n```sh\n\
+                 flashover merge --adapter {name} --output_dir merged\nvllm serve merged\n```"
+            )
+        };
+        notes += &match (serving, self.packing()) {
+            (Serving::Merged(obstacle), _) => merged(obstacle),
+            (_, Some(format @ ("nf4" | "fp4"))) => merged(&format!("been trained on {format} weights")),
+            (Serving::Direct { max_rank, adapts_experts }, _) => {
+                let mut flags = self.source.base_revision().map(|it| format!(" --revision {it}")).unwrap_or_default();
+                if self.tokenizer.is_some() {
+                    flags += &format!(" --tokenizer {name}");
+                }
+                let (format, modules) = match adapts_experts {
+                    true => (
+                        " --enable-mixed-moe-lora-format",
+                        format!(r#"'{{"name": "tuned", "path": {quoted}, "is_3d_lora_weight": true}}'"#),
+                    ),
+                    false => ("", format!("tuned={name}")),
+                };
+                format!(
+                    "vLLM serves it as the model `tuned`:\n\n```sh\nvllm serve {base}{flags} --generation-config {name} \\\n    \
+                     --enable-lora --max-lora-rank {max_rank}{format} --lora-modules {modules}\n```"
+                )
+            }
+        };
+        notes
+    }
+}
