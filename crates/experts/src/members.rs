@@ -16,6 +16,8 @@ pub struct Members {
     pub(crate) names: Vec<String>,
     pub(crate) sources: Vec<ModelSource>,
     pub(crate) tokenizer: Option<Tokenizer>,
+    /// Whether their merge may replace a model that is not a merge.
+    pub overwrites: bool,
 }
 
 impl Members {
@@ -44,7 +46,7 @@ impl Members {
                 );
             }
         }
-        Ok(Self { names: names.to_vec(), sources, tokenizer: tokenizers.swap_remove(0) })
+        Ok(Self { names: names.to_vec(), sources, tokenizer: tokenizers.swap_remove(0), overwrites: false })
     }
 
     /// Writes their weighted mean into `output`. `weights` are scaled to add up to one; without any, all count alike.
@@ -86,7 +88,7 @@ impl Members {
         if self.sources.iter().any(|source| is_inside(source.repository().folder())) {
             refuse!("output_dir {} holds one of the models, which would be lost; choose another", output.display());
         }
-        OutputFolder::take("output_dir", output)
+        OutputFolder::take_for_merge(output, self.overwrites)
     }
 
     pub(crate) fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
@@ -117,7 +119,7 @@ impl Members {
         &self,
         target: &OutputFolder,
         card: &ModelCard,
-        write: impl FnOnce(&Path) -> Result<()>,
+        write: impl Fn(&Path) -> Result<()>,
     ) -> Result<()> {
         let write_all = |folder: &Path| {
             write(folder)?;

@@ -1,5 +1,7 @@
 //! A model's `README.md`: metadata that the Hub accepts whatever the names in it, and Markdown that shows them as text.
 
+mod names;
+
 use std::fmt::Write;
 use std::fs;
 use std::path::Path;
@@ -8,11 +10,13 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::hub::is_repository_id;
+use self::names::{hub_dataset, is_on_the_hub};
+pub use self::names::{public_data_name, public_name};
 use crate::{parse_document, write_atomically};
 
 /// The name of a model's card.
 pub const FILE: &str = "README.md";
+const SEAL_START: &str = "<!-- Flashover card";
 const RESULTS: &str = "\n## Results\n";
 
 /// A model card, built from the top down. Its results come last.
@@ -22,7 +26,7 @@ pub struct ModelCard {
     body: String,
 }
 
-/// How well a model predicts one held-out data set.
+/// How well a model predicts one data set.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Measurement {
@@ -30,12 +34,14 @@ pub struct Measurement {
     pub dataset: String,
     /// The mean cross-entropy of its targets.
     pub loss: f64,
+    /// False if the model was trained on it.
+    pub is_held_out: bool,
 }
 
 impl Measurement {
-    /// The mean cross-entropy on the data set of this name.
+    /// The mean cross-entropy on the held-out data set of this name.
     pub fn new(dataset: &str, loss: f64) -> Self {
-        Self { dataset: dataset.to_owned(), loss }
+        Self { dataset: dataset.to_owned(), loss, is_held_out: true }
     }
 }
 
@@ -51,9 +57,23 @@ impl ModelCard {
 
     /// The card in `folder`, if it is one of ours that nobody has edited.
     pub fn read(folder: &Path) -> Option<Self> {
-        let text = fs::read_to_string(folder.join(FILE)).ok()?;
-        let (metadata, body) = unsealed(&text)?.strip_prefix("---\n")?.split_once("\n---\n")?;
+        Self::parse(unsealed(&fs::read_to_string(folder.join(FILE)).ok()?)?)
+    }
+
+    /// The card in `file`, if it began as one of ours, without what has been added at its end.
+    pub fn read_edited(file: &Path) -> Option<Self> {
+        Self::parse(fs::read_to_string(file).ok()?.rsplit_once(&format!("\n{SEAL_START}"))?.0)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (metadata, body) = text.strip_prefix("---\n")?.split_once("\n---\n")?;
         Some(Self { metadata: parse_document(metadata, FILE).ok()?.as_object()?.clone(), body: body.to_owned() })
+    }
+
+    /// Takes over the data sets of `other`, and its text from this `heading` on.
+    pub fn inherit(&mut self, other: &Self, heading: &str) {
+        self.metadata.extend(other.metadata.get("datasets").map(|names| ("datasets".to_owned(), names.clone())));
+        self.body.extend(other.body.find(&format!("\n## {heading}\n")).map(|start| &other.body[start..]));
     }
 
     /// Names another library than the one that it was made with.
@@ -84,12 +104,7 @@ impl ModelCard {
 
     /// Names training data in the metadata, if it is a data set on the Hub.
     pub fn dataset(&mut self, source: &str) {
-        let has_extension =
-            Path::new(source).extension().is_some_and(|end| !end.to_string_lossy().starts_with(char::is_numeric));
-        let id = source.splitn(3, '/').take(2).collect::<Vec<_>>().join("/");
-        if !has_extension && is_on_the_hub(&id) {
-            self.add_to_list("datasets", &id);
-        }
+        hub_dataset(source).into_iter().for_each(|id| self.add_to_list("datasets", &id));
     }
 
     /// Starts a section.
@@ -117,11 +132,13 @@ impl ModelCard {
         }
         let row = |it: &&Measurement| [it.dataset.clone(), format!("{:.4}", it.loss), format!("{:.2}", it.loss.exp())];
         self.body.push_str(RESULTS);
-        self.table(["Held-out data", "Loss", "Perplexity"], finite.iter().map(row));
-        let result = |Measurement { dataset, loss }: &&Measurement| {
+        let data = if finite.iter().all(|it| it.is_held_out) { "Held-out data" } else { "Data that it was trained on" };
+        self.table([data, "Loss", "Perplexity"], finite.iter().map(row));
+        let result = |Measurement { dataset, loss, is_held_out }: &&Measurement| {
+            let split = if *is_held_out { "validation" } else { "train" };
             json!({
                 "task": {"type": "text-generation"},
-                "dataset": {"name": dataset, "type": identifier(dataset), "config": dataset, "split": "validation"},
+                "dataset": {"name": dataset, "type": identifier(dataset), "config": dataset, "split": split},
                 "metrics": [{"type": "loss", "value": loss}, {"type": "perplexity", "value": loss.exp()}],
             })
         };
@@ -161,26 +178,12 @@ pub(crate) fn is_generated(text: &str) -> bool {
 }
 
 fn seal(text: &str) -> String {
-    format!("<!-- Flashover card 1, {:016x}. Once edited, it is never replaced. -->\n", xxh3_64(text.as_bytes()))
+    format!("{SEAL_START} 1, {:016x}. Once edited, it is never replaced. -->\n", xxh3_64(text.as_bytes()))
 }
 
 fn unsealed(sealed: &str) -> Option<&str> {
     let start = sealed.rfind("\n<!-- ")?;
     Some(&sealed[..start]).filter(|text| sealed[start + 1..] == seal(text))
-}
-
-/// A model or a data set as a stranger may see it: its Hub name, or only the end of a path that starts at the root.
-pub fn public_name(name_or_path: &str) -> String {
-    let path = Path::new(name_or_path);
-    if !path.has_root() {
-        return name_or_path.to_owned();
-    }
-    let parts: Vec<_> = path.iter().skip(1).map(|part| part.to_string_lossy()).collect();
-    format!("…/{}", parts[parts.len().saturating_sub(2)..].join("/"))
-}
-
-fn is_on_the_hub(name: &str) -> bool {
-    name.contains('/') && is_repository_id(name) && !Path::new(name).exists()
 }
 
 /// The Hub takes only an identifier as a data set's `type`.
@@ -244,7 +247,7 @@ mod tests {
     use super::*;
 
     fn scored(name: &str) -> [Measurement; 1] {
-        [Measurement { dataset: name.to_owned(), loss: 1e-7 }]
+        [Measurement::new(name, 1e-7)]
     }
 
     proptest! {
@@ -288,6 +291,5 @@ mod tests {
         ["data/rows.jsonl", "data/*", "src/hub", "acme/rows/subset"].iter().for_each(|source| card.dataset(source));
         assert_eq!(card.metadata["base_model"], "acme/tiny-1.5b");
         assert_eq!(card.metadata["datasets"], json!(["acme/rows"]));
-        assert_eq!(public_name("/home/me/runs/model"), "…/runs/model");
     }
 }

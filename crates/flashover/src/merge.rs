@@ -47,6 +47,9 @@ pub(crate) struct Arguments {
     /// Where the result goes
     #[arg(long, alias = "output-dir", value_name = "FOLDER")]
     output_dir: PathBuf,
+    /// Replaces a model there that no merge saved
+    #[arg(long, alias = "overwrite-output-dir")]
+    overwrite_output_dir: bool,
     /// How to merge them
     #[arg(long, value_enum, default_value = "average")]
     method: Method,
@@ -94,13 +97,14 @@ fn merge_adapter(adapter: &str, arguments: &Arguments) -> Result<()> {
     let keys = json!({
         "model_name_or_path": adapter, "base_model_name_or_path": arguments.base_model_name_or_path, "device": "cpu",
         "torch_dtype": arguments.torch_dtype, "cache_dir": arguments.cache_dir, "bnb_qlora": arguments.bnb_qlora,
-        "model_revision": arguments.model_revision,
+        "model_revision": arguments.model_revision, "overwrite_output_dir": arguments.overwrite_output_dir,
     });
     let job = Job::from_document(&keys, "command line")?;
     Session::open(&job, &Rank::alone(&job, 1)?)?.merge_adapter(&arguments.output_dir)
 }
 
-fn merge_experts(Arguments { models, output_dir, method, weights, cache_dir, cbtm, .. }: &Arguments) -> Result<()> {
+fn merge_experts(arguments: &Arguments) -> Result<()> {
+    let Arguments { models, output_dir, method, weights, cache_dir, cbtm, .. } = arguments;
     match method {
         Method::Average if *cbtm != Cbtm::default() => refuse!("those flags are for `--method cbtm`; add that"),
         Method::Cbtm if !weights.is_empty() => refuse!("c-BTM finds its own weights; remove --weights"),
@@ -109,7 +113,8 @@ fn merge_experts(Arguments { models, output_dir, method, weights, cache_dir, cbt
         }
         _ => {}
     }
-    let members = Members::open(models, &Hub::from_env(cache_dir.as_deref())?)?;
+    let mut members = Members::open(models, &Hub::from_env(cache_dir.as_deref())?)?;
+    members.overwrites = arguments.overwrite_output_dir;
     if *method == Method::Average {
         return members.average(weights, output_dir);
     }

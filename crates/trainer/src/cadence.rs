@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use flashover_core::{Interval, Job};
 use flashover_data::{StepSize, TrainingData};
-use tracing::warn;
+use flashover_files::refuse;
 
 /// The steps of the whole run. An epoch's last, partial step counts as one.
 pub(crate) fn total_steps(job: &Job, data: &TrainingData, size: StepSize) -> Result<usize> {
@@ -11,16 +11,13 @@ pub(crate) fn total_steps(job: &Job, data: &TrainingData, size: StepSize) -> Res
     job.step_limit().or_else(by_epochs).context("streamed data needs max_steps")
 }
 
-/// Warns of checkpoints that `save_at_steps` asks for, and that a run of `total` steps would not leave.
-pub(crate) fn check_extra_saves(job: &Job, total: usize) {
-    let (reached, beyond): (Vec<usize>, Vec<usize>) = job.save_at_steps.iter().partition(|&&step| step <= total);
+/// Refuses checkpoints that `save_at_steps` asks for, and that a run of `total` steps would not reach.
+pub(crate) fn check_extra_saves(job: &Job, total: usize) -> Result<()> {
+    let beyond: Vec<_> = job.save_at_steps.iter().filter(|&&step| step > total).collect();
     if !beyond.is_empty() {
-        warn!("save_at_steps has {beyond:?}, but the run ends at step {total}");
+        refuse!("save_at_steps has {beyond:?}, but the run ends at step {total}; remove those, or train for longer");
     }
-    let has_others = job.save_strategy != Interval::No && !reached.is_empty();
-    if job.save_total_limit.is_some_and(|limit| limit > 0 && (has_others || limit < reached.len())) {
-        warn!("save_total_limit also deletes the checkpoints of save_at_steps, oldest first");
-    }
+    Ok(())
 }
 
 /// What follows a step.
@@ -32,7 +29,8 @@ pub(crate) struct Due {
 }
 
 impl Due {
-    /// As in transformers, a run's last step ends an epoch, and is evaluated and saved if any step is.
+    /// As in transformers, a run's last step ends an epoch, and is saved if any step is. It is always
+    /// evaluated, if there is validation data.
     pub(crate) fn after(job: &Job, step: usize, total: usize, ends_epoch: bool, is_last: bool) -> Self {
         let falls = |strategy, every: flashover_core::Steps, at_the_end: bool| match strategy {
             Interval::Epoch => ends_epoch || is_last,
@@ -41,7 +39,7 @@ impl Due {
         };
         Self {
             log: falls(job.logging_strategy, job.logging_steps, false) || (step == 1 && job.logging_first_step),
-            evaluation: falls(job.eval_strategy, job.steps_between_evaluations(), true),
+            evaluation: falls(job.eval_strategy, job.steps_between_evaluations(), true) || is_last,
             checkpoint: falls(job.save_strategy, job.save_steps, true) || job.save_at_steps.contains(&step),
         }
     }
@@ -66,7 +64,7 @@ mod tests {
 
     #[test]
     fn events_fall_on_their_steps_and_at_the_end() {
-        assert_eq!(steps_with_events(json!({})), [vec![4, 8, 10], vec![], vec![4, 8, 10]]);
+        assert_eq!(steps_with_events(json!({})), [vec![4, 8, 10], vec![10], vec![4, 8, 10]]);
         let by_steps = json!({
             "logging_strategy": "steps", "logging_steps": 3, "logging_first_step": true,
             "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 0.35,

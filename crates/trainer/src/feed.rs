@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use flashover_core::{Mixer, Setup};
-use flashover_data::{Batch, BatchLimits, Example, MicroBatch, Step, TrainingData, ValidationSet};
+use flashover_data::{Batch, BatchLimits, Example, MicroBatch, Step, Steps, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::refuse;
 
@@ -21,6 +21,7 @@ pub(crate) struct StepInput {
     pub(crate) targets: usize,
     pub(crate) epoch: f64,
     pub(crate) ends_epoch: bool,
+    pub(crate) stream_fingerprint: Option<String>,
 }
 
 /// Where a run's steps come from.
@@ -32,10 +33,9 @@ pub(crate) enum Feed {
 }
 
 impl Feed {
-    /// The steps that follow `steps_done`, in the data's own order.
-    pub(crate) fn ordered(plan: &Plan, steps_done: usize) -> Result<Self> {
+    /// The `steps` that follow `steps_done`, in the data's own order.
+    pub(crate) fn ordered(plan: &Plan, steps: Steps, steps_done: usize) -> Result<Self> {
         let prepare = preparer(plan);
-        let steps = plan.training.steps(plan.step_size, plan.setup.sampling.clone(), steps_done);
         let steps = steps.take(plan.total_steps.saturating_sub(steps_done));
         Prefetch::new(steps.map(move |step| step.map(&prepare))).map(Self::Ordered)
     }
@@ -88,6 +88,7 @@ fn preparer(plan: &Plan) -> impl Fn(Step) -> StepInput + use<> {
         targets: step.target_count(),
         epoch: step.epoch,
         ends_epoch: step.ends_epoch,
+        stream_fingerprint: step.stream_fingerprint,
         batches: own_batches(step.micro_batches),
     }
 }

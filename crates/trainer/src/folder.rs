@@ -1,21 +1,32 @@
 //! A folder that one run has to itself, and drafts inside it that appear only when whole.
 
-use std::fs::{self, File, TryLockError};
+mod hold;
+mod swap;
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flashover_distributed::Group;
-use flashover_files::{Blame, PARTIAL_PREFIX, create_folder_of, mistake, refuse};
+use flashover_files::{PARTIAL_PREFIX, create_folder_of, mistake, refuse};
 use tempfile::TempDir;
 
-const LOCK_FILE: &str = ".flashover-lock";
+use self::hold::Hold;
+
+/// Launchers wait for this file in `output_dir`.
+pub(crate) const COMPLETE_FILE: &str = ".complete";
 
 /// A folder that no other run can hold. Rank 0 holds it for all, which must see the same files there.
+///
+/// If it is removed, it is made again. If another job has taken its place by then, it moves to a name beside that one.
 pub(crate) struct HeldFolder {
-    path: PathBuf,
+    key: String,
+    named: PathBuf,
     world: Group,
-    _hold: Option<Hold>,
+    hold: Option<RefCell<Hold>>,
 }
 
 /// A hidden folder that all ranks write in. Rank 0 removes it when dropped; after a kill, the next run does.
@@ -25,11 +36,11 @@ pub(crate) struct Draft {
 }
 
 impl HeldFolder {
-    /// Creates the folder that the job's `key` names, locks it, and clears out what a killed run left half written.
+    /// Creates the folder that the job's `key` names, locks it, and tidies what a killed run left there.
     pub(crate) fn take(key: &str, path: &Path, world: &Group) -> Result<Self> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        let hold = world.agree(world.leads().then(|| Hold::take(key, path)).transpose())?;
-        let folder = Self { path: path.to_owned(), world: world.clone(), _hold: hold };
+        let hold = world.agree(world.leads().then(|| Hold::take(key, path)).transpose())?.map(RefCell::new);
+        let folder = Self { key: key.to_owned(), named: path.to_owned(), world: world.clone(), hold };
         if world.size() > 1 {
             let probe = folder.draft()?;
             let unseen = || mistake!("{key} {} is not the folder that rank 0 sees; use a shared one", path.display());
@@ -38,22 +49,60 @@ impl HeldFolder {
         Ok(folder)
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
+    /// The job's key that names it.
+    pub(crate) fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// Only rank 0 learns that it has moved.
+    pub(crate) fn path(&self) -> PathBuf {
+        self.hold.as_ref().map_or_else(|| self.named.clone(), |hold| hold.borrow().path().to_owned())
     }
 
     pub(crate) fn world(&self) -> &Group {
         &self.world
     }
 
-    pub(crate) fn draft(&self) -> Result<Draft> {
+    /// Takes it again if it has been removed, and says whether it had. Other ranks than 0 have nothing to do.
+    pub(crate) fn reclaim(&self) -> Result<bool> {
+        self.hold.as_ref().map_or(Ok(false), |hold| hold.borrow_mut().reclaim(&self.key))
+    }
+
+    /// Has rank 0 `write` in it, and once more if it was removed meanwhile.
+    pub(crate) fn write(&self, write: impl Fn(&Path) -> Result<()>) -> Result<()> {
+        self.reclaim()?;
+        write(&self.path()).or_else(|error| if self.reclaim()? { write(&self.path()) } else { Err(error) })
+    }
+
+    /// The same for all ranks, which `write` in a draft and must fail together.
+    pub(crate) fn write_draft<T>(&self, mut write: impl FnMut(&mut Draft) -> Result<T>) -> Result<T> {
+        let first = write(&mut self.draft()?);
+        if first.is_err() && self.world.on_leader(|| self.reclaim())? { write(&mut self.draft()?) } else { first }
+    }
+
+    /// Fails if it had to move, since whoever looks under the name that the job gave finds another job's files.
+    pub(crate) fn check_in_place(&self) -> Result<()> {
+        self.world.on_leader(|| match self.path() {
+            path if path == self.named => Ok(()),
+            path => refuse!(
+                "{} {} was removed during the run, and another job took its place; what this run saved is in {}",
+                self.key,
+                self.named.display(),
+                path.display()
+            ),
+        })
+    }
+
+    fn draft(&self) -> Result<Draft> {
         let mut folder = None;
-        let name: PathBuf = self.world.on_leader(|| {
-            let draft = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(&self.path);
-            let draft = folder.insert(draft.with_context(|| format!("cannot write in {}", self.path.display()))?);
-            Ok(draft.path().file_name().unwrap_or_default().into())
+        let (moved, name): (Option<PathBuf>, PathBuf) = self.world.on_leader(|| {
+            self.reclaim()?;
+            let path = self.path();
+            let draft = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(&path);
+            let draft = folder.insert(draft.with_context(|| format!("cannot write in {}", path.display()))?);
+            Ok(((path != self.named).then_some(path), draft.path().file_name().unwrap_or_default().into()))
         })?;
-        Ok(Draft { path: self.path.join(name), folder })
+        Ok(Draft { path: moved.as_ref().unwrap_or(&self.named).join(name), folder })
     }
 }
 
@@ -63,68 +112,28 @@ impl Draft {
     }
 
     /// Whether it stays when dropped.
-    pub(crate) fn keep(&mut self, keep: bool) {
+    fn keep(&mut self, keep: bool) {
         self.folder.iter_mut().for_each(|folder| folder.disable_cleanup(keep));
     }
 }
 
-/// The system releases it however the process ends.
-struct Hold {
-    path: PathBuf,
-    /// The folders that taking it created, innermost first. They go again if they stay empty.
-    created: Vec<PathBuf>,
-    _lock: File,
+/// A name that no other call gives, in any process.
+pub(crate) fn unique_name() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 
-impl Hold {
-    fn take(key: &str, path: &Path) -> Result<Self> {
-        let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
-        let created = path.ancestors().take_while(is_missing).map(Path::to_owned).collect();
-        let unusable = || format!("cannot write in {key} {}", path.display());
-        let lock_path = path.join(LOCK_FILE);
-        let lock = loop {
-            let opened = fs::create_dir_all(path).and_then(|()| File::create(&lock_path));
-            let file = opened.with_context(unusable).users_mistake()?;
-            match file.try_lock() {
-                // The last holder unlinked this file between the opening and the locking.
-                Ok(()) if is_unlinked(&file) => {}
-                Ok(()) => break file,
-                Err(TryLockError::WouldBlock) => {
-                    refuse!("another run is using {}; wait for it to end, or choose another {key}", path.display())
-                }
-                Err(TryLockError::Error(error)) => {
-                    tracing::warn!("{} cannot be locked ({error}), so nothing keeps other runs out", path.display());
-                    break file;
-                }
-            }
-        };
-        let folder = Self { path: path.to_owned(), created, _lock: lock };
-        for name in file_names(path)?.iter().filter(|name| name.starts_with(PARTIAL_PREFIX)) {
-            let leftover = path.join(name);
-            let removed = if leftover.is_dir() { fs::remove_dir_all(&leftover) } else { fs::remove_file(&leftover) };
-            removed.with_context(|| format!("cannot remove {}", leftover.display()))?;
-        }
-        Ok(folder)
-    }
+/// The first of `stem-1`, `stem-2` and so on that is not taken.
+pub(crate) fn first_free(stem: &Path) -> PathBuf {
+    let numbered = |number: u32| {
+        let mut name = stem.as_os_str().to_owned();
+        name.push(format!("-{number}"));
+        PathBuf::from(name)
+    };
+    (1..).map(numbered).find(|name| name.symlink_metadata().is_err()).expect("the numbers do not run out")
 }
 
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if cfg!(unix) {
-            let _ = fs::remove_file(self.path.join(LOCK_FILE));
-            let _ = self.created.iter().try_for_each(fs::remove_dir);
-        }
-    }
-}
-
-#[cfg(unix)]
-fn is_unlinked(file: &File) -> bool {
-    file.metadata().is_ok_and(|metadata| std::os::unix::fs::MetadataExt::nlink(&metadata) == 0)
-}
-
-#[cfg(not(unix))]
-fn is_unlinked(_: &File) -> bool {
-    false
+pub(crate) fn create(folder: &Path) -> Result<()> {
+    fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))
 }
 
 /// Creates the folder of a file that the job's `key` names and that is written later, and refuses a name that cannot be.

@@ -1,30 +1,32 @@
 //! From a job to a run. Each stage refuses what it can before the next one's slower work, and all ranks learn of a
-//! failure on any.
+//! failure on any. Nothing in the job's folders changes until the last refusal that needs no weights is past.
+
+mod outputs;
+mod rerun;
 
 use anyhow::{Context, Result};
-use flashover_core::{Interval, Job, Setup};
-use flashover_data::{PreparedData, Purpose, StepSize};
+use flashover_core::{Interval, Job, Resume, Setup};
+use flashover_data::{PreparedData, Purpose, StepSize, ValidationSet};
 use flashover_distributed::moe;
 use flashover_files::{refuse, write_atomically};
-use flashover_model::{LoadOptions, Model, ModelSource};
-use tracing::{info, warn};
+use flashover_model::{LoadOptions, Model};
+use tracing::info;
 
+use self::outputs::Outputs;
 use crate::cadence::{check_extra_saves, total_steps};
-use crate::checkpoint::{self, Checkpoint, Identity, RunRecord};
-use crate::export::Export;
-use crate::feed::mixer_for;
-use crate::folder::{self, HeldFolder, is_same};
+use crate::checkpoint::{Identity, Lineage, Resumed, RunRecord, Shelf, Survey};
+use crate::export::{DataAccount, Export};
+use crate::feed::{Feed, mixer_for};
+use crate::folder::{self, COMPLETE_FILE, HeldFolder, unique_name};
 use crate::memory::MemoryPlan;
 use crate::monitor::Monitors;
 use crate::publish::destination_of;
-use crate::run::{Plan, Run};
+use crate::run::{Parts, Plan, Run};
 use crate::schedule::Curve;
 use crate::session::Session;
-use crate::state::RunState;
+use crate::stages::{self, Lora, Settings, Stage};
+use crate::state::TrainerState;
 use crate::{Rank, dry_run, step};
-
-/// Launchers wait for this file in `output_dir`.
-const COMPLETE_FILE: &str = ".complete";
 
 /// How [`train`] ended, if not with an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,23 +58,31 @@ pub fn train(job: &Job, rank: &Rank, commit: &str) -> Result<Outcome> {
     }
 
     let output = HeldFolder::take("output_dir", &job.output_dir, &rank.world)?;
-    let outcome = match job.do_dataprocessing_only {
-        true => write_data(session, &output),
-        false => launch(session, &job, curve, &options, &output, commit),
-    }?;
-    if !matches!(outcome, Outcome::Interrupted { .. }) {
-        rank.world.on_leader(|| write_atomically(&output.path().join(COMPLETE_FILE), ""))?;
+    if job.do_dataprocessing_only {
+        return write_data(session, &job, &output).map(|()| Outcome::Inspected);
+    }
+    let outputs = Outputs::take(&session, output)?;
+    let outcome = launch(session, &job, curve, &options, &outputs, commit)?;
+    if outcome == Outcome::Finished {
+        mark_complete(&outputs.output)?;
+        outputs.each().try_for_each(HeldFolder::check_in_place)?;
     }
     Ok(outcome)
 }
 
-fn write_data(mut session: Session, output: &HeldFolder) -> Result<Outcome> {
-    let mut settings = session.framework.data_settings();
-    settings.scratch_dir = Some(output.path().to_owned());
+fn mark_complete(output: &HeldFolder) -> Result<()> {
+    output.world().on_leader(|| output.write(|folder| write_atomically(&folder.join(COMPLETE_FILE), "")))
+}
+
+fn write_data(mut session: Session, job: &Job, output: &HeldFolder) -> Result<()> {
+    let (mut settings, folder) = (session.framework.data_settings(), output.path());
+    settings.scratch_dir = Some(folder.clone());
     let data = session.prepare_data(&settings, Purpose::Training)?;
-    folder::remove(&output.path().join(COMPLETE_FILE))?;
-    data.write(output.path())?.iter().for_each(|path| info!("wrote {}", path.display()));
-    Ok(Outcome::Inspected)
+    outputs::check_processed_data(job, &data, &folder)?;
+    folder::remove(&folder.join(COMPLETE_FILE))?;
+    data.write(&folder)?.iter().for_each(|path| info!("wrote {}", path.display()));
+    data.skipped.write_list(&folder)?;
+    mark_complete(output)
 }
 
 fn launch(
@@ -80,22 +90,25 @@ fn launch(
     job: &Job,
     curve: Curve,
     options: &LoadOptions,
-    output: &HeldFolder,
+    outputs: &Outputs,
     commit: &str,
 ) -> Result<Outcome> {
-    let world = output.world();
-    let own_model_folder = take_model_folder(job, &session.source, output)?;
-    let model_folder = job.save_model_dir.as_ref().map(|_| own_model_folder.as_ref().unwrap_or(output));
-    world.on_leader(|| job.dump_gradients.iter().try_for_each(|path| folder::prepare_file("dump_gradients", path)))?;
+    let (output, world) = (&outputs.output, outputs.output.world());
+    let survey = world.agree(if world.leads() { Survey::of(&output.path()) } else { Ok(Survey::default()) })?;
+    outputs.check(&session, &survey)?;
     let destination = world.agree(if world.leads() { destination_of(job) } else { Ok(None) })?;
-    let resumed = checkpoint::to_resume(job, output)?;
-    let recorded = resumed.as_ref().map(|checkpoint| &checkpoint.manifest.run);
-    let mut monitors = world.agree(world.leads().then(|| Monitors::connect(job, output.path())).transpose())?;
+    let mut resumed = Resumed::find(job, &survey, world)?;
+    let mut monitors = world.agree(world.leads().then(|| Monitors::connect(job, &output.path())).transpose())?;
 
+    let recorded = resumed.as_ref().map(|resumed| resumed.checkpoint.run());
     let mut settings = session.framework.data_settings();
-    settings.scratch_dir = Some(output.path().to_owned());
+    settings.scratch_dir = Some(output.path());
     settings.template_date = world.on_leader(|| Ok(recorded.map_or(settings.template_date, |run| run.started)))?;
-    let PreparedData { training, validation, .. } = session.prepare_data(&settings, Purpose::Training)?;
+    world.agree(resumed.iter().try_for_each(|resumed| session.resume_from(&resumed.checkpoint.folder)))?;
+    let data = session.prepare_data(&settings, Purpose::Training)?;
+    outputs.check_data(job, &data)?;
+    let data_account = world.agree(DataAccount::new(job, &data))?;
+    let PreparedData { training, validation, .. } = data;
     let (setup, training) = (session.setup(), training.context("no training data was prepared")?);
     if validation.is_empty() && (job.eval_strategy != Interval::No || job.eval_on_start) {
         refuse!("the job asks for evaluation, but its data_config has no validation data; give a data set a `split`");
@@ -103,41 +116,59 @@ fn launch(
     let micro_batches = micro_batches_in_a_step(job, world.size(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
     let total_steps = total_steps(job, &training, step_size)?;
-    check_extra_saves(job, total_steps);
+    check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
     let memory = MemoryPlan::fit(setup, options, &training, micro_batches, recorded.map(|run| run.token_budget))?;
-    memory.check(setup, &training)?;
+    memory.require_fit(setup, &validation)?;
     info!("memory: {memory}");
 
     let mut weights = world.agree(session.source.checkpoint())?;
-    let record = RunRecord {
+    let mut record = RunRecord {
         flashover_commit: commit.to_owned(),
         started: settings.template_date,
+        lineage: Lineage::new(world.on_leader(|| Ok(unique_name()))?),
         token_budget: memory.limits.token_budget,
         micro_batches,
-        identity: world.agree(Identity::new(job, micro_batches, &session.source, training.fingerprint()))?,
+        identity: world.agree(Identity::new(&session, micro_batches, training.fingerprint()))?,
+        stages: Vec::new(),
         plugins: serde_json::to_value(session.framework.active())?,
-        job: serde_json::to_value(job)?,
+        job: job.to_document(),
     };
     record.identity.check_among(world)?;
-    if let Some(Checkpoint { folder, manifest }) = &resumed {
-        record.identity.check_against(&manifest.run.identity, folder)?;
-        info!("resuming from {}", folder.display());
-        weights = world.agree(session.source.resumed(folder))?;
+    let (lora, steps_done) = (world.agree(Lora::of(&session.source))?, resumed.as_ref().map_or(0, Resumed::step));
+    let stage = Stage { first_step: steps_done + 1, total_steps, settings: Settings::of(&record.job, &lora) };
+    let (mut steps, validation_data) =
+        (training.steps(step_size, setup.sampling.clone(), steps_done), fingerprint(&validation));
+    if let Some(resumed) = &resumed {
+        world.agree(resumed.check(&record.identity, &mut steps))?;
+        info!("resuming from {}", resumed.checkpoint.folder.display());
+        record.lineage = resumed.lineage.clone();
+        record.stages = world.on_leader(|| Ok(resumed.stages(&survey, &record.job, &lora)))?;
+        let rerun =
+            rerun::Rerun { job, resumed, earlier: &record.stages, stage: &stage, validation_data: &validation_data };
+        if world.on_leader(|| rerun.is_needless(outputs))? {
+            monitors.into_iter().for_each(|monitors| monitors.close(Outcome::Finished));
+            return crate::run::upload(destination.as_ref(), outputs.model(), world).map(|()| Outcome::Finished);
+        }
+        weights = world.agree(session.source.resumed(&resumed.checkpoint.folder))?;
+    }
+    if steps_done < total_steps {
+        stages::extend(&mut record.stages, stage);
     }
 
-    world.on_leader(|| folder::remove(&output.path().join(COMPLETE_FILE)))?;
+    let take_over = |monitors| take_over(job, output, survey, &record.lineage, resumed.as_mut(), monitors);
+    let shelf = world.agree(monitors.as_ref().map(take_over).transpose())?.unwrap_or_default();
+    world.on_leader(|| data_account.skipped.write_list(&output.path()))?;
     let model = world.agree(session.framework.load_model(&weights, options))?;
     drop(weights);
     log_sharding(job, &model);
     let mut optimizer = world.agree(step::optimizer_for(job, &model))?;
-    let mut state = RunState::default();
-    if let Some(checkpoint) = resumed {
-        state = world.agree(checkpoint::restore(&checkpoint.folder, &model, &mut optimizer))?;
+    if let Some(resumed) = &resumed {
+        world.agree(resumed.restore(&model, &mut optimizer))?;
         model.share_updates()?;
     }
     let callbacks = world.agree(session.framework.callbacks_and_ready_for_train(&model))?;
-    monitors.iter_mut().for_each(|monitors| monitors.begin(job, state.trainer.global_step, total_steps));
+    monitors.iter_mut().for_each(|monitors| monitors.begin(job, steps_done, total_steps));
 
     let plan = Plan {
         setup,
@@ -145,16 +176,47 @@ fn launch(
         step_size,
         training,
         validation,
+        validation_data,
         total_steps,
         schedule: curve.over(job, total_steps),
         memory,
         output,
-        model_folder,
+        model_folder: outputs.model(),
         destination,
         export: Export::new(&session),
+        data: data_account,
         record,
     };
-    Run::new(&plan, model, optimizer, state, mixer, callbacks, monitors)?.complete()
+    let feed = mixer.map_or_else(|| Feed::ordered(&plan, steps, steps_done), |mixer| Ok(Feed::Mixed(mixer)))?;
+    let state = resumed.map(|resumed| resumed.state).unwrap_or_default();
+    Run::new(&plan, Parts { model, optimizer, state, feed, shelf, callbacks, monitors })?.complete()
+}
+
+/// On rank 0: leaves in `output` only what is of the run that is about to go on.
+fn take_over(
+    job: &Job,
+    output: &HeldFolder,
+    survey: Survey,
+    lineage: &Lineage,
+    resumed: Option<&mut Resumed>,
+    monitors: &Monitors,
+) -> Result<Shelf> {
+    output.reclaim()?;
+    let folder = output.path();
+    // As in fms-hf-tuning, the lines of a finished run stay when another follows it.
+    let continues = resumed.is_some() && job.resume_from_checkpoint == Resume::Latest;
+    if continues || !folder.join(COMPLETE_FILE).exists() {
+        monitors
+            .rewind(&folder, resumed.as_ref().map_or(&TrainerState::default(), |resumed| &resumed.state.trainer))?;
+    }
+    folder::remove(&folder.join(COMPLETE_FILE))?;
+    Shelf::open(survey, &folder, lineage, resumed)
+}
+
+/// Scores can be compared for as long as this stays the same.
+fn fingerprint(validation: &[ValidationSet]) -> String {
+    let all: String = validation.iter().map(ValidationSet::fingerprint).collect();
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.as_bytes()))
 }
 
 /// On all ranks together. The same job keeps its steps when it resumes on another number of ranks.
@@ -169,28 +231,6 @@ fn micro_batches_in_a_step(job: &Job, ranks: usize, recorded: Option<&RunRecord>
         info!("the number of ranks has changed; a step keeps its {kept} micro-batches, shared among {ranks}");
     }
     kept
-}
-
-/// Holds `save_model_dir`, unless it is `output_dir` or unset.
-fn take_model_folder(job: &Job, model: &ModelSource, output: &HeldFolder) -> Result<Option<HeldFolder>> {
-    let world = output.world();
-    let inputs = || model.repositories().map(|repository| repository.folder());
-    world
-        .on_leader(|| inputs().try_for_each(|input| checkpoint::refuse_as_home("model_name_or_path", input, output)))?;
-    let Some(path) = &job.save_model_dir else {
-        if job.save_strategy == Interval::No && job.save_at_steps.is_empty() {
-            warn!("the trained model will not be saved: save_strategy is no, and save_model_dir is not set");
-        }
-        return Ok(None);
-    };
-    let [is_base, is_output] =
-        world.on_leader(|| Ok([inputs().any(|input| is_same(path, input)), is_same(path, output.path())]))?;
-    if is_base {
-        refuse!("save_model_dir is the folder of the model being tuned, which would be lost; choose another");
-    }
-    let held = (!is_output).then(|| HeldFolder::take("save_model_dir", path, world)).transpose()?;
-    world.on_leader(|| checkpoint::refuse_as_home("save_model_dir", path, output))?;
-    Ok(held)
 }
 
 fn log_sharding(job: &Job, model: &Model) {
@@ -213,8 +253,8 @@ fn log_balance_loss(Setup { config, .. }: &Setup) {
              stay as the job states them"
         ),
         (None, Some(experts)) if experts.balance_coefficient > 0.0 => info!(
-            "the router's balance loss does not apply: as in transformers, router_aux_loss_coef counts only with \
-             output_router_logits in the model's config.json"
+            "the router's balance loss does not apply: as in transformers, the config's router_aux_loss_coef counts only \
+             with output_router_logits. Set router_aux_loss_coef in the job to turn it on"
         ),
         (None, _) => {}
     }

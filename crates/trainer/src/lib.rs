@@ -12,6 +12,7 @@ mod feed;
 mod folder;
 mod launch;
 mod memory;
+mod model_files;
 mod monitor;
 mod prefetch;
 mod publish;
@@ -21,6 +22,7 @@ mod schedule;
 mod scoring;
 mod session;
 mod signals;
+mod stages;
 mod state;
 mod step;
 #[cfg(test)]

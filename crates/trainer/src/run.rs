@@ -2,34 +2,37 @@
 //!
 //! Every rank runs it, and every decision rests on what they have agreed on, so that they never part ways.
 
+mod evaluating;
 mod feedback;
+mod logging;
 mod saving;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{AdamW, Device};
-use flashover_core::{Callback, Job, Metrics, Mixer, Progress, Setup};
+use flashover_core::{Callback, Job, Progress, Setup};
 use flashover_data::{StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::hub::Destination;
 use flashover_model::Model;
-use serde_json::{Value, json};
-use tracing::{info, warn};
+use tracing::warn;
 
 use self::feedback::StepFeedback;
+use self::saving::Save;
+pub(crate) use self::saving::upload;
 use crate::cadence::Due;
-use crate::checkpoint::RunRecord;
-use crate::export::Export;
+use crate::checkpoint::{RunRecord, Shelf};
+use crate::export::{DataAccount, Export};
 use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
-use crate::memory::{GIB, MemoryPlan};
+use crate::memory::MemoryPlan;
 use crate::monitor::Monitors;
 use crate::schedule::Schedule;
 use crate::signals::Signals;
-use crate::state::{RunState, SinceLog, mean};
+use crate::state::RunState;
 use crate::step::{self, StepOptions};
-use crate::{Outcome, console, evaluation};
+use crate::{Outcome, console};
 
 /// The first steps also load kernels and grow the memory pool, so `profile` waits for this one.
 const PROFILED_STEP: usize = 4;
@@ -41,6 +44,8 @@ pub(crate) struct Plan<'a> {
     pub(crate) step_size: StepSize,
     pub(crate) training: TrainingData,
     pub(crate) validation: Vec<ValidationSet>,
+    /// Its fingerprint.
+    pub(crate) validation_data: String,
     pub(crate) total_steps: usize,
     pub(crate) schedule: Schedule,
     pub(crate) memory: MemoryPlan,
@@ -49,7 +54,19 @@ pub(crate) struct Plan<'a> {
     /// Only rank 0 has it.
     pub(crate) destination: Option<Destination>,
     pub(crate) export: Export<'a>,
+    pub(crate) data: DataAccount,
     pub(crate) record: RunRecord,
+}
+
+/// What a run starts from, and changes.
+pub(crate) struct Parts {
+    pub(crate) model: Model,
+    pub(crate) optimizer: AdamW,
+    pub(crate) state: RunState,
+    pub(crate) feed: Feed,
+    pub(crate) shelf: Shelf,
+    pub(crate) callbacks: Vec<Box<dyn Callback>>,
+    pub(crate) monitors: Option<Monitors>,
 }
 
 pub(crate) struct Run<'a> {
@@ -60,6 +77,7 @@ pub(crate) struct Run<'a> {
     state: RunState,
     progress: Progress,
     feed: Feed,
+    shelf: Shelf,
     callbacks: Vec<Box<dyn Callback>>,
     /// Only rank 0 has them.
     monitors: Option<Monitors>,
@@ -92,21 +110,13 @@ struct Taken {
 }
 
 impl<'a> Run<'a> {
-    pub(crate) fn new(
-        plan: &'a Plan<'a>,
-        model: Model,
-        optimizer: AdamW,
-        mut state: RunState,
-        mixer: Option<Box<dyn Mixer>>,
-        callbacks: Vec<Box<dyn Callback>>,
-        monitors: Option<Monitors>,
-    ) -> Result<Self> {
+    pub(crate) fn new(plan: &'a Plan<'a>, parts: Parts) -> Result<Self> {
+        let Parts { model, optimizer, mut state, mut feed, shelf, callbacks, monitors } = parts;
         state.trainer.max_steps = plan.total_steps;
         let mut progress = Progress::default();
         (progress.step, progress.total_steps) = (state.trainer.global_step, plan.total_steps);
         progress.epoch = state.trainer.epoch;
-        let mut feed = mixer.map_or_else(|| Feed::ordered(plan, progress.step), |mixer| Ok(Feed::Mixed(mixer)))?;
-        if let Some((mixer, saved)) = feed.mixer().zip(state.mixer.take()) {
+        if let Some((mixer, saved)) = feed.mixer().zip(state.mixer.clone()) {
             plan.world.agree(mixer.restore(saved).context("cannot resume the mixing of the data"))?;
         }
         Ok(Self {
@@ -117,6 +127,7 @@ impl<'a> Run<'a> {
             state,
             progress,
             feed,
+            shelf,
             callbacks,
             monitors,
             signals: Signals::listen()?,
@@ -134,44 +145,36 @@ impl<'a> Run<'a> {
 
         while !self.is_over() && self.signal.is_none() {
             let started = Instant::now();
-            let input = self.plan.world.agree(self.feed.next(self.plan, self.progress.step + 1))?;
-            let taken = self.step(&input)?;
+            let (input, recomputed_layers) = match self.next_input() {
+                Ok(admitted) => admitted,
+                Err(fault) => return Err(self.save_before_failing(fault)),
+            };
+            let taken = self.step(&input, recomputed_layers)?;
             self.done.time += started.elapsed();
+            // A folder that was removed is taken back before another job can. A failure shows when it is written in.
+            [self.plan.output].into_iter().chain(self.plan.model_folder).for_each(|folder| drop(folder.reclaim()));
             self.tell_mixer(taken)?;
             self.notify(|callback, progress| callback.on_step_end(progress))?;
 
-            if self.due(&input).log {
+            if self.due(input.ends_epoch).log {
                 self.log(taken)?;
             }
-            if self.due(&input).evaluation {
-                self.evaluate()?;
+            if self.due(input.ends_epoch).evaluation {
+                self.evaluate(self.due(input.ends_epoch).checkpoint)?;
             }
-            if self.progress.take_save_request() | self.due(&input).checkpoint {
-                self.save(self.is_interrupted() || !self.job.save_only_model)?;
+            if self.progress.take_save_request() | self.due(input.ends_epoch).checkpoint {
+                self.save(if self.is_interrupted() { Save::Resumable } else { Save::AsAsked })?;
+            } else if self.needs_saving_as_best() {
+                self.save(Save::OnlyAsBest)?;
             }
+        }
+        if !self.is_interrupted() {
+            self.evaluate_last_step()?;
         }
         match self.signal.filter(|_| self.is_interrupted()) {
             Some(signal) => self.suspend(signal),
             None => self.finish(),
         }
-    }
-
-    /// What is owed before the first step: an evaluation on start, or one that a signal cut short.
-    fn catch_up(&mut self) -> Result<()> {
-        let step = self.progress.step;
-        if self.state.owes_evaluation || (self.job.eval_on_start && step == 0) {
-            self.evaluate()?;
-            if self.job.load_best_model_at_end && self.due_at_rest().checkpoint {
-                self.save(true)?;
-            }
-        }
-        if self.state.trainer.has_stopped_improving(self.job) {
-            self.progress.request_stop();
-        }
-        if step > 0 && self.is_over() {
-            warn!("this run had already ended at step {step}; set resume_from_checkpoint to false to start afresh");
-        }
-        Ok(())
     }
 
     fn is_over(&self) -> bool {
@@ -183,25 +186,25 @@ impl<'a> Run<'a> {
         self.signal.is_some() && (!self.is_over() || self.state.owes_evaluation)
     }
 
-    fn due(&self, input: &StepInput) -> Due {
-        Due::after(self.job, self.progress.step, self.plan.total_steps, input.ends_epoch, self.is_over())
+    fn due(&self, ends_epoch: bool) -> Due {
+        Due::after(self.job, self.progress.step, self.plan.total_steps, ends_epoch, self.is_over())
     }
 
-    /// The same for the step at which the run was resumed.
-    fn due_at_rest(&self) -> Due {
-        let Progress { step, epoch, .. } = self.progress;
-        let due = Due::after(self.job, step, self.plan.total_steps, epoch.fract() == 0.0, self.is_over());
-        Due { checkpoint: due.checkpoint && step > 0, ..due }
+    /// The next step's batches, and how many layers they need recomputed.
+    fn next_input(&mut self) -> Result<(StepInput, usize)> {
+        let Plan { setup, world, memory, .. } = self.plan;
+        let input = world.agree(self.feed.next(self.plan, self.progress.step + 1))?;
+        memory.admit(setup, world, &input.batches).map(|layers| (input, layers))
     }
 
-    fn step(&mut self, input: &StepInput) -> Result<Taken> {
+    fn step(&mut self, input: &StepInput, recomputed_layers: usize) -> Result<Taken> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
         let options = StepOptions {
             seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1),
             sums_loss: self.job.enable_reduce_loss_sum,
-            recomputed_layers: self.plan.memory.recomputed_layers,
+            recomputed_layers,
             count_expert_load: is_logged || number == total,
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
         };
@@ -218,11 +221,18 @@ impl<'a> Run<'a> {
             result.gradient_norm
         );
 
-        let RunState { trainer, losses, since_log, expert_load, .. } = &mut self.state;
+        self.state.stream_fingerprint.clone_from(&input.stream_fingerprint);
+        let RunState { trainer, losses, first_loss, loss_sum, since_log, expert_load, .. } = &mut self.state;
         (trainer.global_step, trainer.epoch) = (number, input.epoch);
         (self.progress.step, self.progress.epoch) = (number, input.epoch);
         trainer.num_input_tokens_seen += input.tokens;
         losses.push(result.loss);
+        first_loss.get_or_insert(result.loss);
+        *loss_sum += result.loss;
+        since_log.loss += result.loss;
+        if let Some(loss) = result.aux_loss {
+            since_log.aux_loss = (since_log.aux_loss.0 + loss, since_log.aux_loss.1 + 1);
+        }
         since_log.steps += 1;
         since_log.targets += input.targets;
         since_log.correct += result.correct;
@@ -242,49 +252,9 @@ impl<'a> Run<'a> {
         let Some(mixer) = self.feed.mixer() else { return Ok(()) };
         let feedback =
             StepFeedback { plan: self.plan, model: &self.model, step: self.progress.step, loss, gradient_norm };
-        self.plan.world.agree(mixer.learn(&feedback))
-    }
-
-    fn log(&mut self, last_step: Taken) -> Result<()> {
-        let SinceLog { steps, targets, correct } = std::mem::take(&mut self.state.since_log);
-        let before = std::mem::replace(&mut self.done_at_last_log, self.done);
-        let peak_bytes = self.plan.world.gather(&self.model.device().peak_bytes()?)?;
-        let mut entry = metrics(json!({
-            "loss": mean(&self.state.losses[self.state.losses.len() - steps..]),
-            "grad_norm": last_step.gradient_norm,
-            "learning_rate": last_step.learning_rate,
-            "num_tokens": self.state.trainer.num_input_tokens_seen,
-            "mean_token_accuracy": correct as f64 / targets as f64,
-            "tokens_per_second": (self.done.tokens - before.tokens) as f64 / (self.done.time - before.time).as_secs_f64(),
-            "peak_memory_gib": peak_bytes.into_iter().max().unwrap_or(0) as f64 / GIB,
-        }));
-        entry.extend(self.state.expert_imbalance().map(|imbalance| ("expert_imbalance".to_owned(), imbalance.into())));
-        entry.extend(self.feed.mixer().into_iter().flat_map(|mixer| mixer.metrics()));
-        let entry = self.record(entry)?;
-        self.notify(|callback, progress| callback.on_log(progress, &entry))
-    }
-
-    fn evaluate(&mut self) -> Result<()> {
-        let Plan { setup, validation, memory, .. } = self.plan;
-        let is_signalled = || self.signals.received().is_some();
-        let evaluation = evaluation::score(&self.model, setup, validation, memory.limits.token_budget, is_signalled)?;
-        self.state.owes_evaluation = evaluation.is_none();
-        let Some(evaluation) = evaluation else { return self.confer() };
-        let entry = self.record(evaluation.metrics())?;
-        if self.state.trainer.has_stopped_improving(self.job) {
-            info!("stopping early: eval_loss has not improved for early_stopping_patience evaluations");
-            self.progress.request_stop();
-        }
-        self.notify(|callback, progress| callback.on_evaluate(progress, &entry))
-    }
-
-    /// Adds an entry to the history and sends it to every tracker.
-    fn record(&mut self, mut entry: Metrics) -> Result<Metrics> {
-        entry.insert("epoch".into(), self.progress.epoch.into());
-        entry.insert("step".into(), self.progress.step.into());
-        self.plan.world.agree(self.monitors.as_mut().map_or(Ok(()), |monitors| monitors.record(&entry)))?;
-        self.state.trainer.log_history.push(entry.clone());
-        Ok(entry)
+        // Taken now, since a checkpoint may also follow a draw that has failed.
+        self.state.mixer = Some(self.plan.world.agree(mixer.learn(&feedback).and_then(|()| mixer.state()))?);
+        Ok(())
     }
 
     fn notify(&mut self, mut event: impl FnMut(&mut dyn Callback, &mut Progress) -> Result<()>) -> Result<()> {
@@ -310,10 +280,6 @@ impl<'a> Run<'a> {
         }
         Ok(())
     }
-}
-
-fn metrics(object: Value) -> Metrics {
-    serde_json::from_value(object).expect("the caller wrote an object")
 }
 
 /// Prints where `work` spends the GPU's time.

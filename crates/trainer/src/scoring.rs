@@ -44,7 +44,8 @@ impl Session {
         if self.source.repositories().any(|repository| is_same(repository.folder(), output)) {
             refuse!("output_dir holds the adapter or its base model, which would be lost; choose another");
         }
-        let (target, options) = (OutputFolder::take("output_dir", output)?, self.frozen_options()?);
+        let (target, options) =
+            (OutputFolder::take_for_merge(output, self.setup().job.overwrite_output_dir)?, self.frozen_options()?);
         let (checkpoint, export) = (self.source.checkpoint()?, Export::new(self));
         target.replace_model(|folder| {
             checkpoint.save_merged(folder, &self.save_options(), |spec| {

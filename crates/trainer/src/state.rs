@@ -1,5 +1,6 @@
 //! What a run remembers, apart from its weights and the optimizer's moments.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -13,14 +14,22 @@ pub(crate) const TRAINER_STATE_FILE: &str = "trainer_state.json";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RunState {
     pub(crate) trainer: TrainerState,
-    /// The loss of every step so far.
+    /// The loss of each step up to the last. The earliest are missing if a checkpoint was parted from its journal.
     pub(crate) losses: Vec<f64>,
+    pub(crate) first_loss: Option<f64>,
+    /// Of all steps.
+    #[serde(default)]
+    pub(crate) loss_sum: f64,
     pub(crate) since_log: SinceLog,
     /// `[sparse layers, experts]`: the tokens that each expert took in the last step that counted them.
     pub(crate) expert_load: Vec<Vec<u64>>,
     /// A signal cut this step's evaluation short.
     pub(crate) owes_evaluation: bool,
-    /// The state of the plugin that mixes the data, as of the last save.
+    #[serde(default)]
+    pub(crate) scores: Scores,
+    /// Of the examples that a stream has given so far.
+    pub(crate) stream_fingerprint: Option<String>,
+    /// The state of the plugin that mixes the data, as of the last step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) mixer: Option<serde_json::Value>,
 }
@@ -38,15 +47,85 @@ pub(crate) struct TrainerState {
     pub(crate) log_history: Vec<Metrics>,
 }
 
-/// Counts over the steps since the loss was last logged.
+/// Sums over the steps since the loss was last logged.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct SinceLog {
     pub(crate) steps: usize,
     pub(crate) targets: usize,
     pub(crate) correct: usize,
+    pub(crate) loss: f64,
+    /// The routers' balance loss, and how many of the steps had one.
+    pub(crate) aux_loss: (f64, usize),
+}
+
+/// The evaluations that can be compared with each other: those of the present validation data.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Scores {
+    /// That data's fingerprint, which checkpoints of format 1 lack.
+    pub(crate) data: Option<String>,
+    /// Evaluations before this step were of other data.
+    since: usize,
+    /// Whether the last was of the weights as a save rounds them.
+    pub(crate) is_as_saved: bool,
+    /// `eval_loss` by step. A checkpoint has them in its log.
+    #[serde(skip)]
+    losses: BTreeMap<usize, f64>,
+}
+
+/// The weights with the lowest `eval_loss`, of those that can still be had.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Best {
+    pub(crate) step: usize,
+    pub(crate) loss: f64,
+    /// `None` for the weights in memory, if no checkpoint has them.
+    pub(crate) checkpoint: Option<PathBuf>,
 }
 
 impl RunState {
+    /// A copy whose log and losses start at these places.
+    pub(crate) fn tail(&self, first_entry: usize, first_loss: usize) -> Self {
+        let trainer = TrainerState {
+            best_model_checkpoint: self.trainer.best_model_checkpoint.clone(),
+            log_history: self.trainer.log_history[first_entry..].to_vec(),
+            ..self.trainer
+        };
+        Self {
+            trainer,
+            losses: self.losses[first_loss..].to_vec(),
+            expert_load: self.expert_load.clone(),
+            scores: Scores { data: self.scores.data.clone(), losses: BTreeMap::new(), ..self.scores },
+            stream_fingerprint: self.stream_fingerprint.clone(),
+            mixer: self.mixer.clone(),
+            ..*self
+        }
+    }
+
+    /// Finds the scores in a log that has just been read.
+    pub(crate) fn recall_scores(&mut self) {
+        let (trainer, since) = (&self.trainer, self.scores.since);
+        let all = trainer.best_global_step.zip(trainer.best_metric).into_iter().chain(trainer.series("eval_loss"));
+        self.scores.losses.extend(all.filter(|&(step, _)| step >= since));
+    }
+
+    /// For when the validation data has changed.
+    pub(crate) fn forget_scores(&mut self) {
+        self.scores = Scores { since: self.trainer.global_step + 1, ..Scores::default() };
+        self.trainer.set_best(None);
+    }
+
+    /// The log's entry for the evaluation of this step on the present validation data.
+    pub(crate) fn evaluation_at(&self, step: usize) -> Option<&Metrics> {
+        self.scores.at(step)?;
+        let is_it = |entry: &&Metrics| entry.get("step") == Some(&step.into()) && entry.contains_key("eval_loss");
+        self.trainer.log_history.iter().rfind(is_it)
+    }
+
+    /// The known losses of the steps up to this one.
+    pub(crate) fn losses_until(&self, step: usize) -> &[f64] {
+        &self.losses[..self.losses.len().saturating_sub(self.trainer.global_step.saturating_sub(step))]
+    }
+
     /// How many times its even share the busiest expert took, as the mean over layers; `None` without counts.
     pub(crate) fn expert_imbalance(&self) -> Option<f64> {
         let of_layer = |load: &Vec<u64>| {
@@ -70,25 +149,41 @@ impl TrainerState {
             .filter_map(move |entry| Some((entry.get("step")?.as_u64()? as usize, entry.get(key)?.as_f64()?)))
     }
 
-    /// Records the checkpoint of this step as the best, if this step was evaluated and beat the best so far.
-    pub(crate) fn consider_as_best(&mut self, checkpoint: PathBuf) {
-        let latest = self.series("eval_loss").next_back().filter(|&(step, _)| step == self.global_step);
-        if let Some((step, loss)) = latest.filter(|&(_, loss)| self.best_metric.is_none_or(|best| loss < best)) {
-            (self.best_metric, self.best_global_step) = (Some(loss), Some(step));
-            self.best_model_checkpoint = Some(checkpoint);
-        }
+    pub(crate) fn set_best(&mut self, best: Option<Best>) {
+        (self.best_global_step, self.best_metric) = best.as_ref().map(|best| (best.step, best.loss)).unzip();
+        self.best_model_checkpoint = best.and_then(|best| best.checkpoint);
+    }
+}
+
+impl Scores {
+    pub(crate) fn add(&mut self, step: usize, loss: f64, is_as_saved: bool) {
+        self.losses.insert(step, loss);
+        (self.since, self.is_as_saved) = (self.since.min(step), is_as_saved);
+    }
+
+    pub(crate) fn at(&self, step: usize) -> Option<f64> {
+        self.losses.get(&step).copied()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.losses.is_empty()
     }
 
     /// Whether `early_stopping_patience` evaluations in a row have failed to improve on the best before them.
-    pub(crate) fn has_stopped_improving(&self, job: &Job) -> bool {
+    pub(crate) fn have_stopped_improving(&self, job: &Job) -> bool {
         let Some(patience) = job.early_stopping_patience else { return false };
         let (mut best, mut failures) = (f64::INFINITY, 0);
-        for (_, loss) in self.series("eval_loss") {
+        for &loss in self.losses.values() {
             failures = if best - loss > job.early_stopping_threshold { 0 } else { failures + 1 };
             best = best.min(loss);
         }
         failures >= patience
     }
+}
+
+/// Whether the job's model is that of its best evaluation, and not of its last step.
+pub(crate) fn ends_with_best(job: &Job) -> bool {
+    job.load_best_model_at_end || (job.early_stopping_patience.is_some() && job.save_final_model)
 }
 
 /// The mean of some losses, or zero of none.
@@ -109,10 +204,11 @@ mod tests {
             "early_stopping_patience": 2, "early_stopping_threshold": 0.1,
             "eval_strategy": "epoch", "validation_data_path": "rows",
         }));
-        let mut state = TrainerState::default();
-        for (loss, stops) in [(3.0, false), (3.5, false), (2.0, false), (1.95, false), (1.88, true)] {
-            state.log_history.push(serde_json::from_value(json!({"step": 1, "eval_loss": loss})).unwrap());
-            assert_eq!(state.has_stopped_improving(&job), stops, "at {loss}");
+        let mut scores = Scores::default();
+        for (step, (loss, stops)) in (1..).zip([(3.0, false), (3.5, false), (2.0, false), (1.95, false), (1.88, true)])
+        {
+            scores.add(step, loss, false);
+            assert_eq!(scores.have_stopped_improving(&job), stops, "at {loss}");
         }
     }
 }

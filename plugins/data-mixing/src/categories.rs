@@ -33,6 +33,12 @@ pub(crate) fn of(settings: &Settings, data: &OnlineData, validation: &[Validatio
 }
 
 fn clusters_of(lone: &Category, settings: &Settings, seed: u64) -> Result<Vec<Category>> {
+    if let Some(key) = &settings.unmet_key {
+        refuse!(
+            "dataprocessor.odm: {key} cannot be honoured, as categories come from tf-idf and balanced k-means; remove \
+             it, or list each category as a data set"
+        );
+    }
     let size = lone.training.count();
     let by_size =
         size.isqrt().max(settings.auto_categorize_min_categories).min(settings.auto_categorize_max_categories);
@@ -59,7 +65,7 @@ fn clusters_of(lone: &Category, settings: &Settings, seed: u64) -> Result<Vec<Ca
         (training.name, training.weight) = (format!("{}_{cluster}", settings.auto_categorize_category_prefix), None);
         let validation = lone.validation.as_ref().map(|all| {
             members(all, &validation_labels).unwrap_or_else(|| {
-                tracing::warn!("no validation example is nearest to `{}`, so it is rewarded on all", training.name);
+                tracing::info!("no validation example is nearest to `{}`, so it is rewarded on all", training.name);
                 all.clone()
             })
         });

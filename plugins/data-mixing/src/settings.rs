@@ -5,13 +5,11 @@ use flashover_core::Job;
 use flashover_data::OnlineData;
 use flashover_files::{from_value_closed, refuse};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::reward::Reward;
 
 const ORIGIN: &str = "dataprocessor.odm";
-/// These choose upstream's embedding model and its clustering. Ours is tf-idf and balanced k-means.
-const IGNORED: [&str; 5] = ["model_name", "batch_size", "cluster_algo", "model_kwargs", "cluster_kwargs"];
 
 #[derive(Clone, Deserialize)]
 #[serde(default)]
@@ -31,6 +29,9 @@ pub(crate) struct Settings {
     pub(crate) auto_categorize_min_categories: usize,
     pub(crate) auto_categorize_max_categories: usize,
     pub(crate) auto_categorize_category_prefix: String,
+    /// A key that asks for other categories than ours would be, if a lone data set has to be divided.
+    #[serde(skip)]
+    pub(crate) unmet_key: Option<String>,
 }
 
 impl Default for Settings {
@@ -46,6 +47,7 @@ impl Default for Settings {
             auto_categorize_min_categories: 2,
             auto_categorize_max_categories: 15,
             auto_categorize_category_prefix: "auto_category".to_owned(),
+            unmet_key: None,
         }
     }
 }
@@ -57,9 +59,19 @@ impl Settings {
 
     pub(crate) fn read(section: &Value, update_interval: Option<usize>) -> Result<Self> {
         let mut keys = section.as_object().cloned().unwrap_or_default();
-        for key in IGNORED.map(|key| format!("auto_categorize_{key}")) {
-            if keys.remove(&key).is_some() {
-                tracing::warn!("{ORIGIN}: {key} is ignored; categories come from tf-idf and balanced k-means");
+        // These choose upstream's embedding model and its clustering. At its defaults they ask for no more than topics,
+        // which tf-idf and balanced k-means find too; the last two only say how to run that model.
+        let upstreams = [
+            ("model_name", Some(json!("Qwen/Qwen3-Embedding-0.6B"))),
+            ("cluster_algo", Some(json!("kmeans"))),
+            ("cluster_kwargs", Some(json!({}))),
+            ("batch_size", None),
+            ("model_kwargs", None),
+        ];
+        let mut unmet_key = None;
+        for (key, default) in upstreams.map(|(key, default)| (format!("auto_categorize_{key}"), default)) {
+            if keys.remove(&key).zip(default).is_some_and(|(value, default)| !value.is_null() && value != default) {
+                unmet_key = Some(key);
             }
         }
         if let Some(Value::String(reward)) = keys.get_mut("reward_type") {
@@ -67,6 +79,7 @@ impl Settings {
         }
         keys.retain(|_, value| !value.is_null());
         let mut settings: Self = from_value_closed(&keys.into(), ORIGIN)?;
+        settings.unmet_key = unmet_key;
         settings.update_interval = settings.update_interval.or(update_interval);
         let counts = [
             ("update_interval", settings.update_interval),
@@ -85,5 +98,17 @@ impl Settings {
 
     pub(crate) fn topic_column(&self) -> Option<&str> {
         self.auto_categorize_input_column.as_deref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_choice_of_other_categories_is_unmet() {
+        let unmet = |section: Value| Settings::read(&section, None).unwrap().unmet_key;
+        assert_eq!(unmet(json!({"auto_categorize_cluster_algo": "kmeans", "auto_categorize_batch_size": 8})), None);
+        assert_eq!(unmet(json!({"auto_categorize_model_name": "acme/topics"})).unwrap(), "auto_categorize_model_name");
     }
 }

@@ -2,11 +2,16 @@
 
 mod adapter_forms;
 mod adapters;
+mod best;
+mod cards;
 mod checkpoints;
 mod cli;
 mod experts;
 #[cfg(unix)]
 mod interruptions;
+mod long_runs;
+#[cfg(unix)]
+mod lost_ground;
 mod memory;
 mod merging;
 mod mixing;
@@ -19,10 +24,13 @@ mod publishing;
 mod quantization;
 #[cfg(all(unix, feature = "mpi"))]
 mod ranks;
+mod released;
+mod reruns;
 #[cfg(unix)]
 mod running;
 mod sandbox;
 mod saved_weights;
+mod sequences;
 mod starting;
 mod tensors;
 #[cfg(target_os = "linux")]

@@ -45,7 +45,7 @@ fn ids_that_half_precision_would_merge_reach_their_own_rows() {
 #[test]
 fn online_weights_follow_exp3_on_the_validation_losses() {
     let sandbox = sandbox(json!({"reward_type": "validation_loss", "gamma": 0.2, "eta": "0.05"}), &["low", "rows"]);
-    sandbox.run(&format!("{JOB} --eval_strategy steps --eval_steps 1")).succeeded();
+    sandbox.run(&format!("{JOB} --eval_strategy steps --eval_steps 1 --torch_dtype float32")).succeeded();
     let losses = ["low", "rows"].map(|name| sandbox.logged("out", &format!("eval_{name}_loss")));
     let (mut weights, mut chances, mut expected) = ([1.0; 2], [0.5; 2], Vec::new());
     for (low, rows) in losses[0].iter().zip(&losses[1]) {

@@ -11,6 +11,7 @@ use flashover_files::write_atomically;
 use flashover_model::{Model, SaveOptions};
 use serde::{Deserialize, Serialize};
 
+use super::journal::Mark;
 use crate::state::RunState;
 
 pub(super) const STATE_FILE: &str = "resume/state.json";
@@ -20,23 +21,35 @@ const MOMENTS_FILES: [(Moment, &str); 2] =
 
 /// `resume/state.json`.
 #[derive(Serialize, Deserialize)]
-struct Saved<State> {
+pub(super) struct Saved {
     /// The parameters that the saved model rounds, and `exact_weights.safetensors` holds.
-    exact_weights: Vec<String>,
-    run: State,
+    pub(super) exact_weights: Vec<String>,
+    /// With only the end of its log.
+    pub(super) run: RunState,
+    /// The part of the journal that has the rest.
+    pub(super) journal: Option<Mark>,
 }
 
-pub(super) fn write(
+impl Saved {
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(STATE_FILE);
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(self)?)
+    }
+}
+
+/// Returns the names for [`Saved::exact_weights`].
+pub(super) fn write_tensors(
     folder: &Path,
     model: &Model,
     options: &SaveOptions,
     optimizer: &AdamW,
-    run: &RunState,
-) -> Result<()> {
-    let world = model.mesh().world();
-    world.on_leader(|| {
-        fs::create_dir(folder.join("resume")).with_context(|| format!("cannot write in {}", folder.display()))
-    })?;
+) -> Result<Vec<String>> {
+    model.mesh().world().on_leader(|| crate::folder::create(&folder.join("resume")))?;
     let rounded = model.rounded_by_saving(options)?;
     if !rounded.is_empty() {
         model.write_tensor_shards(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at| rounded[at].exact())?;
@@ -44,17 +57,12 @@ pub(super) fn write(
     for (moment, name) in MOMENTS_FILES {
         model.write_tensor_shards(&folder.join(name), &trained(optimizer), |at| optimizer.moments()[at].get(moment))?;
     }
-    let exact_weights = rounded.iter().map(|parameter| parameter.name().to_owned()).collect();
-    world.on_leader(|| write_atomically(&folder.join(STATE_FILE), serde_json::to_vec(&Saved { exact_weights, run })?))
+    Ok(rounded.iter().map(|parameter| parameter.name().to_owned()).collect())
 }
 
-/// Takes `model`, which was loaded from `folder`, and a new `optimizer` back to where they were. Any number of ranks may
-/// have written it. Afterwards the ranks must share their updates.
-pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Result<RunState> {
-    let path = folder.join(STATE_FILE);
-    let read = || anyhow::Ok(serde_json::from_slice::<Saved<RunState>>(&fs::read(&path)?)?);
-    let mut saved = read().with_context(|| format!("cannot read {}", path.display()))?;
-    let was_rounded = |parameter: &&Parameter| saved.exact_weights.iter().any(|name| name == parameter.name());
+/// Reads them back. Any number of ranks may have written them.
+pub(super) fn read_tensors(folder: &Path, exact_weights: &[String], model: &Model, optimizer: &AdamW) -> Result<()> {
+    let was_rounded = |parameter: &&Parameter| exact_weights.iter().any(|name| name == parameter.name());
     let rounded: Vec<_> = model.updated_parameters().filter(was_rounded).collect();
     if !rounded.is_empty() {
         model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at, exact| {
@@ -67,12 +75,7 @@ pub(crate) fn restore(folder: &Path, model: &Model, optimizer: &mut AdamW) -> Re
             optimizer.moments()[at].set(moment, &read)
         })?;
     }
-    optimizer.set_steps(saved.run.trainer.global_step as u64);
-    // The folder that holds the checkpoints may have moved since.
-    let trainer = &mut saved.run.trainer;
-    trainer.best_model_checkpoint =
-        trainer.best_global_step.zip(folder.parent()).map(|(step, home)| super::folder_of(home, step));
-    Ok(saved.run)
+    Ok(())
 }
 
 fn trained(optimizer: &AdamW) -> Vec<&Parameter> {

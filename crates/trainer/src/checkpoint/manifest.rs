@@ -6,44 +6,44 @@ use std::io::{self, BufReader};
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
-use flashover_data::{TemplateDate, Tokenizer};
 use flashover_files::{refuse, write_atomically};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Identity;
+use super::RunRecord;
 use crate::folder::{self, file_names};
+use crate::model_files::{CONFIG_FILES, is_weights};
 
-const MANIFEST_FILE: &str = "flashover_checkpoint.json";
-const FORMAT_VERSION: u64 = 1;
+pub(super) const MANIFEST_FILE: &str = "flashover_checkpoint.json";
+const FORMAT_VERSION: u64 = 2;
+/// A larger file that is older than the manifest counts as unedited without being read.
+const ALWAYS_READ_BYTES: u64 = 64 << 20;
 
 /// `flashover_checkpoint.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
-    format_version: u64,
+    pub(super) format_version: u64,
     flashover_version: String,
-    /// Counts the saves into one `output_dir`. A run that starts afresh there repeats step numbers, and not these.
-    pub(super) serial: u64,
+    #[serde(flatten)]
+    pub(super) place: Place,
     #[serde(flatten)]
     pub(crate) run: RunRecord,
     /// By path within the folder, with `/` between its parts.
     files: BTreeMap<String, Digest>,
 }
 
-/// What all of a run's checkpoints say of it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct RunRecord {
-    pub(crate) flashover_commit: String,
-    /// When it first started, which is also the date that its templates see.
-    pub(crate) started: TemplateDate,
-    pub(crate) token_budget: usize,
-    /// In one step, on all ranks together.
-    pub(crate) micro_batches: usize,
-    pub(crate) identity: Identity,
-    pub(crate) plugins: Value,
-    pub(crate) job: Value,
+/// Where a checkpoint stands among the others.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Place {
+    /// Counts the saves into one `output_dir`. A run that starts afresh there repeats step numbers, and not these.
+    pub(super) serial: u64,
+    #[serde(default)]
+    pub(super) step: usize,
+    /// The job asked for no checkpoint at this step, which was saved for being the best so far.
+    #[serde(default)]
+    pub(super) is_only_as_best: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ struct Digest {
 
 impl Manifest {
     /// Lists what `folder` holds now, and writes the list into it.
-    pub(super) fn seal(folder: &Path, serial: u64, run: &RunRecord) -> Result<()> {
+    pub(super) fn seal(folder: &Path, place: Place, run: &RunRecord) -> Result<()> {
         let mut names = Vec::new();
         for name in file_names(folder)? {
             let path = folder.join(&name);
@@ -69,7 +69,7 @@ impl Manifest {
         let manifest = Self {
             format_version: FORMAT_VERSION,
             flashover_version: env!("CARGO_PKG_VERSION").to_owned(),
-            serial,
+            place,
             run: run.clone(),
             files: names.into_par_iter().map(digest).collect::<Result<_>>()?,
         };
@@ -100,27 +100,36 @@ impl Manifest {
         self.files.contains_key(name)
     }
 
-    /// Resuming takes the tokenizer from the job, so one that was edited for serving does no harm.
-    fn needed_files(&self) -> impl ParallelIterator<Item = (&String, &Digest)> {
-        self.files.par_iter().filter(|(name, _)| !Tokenizer::FILES.contains(&name.as_str()))
-    }
-
-    /// The quick half of [`Manifest::check_contents`].
-    pub(super) fn check_sizes(&self, folder: &Path) -> Result<()> {
-        self.needed_files().try_for_each(|(name, Digest { bytes, .. })| {
+    /// Reads the files that resuming needs, and says which has changed. The card, the tokenizer and the like come from
+    /// the job, so editing them does no harm.
+    pub(super) fn check_contents(&self, folder: &Path) -> Result<()> {
+        let is_needed = |name: &str| is_weights(name) || CONFIG_FILES.contains(&name) || name.starts_with("resume/");
+        let needed: Vec<_> = self.files.iter().filter(|(name, _)| is_needed(name)).collect();
+        for (name, Digest { bytes, .. }) in &needed {
             let found = fs::metadata(folder.join(name)).with_context(|| format!("cannot read its {name}"))?.len();
             ensure!(found == *bytes, "its {name} has {found} bytes, where {bytes} were written");
-            Ok(())
-        })
-    }
-
-    /// Reads every file, and says which has changed.
-    pub(super) fn check_contents(&self, folder: &Path) -> Result<()> {
-        self.check_sizes(folder)?;
-        self.needed_files().try_for_each(|(name, digest)| {
+        }
+        needed.into_par_iter().try_for_each(|(name, digest)| {
             ensure!(Digest::of(&folder.join(name))? == *digest, "its {name} has changed since it was written");
             Ok(())
         })
+    }
+
+    /// Whether all of its files are there.
+    pub(super) fn is_whole(&self, folder: &Path) -> bool {
+        self.files.keys().all(|name| folder.join(name).exists())
+    }
+
+    /// One of its files that is there, and no longer as it was written.
+    pub(super) fn edited_file(&self, folder: &Path) -> Option<&str> {
+        let sealed = fs::metadata(folder.join(MANIFEST_FILE)).and_then(|found| found.modified()).ok();
+        let is_edited = |(name, digest): &(&String, &Digest)| {
+            let Ok(found) = fs::metadata(folder.join(name)) else { return false };
+            let may_differ = digest.bytes <= ALWAYS_READ_BYTES || found.modified().ok() >= sealed;
+            found.len() != digest.bytes
+                || (may_differ && !Digest::of(&folder.join(name)).is_ok_and(|it| it == **digest))
+        };
+        self.files.iter().find(is_edited).map(|(name, _)| name.as_str())
     }
 
     /// Removes the listed files, and the folder unless someone has put others there.

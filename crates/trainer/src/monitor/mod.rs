@@ -13,13 +13,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use flashover_core::{Job, Metrics, Tracker};
+use flashover_files::create_folder_of;
 use indicatif::ProgressBar;
 
 use self::dashboard::Dashboard;
 use self::file_logger::FileLogger;
 use self::mlflow::Mlflow;
+pub(crate) use self::picture::PICTURE_FILE;
 use self::tensorboard::TensorBoard;
-use crate::state::RunState;
+use crate::folder::{HeldFolder, prepare_file};
+use crate::state::{RunState, TrainerState};
 use crate::{Outcome, console};
 
 pub(crate) struct Monitors {
@@ -27,6 +30,7 @@ pub(crate) struct Monitors {
     file_logger: FileLogger,
     tensorboard: Option<TensorBoard>,
     mlflow: Option<Mlflow>,
+    /// Within `output_dir`.
     scanner_file: Option<PathBuf>,
 }
 
@@ -38,15 +42,20 @@ enum Screen {
 impl Monitors {
     /// Opens the trackers, so that one which cannot work is refused before the slow work.
     pub(crate) fn connect(job: &Job, output: &Path) -> Result<Self> {
-        let scanner_file = job.tracks(Tracker::ResourceScanner).then(|| output.join(&job.scanner_output_filename));
-        scanner_file.iter().try_for_each(|path| crate::folder::prepare_file("scanner_output_filename", path))?;
+        let scanner_file = job.tracks(Tracker::ResourceScanner).then(|| PathBuf::from(&job.scanner_output_filename));
+        scanner_file.iter().try_for_each(|name| prepare_file("scanner_output_filename", &output.join(name)))?;
         Ok(Self {
             screen: Screen::Lines(ProgressBar::hidden()),
-            file_logger: FileLogger::new(&output.join(&job.training_logs_filename))?,
+            file_logger: FileLogger::new(output, &job.training_logs_filename)?,
             tensorboard: job.tracks(Tracker::TensorBoard).then(|| TensorBoard::create(job, output)).transpose()?,
             mlflow: job.tracks(Tracker::Mlflow).then(|| Mlflow::start(job, output)).transpose()?,
             scanner_file,
         })
+    }
+
+    /// Forgets the steps that were logged after `state`, and are about to be taken again.
+    pub(crate) fn rewind(&self, output: &Path, state: &TrainerState) -> Result<()> {
+        self.file_logger.rewind(output, state)
     }
 
     /// Takes the screen, just before the first step.
@@ -74,24 +83,35 @@ impl Monitors {
     }
 
     /// `entry` is one of `log_history`'s.
-    pub(crate) fn record(&mut self, entry: &Metrics) -> Result<()> {
+    pub(crate) fn record(&mut self, entry: &Metrics, output: &HeldFolder) -> Result<()> {
         match &mut self.screen {
             Screen::Dashboard(dashboard) => dashboard.record(entry),
             Screen::Lines(_) => console::log_entry(entry),
         }
         self.mlflow.iter().for_each(|mlflow| mlflow.record(entry));
         self.tensorboard.iter_mut().for_each(|tensorboard| tensorboard.record(entry));
-        self.file_logger.record(entry)
+        output.write(|folder| self.file_logger.record(folder, entry))
     }
 
     /// Leaves `trainer_state.json` and the picture in `output`. A run that never gets here counts as failed.
-    pub(crate) fn end(self, state: &RunState, output: &Path, outcome: Outcome) -> Result<()> {
-        drop(self.screen);
-        state.trainer.write(output)?;
-        picture::draw(state, output)?;
-        self.scanner_file.iter().for_each(|path| scanner::write(&state.trainer, path));
-        self.mlflow.into_iter().for_each(|mlflow| mlflow.end(outcome));
+    pub(crate) fn end(mut self, state: &RunState, output: &HeldFolder, outcome: Outcome) -> Result<()> {
+        self.screen = Screen::Lines(ProgressBar::hidden());
+        output.write(|folder| {
+            state.trainer.write(folder)?;
+            for path in self.scanner_file.iter().map(|name| folder.join(name)) {
+                // It may have been removed with `output`. The scanner reports a failure.
+                let _ = create_folder_of(&path);
+                scanner::write(&state.trainer, &path);
+            }
+            picture::draw(state, folder)
+        })?;
+        self.close(outcome);
         Ok(())
+    }
+
+    /// The same for a run that has written them before.
+    pub(crate) fn close(self, outcome: Outcome) {
+        self.mlflow.into_iter().for_each(|mlflow| mlflow.end(outcome));
     }
 }
 

@@ -9,7 +9,7 @@ use plotters::prelude::*;
 
 use crate::state::{RunState, mean};
 
-const PICTURE_FILE: &str = "training.svg";
+pub(crate) const PICTURE_FILE: &str = "training.svg";
 const PANEL: (u32, u32) = (640, 400);
 /// A longer run is drawn as the means of equal stretches.
 const MOST_POINTS: usize = 1000;
@@ -37,8 +37,8 @@ pub(super) fn draw(state: &RunState, output: &Path) -> Result<()> {
 }
 
 fn draw_losses(panel: &Panel, state: &RunState) -> Result<()> {
-    let (steps, stretch) = (state.losses.len(), state.losses.len().div_ceil(MOST_POINTS));
-    let ends = (stretch..).step_by(stretch).map(|end| end.min(steps));
+    let (steps, stretch) = (state.trainer.global_step, state.losses.len().div_ceil(MOST_POINTS));
+    let ends = (steps.saturating_sub(state.losses.len()) + stretch..).step_by(stretch).map(|end| end.min(steps));
     let training: Vec<_> = ends.zip(state.losses.chunks(stretch).map(mean)).collect();
     let validation: Vec<_> = state.trainer.series("eval_loss").collect();
     let losses = || training.iter().chain(&validation).map(|&(_, loss)| loss);

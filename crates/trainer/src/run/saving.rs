@@ -1,84 +1,143 @@
 //! What a run leaves behind: checkpoints on the way, and its model and logs at the end.
 
-use anyhow::{Context, Result};
-use serde_json::json;
-use tracing::{info, warn};
+use std::path::Path;
 
-use super::{Plan, Run, metrics};
+use anyhow::{Context, Result};
+use flashover_distributed::Group;
+use flashover_files::hub::Destination;
+use tracing::info;
+
+use super::{Plan, Run};
 use crate::checkpoint::{self, Snapshot};
+use crate::export::{Account, keep_replaced};
 use crate::folder::HeldFolder;
-use crate::state::mean;
+use crate::state::{Best, ends_with_best};
 use crate::{Outcome, Upload};
 
+/// Why a checkpoint is written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Save {
+    AsAsked,
+    /// The run is stopping before its end, so it needs the optimizer, whatever `save_only_model` says.
+    Resumable,
+    /// Early stopping may end with these weights.
+    OnlyAsBest,
+}
+
 impl Run<'_> {
-    pub(super) fn save(&mut self, is_resumable: bool) -> Result<()> {
-        let Plan { output, export, record, .. } = self.plan;
-        if self.job.load_best_model_at_end {
-            self.state.trainer.consider_as_best(checkpoint::folder_of(output.path(), self.progress.step));
+    pub(super) fn save(&mut self, why: Save) -> Result<()> {
+        let (Plan { output, export, data, record, world, .. }, step) = (self.plan, self.progress.step);
+        if let Some(mut best) = self.find_best(true, false)?.filter(|best| best.step == step) {
+            best.checkpoint = Some(checkpoint::folder_of(&output.path(), step));
+            self.state.trainer.set_best(Some(best));
         }
-        self.state.mixer = self.plan.world.agree(self.feed.mixer().map(|mixer| mixer.state()).transpose())?;
-        let optimizer = is_resumable.then_some(&self.optimizer);
-        let snapshot = Snapshot { model: &self.model, export, optimizer, state: &self.state, record };
-        let folder = checkpoint::publish(output, &snapshot).context("cannot save a checkpoint")?;
-        self.saved_whole = is_resumable.then_some(self.progress.step);
+        let optimizer = (why == Save::Resumable || !self.job.save_only_model).then_some(&self.optimizer);
+        let account = &Account { run: record, data, state: &self.state, step, folders: None };
+        let snapshot =
+            Snapshot { model: &self.model, export, optimizer, account, is_only_as_best: why == Save::OnlyAsBest };
+        let folder = self.shelf.publish(output, snapshot).context("cannot save a checkpoint")?;
+        self.saved_whole = optimizer.map(|_| step);
         info!("saved {}", folder.display());
-        if let Some(limit) = self.job.save_total_limit.filter(|&limit| limit > 0) {
-            let best = self.state.trainer.best_model_checkpoint.as_deref();
-            self.plan.world.on_leader(|| checkpoint::drop_surplus(output, limit, best))?;
-        }
+        self.list_skipped_rows()?;
+        world.on_leader(|| self.shelf.drop_surplus(self.job, self.state.trainer.best_global_step))?;
         self.notify(|callback, progress| callback.on_save(progress, &folder))
     }
 
-    pub(super) fn suspend(mut self, signal: i32) -> Result<Outcome> {
-        if self.done.steps > 0 && self.saved_whole != Some(self.progress.step) {
-            self.save(true)?;
+    /// A stream shows more of them as it is read.
+    fn list_skipped_rows(&self) -> Result<()> {
+        self.plan.world.on_leader(|| self.plan.output.write(|folder| self.plan.data.skipped.write_list(folder)))
+    }
+
+    /// Notes which checkpoint is the best, if the job cares. With `or_present`, the weights in memory compete too. If it
+    /// `is_needed` now, its files are checked.
+    pub(super) fn find_best(&mut self, or_present: bool, is_needed: bool) -> Result<Option<Best>> {
+        let mut best = None;
+        if ends_with_best(self.job) {
+            let (scores, step) = (&self.state.scores, self.progress.step);
+            let kept = self.plan.world.on_leader(|| Ok(self.shelf.best(scores, is_needed)))?;
+            let present = scores.at(step).filter(|_| or_present).map(|loss| Best { step, loss, checkpoint: None });
+            best = kept.into_iter().chain(present).min_by(|one, other| one.loss.total_cmp(&other.loss));
         }
+        self.state.trainer.set_best(best.clone());
+        Ok(best)
+    }
+
+    /// Whether early stopping could end with this step's weights, which would be gone by then.
+    pub(super) fn needs_saving_as_best(&self) -> bool {
+        let is_best = |loss: f64| self.state.trainer.best_metric.is_none_or(|best| loss < best);
+        let stops_early = self.job.early_stopping_patience.is_some() && ends_with_best(self.job);
+        stops_early && !self.is_over() && self.state.scores.at(self.progress.step).is_some_and(is_best)
+    }
+
+    fn save_unsaved_steps(&mut self) -> Result<()> {
+        let is_saved = self.done.steps == 0 || self.saved_whole == Some(self.progress.step);
+        if is_saved { Ok(()) } else { self.save(Save::Resumable) }
+    }
+
+    /// For a `fault` in the data of the next step.
+    pub(super) fn save_before_failing(&mut self, fault: anyhow::Error) -> anyhow::Error {
+        let step = self.progress.step;
+        if step == 0 {
+            return fault;
+        }
+        fault.context(match self.save_unsaved_steps() {
+            Ok(()) => format!(
+                "stopped after step {step}, which is saved; the same job continues from there once this is mended"
+            ),
+            Err(error) => format!("stopped after step {step} ({error:#})"),
+        })
+    }
+
+    pub(super) fn suspend(mut self, signal: i32) -> Result<Outcome> {
+        self.save_unsaved_steps()?;
         info!("stopped by signal {signal} after step {}; run the same job to continue", self.progress.step);
         self.end(Outcome::Interrupted { signal })
     }
 
     pub(super) fn finish(mut self) -> Result<Outcome> {
-        let seconds = self.started.elapsed().as_secs_f64();
-        self.record(metrics(json!({
-            "train_runtime": seconds,
-            "train_samples_per_second": self.done.examples as f64 / seconds,
-            "train_steps_per_second": self.done.steps as f64 / seconds,
-            "train_loss": mean(&self.state.losses),
-        })))?;
+        self.log_summary()?;
         self.notify(|callback, progress| callback.on_train_end(progress))?;
-        if let Some(target) = self.plan.model_folder {
-            self.save_final_model(target).context("cannot save the model")?;
+        let (plan, best) = (self.plan, self.find_best(true, true)?);
+        if let Some(target) = plan.model_folder {
+            self.save_final_model(target, best).context("cannot save the model")?;
             info!("saved the model in {}", target.path().display());
         }
-        let (plan, last_checkpoint) = (self.plan, checkpoint::folder_of(self.plan.output.path(), self.progress.step));
-        let best = self.state.trainer.best_model_checkpoint.clone().filter(|_| self.job.load_best_model_at_end);
         self.end(Outcome::Finished)?;
-        let folder = plan.model_folder.map(|folder| folder.path().to_owned()).or(best).unwrap_or(last_checkpoint);
-        plan.world
-            .agree(plan.destination.as_ref().map_or(Ok(()), |destination| Upload::of(&folder)?.to(destination)))?;
-        Ok(Outcome::Finished)
+        upload(plan.destination.as_ref(), plan.model_folder, plan.world).map(|()| Outcome::Finished)
     }
 
     fn end(self, outcome: Outcome) -> Result<Outcome> {
-        let ended =
-            self.monitors.map_or(Ok(()), |monitors| monitors.end(&self.state, self.plan.output.path(), outcome));
+        self.list_skipped_rows()?;
+        let ended = self.monitors.map_or(Ok(()), |monitors| monitors.end(&self.state, self.plan.output, outcome));
         self.plan.world.agree(ended).map(|()| outcome)
     }
 
-    fn save_final_model(&self, target: &HeldFolder) -> Result<()> {
-        let Plan { export, world, .. } = self.plan;
-        let best = self.state.trainer.best_model_checkpoint.as_deref().filter(|_| self.job.load_best_model_at_end);
-        let is_whole = |best: &&std::path::Path| {
-            let warn =
-                |fault: &_| warn!("ending with the last weights, since {} is damaged: {fault:#}", best.display());
-            checkpoint::check(best).inspect_err(warn).is_ok()
-        };
-        match world.on_leader(|| Ok(best.filter(is_whole).map(ToOwned::to_owned)))? {
-            Some(best) => {
-                info!("ending with the weights of {}, which have the lowest eval_loss", best.display());
-                export.replace(target, |folder| world.on_leader(|| export.copy(&best, &self.state, folder)))
-            }
-            None => export.replace(target, |folder| export.write(&self.model, &self.state, folder)),
+    fn save_final_model(&self, target: &HeldFolder, best: Option<Best>) -> Result<()> {
+        let (Plan { export, world, output, data, record, .. }, last) = (self.plan, self.progress.step);
+        let earlier = best.filter(|best| best.step != last).and_then(|best| Some((best.step, best.checkpoint?)));
+        if let Some((_, folder)) = &earlier {
+            info!("ending with the weights of {}, which have the lowest eval_loss", folder.display());
         }
+        target.replace_model(|new: &Path| {
+            world.on_leader(|| output.reclaim())?;
+            let (home, output) = (target.path(), output.path());
+            let step = earlier.as_ref().map_or(last, |(step, _)| *step);
+            let account = Account { run: record, data, state: &self.state, step, folders: Some([&home, &output]) };
+            match &earlier {
+                Some((_, checkpoint)) => world.on_leader(|| export.copy(checkpoint, &account, new)),
+                None => export.write(&self.model, &account, new),
+            }?;
+            world.on_leader(|| match self.job.overwrite_output_dir {
+                true => Ok(()),
+                false => keep_replaced([&home, new, &output], &record.lineage, last - self.done.steps),
+            })
+        })
     }
+}
+
+/// Has rank 0, which alone has a `destination`, send the model in `folder` there.
+pub(crate) fn upload(destination: Option<&Destination>, folder: Option<&HeldFolder>, world: &Group) -> Result<()> {
+    world.agree(
+        destination.zip(folder).map_or(Ok(()), |(destination, folder)| Upload::of(&folder.path())?.to(destination)),
+    )
 }

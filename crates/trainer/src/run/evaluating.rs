@@ -1,0 +1,79 @@
+//! A run's evaluations, and what follows from their scores.
+
+use anyhow::Result;
+use flashover_backend::Device;
+use tracing::info;
+
+use super::{Plan, Run};
+use crate::evaluation::{self, Evaluation};
+use crate::state::ends_with_best;
+
+impl Run<'_> {
+    /// What is owed before the first step: an evaluation on start, or one that a signal cut short.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        if !self.has_same_validation_data()? {
+            if !self.state.scores.is_empty() {
+                info!("the validation data has changed, so the best checkpoint and the patience start anew");
+            }
+            self.state.forget_scores();
+        }
+        self.state.scores.data = Some(self.plan.validation_data.clone());
+        let step = self.progress.step;
+        if self.state.owes_evaluation || (self.job.eval_on_start && step == 0) {
+            self.evaluate(self.due(self.progress.epoch.fract() == 0.0).checkpoint && step > 0)?;
+        }
+        if self.state.scores.have_stopped_improving(self.job) {
+            self.progress.request_stop();
+        }
+        self.find_best(false, false).map(drop)
+    }
+
+    /// A checkpoint that does not say which data it was scored on is scored again, to see.
+    fn has_same_validation_data(&self) -> Result<bool> {
+        let scores = &self.state.scores;
+        match (&scores.data, scores.at(self.progress.step)) {
+            (Some(then), _) => Ok(*then == self.plan.validation_data),
+            _ if self.plan.validation.is_empty() => Ok(scores.is_empty()),
+            (None, Some(then)) => {
+                let tolerance = if self.plan.setup.device == Device::Cpu { 1e-5 } else { 1e-3 };
+                Ok(self.score()?.is_none_or(|now| (now.overall.eval_loss - then).abs() <= tolerance * then))
+            }
+            (None, None) => Ok(true),
+        }
+    }
+
+    /// Weights that may be saved with this score are scored as a save rounds them.
+    pub(super) fn evaluate(&mut self, is_saved: bool) -> Result<()> {
+        if self.plan.validation.is_empty() {
+            self.state.owes_evaluation = false;
+            return Ok(());
+        }
+        let is_as_saved = is_saved || self.is_over() || ends_with_best(self.job);
+        let evaluation = match is_as_saved {
+            true => self.model.as_saved(&self.plan.export.options, || self.score()),
+            false => self.score(),
+        }?;
+        self.state.owes_evaluation = evaluation.is_none();
+        let Some(evaluation) = evaluation else { return self.confer() };
+        let entry = self.record(evaluation.metrics())?;
+        self.state.scores.add(self.progress.step, evaluation.overall.eval_loss, is_as_saved);
+        if self.state.scores.have_stopped_improving(self.job) {
+            info!("stopping early: eval_loss has not improved for early_stopping_patience evaluations");
+            self.progress.request_stop();
+        }
+        self.notify(|callback, progress| callback.on_evaluate(progress, &entry))
+    }
+
+    /// Scores the weights that the run ends with, unless that has been done.
+    pub(super) fn evaluate_last_step(&mut self) -> Result<()> {
+        let scores = &self.state.scores;
+        if scores.at(self.progress.step).is_some() && scores.is_as_saved { Ok(()) } else { self.evaluate(true) }
+    }
+
+    /// `None` if a signal cuts it short.
+    fn score(&self) -> Result<Option<Evaluation>> {
+        let Plan { setup, validation, memory, .. } = self.plan;
+        let is_signalled = || self.signals.received().is_some();
+        evaluation::score(&self.model, setup, validation, memory.limits.token_budget, is_signalled)
+    }
+}
