@@ -11,4 +11,4 @@ mod study;
 pub use cbtm::{Domains, Ensemble, EnsembleEvaluation, EnsembleScore, Routing};
 pub use corpus::Corpus;
 pub use members::Members;
-pub use study::{Ending, Study};
+pub use study::{Ending, Study, Training};

@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use flashover_core::LogLevel;
 use flashover_distributed::Place;
-use flashover_experts::{Ending, Study};
+use flashover_experts::{Ending, Study, Training};
 use flashover_files::{is_mistake, refuse};
 use flashover_trainer::Signals;
 
@@ -19,9 +19,10 @@ pub(crate) fn run(plan: &Path) -> Result<ExitCode> {
         refuse!("a study starts its own ranks; run it without a launcher, and set num_processes in its job");
     }
     let (study, mut signal) = (Study::prepare(plan)?, None);
-    study.train(|job| {
+    study.train(|Training { job, secrets, .. }| {
         let (signals, mut training) = (Signals::listen()?, Command::new(this_program()?));
         training.arg("train").arg(job).env("TERMINATION_LOG_FILE", job.with_file_name("error.log"));
+        training.envs(secrets.iter().cloned());
         let status = supervise([training]);
         signal = signals.received();
         Ok(match status {

@@ -46,12 +46,17 @@ pub struct EnsembleEvaluation {
     pub overall: EnsembleScore,
     /// Each data set's own, by name.
     pub datasets: BTreeMap<String, EnsembleScore>,
+    /// Rows that gave nothing to score, as they are unusable or blank, or a handler skipped them.
+    pub skipped_rows: usize,
+    /// Rows that were cut to `max_seq_length`.
+    pub truncated_rows: usize,
 }
 
 impl Ensemble {
     /// The job's model, if that is an ensemble.
     pub fn of(job: &Job) -> Result<Option<Self>> {
-        let repository = Hub::from_env(job.cache_dir.as_deref())?.model(&job.model_name_or_path)?;
+        let repository = Hub::from_env(job.cache_dir.as_deref())?
+            .model_at(&job.model_name_or_path, job.model_revision.as_deref())?;
         let Some(path) = repository.fetch(|name| name == MANIFEST_FILE)?.pop() else { return Ok(None) };
         let json = read_document(&path)?;
         if let Some(version) = json["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION) {
@@ -111,7 +116,9 @@ impl Ensemble {
         let datasets = sets.iter().zip(&mixed).map(|(set, logs)| (set.name().to_owned(), score(logs))).collect();
         let overall = score(&mixed.concat());
         ensure!(overall.eval_loss.is_finite(), "the loss on the validation data is not finite");
-        Ok(EnsembleEvaluation { overall, datasets })
+        let skipped_rows = sets.iter().map(|set| set.counts().dropped).sum();
+        let truncated_rows = sets.iter().map(|set| set.counts().truncated).sum();
+        Ok(EnsembleEvaluation { overall, datasets, skipped_rows, truncated_rows })
     }
 
     /// For each target, from the tokens before it in its own sequence.

@@ -9,7 +9,7 @@ use flashover_trainer::{Rank, Session};
 /// `job` with another model.
 pub(super) fn session_of(job: &Job, model: &str) -> Result<Session> {
     let mut job = job.clone();
-    job.model_name_or_path = model.to_owned();
+    (job.model_name_or_path, job.model_revision) = (model.to_owned(), None);
     Session::open(&job, &Rank::alone(&job, 1)?)
 }
 

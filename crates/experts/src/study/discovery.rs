@@ -8,8 +8,8 @@ use flashover_data::{Example, Purpose};
 use flashover_files::refuse;
 use serde_json::json;
 
+use super::data::{read_data, write_examples};
 use super::plan::{Keys, Plan, named};
-use super::runs::{read_data, write_examples};
 use crate::corpus::{Corpus, shuffled};
 
 /// Writes each cluster's training and held-out documents into `folder`, and returns their data sets.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flashover_core::Job;
-use flashover_files::{from_value, from_value_closed, read_document, refuse};
+use flashover_files::{expand_home, from_value, from_value_closed, read_document, refuse};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -16,20 +16,27 @@ pub(super) type Keys = Map<String, Value>;
 pub(super) const GENERAL: &str = "general";
 /// The folders and columns that are not a domain's or a variation's.
 const RESERVED: [&str; 7] = ["average", "cbtm", "all_layers", "same_layers", "data", "base", GENERAL];
-const SET_BY_THE_STUDY: [&str; 10] = [
+const SET_BY_THE_STUDY: [&str; 11] = [
     "output_dir",
     "save_model_dir",
+    "save_final_model",
     "resume_from_checkpoint",
     "training_data_path",
     "validation_data_path",
+    "validation_split",
     "data_config_path",
     "dry_run",
     "do_dataprocessing_only",
     "push_to_hub",
-    "hub_token",
 ];
-const OF_THE_BASE: [&str; 4] =
-    ["model_name_or_path", "tokenizer_name_or_path", "add_special_tokens", "embedding_size_multiple_of"];
+const OF_THE_BASE: [&str; 6] = [
+    "model_name_or_path",
+    "model_revision",
+    "base_model_name_or_path",
+    "tokenizer_name_or_path",
+    "add_special_tokens",
+    "embedding_size_multiple_of",
+];
 /// They make tokens of rows, and so do not apply to rows that are tokens already.
 const FORM_KEYS: [&str; 5] = [
     "dataset_text_field",
@@ -38,6 +45,8 @@ const FORM_KEYS: [&str; 5] = [
     "response_template",
     "instruction_template",
 ];
+/// Each pair decides one thing, so a variation's key takes the place of the job's other one.
+const RIVALS: [[&str; 2]; 2] = [["max_steps", "num_train_epochs"], ["warmup_steps", "warmup_ratio"]];
 const AMOUNTS: [&str; 3] = ["max_examples", "max_tokens", "passes"];
 
 #[derive(Deserialize)]
@@ -45,6 +54,8 @@ pub(super) struct Plan {
     pub(super) output_dir: PathBuf,
     /// Its keys, or the path of its file.
     job: Value,
+    #[serde(skip)]
+    pub(super) job_file: Option<PathBuf>,
     #[serde(default)]
     dataprocessor: Keys,
     /// Data sets as a `data_config` has them, with `validation_paths` besides.
@@ -91,8 +102,10 @@ impl Plan {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
         let mut plan: Self = from_value_closed(&read_document(path)?, &origin)?;
-        if let Value::String(file) = &plan.job {
-            plan.job = read_document(Path::new(file))?;
+        plan.output_dir = expand_home(&plan.output_dir.to_string_lossy()).into();
+        plan.job_file = plan.job.as_str().map(|file| expand_home(file).into());
+        if let Some(file) = &plan.job_file {
+            plan.job = read_document(file)?;
         }
         plan.check().context(origin)?;
         Ok(plan)
@@ -125,15 +138,18 @@ impl Plan {
                 entry.insert("name".into(), name.into());
             }
         }
-        let mut data_sets = self.domains.iter().chain(&self.corpus).chain(&self.general);
-        data_sets.try_for_each(|entry| refuse_any(entry, &["sampling"], "a data set", "use a variation's `mix`"))?;
+        self.data_sets()
+            .try_for_each(|entry| refuse_any(entry, &["sampling"], "a data set", "use a variation's `mix`"))?;
         self.variations().map(drop)
+    }
+
+    pub(super) fn data_sets(&self) -> impl Iterator<Item = &Keys> {
+        self.domains.iter().chain(&self.corpus).chain(&self.general)
     }
 
     /// The job that every variation starts from.
     pub(super) fn base(&self) -> Variation {
-        let mut job = self.job.as_object().cloned().unwrap_or_default();
-        job.entry("save_strategy").or_insert("no".into());
+        let job = self.job.as_object().cloned().unwrap_or_default();
         Variation { name: "experts".to_owned(), job, ..Variation::default() }
     }
 
@@ -153,6 +169,7 @@ impl Plan {
             }
             refuse_any(&own, &SET_BY_THE_STUDY, &origin, "a study sets that itself")?;
             refuse_any(&own, &OF_THE_BASE, &origin, "a study has one base model, in `job`")?;
+            variation.job.retain(|key, _| !is_displaced(key, &own));
             variation.job.extend(own);
             Job::from_document(&variation.job.clone().into(), &origin)?;
             Ok(variation)
@@ -210,6 +227,13 @@ pub(super) fn named(entry: &Keys, name: &str) -> Keys {
 
 pub(super) fn without_forms(job: &mut Keys) {
     job.retain(|key, _| !FORM_KEYS.contains(&key.as_str()));
+}
+
+/// Whether a `key` of the base job would defeat a variation's `own` keys, or has no meaning beside them.
+fn is_displaced(key: &str, own: &Keys) -> bool {
+    let has_rival = RIVALS.iter().any(|pair| pair.contains(&key) && pair.iter().any(|&key| own.contains_key(key)));
+    let tunes_fully = own.get("peft_method").is_some_and(|method| method.is_null() || *method == "none");
+    has_rival || (tunes_fully && Job::KEYS.iter().any(|known| known.name == key && known.group == "LoRA"))
 }
 
 /// The data set that trains, and then the one that is held out if that has files of its own.

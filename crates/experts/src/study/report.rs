@@ -5,12 +5,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use flashover_files::card::{escape, table};
-use flashover_files::write_atomically;
+use flashover_files::{printable, read_document, write_atomically};
 use serde_json::{Map, Value, json};
 
+use super::data::write_json;
 use super::heat_map;
-use super::runs::write_json;
 
+pub(super) const FILES: [&str; 3] = [JSON_FILE, PICTURE_FILE, TABLE_FILE];
+const JSON_FILE: &str = "results.json";
+const PICTURE_FILE: &str = "results.svg";
+const TABLE_FILE: &str = "results.md";
 const FORMAT_VERSION: u64 = 1;
 
 pub(super) struct Row {
@@ -23,7 +27,8 @@ pub(super) struct Row {
 
 impl Row {
     pub(super) fn new(model: String, domain: Option<&str>, losses: Result<Vec<f64>>) -> Self {
-        Self { model, domain: domain.map(str::to_owned), losses: losses.map_err(|error| format!("{error:#}")) }
+        let losses = losses.map_err(|error| printable(&format!("{error:#}")).into_owned());
+        Self { model, domain: domain.map(str::to_owned), losses }
     }
 }
 
@@ -49,6 +54,19 @@ impl Report {
         (self.change(row, column)? > 0.0).then_some(column)
     }
 
+    /// Whether the results in `folder` show that the base has changed since: `model` scores as it did, so the held-out
+    /// data and the arithmetic are the same, and the base does not.
+    pub(super) fn shows_another_base(&self, model: &str, folder: &Path) -> bool {
+        let Ok(earlier) = read_document(&folder.join(JSON_FILE)) else { return false };
+        let drift = |model: &str, column: usize| {
+            let then = &earlier["models"].as_array()?.iter().find(|row| row["model"] == model)?["domains"];
+            let now = self.rows.iter().find(|row| row.model == model)?.losses.as_ref().ok()?;
+            Some((now[column] - then[&self.domains[column]]["loss"].as_f64()?).abs())
+        };
+        let mut drifts = (0..self.domains.len()).filter_map(|at| drift(model, at).zip(drift(&self.rows[0].model, at)));
+        drifts.any(|(own, base)| own < 1e-6 && base > 1e-3)
+    }
+
     /// Returns the Markdown.
     pub(super) fn write(&self, folder: &Path) -> Result<String> {
         let describe = |row: &Row| match &row.losses {
@@ -60,10 +78,10 @@ impl Report {
             Err(error) => json!({"model": row.model, "error": error}),
         };
         let models = Value::from_iter(self.rows.iter().map(describe));
-        write_json(&folder.join("results.json"), &json!({"format_version": FORMAT_VERSION, "models": models}))?;
-        write_atomically(&folder.join("results.svg"), heat_map::draw(self)?)?;
+        write_json(&folder.join(JSON_FILE), &json!({"format_version": FORMAT_VERSION, "models": models}))?;
+        write_atomically(&folder.join(PICTURE_FILE), heat_map::draw(self)?)?;
         let markdown = self.markdown()?;
-        write_atomically(&folder.join("results.md"), &markdown)?;
+        write_atomically(&folder.join(TABLE_FILE), &markdown)?;
         Ok(markdown)
     }
 

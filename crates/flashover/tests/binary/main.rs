@@ -32,6 +32,8 @@ mod sandbox;
 mod saved_weights;
 mod sequences;
 mod starting;
+#[cfg(target_os = "linux")]
+mod studies;
 mod tensors;
 #[cfg(target_os = "linux")]
 mod terminals;
