@@ -2,6 +2,8 @@
 
 mod names;
 
+mod earlier;
+
 use std::fmt::Write;
 use std::fs;
 use std::path::Path;
@@ -10,6 +12,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::earlier::without_private_details;
 use self::names::{hub_dataset, is_on_the_hub};
 pub use self::names::{public_data_name, public_name};
 use crate::{parse_document, write_atomically};

@@ -30,10 +30,16 @@ impl JobArguments {
         Ok(job)
     }
 
-    /// The same without the keys that only inspect a training run, since one job serves every command.
+    /// The same for `eval` and `generate`: on the model that the job trained, unless a flag names another, and without
+    /// the keys that only shape or inspect a training run.
     pub(crate) fn into_inference_job(self) -> Result<Job> {
         let mut job = self.into_job()?;
         (job.dry_run, job.do_dataprocessing_only) = (false, false);
+        let trains = ["training_data_path", "data_config_path"].iter().any(|key| job.is_given(key) || job.is_flag(key));
+        if trains && !job.is_flag("model_name_or_path") {
+            use_trained_model(&mut job)?;
+        }
+        Job::lora_keys().chain(["peft_method", "lora_post_process_for_vllm"]).for_each(|key| job.unset(key));
         Ok(job)
     }
 
@@ -42,6 +48,22 @@ impl JobArguments {
         let hidden = Job::KEYS.iter().filter(|key| !shown(key));
         hidden.fold(command, |command, key| command.mut_arg(key.name, |flag| flag.hide(true)))
     }
+}
+
+fn use_trained_model(job: &mut Job) -> Result<()> {
+    let Some(folder) = flashover_trainer::trained_model(job)? else {
+        tracing::info!("using {}, since the job has not trained a model of its own yet", job.model_name_or_path);
+        return Ok(());
+    };
+    // The saved model already has what these gave it.
+    for key in ["tokenizer_name_or_path", "add_special_tokens", "embedding_size_multiple_of"] {
+        if !job.is_flag(key) {
+            job.unset(key);
+        }
+    }
+    job.unset("model_revision");
+    job.model_name_or_path = folder.to_string_lossy().into_owned();
+    Ok(())
 }
 
 impl Args for JobArguments {

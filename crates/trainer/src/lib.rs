@@ -28,6 +28,7 @@ mod step;
 #[cfg(test)]
 mod testing;
 mod traffic;
+mod trained;
 
 pub use console::{log_writer, print};
 pub use evaluation::{Evaluation, Score, evaluate};
@@ -37,3 +38,4 @@ pub use publish::Upload;
 pub use rank::{Rank, choose_device};
 pub use session::Session;
 pub use signals::Signals;
+pub use trained::trained_model;

@@ -9,7 +9,7 @@ use flashover_core::{Job, PeftMethod};
 use flashover_files::hub::{Destination, Hub, Repository};
 use flashover_files::{read_document, refuse};
 
-use self::contents::{ADAPTER_CONFIG, is_adapter_weights, is_model_weights, is_superseded, model_files, without_paths};
+use self::contents::{ADAPTER_CONFIG, is_adapter_weights, is_model_weights, is_superseded, model_files, public_text};
 use crate::export::CONFIG_FILES;
 
 const ELSEWHERE: &str = "choose another repository, or a new branch with hub_revision";
@@ -55,7 +55,7 @@ impl<'a> Upload<'a> {
             refuse_as_home_of_adapter(destination, config["base_model_name_or_path"].as_str().unwrap_or_default())?;
         }
         refuse_loss(destination, is_adapter)?;
-        let with_text = |name: &String| Ok((name.clone(), without_paths(&self.folder.join(name))?));
+        let with_text = |name: &String| Ok((name.clone(), public_text(&self.folder.join(name))?));
         destination.upload(self.folder, self.names.iter().map(with_text).collect::<Result<_>>()?, is_superseded)
     }
 }
@@ -77,8 +77,8 @@ fn checked_destination(job: &Job) -> Result<Destination> {
     if destination.is(model) && destination.branch() == job.model_revision.as_deref().unwrap_or("main") {
         refuse!("{model} is the model being tuned, whose weights the upload would replace; {ELSEWHERE}");
     }
-    let is_adapter =
-        job.peft_method == PeftMethod::Lora || hub.model(model)?.files().iter().any(|name| name == ADAPTER_CONFIG);
+    let is_adapter = job.peft_method == PeftMethod::Lora
+        || hub.model_at(model, job.model_revision.as_deref())?.files().iter().any(|name| name == ADAPTER_CONFIG);
     refuse_loss(&destination, is_adapter)?;
     Ok(destination)
 }

@@ -21,6 +21,8 @@ const FORMAT_VERSION: u64 = 1;
 pub(super) struct Origin {
     pub(super) file: Option<PathBuf>,
     pub(super) given: BTreeSet<String>,
+    /// The keys that flags set or unset.
+    pub(super) flags: BTreeSet<String>,
     /// Other tools' files that it names, by key.
     pub(super) foreign_files: Vec<(&'static str, PathBuf)>,
     pub(super) notices: Vec<String>,
@@ -29,18 +31,24 @@ pub(super) struct Origin {
     pub(super) declines_training: bool,
 }
 
-/// A saved job has every key, so this says which of them its author wrote, and in which file.
+/// A saved job has every key, so this says which of them its author wrote, and where.
 #[derive(Serialize, Deserialize)]
 struct Record {
     format_version: u64,
     file: Option<String>,
     written: BTreeSet<String>,
+    flags: BTreeSet<String>,
 }
 
 impl Job {
     /// Whether the user wrote `key`, in the file or as a flag, even if at its default.
     pub fn is_given(&self, key: &str) -> bool {
         self.origin.given.contains(key)
+    }
+
+    /// Whether a flag set or unset `key`.
+    pub fn is_flag(&self, key: &str) -> bool {
+        self.origin.flags.contains(key)
     }
 
     /// What reading the job found worth saying, such as keys that are ignored. The caller logs them.
@@ -73,18 +81,46 @@ impl Job {
     pub fn to_document(&self) -> Value {
         let mut document = json!(self);
         let written = self.origin.given.iter().filter(|key| document.get(key).is_some()).cloned().collect();
-        document[RECORD_KEY] = json!(Record { format_version: FORMAT_VERSION, file: self.file_name(), written });
+        document[RECORD_KEY] = json!(Record {
+            format_version: FORMAT_VERSION,
+            file: self.file_name(),
+            written,
+            flags: self.origin.flags.clone()
+        });
         document
     }
 
-    /// Whether `saved`, from [`Job::to_document`], was read from this job's file. `None` if that is not known.
-    pub fn shares_file_with(&self, saved: &Value) -> Option<bool> {
-        Some(saved[RECORD_KEY]["file"].as_str()? == self.file_name()?)
+    /// A key that shows `saved`, a job from [`Job::to_document`], to be another job than this one.
+    ///
+    /// A job stays the same one under flags, and as its own file's settings are tuned, but not on another model or data.
+    pub fn key_apart_from(&self, saved: &Value) -> Option<&'static str> {
+        let record = Record::deserialize(&saved[RECORD_KEY]).ok();
+        let (same_file, other_file) = match record {
+            Some(record) if record.file == self.file_name() => (Some(record), false),
+            record => (None, record.is_some()),
+        };
+        let settings = Self::KEYS.iter().filter(|key| other_file && ["Training", "LoRA"].contains(&key.group));
+        let was_flag = |key: &str| same_file.as_ref().is_some_and(|record| record.flags.contains(key));
+        let own = json!(self);
+        let differs = |key: &&str| saved.get(key).is_some_and(|theirs| !is_same_value(&own[key], theirs));
+        let keys = ["model_name_or_path", "training_data_path", "data_config_path", "peft_method"].into_iter();
+        keys.chain(settings.map(|key| key.name)).filter(|key| !self.is_flag(key) && !was_flag(key)).find(differs)
     }
 
     /// Without its folder, so that a project may move.
     fn file_name(&self) -> Option<String> {
         Some(self.origin.file.as_ref()?.file_name()?.to_string_lossy().into_owned())
+    }
+}
+
+/// A saved job's paths are absolute, and the folder that holds them all may have moved since.
+fn is_same_value(own: &Value, saved: &Value) -> bool {
+    let Some([own, saved]) = own.as_str().zip(saved.as_str()).map(|(own, saved)| [own, saved].map(Path::new)) else {
+        return own == saved;
+    };
+    match saved.canonicalize() {
+        Ok(saved) => own.canonicalize().is_ok_and(|own| own == saved),
+        Err(_) => saved == own || (saved.is_absolute() && saved.ends_with(own.strip_prefix(".").unwrap_or(own))),
     }
 }
 

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use super::origin::{Origin, as_written};
 use super::{Job, Key, TorchDtype, upstream};
 
+const MODEL: &str = "model_name_or_path";
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
 const PATH_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_PATH";
 const EVERY_GPU_VARIABLE: &str = "SET_NUM_PROCESSES_TO_NUM_GPUS";
@@ -31,6 +32,8 @@ impl Job {
         }
         let from_environment = file.is_none() && !keys.ours.is_empty();
         keys.add(&flags, "command line")?;
+        let of_flags = keys.sources.iter().filter(|(_, source)| **source == keys.source_count);
+        keys.origin.flags = of_flags.map(|(key, _)| key.clone()).collect();
         let every_gpu = variable(EVERY_GPU_VARIABLE).map(|text| from_value(&text.into(), EVERY_GPU_VARIABLE));
         keys.origin.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
         let mut job = keys.into_job()?;
@@ -151,6 +154,11 @@ impl Keys {
         }
         // Typed here, while a bad value's origin is known.
         typed(&ours, origin)?;
+        // These describe the model that they were written beside.
+        if self.ours.get(MODEL).zip(ours.get(MODEL)).is_some_and(|(earlier, later)| is_set(earlier) && earlier != later)
+        {
+            self.ours.retain(|key, _| !["model_revision", "base_model_name_or_path"].contains(&key.as_str()));
+        }
         self.source_count += 1;
         self.sources.extend(ours.keys().map(|key| (key.clone(), self.source_count)));
         self.ours.extend(ours);

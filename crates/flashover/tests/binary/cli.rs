@@ -213,7 +213,7 @@ fn failures_are_appended_to_the_termination_log() {
     assert!(!sandbox.path("error.log").exists());
     sandbox.run("train missing.yaml").failed(1, "missing.yaml");
     let message = sandbox.read("error.log");
-    assert!(message.starts_with("cannot read missing.yaml") && !message.ends_with('\n'), "{message}");
+    assert!(message.starts_with("cannot read missing.yaml") && message.ends_with('\n'), "{message}");
 
     sandbox.write("ended", "earlier. ");
     let mut diverging = sandbox.command("train job.yaml --learning_rate 1e38 --max_steps 4");

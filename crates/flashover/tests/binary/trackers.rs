@@ -148,7 +148,7 @@ fn a_real_mlflow_server_gets_the_run() {
         history["metrics"].as_array().unwrap().iter().map(|it| it["value"].as_f64().unwrap()).collect();
     assert_eq!(losses, sandbox.logged("out", "loss"));
 
-    let (ran, failed, _) = train("--learning_rate 1e38");
+    let (ran, failed, _) = train("--learning_rate 1e38 --resume_from_checkpoint false");
     ran.failed(203, "finite");
     assert_eq!(failed["info"]["status"], "FAILED");
     assert_eq!(failed["info"]["experiment_id"], run["info"]["experiment_id"]);

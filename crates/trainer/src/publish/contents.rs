@@ -5,8 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use flashover_files::hub::{is_name, is_tokenizer_file};
 use flashover_files::{card, read_document};
-use flashover_model::is_weights_file;
+use flashover_model::{RECORD_FILE, is_weights_file};
 use serde_json::Value;
+
+use crate::model_files::{ADDED_TOKENS_FILE, GENERATION_FILE, JOB_FILE, MERGE_FILE};
 
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const EXPERTS_FOLDER: &str = "cbtm_experts/";
@@ -14,13 +16,13 @@ const EXPERTS_FOLDER: &str = "cbtm_experts/";
 /// The small files that describe a model, its tokenizer or an adapter. Other tools leave paths in them.
 const DESCRIPTIONS: [&str; 9] = [
     "config.json",
-    "generation_config.json",
+    GENERATION_FILE,
     "quantize_config.json",
     "tokenizer_config.json",
-    "added_tokens_info.json",
+    ADDED_TOKENS_FILE,
     "cbtm.json",
     "cbtm_router.json",
-    "flashover_weights.json",
+    RECORD_FILE,
     ADAPTER_CONFIG,
 ];
 /// Each form of a whole model's weights, in the order in which transformers looks for them.
@@ -70,8 +72,11 @@ pub(super) fn is_superseded(name: &str) -> bool {
     is_model_weights(name) || is_adapter_weights(name) || is_tokenizer_file(name) || DESCRIPTIONS.contains(&name)
 }
 
-/// The file without the paths of this machine, if it names any.
-pub(super) fn without_paths(path: &Path) -> Result<Option<String>> {
+/// The text to send in place of a file that says too much of this machine.
+pub(super) fn public_text(path: &Path) -> Result<Option<String>> {
+    if path.ends_with(card::FILE) && ![JOB_FILE, MERGE_FILE].iter().any(|name| path.with_file_name(name).exists()) {
+        return Ok(std::fs::read_to_string(path).ok().and_then(|text| card::without_private_details(&text)));
+    }
     if !DESCRIPTIONS.iter().any(|name| path.ends_with(name)) {
         return Ok(None);
     }

@@ -49,6 +49,8 @@ fn a_flag_wins_over_the_files_other_key_which_then_leaves_no_trace() {
         ("validation_split: 0.1", "validation_data_path: v", json!({"validation_split": null})),
         ("save_final_model: false", "save_model_dir: m2", json!({"save_final_model": true})),
         ("peft_method: lora\nr: 4", "peft_method: none", json!({"r": 8})),
+        ("model_revision: v1", "model_name_or_path: other", json!({"model_revision": null})),
+        ("model_revision: v1", "model_name_or_path: m", json!({"model_revision": "v1"})),
         ("use_cpu: true", "use_cpu: false", json!({"device": "auto"})),
     ] {
         let job = json!(with_flags(keys, flags).unwrap());
