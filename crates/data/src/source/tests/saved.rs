@@ -98,6 +98,7 @@ fn a_file_that_is_not_what_its_name_says_is_named_for_what_it_is() {
         ("a.json", b"input;output\nq1;a1\n", "holds a table"),
         ("a.txt", b"{\"text\": \"a\"}\n{\"text\": \"b\"}\n", "holds JSON; rename it to end in .jsonl"),
         ("a.csv", b"[\n {\"text\": \"a\"}]", "holds JSON"),
+        ("a.jsonl", b"```json\n{\"a\":\"b\",\"c\":\"d\"}\n{\"a\":\"b\",\"c\":\"d\"}\n", "starts \"```"),
         ("a.txt", &[0; 100], "is full of NUL bytes"),
         ("a.csv", &utf16, "UTF-16 without a byte-order mark"),
         ("a.txt", late_nuls.as_bytes(), "a.txt, line 2001: it holds NUL bytes"),

@@ -84,6 +84,12 @@ fn a_header_is_not_taken_for_a_title() {
 }
 
 #[test]
+fn a_lone_column_keeps_the_commas_of_its_prose() {
+    assert_eq!(read("a.csv", "text\nRed, green, blue\n").unwrap()[0].0.text("text").unwrap(), "Red, green, blue");
+    assert_refused(read("a.csv", "text\nRed,1\n"), "line 2: the row has 2 cells and the header 1");
+}
+
+#[test]
 fn a_column_is_found_in_any_case_unless_two_match() {
     let (row, _) =
         read("a.jsonl", r#"{" Réponse ": 1, "Input": 2, "input": 3, "Text": 4, "TEXT": 5}"#).unwrap().remove(0);

@@ -112,7 +112,7 @@ impl Sampled {
     fn has_only_names(&self) -> bool {
         self.cells.iter().map(|cell| cell.trim()).all(|cell| {
             let is_sentence = cell.split_whitespace().count() > MAX_NAME_WORDS || cell.ends_with(['.', '?', '!']);
-            cell.is_empty() || (cell.contains(char::is_alphabetic) && !is_sentence && !cell.contains('\n'))
+            cell.is_empty() || (cell.contains(char::is_alphabetic) && !is_sentence && !cell.contains(['\n', '{', '}']))
         })
     }
 

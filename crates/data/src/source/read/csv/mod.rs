@@ -111,6 +111,11 @@ impl CsvReader {
     }
 
     fn row_of(&self, mut cells: Vec<String>) -> Result<Record> {
+        // Where semicolons separate cells, a lone column is saved with no quotes around its prose's commas.
+        let is_prose = || self.cells.quoting() <= Quoting::Stray && cells[1..].iter().all(|cell| cell.starts_with(' '));
+        if self.header.len() == 1 && cells.len() > 1 && self.layout.separator == b',' && is_prose() {
+            cells = vec![cells.join(",")];
+        }
         let (place, found, expected) = (self.place.clone(), cells.len(), self.header.len());
         let named = self.header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         if found < named || cells.iter().skip(expected).any(|cell| !cell.trim().is_empty()) {
