@@ -55,11 +55,6 @@ impl Filter {
         self.0.is_empty()
     }
 
-    /// Whether it is meant to leave some values out.
-    pub fn excludes(&self) -> bool {
-        self.0.iter().any(|condition| !condition.is_wanted)
-    }
-
     /// `None` if the row is taken. A field that holds a list has each of its values.
     pub fn mismatch(&self, row: &Row) -> Option<Mismatch> {
         // Every condition sees every row, so that a value is met even in a row that another condition leaves out.

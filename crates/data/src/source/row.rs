@@ -80,7 +80,8 @@ impl Row {
 
     /// How the file spells the number in `column`, if parsing may have changed it: `1.50`, `1e3`, or 24 digits.
     pub fn spelling(&self, column: &str) -> Option<&str> {
-        let (name, value) = self.find(column).filter(|(_, value)| value.is_f64())?;
+        let name = self.name_of(column)?;
+        let value = self.0.get(name).filter(|value| value.is_f64())?;
         let written: BTreeMap<String, &RawValue> = serde_json::from_str(self.1.as_deref()?).ok()?;
         // A handler may have renamed or copied the column since.
         let mut candidates = written.get(name).into_iter().chain(written.values()).map(|&raw| raw.get());

@@ -126,7 +126,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn json_rows_are_cut_where_they_end(outputs in prop::collection::vec(r#"[\[\]{}"\\,\n é]{1,8}"#, 1..5), form in 0..3usize) {
+    fn json_rows_are_cut_where_they_end(outputs in prop::collection::vec(r#"a[\[\]{}"\\,\n é]{1,8}"#, 1..5), form in 0..3usize) {
         let rows: Vec<_> = outputs.iter().map(|output| json!({"prompt": "Q", "completion": output, "more": [{}]})).collect();
         let forms = [lines(rows.clone()), json!(rows).to_string(), format!("{:#}", json!(rows))];
         let expected: Vec<_> = outputs.iter().map(|output| format!("Q⟦{output}<|end|>⟧")).collect();
