@@ -15,7 +15,8 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from make_adapter_fixtures import VARIANTS, load_base
-from make_fixtures import FIXTURES, Json, backward, make_rows, write_json
+from make_adapter_form_fixtures import loss_of
+from make_fixtures import FIXTURES, Json, make_rows, write_json
 
 FAMILIES = sorted(path.parent.name for path in FIXTURES.glob("*/model") if not path.parent.name.endswith("balanced"))
 CASES: list[tuple[str, Json]] = [
@@ -60,9 +61,12 @@ def difference(binary: str, base: Path, keys: Json, folder: Path) -> float:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         model = PeftModel.from_pretrained(load_base(base), folder / "adapter")
-    model.enable_input_require_grads()
-    theirs: float = backward(model, make_rows(), 1)["loss"]
-    return abs(ours / theirs - 1)
+    errors = [abs(ours / loss_of(model, make_rows()) - 1)]
+    if base.is_relative_to(folder):
+        assert "lm_head" in model.peft_config["default"].rank_pattern, "the end token's rows did not train"
+        # By itself, transformers loads no other form of trained rows.
+        errors.append(abs(ours / loss_of(load_base(folder / "adapter"), make_rows()) - 1))
+    return max(errors)
 
 
 def main(binary: str) -> None:

@@ -57,9 +57,9 @@ EDITS: list[Json] = [
 ]
 
 
-def loss_of(model: Any) -> float:
+def loss_of(model: Any, rows: list[Json] | None = None) -> float:
     model.enable_input_require_grads()
-    loss: float = backward(model, make_rows()[:ROWS_PER_STEP], 1)["loss"]
+    loss: float = backward(model, rows or make_rows()[:ROWS_PER_STEP], 1)["loss"]
     return loss
 
 
@@ -81,7 +81,8 @@ def write_saved(name: str, base: str, keys: Json) -> None:
     if name == "token_factors":
         loss_of(model)
         gradients = {key: it.grad for key, it in model.named_parameters() if it.grad is not None}
-        save_file(get_peft_model_state_dict(model, gradients, save_embedding_layers=False), FOLDER / f"{name}.safetensors")
+        saved = get_peft_model_state_dict(model, gradients, save_embedding_layers=False)
+        save_file(saved, FOLDER / f"{name}.safetensors")
 
 
 def write_each_expert(name: str, base: str, modules: list[str]) -> None:
