@@ -7,16 +7,17 @@ use crate::cli;
 use crate::sandbox::Sandbox;
 use crate::tensors::Tensors;
 
-/// How much of the `exact` change the `saved` one has, along it.
+/// How much of the `exact` change the `saved` one has, along it. The norms' few large steps would only add noise.
 fn share_kept(saved: &Tensors, exact: &Tensors) -> f64 {
     let dot = |one: &Tensors| -> f64 {
-        one.0.values().flatten().zip(exact.0.values().flatten()).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+        let matrices = one.0.iter().filter(|(name, _)| !name.contains("norm"));
+        matrices.flat_map(|(name, values)| values.iter().zip(&exact.0[name])).map(|(a, b)| f64::from(a * b)).sum()
     };
     dot(saved) / dot(exact)
 }
 
 #[test]
-fn small_changes_survive_in_bf16_when_a_model_is_saved_or_merged() {
+fn small_changes_survive_in_bf16_when_a_model_is_saved_averaged_or_merged() {
     let sandbox = Sandbox::with_fixture("mixtral");
     let change = |folder: &str| Tensors::read(&sandbox.path(folder)).minus(&Tensors::read(&sandbox.path("model")));
     let train = |name: &str, flags: &str| {
@@ -27,6 +28,9 @@ fn small_changes_survive_in_bf16_when_a_model_is_saved_or_merged() {
     let (exact, saved) = (train("exact", "--torch_dtype float32"), train("saved", ""));
     assert!((share_kept(&saved, &exact) - 1.0).abs() < 0.2, "{}", share_kept(&saved, &exact));
     assert!(train("same", "") == saved && train("other", "--seed 1") != saved);
+    sandbox.run("merge --models saved model --weights 1 2 --output_dir mean").succeeded();
+    let share = share_kept(&change("mean"), &saved);
+    assert!((3.0 * share - 1.0).abs() < 0.2, "{share}");
 
     let job = "train job.json --peft_method lora --target_modules all-linear --learning_rate 1e-5";
     sandbox.run(&format!("{job} --save_model_dir adapter")).succeeded();

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 
+use super::rounding::Noise;
 use super::writer::Output;
 use super::{Checkpoint, Precision, SaveOptions};
 use crate::spec::ParameterSpec;
@@ -46,27 +47,40 @@ impl Checkpoint {
         let (mut outputs, mut places) = (Vec::new(), Vec::new());
         for spec in &specs {
             let stored = models.iter().map(|(model, _)| model.precision(spec)).reduce(Precision::holding_both);
-            for mut output in Output::of_weights(0, spec, options.precision.or(stored).expect("there is a model"), None)
-            {
+            let precision = options.precision.or(stored).expect("there is a model");
+            for mut output in Output::of_weights(0, spec, precision, None) {
                 let length = output.piece.elements.len();
                 let start = std::mem::replace(&mut output.piece.elements, 0..length).start;
                 outputs.push(vec![output.with_source(places.len())]);
-                places.push((spec, start, length));
+                places.push((spec, start, length, precision));
             }
         }
-        first.save_tensors(first.config(), outputs, folder, options, |source| mean(models, places[source]))
+        first.save_tensors(first.config(), outputs, folder, options, |source| mean(models, places[source], options))
     }
 }
 
-fn mean(models: &[(Checkpoint, f32)], (spec, start, length): (&ParameterSpec, usize, usize)) -> Result<Tensor> {
+/// Where gentle tunings have moved most weights by only a step of the format, rounding their mean to nearest would undo
+/// whatever most of them did not share. So such a tensor is rounded stochastically.
+fn mean(
+    models: &[(Checkpoint, f32)],
+    (spec, start, length, precision): (&ParameterSpec, usize, usize, Precision),
+    options: &SaveOptions,
+) -> Result<Tensor> {
     let floats = || Tensor::zeros(Device::Cpu, &[length], DType::F32);
-    let (first, other, sum, mut all_equal) = (floats()?, floats()?, floats()?, true);
+    let (first, other, sum, mut differing, mut neighbouring) = (floats()?, floats()?, floats()?, 0usize, 0);
     for (index, (model, weight)) in models.iter().enumerate() {
         let values = if index == 0 { &first } else { &other };
         model.read_values(spec, start, values)?;
         let values = values.read::<f32>();
-        all_equal &= values.iter().zip(first.read::<f32>().iter()).all(|(own, first)| own.to_bits() == first.to_bits());
+        for (own, first) in values.iter().zip(first.read::<f32>().iter()).filter(|(a, b)| a.to_bits() != b.to_bits()) {
+            differing += 1;
+            neighbouring += usize::from((own - first).abs() <= 2.0 * precision.step() * first.abs());
+        }
         sum.write::<f32>().iter_mut().zip(values.iter()).for_each(|(sum, value)| *sum += weight * value);
     }
-    Ok(if all_equal { first } else { sum })
+    if differing == 0 {
+        return Ok(first);
+    }
+    let noise = (2 * neighbouring > differing).then(|| Noise::new(options, &spec.name));
+    Tensor::from_slice(Device::Cpu, &[length], &precision.rounded(&sum, start, noise)?)
 }

@@ -50,6 +50,15 @@ impl Precision {
         self.file_type().bitsize() / 8
     }
 
+    /// The widest gap between two neighbouring values, as a share of their size.
+    pub(crate) fn step(self) -> f32 {
+        match self {
+            Self::F32 => f32::EPSILON,
+            Self::F16 => f16::EPSILON.to_f32(),
+            Self::BF16 => bf16::EPSILON.to_f32(),
+        }
+    }
+
     /// Whether every value of the format `other` is one of this format.
     pub(crate) fn holds(self, other: Self) -> bool {
         self == other || self == Self::F32

@@ -51,9 +51,7 @@ impl Precision {
 }
 
 impl Model {
-    /// Rounds the weights to what a save with `options` writes, so that an evaluation scores the saved model.
-    /// All ranks must call it.
-    pub fn round_as_saved(&self, options: &SaveOptions) -> Result<()> {
+    fn round_as_saved(&self, options: &SaveOptions) -> Result<()> {
         let (trained, frozen): (Vec<_>, Vec<_>) =
             self.changed_by_saving(options)?.into_iter().partition(|held| held.updated.is_trainable());
         trained.into_iter().try_for_each(|held| self.round(held, options))?;
@@ -62,7 +60,8 @@ impl Model {
         frozen.into_iter().try_for_each(|held| self.round(held, options))
     }
 
-    /// Runs `score` between two steps on the weights of [`Model::round_as_saved`], and then puts the exact ones back.
+    /// Runs `score` between two steps on the weights that a save with `options` writes, and then puts the exact ones
+    /// back. All ranks must call it.
     pub fn as_saved<T>(&self, options: &SaveOptions, score: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut kept = Vec::new();
         for Held { updated, .. } in self.changed_by_saving(options)? {

@@ -1,7 +1,6 @@
 //! Saves a model as a Hugging Face folder, and tensors that go with its parameters under the same names.
 
 use std::fs;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -31,8 +30,6 @@ pub struct SaveOptions {
     pub packing: Option<String>,
     /// Files to copy beside the weights, such as `tokenizer.model`.
     pub carried_files: Vec<PathBuf>,
-    /// No longer read.
-    pub new_tokens_for_vllm: Option<Range<usize>>,
 }
 
 impl Default for SaveOptions {
@@ -44,7 +41,6 @@ impl Default for SaveOptions {
             seed: 0,
             packing: None,
             carried_files: Vec::new(),
-            new_tokens_for_vllm: None,
         }
     }
 }
