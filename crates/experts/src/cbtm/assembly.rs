@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use flashover_clusters::{Embedding, MOST_FITTED_DOCUMENTS, balanced_k_means, centre_of};
 use flashover_core::Job;
 use flashover_data::Example;
-use flashover_files::card::public_name;
+use flashover_files::card::{public_data_name, public_name};
 use flashover_files::hub::{Repository, is_tokenizer_file};
 use flashover_files::{card, refuse, write_atomically, write_atomically_with};
 use flashover_trainer::OutputFolder;
@@ -44,9 +44,11 @@ impl Members {
             Domains::Named(corpora) if corpora.len() != self.names.len() => {
                 refuse!("there are {} domains for {} models; give one for each", corpora.len(), self.names.len())
             }
-            Domains::Named(corpora) => (of_named(corpora)?, corpora.iter().map(|it| public_name(&it.name)).collect()),
+            Domains::Named(corpora) => {
+                (of_named(corpora)?, corpora.iter().map(|it| public_data_name(&it.name)).collect())
+            }
             Domains::Unlabelled { corpus, job } => {
-                let label = format!("a cluster of {}", public_name(&corpus.name));
+                let label = format!("a cluster of {}", public_data_name(&corpus.name));
                 (self.of_clusters(corpus, job)?, vec![label; self.names.len()])
             }
         };

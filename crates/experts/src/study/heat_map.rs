@@ -16,7 +16,8 @@ const CAPTION: &str = "Perplexity: blue is better than the base, red is worse";
 pub(super) fn draw(report: &Report) -> Result<String> {
     let width_of = |text: &str| LETTER_WIDTH * (text.chars().count() as i32 + 3);
     let left = report.rows.iter().map(|row| width_of(&row.model)).max().unwrap_or(0);
-    let cell_width = report.domains.iter().map(|domain| width_of(domain)).fold(100, i32::max);
+    let heading = |domain| format!("{domain}{}", if report.trained_on.contains(domain) { " (trained on)" } else { "" });
+    let cell_width = report.domains.iter().map(|domain| width_of(&heading(domain))).fold(100, i32::max);
     let width = (left + cell_width * report.domains.len() as i32 + 10).max(width_of(CAPTION));
     let (height, mut svg) = (CELL_HEIGHT * (report.rows.len() as i32 + 2) + 10, String::new());
     {
@@ -30,7 +31,7 @@ pub(super) fn draw(report: &Report) -> Result<String> {
         (2..).zip(&report.rows).try_for_each(|(line, row)| write(&row.model, HPos::Left, 10, line))?;
         for (column, domain) in report.domains.iter().enumerate() {
             let x = left + cell_width * column as i32;
-            write(domain, HPos::Center, x + cell_width / 2, 1)?;
+            write(&heading(domain), HPos::Center, x + cell_width / 2, 1)?;
             for (line, row) in (2..).zip(&report.rows) {
                 let doublings = report.change(row, column).unwrap_or(0.0) / std::f64::consts::LN_2;
                 let colour = if doublings < 0.0 { BETTER } else { WORSE }.mix(0.7 * doublings.abs().min(1.0));

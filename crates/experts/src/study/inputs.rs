@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashover_files::{expand_home, refuse};
 use serde_json::Value;
 
-use super::plan::{Keys, Plan, name_of};
+use super::plan::{Keys, Plan, holds_nothing_back, name_of};
 use super::{report, run};
 
 /// Refuses a plan, at `path`, whose own files or data are among the files that it would write, or would take them in.
@@ -37,7 +37,8 @@ pub(super) fn refuse_overwriting(plan: &Plan, path: &Path) -> Result<()> {
 pub(super) fn refuse_leaks(plan: &Plan) -> Result<()> {
     let is_whole = |domain: &&Keys| !domain.contains_key("where") && !domain.contains_key("where_not");
     let domains = || plan.domains.iter().filter(is_whole);
-    for (trained, scored) in domains().flat_map(|one| domains().map(move |other| (one, other))) {
+    let holding_out = || domains().filter(|domain| !holds_nothing_back(domain));
+    for (trained, scored) in domains().flat_map(|one| holding_out().map(move |other| (one, other))) {
         let held_out: Vec<_> = paths(scored, "validation_paths").map(|path| resolved(&path)).collect();
         let shared = paths(trained, "data_paths").find(|path| path.is_file() && held_out.contains(&resolved(path)));
         if let Some(path) = shared {

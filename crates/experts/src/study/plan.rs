@@ -192,6 +192,7 @@ impl Plan {
     /// The `data_config` of one expert.
     pub(super) fn data_of(&self, domain: &Keys, variation: &Variation) -> Value {
         let mut datasets = split(domain);
+        datasets.truncate(if holds_nothing_back(domain) { 1 } else { 2 });
         datasets[0].extend(variation.amounts.clone());
         let mixed = variation.mix.filter(|&mix| mix < 1.0).zip(self.general_entry());
         let Some((mix, general)) = mixed else { return self.data_config(datasets, []) };
@@ -217,6 +218,11 @@ impl Plan {
 
 pub(super) fn name_of(entry: &Keys) -> &str {
     entry["name"].as_str().expect("names were checked")
+}
+
+/// Whether it names the very files that it trains on as its `validation_paths`, which is no accident.
+pub(super) fn holds_nothing_back(domain: &Keys) -> bool {
+    domain.get("validation_paths").is_some_and(|paths| Some(paths) == domain.get("data_paths"))
 }
 
 pub(super) fn named(entry: &Keys, name: &str) -> Keys {

@@ -35,6 +35,8 @@ impl Row {
 /// The first row is the base model's.
 pub(super) struct Report {
     pub(super) domains: Vec<String>,
+    /// The domains that are scored on their own training data.
+    pub(super) trained_on: Vec<String>,
     pub(super) rows: Vec<Row>,
 }
 
@@ -78,7 +80,10 @@ impl Report {
             Err(error) => json!({"model": row.model, "error": error}),
         };
         let models = Value::from_iter(self.rows.iter().map(describe));
-        write_json(&folder.join(JSON_FILE), &json!({"format_version": FORMAT_VERSION, "models": models}))?;
+        write_json(
+            &folder.join(JSON_FILE),
+            &json!({"format_version": FORMAT_VERSION, "models": models, "not_held_out": self.trained_on}),
+        )?;
         write_atomically(&folder.join(PICTURE_FILE), heat_map::draw(self)?)?;
         let markdown = self.markdown()?;
         write_atomically(&folder.join(TABLE_FILE), &markdown)?;
@@ -99,6 +104,7 @@ impl Report {
             cells
         };
         let mut text = table(&headings, self.rows.iter().map(cells));
+        self.trained_on.iter().try_for_each(|domain| writeln!(text, "\n{}", not_held_out(domain)))?;
         for row in &self.rows {
             match (&row.losses, self.flagged(row)) {
                 (Err(error), _) => writeln!(text, "\n{} has no result: {}.", escape(&row.model), escape(error))?,
@@ -110,4 +116,9 @@ impl Report {
         }
         Ok(text)
     }
+}
+
+/// What the table and the cards say of a domain that is scored on its training data.
+pub(super) fn not_held_out(domain: &str) -> String {
+    format!("The scores on {} are not held-out ones: its validation files are its training files.", escape(domain))
 }

@@ -11,8 +11,8 @@ use flashover_trainer::{Rank, Session};
 use tracing::info;
 
 use super::data::read_data;
-use super::plan::{Merge, name_of};
-use super::report::{Report, Row};
+use super::plan::{Merge, holds_nothing_back, name_of};
+use super::report::{Report, Row, not_held_out};
 use super::run::Run;
 use super::{Arm, Study, base};
 use crate::{Corpus, Domains, Ensemble, Members};
@@ -24,12 +24,18 @@ impl Study {
         self.base.check_unchanged()?;
         let mut rows = vec![Row::new("base".to_owned(), None, self.score(&self.scoring_job()?))];
         self.arms.iter().for_each(|arm| rows.extend(self.rows_of(arm)));
-        let report = Report { domains: self.held_out.iter().map(|set| set.name().to_owned()).collect(), rows };
+        let domains = self.held_out.iter().map(|set| set.name().to_owned()).collect();
+        let report = Report { domains, trained_on: self.trained_on().map(str::to_owned).collect(), rows };
         self.settle_unknown_bases(&report)?;
         show(&report.write(&self.plan.output_dir)?)?;
         let missing = report.missing();
         ensure!(missing.is_empty(), "there is no result for {}; run the plan again to retry", missing.join(", "));
         Ok(())
+    }
+
+    /// The domains that are scored on their own training data.
+    fn trained_on(&self) -> impl Iterator<Item = &str> {
+        self.plan.domains.iter().filter(|domain| holds_nothing_back(domain)).map(name_of)
     }
 
     fn rows_of(&self, arm: &Arm) -> Vec<Row> {
@@ -152,6 +158,7 @@ impl Study {
             let measure = |(set, &loss): (&ValidationSet, _)| Measurement::new(set.name(), loss);
             let name = folder.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
             card.results(&name, &self.held_out.iter().zip(&losses).map(measure).collect::<Vec<_>>());
+            self.trained_on().for_each(|domain| card.paragraph(&not_held_out(domain)));
             card.write(folder)?;
         }
         Ok(losses)

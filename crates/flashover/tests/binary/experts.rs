@@ -109,6 +109,15 @@ fn adapters_are_scored_and_merged_beside_whole_models() {
 }
 
 #[test]
+fn a_domain_that_is_scored_on_its_training_file_says_so() {
+    let sandbox = sandbox(&PLAN.replace("[held.jsonl]", "[high.jsonl]").replace("baselines: true", "merges: []"));
+    let (ran, note) = (sandbox.run("experts plan.yaml"), "The scores on 2024 are not held-out ones");
+    assert!(ran.succeeded().contains(note) && sandbox.read("study/top/low/model/README.md").contains(note));
+    assert_eq!(sandbox.read_json("study/results.json")["not_held_out"], json!(["2024"]));
+    assert!(sandbox.read("study/results.svg").contains("2024 (trained on)"));
+}
+
+#[test]
 fn domains_are_discovered_in_an_unlabelled_corpus() {
     let head = PLAN.split("domains:").next().unwrap();
     let sandbox = sandbox(&format!("{head}corpus: {{data_paths: [both.jsonl]}}\nclusters: 2\n"));
