@@ -39,7 +39,7 @@ CASES: dict[str, dict[str, Any]] = {
 def outcome(model: Path, data: Path, output: Path, **keys: Any) -> dict[str, object]:
     run = product.train(model, data, EXAMPLES, output_dir=str(output), **COMMON | keys)
     logged = {key: [step[key] for step in run.steps] for key in ("loss", "grad_norm")}
-    saved = {path.name: path.read_bytes() for path in (output / f"checkpoint-{STEPS}").glob("*.safetensors")}
+    saved = {path.name: path.read_bytes() for path in (output / f"checkpoint-{STEPS}").rglob("*.safetensors")}
     steps_taken = STEPS // 2 if "resume_from_checkpoint" in keys else STEPS
     assert saved and len(run.seen_at) == steps_taken, run.output
     return {**logged, **saved}

@@ -204,7 +204,8 @@ impl Program {
         unsafe {
             if let Err(error) = nvrtc::compile_program(self.0, options) {
                 let log = nvrtc::get_program_log(self.0)?;
-                return Err(anyhow!("{}", CStr::from_ptr(log.as_ptr()).to_string_lossy()).context(error));
+                let indented = CStr::from_ptr(log.as_ptr()).to_string_lossy().replace('\n', "\n  ");
+                return Err(anyhow!(indented).context(error));
             }
             let mut size = 0;
             sys::nvrtcGetCUBINSize(self.0, &mut size).result()?;

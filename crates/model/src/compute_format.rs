@@ -8,8 +8,8 @@ impl Config {
     /// Whether bf16 is too coarse for this model, so that it computes in float32 on a GPU as on the CPU.
     ///
     /// Pythia's attention scores are small differences of huge numbers. No part of it can spare the bits: rounding
-    /// only the weights, only the norms' outputs, or only the residual stream and MLPs each turns some gradient to a
-    /// cosine below 0.99 with the exact one.
+    /// only the weights, only the input of the queries and keys, or only the other activations each leaves some gradient
+    /// a cosine below 0.99 with the exact one.
     pub fn needs_float32(&self) -> bool {
         self.gpt_neox.is_some()
     }

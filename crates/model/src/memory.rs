@@ -72,11 +72,12 @@ impl ActivationMemory {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
         let lowest = trained.first().map_or(usize::MAX, |spec| spec.layer.unwrap_or(0));
-        let trains_head = trained.iter().any(|spec| spec.has_a_row_per_token());
+        let changes_tokens = trained.iter().any(|spec| spec.changes_a_token_matrix());
+        let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());
         let sizes = Sizes { config, slots, ep_degree: options.sharding.ep_degree(), value: compute.bytes(), is_gpu };
         let (stream, vocabulary) = (sizes.value * config.hidden, config.padded_vocabulary());
         let matrix = FLOAT * vocabulary * config.hidden;
-        let (head, logits) = if is_plain(&*slots.head) {
+        let (mut head, logits) = if is_plain(&*slots.head) {
             let per_logit = PLAIN_LOGIT_COPIES * FLOAT;
             let matrices = if trains_head { 3 } else { 1 };
             (
@@ -90,6 +91,8 @@ impl ActivationMemory {
             let per_logit = sizes.value + usize::from(is_gpu && config.needs_float32()) * FLOAT;
             (scratch, (per_logit * vocabulary, per_logit * most))
         };
+        // A frozen matrix with trained rows or factors has a whole gradient for a moment.
+        head.fixed += usize::from(changes_tokens) * sizes.value * vocabulary * config.hidden;
         Self {
             layers: config.layers.iter().skip(lowest).map(|layer| sizes.layer(layer)).collect(),
             frozen_layers: config.layers.iter().take(lowest).map(|layer| sizes.layer(layer)).collect(),

@@ -98,11 +98,6 @@ impl MemoryPlan {
         }
     }
 
-    /// [`Self::require_fit`] without validation data.
-    pub(crate) fn check(&self, setup: &Setup, _: &TrainingData) -> Result<()> {
-        self.require_fit(setup, &[])
-    }
-
     /// Refuses a job whose steps or evaluations cannot fit, with the keys that would help.
     pub(crate) fn require_fit(&self, setup: &Setup, validation: &[ValidationSet]) -> Result<()> {
         if !self.fits() {

@@ -12,7 +12,7 @@ fn rows(lengths: impl IntoIterator<Item = usize>) -> String {
 }
 
 /// A config without weights, so that a refusal about memory shows that none were looked for. Its balance loss keeps
-/// micro-batches whole. It takes 1.7 GiB to train, and a further one for about every 8,000 tokens of a pass.
+/// micro-batches whole.
 fn weightless() -> Sandbox {
     let sandbox = Sandbox::new();
     let config = json!({
@@ -73,6 +73,19 @@ fn validation_batches_are_checked_too() {
     train(&sandbox, &format!("{padded} 1 --dry_run")).succeeded();
     let eval = format!("eval --model_name_or_path model --memory_limit_gib 3 {padded} 16");
     sandbox.run(&eval).failed(1, "lower per_device_eval_batch_size");
+}
+
+#[test]
+fn a_streamed_batch_that_cannot_fit_stops_the_run_with_a_checkpoint() {
+    let sandbox = Sandbox::with_fixture("mixtral_balanced");
+    sandbox.write("rows.jsonl", rows([2; 4096]) + &rows([40; 4096]));
+    sandbox.write("data.yaml", "dataprocessor: {streaming: true}\ndatasets: [{name: rows, data_paths: [rows.jsonl]}]");
+    let stopped = sandbox.run(
+        "train job.json --training_data_path null --data_config_path data.yaml --max_steps 2 --memory_limit_gib 0.4 \
+         --per_device_train_batch_size 4096 --gradient_accumulation_steps 1",
+    );
+    stopped.failed(1, "a batch of 163840 tokens");
+    assert!(sandbox.path("out/checkpoint-1").exists());
 }
 
 #[test]

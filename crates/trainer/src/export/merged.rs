@@ -67,7 +67,7 @@ impl Export<'_> {
     pub(crate) fn write_merged_companions(&self, home: &Path, folder: &Path) -> Result<()> {
         let Session { tokenizer, source, .. } = self.session;
         tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder))?;
-        let adapter = source.repositories().last().unwrap_or(source.repository());
+        let adapter = source.repositories().next_back().unwrap_or(source.repository());
         let fetch = |wanted: &str| adapter.fetch(|name| name == wanted).map(|mut found| found.pop());
         fetch(JOB_FILE)?.map_or(Ok(()), |job| copy_file(&job, &folder.join(JOB_FILE)))?;
 

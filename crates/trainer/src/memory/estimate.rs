@@ -97,6 +97,10 @@ impl Estimate {
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
             let bits = setup.packed_bits(&spec);
             resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
+            // A token matrix with factors is kept as it was loaded too.
+            if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
+                resident += value * config.padded_vocabulary() * config.hidden;
+            }
             if bits.is_some() || (spec.expert && config.adapter.is_some()) {
                 built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
             }
