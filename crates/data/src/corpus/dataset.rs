@@ -13,7 +13,7 @@ use super::tally::{Outcome, Tally};
 use crate::encode::length::Kept;
 use crate::encode::sample::Labeller;
 use crate::example::Example;
-use crate::forms::Reader;
+use crate::forms::{Reader, has_no_weight};
 use crate::source::filter::Filter;
 use crate::source::read::{DataFile, Format, Place, Record, Records, records};
 use crate::source::row::Row;
@@ -50,8 +50,13 @@ pub(crate) struct Recipe {
 
 pub(crate) enum Reading {
     Samples(Reader),
-    /// With the column of its documents. Its examples then have any length, and are still to be cut.
-    PlainText(String),
+    /// Its examples have any length, and are still to be cut.
+    PlainText {
+        /// That of its documents.
+        column: String,
+        /// Whether only its first row says so, and not the job.
+        is_guessed: bool,
+    },
 }
 
 /// The rows that another data set takes from some files.
@@ -82,7 +87,18 @@ impl Dataset {
     }
 
     pub fn is_plain_text(&self) -> bool {
-        matches!(self.reading, Reading::PlainText(_))
+        matches!(self.reading, Reading::PlainText { .. })
+    }
+
+    pub fn is_pretokenized(&self) -> bool {
+        matches!(&self.reading, Reading::Samples(reader) if reader.is_pretokenized())
+    }
+
+    /// Reads its rows in the form in which those of `training` are learned.
+    pub fn follow(&mut self, training: &Self) {
+        if let (Reading::Samples(own), Reading::Samples(theirs)) = (&mut self.reading, &training.reading) {
+            own.follow(theirs);
+        }
     }
 
     pub fn has_document_files(&self) -> bool {
@@ -135,7 +151,14 @@ impl Dataset {
         let topic = topic_column.as_ref().map(|column| (column, row.get(column).cloned()));
         let Some(Handled { row, rendered_chat }) = handlers.apply(row, encoder)? else { return Ok(Outcome::Skipped) };
         let reader = match &self.reading {
-            Reading::PlainText(column) => return encoder.document(&row.text(column)?).map(document),
+            Reading::PlainText { column, is_guessed } => {
+                let is_wanted = if *is_guessed { Reader::wants_as_plain_text(&row)? } else { !has_no_weight(&row)? };
+                return if is_wanted {
+                    encoder.document(&row.text(column)?).map(document)
+                } else {
+                    Ok(Outcome::Skipped)
+                };
+            }
             Reading::Samples(reader) => reader,
         };
         let topic =

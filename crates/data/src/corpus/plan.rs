@@ -86,9 +86,12 @@ impl Planner<'_> {
             plan.push((open(TRAINING, path, Split::Train)?, used_as));
         }
         let Some(path) = validation_data_path else { return Ok(plan) };
-        let validation = open(VALIDATION, path, Split::Validation)?;
-        let is_tokenized = |it: &Dataset| matches!(&it.reading, Reading::Samples(reader) if reader.is_pretokenized());
-        if plan.first().is_some_and(|(training, _)| is_tokenized(training) && !is_tokenized(&validation)) {
+        let mut validation = open(VALIDATION, path, Split::Validation)?;
+        // An evaluation does not need the training data, and does without if that has gone.
+        let unplanned = training_data_path.as_ref().filter(|_| plan.is_empty());
+        let unplanned = unplanned.and_then(|path| open(TRAINING, path, Split::Train).ok());
+        plan.iter().map(|(training, _)| training).chain(&unplanned).for_each(|training| validation.follow(training));
+        if plan.first().is_some_and(|(training, _)| training.is_pretokenized() && !validation.is_pretokenized()) {
             refuse!("the training data is pretokenized and {path} is not; tokenize both in the same way");
         }
         // Naming one file twice is no accident. Its score then goes by the name of what it is.
@@ -139,8 +142,18 @@ impl Planner<'_> {
             if entry.split.is_none() && entry.dataset_split_name.is_none() {
                 let test = files(Split::TestIfAny)?;
                 if !test.is_empty() {
-                    let dataset =
-                        self.dataset(format!("the test split of {label}"), test, recipe, plain_text, false)?;
+                    let mut dataset =
+                        self.dataset(format!("the test split of {label}"), test, recipe.clone(), plain_text, false)?;
+                    match plan.last().filter(|(training, _)| training.label == label) {
+                        Some((training, _)) => dataset.follow(training),
+                        None => dataset.follow(&self.dataset(
+                            label.clone(),
+                            files(Split::Train)?,
+                            recipe,
+                            plain_text,
+                            false,
+                        )?),
+                    }
                     plan.push((dataset, Use { limits, ..Use::of(&entry.name, ALL_VALIDATION) }));
                 }
             }
@@ -176,7 +189,7 @@ impl Planner<'_> {
             let text_files = files.iter_mut().filter(|file| is_bare && file.format == Format::Text);
             text_files.for_each(|file| file.format = Format::Document);
             tracing::info!("Reading {label} as plain text");
-            Reading::PlainText(column.into())
+            Reading::PlainText { column: column.into(), is_guessed: plain_text.is_none() }
         } else {
             let has_turns = |text: &str| {
                 labeller

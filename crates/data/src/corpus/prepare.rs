@@ -121,6 +121,9 @@ pub fn prepare(
     if let Some(tokenizer) = tokenizer {
         training.iter_mut().try_for_each(|training| training.find_added_tokens(&tokenizer.added_ids()))?;
         keep_stops(&encoder, tokenizer);
+        if let Some(training) = training.as_ref().filter(|_| datasets.iter().any(|it| it.is_pretokenized())) {
+            keep_stop_of_tokens(training, tokenizer)?;
+        }
     }
     let files = datasets.iter().flat_map(|dataset| &dataset.files).map(|file| file.path.clone()).collect();
     Ok(PreparedData { training, validation, files, skipped: SkippedRows::of(datasets) })
@@ -145,4 +148,12 @@ fn keep_stops(encoder: &Encoder, tokenizer: &mut Tokenizer) {
              it; `add_special_tokens` can make a marker one token"
         );
     }
+}
+
+/// No template shows how rows that came as tokens end their turns, so the rows themselves must.
+fn keep_stop_of_tokens(training: &TrainingData, tokenizer: &mut Tokenizer) -> Result<()> {
+    let is_blank = |id| tokenizer.decode(&[id], false).is_ok_and(|text| text.trim().is_empty());
+    let closing = training.closing_token(is_blank)?.filter(|id| training.added_tokens().contains(id));
+    closing.into_iter().for_each(|id| tokenizer.add_stop(id));
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! A job's training examples.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::online::OnlineData;
@@ -81,6 +81,23 @@ impl TrainingData {
         }
         self.added_tokens.extend(candidates.iter().filter(|&&id| is_used[id as usize]));
         Ok(())
+    }
+
+    /// The last target that is not `blank`, if nearly all of the first examples have the same one.
+    pub(crate) fn closing_token(&self, is_blank: impl Fn(u32) -> bool) -> anyhow::Result<Option<u32>> {
+        let (mut counts, mut all) = (BTreeMap::<u32, usize>::new(), 0);
+        for example in self.in_order().take(STREAM_WINDOW) {
+            let example = example?;
+            let targets = example.labels().iter().filter_map(|&label| u32::try_from(label).ok());
+            let mut from_the_end = targets.rev().filter(|&id| !is_blank(id));
+            // A lone target is the answer itself.
+            if let (Some(last), Some(_)) = (from_the_end.next(), from_the_end.next()) {
+                *counts.entry(last).or_default() += 1;
+            }
+            all += 1;
+        }
+        // A length limit may have cut a few.
+        Ok(counts.into_iter().find(|&(_, count)| 4 * count >= 3 * all).map(|(id, _)| id))
     }
 
     /// One pass, in the order of the files.

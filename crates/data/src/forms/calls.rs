@@ -31,6 +31,9 @@ fn read_call(call: &Value) -> Result<Call> {
         Value::Object(arguments) => arguments,
         _ => return Err(Cause::MalformedCall.because(format!("{what} are not an object"))),
     };
+    if arguments.values().any(has_rounded_integer) {
+        return Err(Cause::MalformedCall.because(format!("{what} hold a number of over 19 digits; write it as text")));
+    }
     let is_kept = |(key, value): &(&String, &Value)| !value.is_null() && (is_nested || *key == "id");
     let kept = call.as_object().into_iter().flatten().filter(is_kept);
     let mut written: Map<_, _> = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
@@ -47,5 +50,18 @@ fn decoded(value: &Value, what: &str) -> Result<Value> {
         Some(text) => serde_json::from_str(text)
             .or_else(|error| literal::parse(text).map_err(|_| error))
             .map_err(|error| Cause::MalformedCall.because(format!("cannot read {what} as JSON: {error}"))),
+    }
+}
+
+/// Parsing turns an integer beyond 64 bits into a float, whose digits are no longer the row's.
+fn has_rounded_integer(value: &Value) -> bool {
+    match value {
+        Value::Number(number) if number.is_f64() => {
+            let size = number.as_f64().unwrap_or_default().abs();
+            size >= 2f64.powi(63) && format!("{size:e}").find('e').is_some_and(|digits| digits > f64::DIGITS as usize)
+        }
+        Value::Array(items) => items.iter().any(has_rounded_integer),
+        Value::Object(fields) => fields.values().any(has_rounded_integer),
+        _ => false,
     }
 }

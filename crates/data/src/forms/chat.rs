@@ -31,6 +31,12 @@ pub(crate) fn read_chat(row: &Row, column: &str) -> Result<Conversation> {
     Ok(conversation)
 }
 
+/// The first of `columns` that holds something which none of `messages` says.
+pub(super) fn unsaid<'a>(row: &'a Row, columns: &'a [&'a str], messages: &[Message]) -> Option<&'a str> {
+    let is_said = |text: &str| messages.iter().any(|message| message.text().contains(text.trim()));
+    filled(row, columns).find(|(_, value)| !value.as_str().is_some_and(is_said)).map(|(column, _)| column)
+}
+
 /// A tool's schema in OpenAI's form.
 pub(crate) fn as_function(tool: &Value) -> Value {
     if tool["function"].is_object() { tool.clone() } else { json!({"type": "function", "function": tool}) }

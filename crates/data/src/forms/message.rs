@@ -16,6 +16,9 @@ const LEARNED_KEYS: [&str; 7] = ["weight", "loss_weight", "loss", "loss_mask", "
 const MASKED_KEYS: [&str; 2] = ["mask", "masked"];
 /// Axolotl's, which pick characters to learn.
 const PARTIAL_KEYS: [&str; 2] = ["train_detail", "training_detail"];
+/// The first holds calls only as a list. As text, it is for the template.
+const CALL_KEYS: [&str; 6] =
+    ["function_calls", "tool_calls", "function_call", "tool_call", "toolCalls", "functionCall"];
 /// ShareGPT's speakers whose text is one call or a list of them.
 const CALLING_ROLES: [&str; 2] = ["function_call", "tool_call"];
 
@@ -24,9 +27,11 @@ pub(super) fn read_message(written: &Value) -> Result<Message> {
     // Columnar files give every message the keys that any has, as nulls.
     let mut keys = Keys(written.iter().filter(|(_, value)| !value.is_null()).collect());
     let content = keys.take(&["content", "value", "text"]);
-    let calls = keys.take(&["tool_calls", "function_call"]);
+    let is_listed = written.get("function_calls").is_some_and(|calls| !calls.is_string());
+    let call_keys = &CALL_KEYS[usize::from(!is_listed)..];
+    let calls: Vec<_> = std::iter::from_fn(|| keys.take(call_keys)).map(|(_, calls)| calls).collect();
     let role = keys.take(&["role", "from", "speaker"]).and_then(|(_, role)| role.as_str());
-    let Some(role) = role.filter(|_| content.is_some() || calls.is_some() || written.contains_key("content")) else {
+    let Some(role) = role.filter(|_| content.is_some() || !calls.is_empty() || written.contains_key("content")) else {
         refuse!("it needs `role` and `content`, or `from` and `value`");
     };
 
@@ -42,7 +47,7 @@ pub(super) fn read_message(written: &Value) -> Result<Message> {
         Some((_, content)) => read_content(&mut message, content)?,
         None => {}
     }
-    if let Some((_, calls)) = calls {
+    for calls in calls {
         message.calls.extend(read_calls(calls)?);
     }
     read_weight(&mut message, &mut keys)?;

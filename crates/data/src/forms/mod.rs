@@ -22,7 +22,7 @@ pub(crate) use self::keys::{Keys, Markers, TemplateOrigin};
 use self::pair::Pair;
 pub(crate) use self::pair::spaced;
 pub(crate) use self::reader::Reader;
-pub(crate) use self::signals::is_wanted;
+pub(crate) use self::signals::{has_no_weight, is_wanted};
 pub(crate) use self::tokens::Labelled;
 use crate::source::row::Row;
 

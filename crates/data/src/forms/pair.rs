@@ -7,7 +7,7 @@ use flashover_files::refuse;
 use serde_json::Value;
 
 use super::Sample;
-use super::chat::{SYSTEM, TOOLS, check_length, read_messages, with_surroundings};
+use super::chat::{SYSTEM, TOOLS, check_length, read_messages, unsaid, with_surroundings};
 use super::conversation::{Message, Role};
 use super::message::REASONING_KEYS;
 use super::signals::filled;
@@ -16,10 +16,10 @@ use crate::source::row::{Row, TEXT_COLUMN};
 /// Where a row has both columns of one of these, no other is taken for the question or the answer.
 const USUAL: [[&str; 2]; 2] = [["input", "output"], ["prompt", "completion"]];
 const QUESTIONS: [&str; 4] = ["input", "prompt", "question", "query"];
-const ANSWERS: [&str; 4] = ["output", "completion", "response", "answer"];
+pub(super) const ANSWERS: [&str; 4] = ["output", "completion", "response", "answer"];
 /// They stand before the question, in this order.
-const PREAMBLES: [&str; 2] = ["instruction", "context"];
-const HISTORY: &str = "history";
+pub(super) const PREAMBLES: [&str; 2] = ["instruction", "context"];
+pub(super) const HISTORY: &str = "history";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Pair {
@@ -95,8 +95,13 @@ impl Pair {
         let mut messages = history(row)?;
         match self.question.filter(|column| holds_messages(row, column)) {
             Some(column) => {
-                let prompt = read_messages(row, column)?.into_iter();
-                messages.extend(prompt.map(|message| Message { is_learned: false, ..message }));
+                let prompt = read_messages(row, column)?;
+                if let Some(unused) = unsaid(row, &PREAMBLES, &prompt) {
+                    refuse!(
+                        "the messages in `{column}` lack the text of column `{unused}`; put it there, or remove it"
+                    );
+                }
+                messages.extend(prompt.into_iter().map(|message| Message { is_learned: false, ..message }));
             }
             None => messages.push(Message::new(Role::User, self.prompt_parts(row)?.join("\n"))),
         }
@@ -114,6 +119,18 @@ impl Pair {
         let columns = filled(row, &PREAMBLES).map(|(column, _)| column).chain(self.question);
         let mut parts: Vec<String> = columns.map(|column| Ok(row.text(column)?.into())).collect::<Result<_>>()?;
         parts.retain(|part| !part.is_empty());
+        // Many data sets keep the bare question beside the one that they have formatted.
+        let is_unused = |(_, value): &(&str, &Value)| {
+            let overlaps =
+                |text: &str| parts.iter().any(|part| part.contains(text.trim()) || text.contains(part.trim()));
+            value.as_str().is_some_and(|text| !overlaps(text))
+        };
+        if let Some((unused, _)) = filled(row, &QUESTIONS).find(is_unused) {
+            refuse!(
+                "the row has {self}, and another question in `{unused}`; join them with `data_formatter_template`, or \
+                 remove one"
+            );
+        }
         Ok(parts)
     }
 }

@@ -6,14 +6,19 @@ use std::sync::Arc;
 use anyhow::Result;
 use flashover_files::{mistake, refuse};
 
-use super::chat::{self, read_chat, usual_column};
+use super::chat::{self, read_chat, unsaid, usual_column};
+use super::message::read_message;
+use super::pair::{ANSWERS, HISTORY, PREAMBLES};
 use super::signals::{filled, has_no_weight, is_wanted, refuse_preferences};
 use super::tokens::{IDS, read_tokens};
-use super::{Conversation, Form, Keys, Pair, Sample, TemplateOrigin};
+use super::{Conversation, Form, Keys, Message, Pair, Role, Sample, TemplateOrigin};
 use crate::source::row::{Row, TEXT_COLUMN};
 
 /// How many of a data set's first rows decide whether its pairs are chats.
 const SAMPLED_PAIRS: usize = 1000;
+
+/// Beside `text`, these may well be what the model is to answer with.
+const OUTCOMES: [&str; 5] = ["label", "target", "summary", "translation", "completion"];
 
 /// Reads the rows of one data set.
 #[derive(Clone)]
@@ -47,6 +52,23 @@ impl Reader {
         matches!(found_in(row), Ok(None)) && refuse_preferences(row).is_ok() && row.get(TEXT_COLUMN).is_ok()
     }
 
+    /// Whether a row is to be learned, of a data set that is taken for plain text only because its first row is.
+    pub fn wants_as_plain_text(row: &Row) -> Result<bool> {
+        let other = found_in(row)?.map(|form| form.to_string());
+        if let Some(other) = other.or_else(|| Some(format!("`{}`", filled(row, &OUTCOMES).next()?.0))) {
+            refuse!(
+                "the row has {other}, which plain text would leave out; to learn only `text`, set `plain_text: true` \
+                 in a data_config, and to learn an answer, give every row one in `output`"
+            );
+        }
+        is_wanted(row, false)
+    }
+
+    /// Makes pairs of texts chats if those of the `training` data are, so that they are scored as they are learned.
+    pub fn follow(&mut self, training: &Self) {
+        self.pairs_are_chats |= training.pairs_are_chats && matches!(training.form, Some(Form::Pair(_)));
+    }
+
     pub fn is_pretokenized(&self) -> bool {
         self.form == Some(Form::Tokens)
     }
@@ -62,7 +84,8 @@ impl Reader {
         let is_wanted = match &form {
             Form::Tokens => !has_no_weight(&row)?,
             Form::Pair(pair) => is_wanted(&row, pair.is_completion())?,
-            Form::Chat(_) => is_wanted(&row, false)?,
+            Form::Chat(_) => is_wanted(&row, self.keys.conversation_field.is_none())?,
+            Form::Text(_) if !self.keys.after_handlers => !has_no_weight(&row)?,
             _ => true,
         };
         if !is_wanted {
@@ -79,9 +102,30 @@ impl Reader {
             },
             (Form::Formatted, Some(formatter)) => Sample::Text(formatter.render(&row)?),
             (Form::Pair(pair), _) => self.read_pair(&pair, &row)?,
-            (Form::Chat(column), _) => Sample::Chat(read_chat(&row, &column)?),
+            (Form::Chat(column), _) => Sample::Chat(self.read_chat(&row, &column)?),
             (Form::Formatted | Form::Columns, _) => Sample::Columns(row),
         }))
+    }
+
+    fn read_chat(&self, row: &Row, column: &str) -> Result<Conversation> {
+        let mut chat = read_chat(row, column)?;
+        if self.keys.conversation_field.is_some() {
+            return Ok(chat);
+        }
+        if let Some(unused) = unsaid(row, &[PREAMBLES[0], PREAMBLES[1], HISTORY], &chat.messages) {
+            refuse!(
+                "the chat in `{column}` lacks what column `{unused}` says; put it in a message, or set \
+                 `dataset_conversation_field: {column}` to learn the chat alone"
+            );
+        }
+        // A chat that ends with a question may have its answer in a column apart.
+        let is_open = chat.messages.last().is_some_and(|last| last.role != Role::Assistant);
+        match filled(row, &ANSWERS).next().filter(|_| is_open) {
+            Some((_, message)) if message.is_object() => chat.messages.push(read_message(message)?),
+            Some((answer, _)) => chat.messages.push(Message::new(Role::Assistant, row.text(answer)?)),
+            None => {}
+        }
+        Ok(chat)
     }
 
     fn read_pair(&self, pair: &Pair, row: &Row) -> Result<Sample> {

@@ -6,7 +6,9 @@ use serde_json::Value;
 
 use crate::source::row::Row;
 
-const WEIGHTS: [&str; 3] = ["weight", "loss_weight", "sample_weight"];
+const WEIGHTS: [&str; 5] = ["weight", "loss_weight", "sample_weight", "train", "trainable"];
+/// As lists, these pick turns or tokens to learn.
+const MASKS: [&str; 6] = ["loss_mask", "assistant_masks", "completion_mask", "mask", "weights", "loss_weights"];
 const VERDICTS: [&str; 2] = ["label", "kto_tag"];
 const REJECTED: [&str; 2] = ["rejected", "rejected_response"];
 const MEDIA: [&str; 6] = ["image", "images", "video", "videos", "audio", "audios"];
@@ -21,7 +23,7 @@ pub(super) fn is_switched_on(key: &str, value: &Value) -> Result<bool> {
 }
 
 /// Whether the row asks not to be learned.
-pub(super) fn has_no_weight(row: &Row) -> Result<bool> {
+pub(crate) fn has_no_weight(row: &Row) -> Result<bool> {
     // A `weight` that is no number, such as `3 kg`, is the data's own.
     for (key, value) in filled(row, &WEIGHTS).filter(|(_, value)| number(value).is_some() || truth(value).is_some()) {
         if !is_switched_on(key, value)? {
@@ -46,6 +48,9 @@ pub(crate) fn is_wanted(row: &Row, label_judges: bool) -> Result<bool> {
             "`{key}: {value}` marks the answer as a bad one, which supervised tuning would learn all the same; take \
              only the good rows with a data_config's `where`, or remove the column if it means something else"
         );
+    }
+    if let Some((key, _)) = filled(row, &MASKS).chain(filled(row, &WEIGHTS)).find(|(_, value)| value.is_array()) {
+        refuse!("column `{key}` picks parts of the row to learn; give each message its own `weight` of 0 or 1 instead");
     }
     if let Some((key, _)) = filled(row, &MEDIA).next() {
         refuse!("column `{key}` holds media, and only text can be learned; remove it if the answers do not need it");

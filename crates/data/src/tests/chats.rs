@@ -305,3 +305,72 @@ fn a_long_chat_takes_no_more_renderings_than_a_short_one() {
     };
     assert_eq!(renderings(50), renderings(2));
 }
+
+#[test]
+fn tools_and_documents_must_be_printed_and_not_only_mentioned() {
+    let without_tools = WITH_CALLS.replace("{{ tools | tojson if tools }}", "");
+    let row = json!({"messages": looking(look()), "tools": [{"name": "look"}]});
+    under(&without_tools, [row.clone()]).is_refused("leaves out `tools`");
+    let mut described = row;
+    described["system"] = "You may call look.".into();
+    assert!(under(&without_tools, [described]).shown()[0].ends_with(LOOK));
+
+    let with_documents = format!("{{{{ documents | tojson }}}}{CONTENT_ONLY}");
+    for document in [json!({"text": "Q is blue"}), json!({"id": "1", "body": "海是蓝色的"})] {
+        let row = json!({"messages": two_questions(), "documents": [document]});
+        under(CONTENT_ONLY, [row.clone()]).is_refused("leaves out `documents`");
+        assert_eq!(under(&with_documents, [row]).shown().len(), 1);
+    }
+}
+
+#[test]
+fn calls_under_any_key_are_learned_or_refused() {
+    for key in ["toolCalls", "function_calls", "function_call"] {
+        let mut messages = looking(look());
+        messages[1] = json!({"role": "assistant", "content": "", "tool_calls": [], key: [look()]});
+        assert_eq!(chat(WITH_CALLS, messages).shown(), [LOOK], "{key}");
+    }
+    let as_code = json!([say("user", "Q"), {"role": "assistant", "content": "A", "function_calls": "look(at=1)"}]);
+    chat(WITH_CALLS, as_code).is_refused("leaves out the `tool_calls` of message 2");
+    let long_id = json!({"name": "look", "arguments": r#"{"id": 123456789012345678901234}"#});
+    chat(WITH_CALLS, looking(long_id)).is_refused("over 19 digits");
+}
+
+#[test]
+fn columns_beside_a_chat_are_used_or_refused() {
+    let open = json!({"messages": [say("user", "Q"), say("assistant", "A"), say("user", "R")], "response": "B"});
+    assert_eq!(under(CONTENT_ONLY, [open]).shown(), chat(CONTENT_ONLY, two_questions()).shown());
+    for (column, value, cause) in [
+        ("context", json!("The sea"), "column `context`"),
+        ("history", json!([["P", "O"]]), "column `history`"),
+        ("loss_mask", json!([0, 0, 0, 1]), "column `loss_mask`"),
+        ("label", json!(0), "`label: 0`"),
+    ] {
+        under(CONTENT_ONLY, [json!({"messages": two_questions(), column: value})]).is_refused(cause);
+    }
+    let in_parts = json!({"prompt": [say("user", "Q")], "completion": "A", "context": "The sea"});
+    under(CONTENT_ONLY, [in_parts]).is_refused("column `context`");
+    Job::on_rows([json!({"input": "The sea", "question": "Blue?", "output": "Yes"})]).is_refused("in `question`");
+}
+
+#[test]
+fn validation_pairs_are_chats_if_the_training_pairs_are() {
+    let mut job = Job::on_rows([json!({"system": "S", "input": "Q", "output": "A"})]);
+    let held_out = job.write("held_out.jsonl", lines([json!({"input": "R", "output": "B"})]));
+    job.settings.validation_data_path = Some(held_out);
+    let as_chat = Job::on_rows([json!({"messages": [say("user", "R"), say("assistant", "B")]})]).examples();
+    for purpose in [Purpose::Training, Purpose::Evaluation] {
+        let data = prepare(&job.settings, job.tokenizer.as_mut(), VOCABULARY, purpose).unwrap();
+        assert_eq!(data.validation[0].in_order().next().unwrap().unwrap().ids(), as_chat[0].ids());
+    }
+}
+
+#[test]
+fn the_token_that_ends_pretokenized_turns_is_a_stop() {
+    let with_marker = |job| with_tokens(job, &["<|over|>"]);
+    let mut first = with_marker(chat(&CONTENT_ONLY.replace("<|end|>", "<|over|>\n"), two_questions()));
+    let rows = first.examples().into_iter().map(|it| json!({"input_ids": it.ids(), "labels": it.labels()}));
+    let mut second = with_marker(Job::on_rows(rows));
+    second.training();
+    assert!(stops(&second).contains(&"<|over|>".to_owned()), "{:?}", stops(&second));
+}

@@ -221,3 +221,9 @@ proptest! {
         prop_assert!(!prompt.starts_with(&tokenizer.decode(&tokens.ids[..=masked], false).unwrap()));
     }
 }
+
+#[test]
+fn only_the_start_of_a_huge_text_is_tokenized() {
+    let encoded = tokenizer("bytes").encode_with_offsets(&"word ".repeat(3 << 20), false, 64).unwrap();
+    assert!((65..20_000).contains(&encoded.ids.len()), "{}", encoded.ids.len());
+}

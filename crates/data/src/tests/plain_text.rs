@@ -79,3 +79,13 @@ proptest! {
         prop_assert_eq!(joined(&rows), &expected[..kept]);
     }
 }
+
+#[test]
+fn rows_that_start_as_plain_text_lose_no_answer_and_keep_their_weights() {
+    let text = json!({"text": "The sea is blue."});
+    let alone = Job::on_rows([text.clone()]).shown();
+    assert_eq!(Job::on_rows([text.clone(), json!({"text": "Not this.", "weight": 0})]).shown(), alone);
+    for (column, cause) in [("output", "`text` and `output`"), ("label", "`label`"), ("summary", "`summary`")] {
+        Job::on_rows([text.clone(), json!({"text": "A film", column: "Good"})]).is_refused(cause);
+    }
+}

@@ -15,7 +15,7 @@ fn chats() -> Vec<(&'static str, Value)> {
     let result = |id: &str, text: &str| json!({"role": "tool", "tool_call_id": id, "name": "weather", "content": text});
     let properties = json!({"city": {"type": "string", "description": "A city"}, "days": {"type": "integer", "description": "Days"}});
     let parameters = json!({"type": "object", "properties": properties, "required": ["city"]});
-    let tools = json!([{"type": "function", "function": {"name": "weather", "description": "Looks", "parameters": parameters}}]);
+    let tools = json!([{"type": "function", "function": {"name": "weather", "description": "inPurpose", "parameters": parameters}}]);
     let [first, second] = [1, 2].map(|number| say("user", &format!("inQuestion{number}")));
     let [one, two] = [1, 2].map(|number| say("assistant", &format!("outAnswer{number}")));
     let thinking = |number| say("assistant", &format!("<think>\noutThought{number}\n</think>\n\noutAnswer{number}"));

@@ -80,6 +80,10 @@ impl Dialect {
             written.insert("tool_calls".into(), calls.collect());
         }
         written.extend(message.others.clone());
+        // Olmo's rows have their calls as code, which its template prints as it is.
+        if let Some(Value::String(calls)) = written.get_mut("function_calls") {
+            *calls = pen(Part::Call, calls);
+        }
         if self.calls.short_ids && message.role == Role::Tool {
             // A result without an id answers the call before it.
             let id = short_id(written.get("tool_call_id"), (number.saturating_sub(1), 0));

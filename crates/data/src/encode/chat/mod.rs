@@ -9,6 +9,7 @@ mod marks;
 mod probe;
 mod render;
 mod script;
+mod surroundings;
 mod turns;
 
 use std::sync::OnceLock;

@@ -9,6 +9,7 @@ use minijinja::value::Serde;
 use super::dialect::{Dialect, END_THINK, Part};
 use super::marks::{Unmarked, disguised, marked};
 use super::render::{Renderer, Template};
+use super::surroundings::mark_surroundings;
 use crate::forms::{Conversation, Message, Role, as_function};
 use crate::unusable::Cause;
 
@@ -16,12 +17,14 @@ pub(super) struct Script<'a> {
     pub messages: &'a [Message],
     dialect: &'a Dialect,
     renderer: Renderer<'a>,
+    /// With marks in the tools and documents, if there are any.
+    marked_renderer: Option<Renderer<'a>>,
     plain: Vec<Value>,
     marked: Vec<Value>,
     /// Each marked text's message and kind, in the order of the messages.
     pieces: Vec<Piece>,
-    /// What the prompt must hold of the tools and documents, and what to call each.
-    surroundings: Vec<(&'a str, &'static str)>,
+    /// What to call each marked text of the tools and documents. Their marks are numbered before the messages'.
+    surroundings: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,17 +79,17 @@ impl<'a> Script<'a> {
         }
         variables.extend(conversation.variables.clone());
 
-        let names = tools.iter().filter_map(|tool| tool["function"]["name"].as_str().or(tool["name"].as_str()));
-        let texts = documents.iter().filter_map(|it| it.as_str().or(it["text"].as_str()).or(it["content"].as_str()));
-        let surroundings = names.map(|name| (name, "`tools`")).chain(texts.map(|text| (text, "`documents`")));
+        let renderer_of = |variables: &_| template.renderer(variables, dialect.row_column.as_deref());
+        let (renderer, surroundings) = (renderer_of(&variables), mark_surroundings(&mut variables, messages));
         let mut script = Self {
             messages,
             dialect,
-            renderer: template.renderer(&variables, dialect.row_column.as_deref()),
+            renderer,
+            marked_renderer: (!surroundings.is_empty()).then(|| renderer_of(&variables)),
             plain: Vec::new(),
             marked: Vec::new(),
             pieces: Vec::new(),
-            surroundings: surroundings.map(|(text, what)| (unescapable(text), what)).collect(),
+            surroundings,
         };
         for number in 0..messages.len() {
             let (plain, marked, pieces) = script.write(number, END_THINK);
@@ -103,7 +106,7 @@ impl<'a> Script<'a> {
         let plain = self.dialect.write(message, number, end_think, &mut |_, text| text.into());
         let marked = self.dialect.write(message, number, end_think, &mut |part, text| {
             pieces.push(Piece { message: number, part });
-            marked(text, first + pieces.len() - 1)
+            marked(text, self.surroundings.len() + first + pieces.len() - 1)
         });
         (Value::from(Serde(plain)), Value::from(Serde(marked)), pieces)
     }
@@ -152,21 +155,24 @@ impl<'a> Script<'a> {
 
     fn layout(&self, text: String, generations: Vec<Range<usize>>, marked: &[Value], prompts: bool) -> Result<Layout> {
         let count = marked.len();
-        let unmarked = Unmarked::new(&self.renderer.render(marked, prompts)?.text, self.pieces_before(count));
+        let rendering = self.marked_renderer.as_ref().unwrap_or(&self.renderer).render(marked, prompts)?;
+        let unmarked = Unmarked::new(&rendering.text, self.surroundings.len() + self.pieces_before(count));
         let lost = || Cause::LostInTemplate.because("the chat template rewrites the messages beyond recognition");
         let places = unmarked.onto(&text).ok_or_else(lost)?.places();
+        let (of_surroundings, places) = places.split_at(self.surroundings.len());
 
         let (mut extents, mut losses): (Vec<Option<Range<usize>>>, _) = (vec![None; count], vec![None; count]);
-        let found = |&(text_of, what): &(&str, _)| Need { end: text.find(text_of).unwrap_or(NOWHERE), what: Err(what) };
-        let latest = self.surroundings.iter().map(found).max_by_key(|need| need.end);
+        let end_of = |place: &Option<Range<usize>>| place.as_ref().map_or(NOWHERE, |place| place.end);
+        let needs = of_surroundings.iter().zip(&self.surroundings);
+        let latest = needs.map(|(place, &what)| Need { end: end_of(place), what: Err(what) }).max_by_key(|it| it.end);
         let mut prompts = vec![latest.unwrap_or(Need { end: 0, what: Err("nothing") }); count + 1];
-        for (&piece @ Piece { message, part }, place) in self.pieces.iter().zip(&places) {
+        for (&piece @ Piece { message, part }, place) in self.pieces.iter().zip(places) {
             match (place, &mut extents[message]) {
                 (None, _) => losses[message] = losses[message].or(Some(part)),
                 (Some(place), Some(extent)) => *extent = extent.start.min(place.start)..extent.end.max(place.end),
                 (Some(place), extent) => *extent = Some(place.clone()),
             }
-            let end = place.as_ref().map_or(NOWHERE, |place| place.end);
+            let end = end_of(place);
             if self.is_in_later_prompts(piece) && end > prompts[message + 1].end {
                 prompts[message + 1] = Need { end, what: Ok(piece) };
             }

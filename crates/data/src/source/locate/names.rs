@@ -20,9 +20,29 @@ pub(super) fn file_name(name: &str) -> &str {
     name.rsplit('/').next().unwrap_or(name)
 }
 
-/// In lower case, without any extension.
-pub(super) fn stem(name: &str) -> String {
-    file_name(name).split('.').next().unwrap_or_default().to_lowercase()
+/// In lower case, without the extensions of its format and its wrapping.
+fn without_extensions(name: &str) -> String {
+    let mut name = name.to_lowercase();
+    while let Some((rest, last)) = name.rsplit_once('.') {
+        let is_wrapping = ARCHIVES.contains(&last) || ["gz", "zst"].contains(&last);
+        if !is_wrapping && !is_spreadsheet(&name) && Format::of(Path::new(&name)).is_none() {
+            break;
+        }
+        name = rest.to_owned();
+    }
+    name
+}
+
+/// The same, and without its folder.
+fn stem(name: &str) -> String {
+    without_extensions(file_name(name))
+}
+
+/// The first of `wrapped` that has not been unpacked or exported to a `data` file, or a folder of them, of its own name.
+pub(super) fn first_without_twin<'a>(wrapped: impl IntoIterator<Item = &'a str>, data: &[&str]) -> Option<&'a str> {
+    let folders = data.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| name[..end].to_lowercase()));
+    let twins: HashSet<_> = data.iter().map(|name| without_extensions(name)).chain(folders).collect();
+    wrapped.into_iter().find(|name| !twins.contains(&without_extensions(name)))
 }
 
 /// Such as `.git`, `__MACOSX`, and the `~$` files that Office keeps beside an open one.
@@ -36,7 +56,10 @@ pub(super) fn is_data(name: &str, format: Option<Format>) -> bool {
     let has_format = own.or(format).is_some_and(|own| format.is_none_or(|format| format == own));
     // `datasets` leaves the results of `map` beside the data that it saves.
     let is_cache = file.starts_with("cache-") && file.ends_with(".arrow");
-    let is_paperwork = own.is_none_or(|own| own == Format::Text) && PAPERWORK.contains(&stem(name).as_str());
+    // A translation is `README.zh.md`, but `notice.2024.txt` may be one of many.
+    let is_dated = file.contains(|letter: char| letter.is_ascii_digit()) && !file.starts_with("licen");
+    let is_named_so = !is_dated && file.split('.').next().is_some_and(|first| PAPERWORK.contains(&first));
+    let is_paperwork = own.is_none_or(|own| own == Format::Text) && is_named_so;
     has_format && !is_cache && !is_paperwork && !BOOKKEEPING.contains(&file.as_str())
 }
 
@@ -57,7 +80,12 @@ pub(super) fn is_packed(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(inner, outer)| ARCHIVES.contains(&outer) && is_data(inner, None))
 }
 
-pub(super) fn is_spreadsheet(name: &str) -> bool {
+/// Whether a file may hold data that its name does not show.
+pub(super) fn may_hold_data(name: &str) -> bool {
+    is_spreadsheet(name) || [".zip", ".7z", ".tar", ".tar.gz", ".tgz"].iter().any(|end| name.ends_with(end))
+}
+
+fn is_spreadsheet(name: &str) -> bool {
     extension(Path::new(name)).is_some_and(|extension| SPREADSHEETS.contains(&extension.as_str()))
 }
 

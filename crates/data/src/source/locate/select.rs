@@ -8,7 +8,7 @@ use flashover_files::{Blame, printable, refuse};
 use glob::Pattern;
 
 use super::configs::Configs;
-use super::names::{is_data, is_hidden, is_packed, is_spreadsheet, stem, without_descriptions};
+use super::names::{first_without_twin, is_data, is_hidden, is_packed, may_hold_data, without_descriptions};
 use super::some_of;
 use super::splits::{Split, Splits, is_named_for};
 use super::walk::MATCHING;
@@ -115,10 +115,8 @@ impl<'a> Collection<'a> {
     /// Without the files that only describe the data.
     fn data_among(&self, names: Vec<&'a str>, format: Option<Format>, label: &str) -> Result<Vec<&'a str>> {
         let (data, others): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| is_data(name, format));
-        // One that has been unpacked or exported has a data file of its name beside it.
-        let stems: HashSet<_> = data.iter().map(|name| stem(name)).collect();
-        let is_unread = |name: &&&str| is_packed(name) || (self.is_users && is_spreadsheet(name));
-        if let Some(name) = others.iter().filter(is_unread).find(|name| !stems.contains(&stem(name))) {
+        let is_unread = |name: &&str| is_packed(name) || (self.is_users && may_hold_data(name));
+        if let Some(name) = first_without_twin(others.into_iter().filter(is_unread), &data) {
             refuse!("{label} holds {}, which cannot be read; unpack it, export it as CSV, or move it", printable(name));
         }
         if data.is_empty() {

@@ -46,7 +46,9 @@ fn every_file_of_a_folder_is_read_or_refused_by_name() {
     assert_refused(with("train_timetable.txt"), "(train_timetable.txt), and files of no split (emma.txt, notes.txt)");
     assert_refused(with("sales.csv"), "both text files (emma.txt, notes.txt) and files of rows (sales.csv)");
     assert_refused(with("more.txt.xz"), "holds more.txt.xz, which cannot be read");
-    assert_refused(with("more.xlsx"), "holds more.xlsx, which cannot be read");
+    for unread in ["more.xlsx", "more.zip", "emma.part2.txt.xz", "older/emma.xlsx"] {
+        assert_refused(with(unread), &format!("holds {unread}, which cannot be read"));
+    }
     assert_eq!(trained(&folder_of(&["emma.txt", "train_timetable.txt"]), "**/*"), "emma.txt train_timetable.txt");
 }
 
