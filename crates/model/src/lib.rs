@@ -34,4 +34,6 @@ pub use pass::{Batch, PassOptions, PassOutput};
 pub use source::ModelSource;
 pub use spec::ParameterSpec;
 pub use uncertainty::Uncertainty;
-pub use weights::{Checkpoint, Precision, RECORD_FILE, RawTensor, SaveOptions, fingerprint, is_weights_file};
+pub use weights::{
+    Checkpoint, Precision, RECORD_FILE, RawTensor, SaveOptions, fingerprint, hash_samples, is_weights_file,
+};

@@ -19,7 +19,7 @@ pub use precision::Precision;
 pub use reader::RawTensor;
 pub(crate) use reader::TensorFiles;
 pub(crate) use record::Record;
-pub use record::{RECORD_FILE, fingerprint};
+pub use record::{RECORD_FILE, fingerprint, hash_samples};
 pub use save::{SaveOptions, is_weights_file};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";

@@ -21,7 +21,7 @@ pub(crate) use self::ownership::{check_replaceable, keep_replaced};
 pub(crate) use self::saved_job::SavedModel;
 use crate::Session;
 use crate::checkpoint::RunRecord;
-use crate::folder::file_names;
+use crate::listing::file_names;
 pub(crate) use crate::model_files::CONFIG_FILES;
 use crate::model_files::{ADDED_TOKENS_FILE, is_model_file};
 use crate::state::RunState;

@@ -146,15 +146,6 @@ pub(crate) fn prepare_file(key: &str, path: &Path) -> Result<()> {
     }
 }
 
-/// The names in a folder, in order. Those that are not Unicode are not ours, and are left out.
-pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-    let entries = entries.with_context(|| format!("cannot list {}", folder.display()))?;
-    let mut names: Vec<_> = entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    Ok(names)
-}
-
 pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
     fs::rename(from, to).with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
 }

@@ -11,6 +11,7 @@ mod export;
 mod feed;
 mod folder;
 mod launch;
+mod listing;
 mod memory;
 mod model_files;
 mod monitor;

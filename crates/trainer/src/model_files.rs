@@ -1,15 +1,13 @@
 //! Which of a folder's files make up a saved model.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_data::Tokenizer;
-use flashover_model::{RECORD_FILE, is_weights_file};
+use flashover_model::{RECORD_FILE, hash_samples, is_weights_file};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::folder::file_names;
+use crate::listing::file_names;
 
 /// A model's, an adapter's and an ensemble's. A folder loads only if it has one of them.
 pub(crate) const CONFIG_FILES: [&str; 3] = ["config.json", "adapter_config.json", "cbtm.json"];
@@ -25,10 +23,6 @@ pub(crate) const SPARE_CARD_FILE: &str = "README.flashover.md";
 const ADAPTER_WEIGHTS_FILES: [&str; 3] =
     ["adapter_model.safetensors", "new_embeddings.safetensors", "token_matrices.safetensors"];
 const OTHER_FILES: [&str; 5] = [GENERATION_FILE, ADDED_TOKENS_FILE, RECORD_FILE, "cbtm_router.json", "cbtm_experts"];
-
-/// A weights file is known by this many evenly spaced samples, which cover all of one under 8 MiB.
-const SAMPLES: u64 = 2048;
-const SAMPLE_BYTES: u64 = 4096;
 
 /// Whether a file of this name holds a model's or an adapter's tensors, or their index.
 pub(crate) fn is_weights(name: &str) -> bool {
@@ -54,19 +48,6 @@ pub(crate) fn is_record(name: &str) -> bool {
 pub(crate) fn weights_fingerprint(folder: &Path) -> Result<Option<String>> {
     let (mut hash, mut names) = (Xxh3::new(), file_names(folder)?);
     names.retain(|name| is_weights(name));
-    for path in names.iter().map(|name| folder.join(name)) {
-        sample(&path, &mut hash).with_context(|| format!("cannot read {}", path.display()))?;
-    }
+    names.iter().try_for_each(|name| hash_samples(&folder.join(name), &mut hash))?;
     Ok((!names.is_empty()).then(|| format!("{:016x}", hash.digest())))
-}
-
-fn sample(path: &Path, hash: &mut Xxh3) -> io::Result<()> {
-    let mut file = File::open(path)?;
-    let length = file.metadata()?.len();
-    hash.update(&length.to_le_bytes());
-    for start in (0..length).step_by((length / SAMPLES).max(SAMPLE_BYTES) as usize) {
-        file.seek(SeekFrom::Start(start))?;
-        io::copy(&mut (&file).take(SAMPLE_BYTES), hash)?;
-    }
-    Ok(())
 }

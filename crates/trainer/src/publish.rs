@@ -100,7 +100,7 @@ fn refuse_loss(destination: &Destination, is_adapter: bool) -> Result<()> {
     if !is_adapter && has_adapter {
         refuse!("{address} holds an adapter, whose weights a whole model's upload would delete; {ELSEWHERE}");
     }
-    if (has_model || has_adapter) && destination.has_only_others_commits() {
+    if (has_model || has_adapter) && destination.has_only_others_commits()? {
         refuse!("{address} holds weights that Flashover did not upload, and that it would delete; {ELSEWHERE}");
     }
     Ok(())

@@ -10,7 +10,8 @@ use tracing::info;
 
 use crate::checkpoint::Survey;
 use crate::export::SavedModel;
-use crate::folder::{COMPLETE_FILE, file_names, is_same};
+use crate::folder::{COMPLETE_FILE, is_same};
+use crate::listing::file_names;
 use crate::model_files::{JOB_FILE, is_weights};
 use crate::state::TRAINER_STATE_FILE;
 

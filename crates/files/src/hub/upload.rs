@@ -94,9 +94,12 @@ impl Destination {
     }
 
     /// Whether the branch has a history, and no upload of ours is in it.
-    pub fn has_only_others_commits(&self) -> bool {
-        let history = self.repository().list_commits().revision(&self.branch).send();
-        history.is_ok_and(|commits| !commits.is_empty() && commits.iter().all(|commit| commit.title != COMMIT_TITLE))
+    pub fn has_only_others_commits(&self) -> Result<bool> {
+        match self.repository().list_commits().revision(&self.branch).send() {
+            Ok(commits) => Ok(!commits.is_empty() && commits.iter().all(|commit| commit.title != COMMIT_TITLE)),
+            Err(HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. }) => Ok(false),
+            Err(error) => Err(blame(error).context(format!("cannot read the history of {}", self.address))),
+        }
     }
 
     /// Commits files of `folder`, creating the repository and the branch if need be. Each is a name, and any text that
@@ -111,7 +114,8 @@ impl Destination {
         superseded: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let (repository, present) = (self.repository(), self.create()?);
-        if present.iter().any(|name| name == card::FILE) && !card::is_users(folder) {
+        let is_generated = files.get(card::FILE).and_then(Option::as_deref).is_some_and(card::is_generated);
+        if present.iter().any(|name| name == card::FILE) && (is_generated || !card::is_users(folder)) {
             let theirs = repository.download_file_to_bytes().filename(card::FILE).revision(&self.branch).send();
             if !card::is_generated(&String::from_utf8_lossy(&theirs.map_err(blame)?)) {
                 tracing::info!("keeping the README.md of {}, which Flashover did not write", self.address);

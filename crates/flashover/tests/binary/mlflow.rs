@@ -125,3 +125,16 @@ fn the_variables_of_mlflows_client_are_honoured() {
         train(&sandbox, "--output_dir d", &[(variable, "absent.pem")], |_, _| None).0.failed(1, variable);
     }
 }
+
+#[test]
+fn a_data_set_of_any_name_has_its_loss_logged() {
+    let sandbox = Sandbox::with_fixture("llama");
+    let entry = json!({"name": "हिंदी", "data_paths": ["rows.jsonl"], "split": {"train": 0.75, "validation": 0.25}});
+    let other = json!({"name": "other", "data_paths": ["other.jsonl"], "split": {"train": 0.0, "validation": 1.0}});
+    sandbox.write_first_rows("other.jsonl", 2);
+    sandbox.write("data.json", json!({"datasets": [entry, other]}).to_string());
+    let (ran, calls) = train(&sandbox, "--training_data_path null --data_config_path data.json", &[], |_, _| None);
+    ran.succeeded();
+    assert_eq!(sandbox.logged("out", "eval_हिंदी_loss").len(), 1);
+    assert_eq!(series(&calls, "eval_ह__द__loss"), sandbox.logged("out", "eval_हिंदी_loss"));
+}

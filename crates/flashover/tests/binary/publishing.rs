@@ -22,6 +22,7 @@ struct State {
     branches: BTreeMap<String, Files>,
     commit_titles: Vec<Value>,
     fails_commits: bool,
+    hides_history: bool,
 }
 
 struct StandIn {
@@ -90,6 +91,7 @@ impl State {
             }
             ["api", "models", "ID", _, branch] if !self.branches.contains_key(branch) => return (404, String::new()),
             ["api", "models", "ID", "revision", branch] => self.info(branch),
+            ["api", "models", "ID", "commits", _] if self.hides_history => return (403, String::new()),
             ["api", "models", "ID", "commits", _] => {
                 let commit = |title| json!({"id": "1", "authors": [], "title": title, "message": ""});
                 self.commit_titles.iter().map(commit).collect()
@@ -163,6 +165,27 @@ fn an_upload_replaces_the_old_model_and_spares_what_people_wrote() {
     let saved =
         ["README.md", "flashover_checkpoint.json"].map(|name| sandbox.read(&format!("tuned/checkpoint-1/{name}")));
     assert!(!(saved.concat() + &ran.stderr).contains(TOKEN));
+}
+
+#[test]
+fn weights_are_not_replaced_if_their_history_cannot_be_read() {
+    let (sandbox, hub) = (cli::sandbox(), StandIn::start());
+    hub.run(&sandbox, "upload dense tuned").succeeded();
+    let before = hub.files();
+    hub.state().hides_history = true;
+    hub.run(&sandbox, "upload moe tuned").failed(1, "cannot read the history");
+    assert!(hub.files() == before);
+}
+
+#[test]
+fn an_edited_card_of_earlier_weights_is_not_sent_with_later_ones() {
+    let (sandbox, hub) = (cli::sandbox(), StandIn::start());
+    sandbox.run("train job.yaml --save_model_dir saved --max_steps 1").succeeded();
+    sandbox.write("saved/README.md", sandbox.read("saved/README.md") + "My notes.");
+    hub.run(&sandbox, "train job.yaml --save_model_dir saved --max_steps 2 --push_to_hub --hub_model_id tuned")
+        .succeeded();
+    assert!(String::from_utf8_lossy(&hub.files()["README.md"]).contains("| Steps | 2 of 2 |"));
+    assert!(sandbox.read("saved/README.md").ends_with("My notes."));
 }
 
 #[test]

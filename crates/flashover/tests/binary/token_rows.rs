@@ -162,3 +162,15 @@ fn rows_train_on_several_ranks_as_on_one() {
         assert_numbers_close(&[loss(&shared, "tuned")], &[loss(&alone, "tuned")], 1e-3, flags);
     }
 }
+
+#[test]
+fn an_answer_that_is_an_added_token_is_printed() {
+    let sandbox = sandbox("qwen3_moe", |_| {});
+    sandbox.write("labels.jsonl", json!({"input": "what is one", "output": "<odd>"}).to_string());
+    let keys = "--model_name_or_path base --training_data_path labels.jsonl --add_special_tokens <odd>";
+    sandbox
+        .run(&format!("train {keys} --learning_rate 0.02 --max_steps 30 --save_strategy no --output_dir tuned"))
+        .succeeded();
+    let mut generate = sandbox.command("generate --model_name_or_path tuned --max_new_tokens 9 --prompt");
+    assert_eq!(Ran::of(generate.arg("what is one")).succeeded().trim(), "<odd>");
+}

@@ -62,10 +62,13 @@ pub fn fingerprint(model: &Repository) -> Result<String> {
         |name: &str| ["pytorch_model", "adapter_model", "gptq_model"].iter().any(|start| name.starts_with(start));
     let is_read = |name: &&String| if has_safetensors { is_weights_file(name) } else { is_other(name) };
     let weights = model.files().iter().filter(is_read).map(|name| model.folder().join(name));
-    for path in weights.filter(|path| path.exists()) {
-        sample(&path, &mut hash).with_context(|| format!("cannot read {}", path.display()))?;
-    }
+    weights.filter(|path| path.exists()).try_for_each(|path| hash_samples(&path, &mut hash))?;
     Ok(format!("{:016x}", hash.digest()))
+}
+
+/// Adds to `hash` the length of a weights file, and enough of its bytes to tell it from any other.
+pub fn hash_samples(path: &Path, hash: &mut Xxh3) -> Result<()> {
+    sample(path, hash).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn sample(path: &Path, hash: &mut Xxh3) -> io::Result<()> {

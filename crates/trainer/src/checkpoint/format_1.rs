@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use flashover_files::read_document;
 use serde_json::Value;
 
-use super::{Checkpoint, Identity, Lineage, Manifest, step_in};
+use super::{Checkpoint, Identity, Lineage, Manifest};
+use crate::listing::checkpoint_step;
 use crate::stages::{self, Lora, Settings, Stage};
 use crate::state::{RunState, TRAINER_STATE_FILE};
 
@@ -17,7 +18,7 @@ const UNSET_LENGTH: u64 = 4096;
 pub(super) fn complete_manifest(manifest: &mut Manifest, folder: &Path) -> Result<()> {
     manifest.run.lineage = Lineage::new(manifest.run.started.into());
     let by_state = || Some(read_document(&folder.join(TRAINER_STATE_FILE)).ok()?["global_step"].as_u64()? as usize);
-    let step = folder.file_name().and_then(|name| step_in(name.to_str()?)).or_else(by_state);
+    let step = folder.file_name().and_then(|name| checkpoint_step(name.to_str()?)).or_else(by_state);
     manifest.place.step = step.with_context(|| format!("cannot read its {TRAINER_STATE_FILE}"))?;
     Ok(())
 }

@@ -13,7 +13,8 @@ use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::RunRecord;
-use crate::folder::{self, file_names};
+use crate::folder::{self};
+use crate::listing::file_names;
 use crate::model_files::{CONFIG_FILES, is_weights};
 
 pub(super) const MANIFEST_FILE: &str = "flashover_checkpoint.json";

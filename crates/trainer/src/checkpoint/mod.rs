@@ -25,8 +25,6 @@ pub(crate) use self::resumed::Resumed;
 pub(crate) use self::shelf::{Shelf, Snapshot};
 pub(crate) use self::survey::Survey;
 
-const PREFIX: &str = "checkpoint-";
-
 /// A checkpoint of ours.
 pub(crate) struct Checkpoint {
     pub(crate) folder: PathBuf,
@@ -59,16 +57,4 @@ impl Checkpoint {
         ensure!(self.manifest.lists(contents::STATE_FILE), "it was saved with save_only_model");
         self.manifest.check_contents(&self.folder)
     }
-}
-
-pub(crate) fn folder_of(output: &Path, step: usize) -> PathBuf {
-    output.join(format!("{PREFIX}{step}"))
-}
-
-pub(crate) fn is_checkpoint_name(name: &str) -> bool {
-    step_in(name).is_some()
-}
-
-fn step_in(name: &str) -> Option<usize> {
-    name.strip_prefix(PREFIX)?.parse().ok()
 }

@@ -13,8 +13,9 @@ use tracing::warn;
 
 use super::contents::{self, Saved};
 use super::journal::{JOURNAL_FILE, Journal};
-use super::{Checkpoint, Identity, Lineage, Survey, folder_of, format_1};
+use super::{Checkpoint, Identity, Lineage, Survey, format_1};
 use crate::folder::unique_name;
+use crate::listing::checkpoint_folder;
 use crate::stages::{Lora, Stage};
 use crate::state::RunState;
 
@@ -106,7 +107,7 @@ impl Resumed {
     /// The checkpoints of its run that may lie outside `output_dir`: itself, and the best, which may have moved with it.
     pub(super) fn relatives(&self) -> impl Iterator<Item = Checkpoint> {
         let (trainer, folder) = (&self.state.trainer, &self.checkpoint.folder);
-        let beside = trainer.best_global_step.zip(folder.parent()).map(|(step, home)| folder_of(home, step));
+        let beside = trainer.best_global_step.zip(folder.parent()).map(|(step, home)| checkpoint_folder(home, step));
         let folders = [Some(folder.clone()), beside, trainer.best_model_checkpoint.clone()].into_iter().flatten();
         folders.filter_map(|it| Checkpoint::open(&it).ok()).filter(|it| it.is_behind(&self.lineage, self.step()))
     }

@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use flashover_backend::AdamW;
 use flashover_core::Job;
-use flashover_model::Model;
+use flashover_model::{Model, SaveOptions};
 use tracing::{info, warn};
 
 use super::contents::{self, Saved};
 use super::journal::Journal;
 use super::manifest::{Manifest, Place};
-use super::{Checkpoint, Lineage, Resumed, Survey, folder_of};
-use crate::export::{Account, Export};
+use super::{Checkpoint, Lineage, Resumed, RunRecord, Survey};
 use crate::folder::{self, HeldFolder, first_free, rename};
-use crate::state::{Best, Scores, ends_with_best};
+use crate::listing::checkpoint_folder;
+use crate::state::{Best, RunState, Scores, ends_with_best};
 
 /// Only rank 0's lists anything. It remembers what it has saved, so that no save has to read the others.
 #[derive(Default)]
@@ -47,9 +47,12 @@ enum Role {
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot<'a> {
     pub(crate) model: &'a Model,
-    pub(crate) export: &'a Export<'a>,
+    /// Writes it, with its tokenizer and card, in a folder.
+    pub(crate) export: &'a dyn Fn(&Path) -> Result<()>,
+    pub(crate) options: &'a SaveOptions,
     pub(crate) optimizer: Option<&'a AdamW>,
-    pub(crate) account: &'a Account<'a>,
+    pub(crate) run: &'a RunRecord,
+    pub(crate) state: &'a RunState,
     pub(crate) is_only_as_best: bool,
 }
 
@@ -88,23 +91,24 @@ impl Shelf {
 
     /// Writes a checkpoint on all ranks. It appears in `output` by one rename once all of it is on disk.
     pub(crate) fn publish(&mut self, output: &HeldFolder, snapshot: Snapshot) -> Result<PathBuf> {
-        let Snapshot { model, export, optimizer, account, is_only_as_best } = snapshot;
+        let Snapshot { model, export, options, optimizer, run: record, state, is_only_as_best } = snapshot;
+        let step = state.trainer.global_step;
         output.write_draft(|draft| {
             let draft = draft.path();
-            export.write(model, account, draft)?;
-            let write_tensors = |optimizer| contents::write_tensors(draft, model, &export.options, optimizer);
+            export(draft)?;
+            let write_tensors = |optimizer| contents::write_tensors(draft, model, options, optimizer);
             let exact_weights = optimizer.map(write_tensors).transpose()?;
             output.world().on_leader(|| {
-                let (output, (run, journal)) = (output.path(), self.journal.divide(account.state)?);
+                let (output, (run, journal)) = (output.path(), self.journal.divide(state)?);
                 self.journal.write(&output)?;
                 run.trainer.write(draft)?;
                 exact_weights.map_or(Ok(()), |exact_weights| Saved { exact_weights, run, journal }.write(draft))?;
                 self.serial = self.serial.saturating_add(1);
-                Manifest::seal(draft, Place { serial: self.serial, step: account.step, is_only_as_best }, account.run)?;
+                Manifest::seal(draft, Place { serial: self.serial, step, is_only_as_best }, record)?;
 
-                let target = folder_of(&output, account.step);
-                self.move_into_place(draft, &target, account.step)?;
-                self.add(account.step, target.clone(), if is_only_as_best { Role::OnlyAsBest } else { Role::Ordinary });
+                let target = checkpoint_folder(&output, step);
+                self.move_into_place(draft, &target, step)?;
+                self.add(step, target.clone(), if is_only_as_best { Role::OnlyAsBest } else { Role::Ordinary });
                 folder::sync(&output).map(|()| target)
             })
         })

@@ -10,8 +10,9 @@ use flashover_files::{is_mistake, mistake, refuse};
 use tracing::{info, warn};
 
 use super::manifest::MANIFEST_FILE;
-use super::{Checkpoint, JOURNAL_FILE, Lineage, is_checkpoint_name};
-use crate::folder::{self, file_names, first_free, rename};
+use super::{Checkpoint, JOURNAL_FILE, Lineage};
+use crate::folder::{self, first_free, rename};
+use crate::listing::{file_names, is_checkpoint_name};
 use crate::model_files::is_model_file;
 use crate::state::TRAINER_STATE_FILE;
 

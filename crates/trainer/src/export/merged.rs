@@ -37,7 +37,8 @@ impl OutputFolder {
             // The first release left no record of a merge but its card.
             Err(_) => {
                 let phrases = ["merged into it by Flashover", "made with Flashover"];
-                path.join("cbtm.json").exists() || phrases.iter().any(|phrase| card_says(&path, phrase))
+                let says_so = phrases.iter().any(|phrase| card_says(&path, phrase));
+                path.join("cbtm.json").exists() || (says_so && ModelCard::read_edited(&path.join(card::FILE)).is_some())
             }
         };
         if is_merge { Ok(folder) } else { Err(refuse_foreign(&folder.0, "no merge")) }

@@ -9,7 +9,8 @@ use tracing::info;
 
 use super::{SavedModel, copy_file};
 use crate::checkpoint::{Checkpoint, Lineage};
-use crate::folder::{self, HeldFolder, file_names, first_free, is_same};
+use crate::folder::{self, HeldFolder, first_free, is_same};
+use crate::listing::file_names;
 use crate::model_files::{is_model_file, is_record, is_saved_tokenizer_file, weights_fingerprint};
 use crate::state::TRAINER_STATE_FILE;
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Account;
 use crate::Session;
 use crate::checkpoint::Identity;
-use crate::folder::file_names;
+use crate::listing::file_names;
 use crate::model_files::{JOB_FILE, weights_fingerprint};
 use crate::stages::Stage;
 use crate::state::ends_with_best;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use flashover_files::{Blame, PARTIAL_PREFIX, refuse};
 use tracing::{debug, info, warn};
 
-use super::{COMPLETE_FILE, file_names, first_free, swap, unique_name};
-use crate::checkpoint::is_checkpoint_name;
+use super::{COMPLETE_FILE, first_free, swap, unique_name};
+use crate::listing::{file_names, is_checkpoint_name};
 use crate::model_files::is_model_file;
 
 const LOCK_FILE: &str = ".flashover-lock";

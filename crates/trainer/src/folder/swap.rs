@@ -11,7 +11,8 @@ use flashover_files::write_atomically;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::{Draft, HeldFolder, create, file_names, rename, sync};
+use super::{Draft, HeldFolder, create, rename, sync};
+use crate::listing::file_names;
 use crate::model_files::{
     CONFIG_FILES, SPARE_CARD_FILE, is_model_file, is_record, is_saved_tokenizer_file, is_weights,
 };

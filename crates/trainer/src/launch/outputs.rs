@@ -10,9 +10,10 @@ use flashover_files::hub::is_tokenizer_file;
 use flashover_files::refuse;
 
 use crate::Session;
-use crate::checkpoint::{JOURNAL_FILE, Survey, is_checkpoint_name};
+use crate::checkpoint::{JOURNAL_FILE, Survey};
 use crate::export::check_replaceable;
-use crate::folder::{self, HeldFolder, file_names, is_same};
+use crate::folder::{self, HeldFolder, is_same};
+use crate::listing::{file_names, is_checkpoint_name};
 use crate::model_files::{is_model_file, is_saved_tokenizer_file};
 use crate::monitor::PICTURE_FILE;
 use crate::state::TRAINER_STATE_FILE;

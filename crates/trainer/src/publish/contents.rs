@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use flashover_files::card::{self, ModelCard};
 use flashover_files::hub::{is_name, is_tokenizer_file};
-use flashover_files::{card, read_document};
+use flashover_files::{read_document, read_text};
 use flashover_model::{RECORD_FILE, is_weights_file};
 use serde_json::Value;
 
-use crate::model_files::{ADDED_TOKENS_FILE, GENERATION_FILE, JOB_FILE, MERGE_FILE};
+use crate::model_files::{ADDED_TOKENS_FILE, GENERATION_FILE, JOB_FILE, MERGE_FILE, SPARE_CARD_FILE};
 
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const EXPERTS_FOLDER: &str = "cbtm_experts/";
@@ -72,8 +73,17 @@ pub(super) fn is_superseded(name: &str) -> bool {
     is_model_weights(name) || is_adapter_weights(name) || is_tokenizer_file(name) || DESCRIPTIONS.contains(&name)
 }
 
-/// The text to send in place of a file that says too much of this machine.
+/// The text to send in place of a file that says too much of this machine, or is out of date.
 pub(super) fn public_text(path: &Path) -> Result<Option<String>> {
+    let spare = path.with_file_name(SPARE_CARD_FILE);
+    if path.ends_with(card::FILE) && spare.exists() && ModelCard::read_edited(path).is_some() {
+        tracing::info!(
+            "sending {SPARE_CARD_FILE} as the card, since {} describes earlier weights; once you have brought that up \
+             to date, remove the other",
+            path.display()
+        );
+        return read_text(&spare).map(Some);
+    }
     if path.ends_with(card::FILE) && ![JOB_FILE, MERGE_FILE].iter().any(|name| path.with_file_name(name).exists()) {
         return Ok(std::fs::read_to_string(path).ok().and_then(|text| card::without_private_details(&text)));
     }

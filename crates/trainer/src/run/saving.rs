@@ -8,9 +8,10 @@ use flashover_files::hub::Destination;
 use tracing::info;
 
 use super::{Plan, Run};
-use crate::checkpoint::{self, Snapshot};
+use crate::checkpoint::Snapshot;
 use crate::export::{Account, keep_replaced};
 use crate::folder::HeldFolder;
+use crate::listing::checkpoint_folder;
 use crate::state::{Best, ends_with_best};
 use crate::{Outcome, Upload};
 
@@ -28,13 +29,20 @@ impl Run<'_> {
     pub(super) fn save(&mut self, why: Save) -> Result<()> {
         let (Plan { output, export, data, record, world, .. }, step) = (self.plan, self.progress.step);
         if let Some(mut best) = self.find_best(true, false)?.filter(|best| best.step == step) {
-            best.checkpoint = Some(checkpoint::folder_of(&output.path(), step));
+            best.checkpoint = Some(checkpoint_folder(&output.path(), step));
             self.state.trainer.set_best(Some(best));
         }
         let optimizer = (why == Save::Resumable || !self.job.save_only_model).then_some(&self.optimizer);
         let account = &Account { run: record, data, state: &self.state, step, folders: None };
-        let snapshot =
-            Snapshot { model: &self.model, export, optimizer, account, is_only_as_best: why == Save::OnlyAsBest };
+        let snapshot = Snapshot {
+            model: &self.model,
+            export: &|folder| export.write(&self.model, account, folder),
+            options: &export.options,
+            optimizer,
+            run: record,
+            state: &self.state,
+            is_only_as_best: why == Save::OnlyAsBest,
+        };
         let folder = self.shelf.publish(output, snapshot).context("cannot save a checkpoint")?;
         self.saved_whole = optimizer.map(|_| step);
         info!("saved {}", folder.display());
