@@ -264,7 +264,8 @@ impl Config {
         self.parameters().iter().map(ParameterSpec::count).sum()
     }
 
-    pub(crate) fn padded_vocabulary(&self) -> usize {
+    /// The rows of the embedding and the head in memory, of which those past the vocabulary only align the products.
+    pub fn padded_vocabulary(&self) -> usize {
         self.vocabulary.next_multiple_of(VOCABULARY_ALIGNMENT)
     }
 
