@@ -18,6 +18,8 @@ pub struct Members {
     pub(crate) tokenizer: Option<Tokenizer>,
     /// Whether their merge may replace a model that is not a merge.
     pub overwrites: bool,
+    /// They are known to be tunings of one base, however far their weights have moved apart.
+    pub(crate) share_a_base: bool,
 }
 
 impl Members {
@@ -46,7 +48,8 @@ impl Members {
                 );
             }
         }
-        Ok(Self { names: names.to_vec(), sources, tokenizer: tokenizers.swap_remove(0), overwrites: false })
+        let tokenizer = tokenizers.swap_remove(0);
+        Ok(Self { names: names.to_vec(), sources, tokenizer, overwrites: false, share_a_base: false })
     }
 
     /// Writes their weighted mean into `output`. `weights` are scaled to add up to one; without any, all count alike.
@@ -62,7 +65,7 @@ impl Members {
         let (target, shares) = (self.take(output)?, weights.iter().map(|weight| weight / sum));
         let checkpoints = self.checkpoints()?;
         for (name, checkpoint) in self.names.iter().zip(&checkpoints).skip(1) {
-            if !checkpoints[0].is_akin_to(checkpoint)? {
+            if !(self.share_a_base || checkpoints[0].is_akin_to(checkpoint)?) {
                 refuse!(
                     "the weights of {} and {name} are unrelated, so their mean would be no model; average only tunings \
                      of one base model, or join these with `--method cbtm`",

@@ -76,7 +76,10 @@ impl Study {
     fn members(&self, arm: &Arm) -> Result<Members> {
         ensure!(arm.experts.iter().all(Run::is_finished), "an expert is missing");
         let name = |run| Ok(self.plain_model_of(run)?.display().to_string());
-        Members::open(&arm.experts.iter().map(name).collect::<Result<Vec<_>>>()?, &Hub::from_env(None)?)
+        let names = arm.experts.iter().map(name).collect::<Result<Vec<_>>>()?;
+        let mut members = Members::open(&names, &Hub::from_env(None)?)?;
+        members.share_a_base = true;
+        Ok(members)
     }
 
     /// An adapter is merged into the base first, since the mean of factors is not the mean of their products.

@@ -180,7 +180,7 @@ fn weights_that_the_last_step_made_non_finite_are_never_saved() {
         let sandbox = Sandbox::with_fixture("llama");
         let flags = "--max_steps 1 --warmup_steps 0 --learning_rate 1e30 --weight_decay 1e30";
         let ran = sandbox.run(&format!("train job.json {flags} --save_strategy {saving}"));
-        assert!(matches!(ran.status, Some(1 | 203)) && ran.stderr.contains("finite"), "{ran:?}");
+        ran.failed(203, "finite");
         assert_eq!(sandbox.names("out"), ["training_logs.jsonl"]);
     }
 }

@@ -173,7 +173,7 @@ fn weights_are_not_replaced_if_their_history_cannot_be_read() {
     hub.run(&sandbox, "upload dense tuned").succeeded();
     let before = hub.files();
     hub.state().hides_history = true;
-    hub.run(&sandbox, "upload moe tuned").failed(1, "cannot read the history");
+    hub.run(&sandbox, "upload moe tuned").failed(203, "cannot read the history");
     assert!(hub.files() == before);
 }
 

@@ -47,7 +47,7 @@ fn weights_that_are_not_finite_are_never_saved() {
     {
         let sandbox = Sandbox::with_fixture("llama");
         let job = "train job.json --max_steps 1 --warmup_steps 0 --learning_rate 1e12 --save_model_dir tuned";
-        sandbox.run(&format!("{job} {flags}")).failed(1, "not finite");
+        sandbox.run(&format!("{job} {flags}")).failed(203, "not finite");
         assert!(["model", "adapter_model"].iter().all(|it| !sandbox.path(&format!("tuned/{it}.safetensors")).exists()));
     }
 }

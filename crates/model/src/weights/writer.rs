@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use flashover_backend::{DType, Device, Tensor};
-use flashover_files::{refuse, write_atomically_with};
+use flashover_files::write_atomically_with;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::rounding::Noise;
@@ -75,7 +75,7 @@ impl Output {
         }
         if self.is_weight && !self.precision.is_finite(bytes) {
             let range = if self.precision == Precision::F16 { ", or set torch_dtype to bfloat16" } else { "" };
-            refuse!(
+            bail!(
                 "{} has values that are not finite in {}, so the model is not saved; if training made them, check \
                  learning_rate, weight_decay and adam_epsilon{range}",
                 self.piece.name,
