@@ -56,6 +56,8 @@ pub struct DataSettings {
     pub padding_free: bool,
     /// Whether the job trains an adapter, which servers run with the stop tokens of its base.
     pub trains_adapter: bool,
+    /// The folder of that base, if the tokenizer is one that was saved with an adapter.
+    pub adapter_base: Option<PathBuf>,
     /// The job's `max_steps`, if positive. Streaming needs it.
     pub max_steps: Option<usize>,
     /// The job's `cache_dir`, for Hub data sets.
@@ -91,6 +93,7 @@ impl Default for DataSettings {
             packing: false,
             padding_free: false,
             trains_adapter: false,
+            adapter_base: None,
             max_steps: None,
             cache_dir: None,
             outputs: Vec::new(),

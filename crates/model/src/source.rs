@@ -77,7 +77,7 @@ impl ModelSource {
             let is_config = |file: &&String| file.ends_with("/config.json") || file.ends_with("/adapter_config.json");
             let inner = repository.files().iter().rfind(is_config).and_then(|file| Some(file.rsplit_once('/')?.0));
             let hint = inner.map(|inner| format!("; did you mean its folder {inner}?")).unwrap_or_default();
-            refuse!("{name} has no config.json, so it is not a Hugging Face model{hint}");
+            refuse!("{name} has no config.json or adapter_config.json, so it is not a Hugging Face model{hint}");
         }
         let mut config = Config::read(repository.folder())?;
         // transformers reads the settings in the config, and GPTQ libraries those in this file, which may have more.

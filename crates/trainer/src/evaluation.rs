@@ -60,6 +60,7 @@ struct Sums {
 
 /// Scores the job's model on its validation data.
 pub fn evaluate(job: &Job, rank: &Rank) -> Result<Evaluation> {
+    crate::trained::check_held_out(job)?;
     let mut session = Session::open(job, rank)?;
     let data = session.data(Purpose::Evaluation)?;
     session.score(&data.validation)

@@ -140,7 +140,7 @@ fn launch(
     let (mut steps, validation_data) =
         (training.steps(step_size, setup.sampling.clone(), steps_done), fingerprint(&validation));
     if let Some(resumed) = &resumed {
-        world.agree(resumed.check(&record.identity, &mut steps))?;
+        world.agree(resumed.check(&record, &mut steps))?;
         info!("resuming from {}", resumed.checkpoint.folder.display());
         record.lineage = resumed.lineage.clone();
         record.stages = world.on_leader(|| Ok(resumed.stages(&survey, &record.job, &lora)))?;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_data::Tokenizer;
 use flashover_model::{RECORD_FILE, hash_samples, is_weights_file};
 use xxhash_rust::xxh3::Xxh3;
@@ -42,6 +42,18 @@ pub(crate) fn is_saved_tokenizer_file(name: &str) -> bool {
 /// Whether it says where the model came from, and so must leave with it.
 pub(crate) fn is_record(name: &str) -> bool {
     [JOB_FILE, MERGE_FILE, SPARE_CARD_FILE].contains(&name)
+}
+
+/// Changes with any edit to the configs, the tokenizer or the chat template of the model in `folder`.
+pub(crate) fn companions_fingerprint(folder: &Path) -> Result<String> {
+    let is_companion = |name: &String| (is_model_file(name) || is_saved_tokenizer_file(name)) && !is_weights(name);
+    let mut hash = Xxh3::new();
+    for path in
+        file_names(folder)?.into_iter().filter(is_companion).map(|name| folder.join(name)).filter(|it| it.is_file())
+    {
+        hash.update(&std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+    }
+    Ok(format!("{:016x}", hash.digest()))
 }
 
 /// Tells the weights in `folder` from any others, whatever becomes of the files beside them. `None` if it has none.

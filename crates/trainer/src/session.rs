@@ -130,8 +130,13 @@ impl Session {
     }
 
     pub(crate) fn read_data(&mut self, settings: &DataSettings, purpose: Purpose) -> Result<PreparedData> {
+        let mut settings = settings.clone();
+        if let [base, _adapter] = Vec::from_iter(self.source.repositories())[..] {
+            settings.adapter_base = Some(self.world.agree(base.fetch_tokenizer())?.to_owned());
+            settings.trains_adapter = true;
+        }
         self.world.agree(flashover_data::prepare(
-            settings,
+            &settings,
             self.tokenizer.as_mut(),
             self.source.config().vocabulary,
             purpose,

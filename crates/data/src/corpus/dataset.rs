@@ -113,7 +113,7 @@ impl Dataset {
             if chunk.is_empty() {
                 return Err(refusal.context(self.label.clone()));
             }
-            let meet = |record: Result<Record>| Ok(drop(filter.mismatch(&record?.parse()?.0)));
+            let meet = |record: Result<Record>| record?.parse().map(|(row, _)| _ = filter.mismatch(&row));
             chunk.into_par_iter().map(meet).collect::<Vec<Result<()>>>().into_iter().try_for_each(|met| met)?;
         }
         Ok(())

@@ -28,7 +28,10 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(tokenizer: Option<Tokenizer>, settings: &DataSettings, vocabulary: usize) -> Result<Self> {
+    pub fn new(mut tokenizer: Option<Tokenizer>, settings: &DataSettings, vocabulary: usize) -> Result<Self> {
+        if let Some((tokenizer, base)) = tokenizer.as_mut().zip(settings.adapter_base.as_deref()) {
+            tokenizer.take_stops_of(base)?;
+        }
         let length = Length::new(settings, tokenizer.as_ref().map_or(usize::MAX, Tokenizer::model_max_length))?;
         let (chat_template, stop_texts) = (OnceLock::new(), OnceLock::new());
         Ok(Self {

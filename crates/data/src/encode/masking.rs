@@ -19,12 +19,14 @@ pub(crate) struct Targets {
     pub ranges: Vec<Range<usize>>,
     /// In place of the token that ends at this byte, the model is to predict this one.
     pub replaced: Vec<(usize, u32)>,
+    /// The same for the token that follows this byte, where the text goes on and a served model must stop.
+    pub stops: Vec<(usize, u32)>,
 }
 
 impl Targets {
     /// All of `text` from byte `start` on.
     pub fn from(start: usize, text: String) -> Self {
-        Self { ranges: std::iter::once(start..text.len()).collect(), text, replaced: Vec::new() }
+        Self { ranges: std::iter::once(start..text.len()).collect(), text, ..Self::default() }
     }
 
     /// Makes a target of each token of `encoded`, the start of its text, that has a byte in one of the ranges.
@@ -40,6 +42,11 @@ impl Targets {
             let is_whole_marker = |span: &Range<usize>| span.end == end && self.text[span.clone()].contains('<');
             if spans.get(at).is_some_and(is_whole_marker) {
                 labels[at] = id.into();
+            }
+        }
+        for &(start, id) in &self.stops {
+            if let Some(label) = labels.get_mut(spans.partition_point(|span| span.start < start)) {
+                *label = id.into();
             }
         }
         Labelled { labels, ids: ids.iter().map(|&id| id.into()).collect() }

@@ -104,7 +104,7 @@ impl Labeller {
         if ranges.iter().all(|range| is_blank(&text[range.clone()], &stops)) {
             return Err(Cause::EmptyAnswer.because("the text to learn is empty"));
         }
-        Ok(Texts { targets: vec![Targets { text, ranges, replaced: Vec::new() }], adds_special_tokens })
+        Ok(Texts { targets: vec![Targets { text, ranges, ..Targets::default() }], adds_special_tokens })
     }
 
     fn fit(&self, sequences: Vec<Labelled>, room: usize, measure: impl FnOnce() -> Result<Measured>) -> Result<Kept> {

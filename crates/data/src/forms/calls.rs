@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::conversation::Call;
+use super::conversation::{Call, Conversation};
 use crate::source::literal;
 use crate::unusable::Cause;
 
@@ -40,6 +40,32 @@ fn read_call(call: &Value) -> Result<Call> {
     written.entry("type").or_insert("function".into());
     written.insert("function".into(), json!({}));
     Ok(Call { name: name.into(), arguments, written })
+}
+
+/// A table gives each tool the parameters of all the others, and each call their arguments, as nulls. They stay when it
+/// is saved as CSV or JSON. A null for a parameter that the tool has is the row's own.
+pub(super) fn drop_padding(Conversation { tools, messages, .. }: &mut Conversation) {
+    for tool in tools {
+        let function = if tool["function"].is_object() { &mut tool["function"] } else { tool };
+        if function["parameters"]["properties"].as_object().is_some_and(|all| all.values().any(Value::is_null)) {
+            drop_nulls(function);
+        }
+        let Some(parameters) = function["parameters"]["properties"].as_object() else { continue };
+        for call in messages.iter_mut().flat_map(|it| &mut it.calls).filter(|call| function["name"] == call.name) {
+            call.arguments.retain(|key, value| !value.is_null() || parameters.contains_key(key));
+        }
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
 }
 
 /// What a string holds as JSON or as Python prints it, and any other value as it is. A blank string holds null.

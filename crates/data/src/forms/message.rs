@@ -9,7 +9,7 @@ use super::conversation::{Content, Message, Role};
 use super::signals::is_switched_on;
 use crate::source::row::kind;
 
-pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 /// Each says whether the message is learned, by being 1 or true.
 const LEARNED_KEYS: [&str; 7] = ["weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"];
 /// Each says so by being 0 or false.

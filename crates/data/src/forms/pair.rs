@@ -7,18 +7,17 @@ use flashover_files::refuse;
 use serde_json::Value;
 
 use super::Sample;
-use super::chat::{SYSTEM, TOOLS, check_length, read_messages, unsaid, with_surroundings};
+use super::chat::{
+    PREAMBLES, QUESTIONS, REASONING, SYSTEM, TOOLS, check_length, holds_messages, read_messages, unsaid,
+    with_surroundings,
+};
 use super::conversation::{Message, Role};
-use super::message::REASONING_KEYS;
 use super::signals::filled;
 use crate::source::row::{Row, TEXT_COLUMN};
 
 /// Where a row has both columns of one of these, no other is taken for the question or the answer.
 const USUAL: [[&str; 2]; 2] = [["input", "output"], ["prompt", "completion"]];
-const QUESTIONS: [&str; 4] = ["input", "prompt", "question", "query"];
 pub(super) const ANSWERS: [&str; 4] = ["output", "completion", "response", "answer"];
-/// They stand before the question, in this order.
-pub(super) const PREAMBLES: [&str; 2] = ["instruction", "context"];
 pub(super) const HISTORY: &str = "history";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,7 +72,7 @@ impl Pair {
 
     /// A column of `row` that only a chat template has a place for, or else its system prompt.
     pub fn chat_column(row: &Row) -> Option<&str> {
-        let groups = [&TOOLS[..], &[HISTORY], &["documents"], &REASONING_KEYS, &SYSTEM];
+        let groups = [&TOOLS[..], &[HISTORY], &["documents"], &REASONING, &SYSTEM];
         groups.into_iter().find_map(|columns| Some(filled(row, columns).next()?.0))
     }
 
@@ -108,7 +107,7 @@ impl Pair {
         if holds_messages(row, self.answer) {
             messages.extend(read_messages(row, self.answer)?);
         } else {
-            let reasoning = filled(row, &REASONING_KEYS).find_map(|(_, value)| value.as_str()).map(Into::into);
+            let reasoning = filled(row, &REASONING).find_map(|(_, value)| value.as_str()).map(Into::into);
             messages.push(Message { reasoning, ..Message::new(Role::Assistant, row.text(self.answer)?) });
         }
         check_length(messages.len(), self.answer)?;
@@ -145,22 +144,6 @@ impl fmt::Display for Pair {
 pub(crate) fn spaced(prompt: &str, answer: String) -> String {
     const SPACES: [char; 3] = [' ', '\t', '\n'];
     if prompt.ends_with(SPACES) || answer.starts_with(SPACES) { answer } else { format!(" {answer}") }
-}
-
-/// A table holds them as text.
-fn holds_messages(row: &Row, column: &str) -> bool {
-    let is_message = |value: &Value| {
-        [["role", "content"], ["role", "tool_calls"], ["from", "value"]]
-            .iter()
-            .any(|keys| keys.iter().all(|key| value.get(key).is_some()))
-    };
-    match row.get(column) {
-        Ok(Value::Array(list)) => list.first().is_none_or(Value::is_object),
-        Ok(Value::String(text)) if text.starts_with('[') => {
-            row.list(column).is_ok_and(|list| !list.is_empty() && list.iter().all(is_message))
-        }
-        other => other.is_ok_and(is_message),
-    }
 }
 
 /// Earlier questions and answers, in pairs. The answers are learned, as LLaMA-Factory learns them.

@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_files::{mistake, refuse};
+use flashover_files::{mistake, printable, refuse};
 
-use super::chat::{self, read_chat, unsaid, usual_column};
+use super::chat::{self, PREAMBLES, REASONING, read_chat, unsaid, usual_column};
 use super::message::read_message;
-use super::pair::{ANSWERS, HISTORY, PREAMBLES};
+use super::pair::{ANSWERS, HISTORY};
 use super::signals::{filled, has_no_weight, is_wanted, refuse_preferences};
 use super::tokens::{IDS, read_tokens};
 use super::{Conversation, Form, Keys, Message, Pair, Role, Sample, TemplateOrigin};
@@ -16,6 +16,7 @@ use crate::source::row::{Row, TEXT_COLUMN};
 
 /// How many of a data set's first rows decide whether its pairs are chats.
 const SAMPLED_PAIRS: usize = 1000;
+const MOST_UNUSED_NAMED: usize = 20;
 
 /// Beside `text`, these may well be what the model is to answer with.
 const OUTCOMES: [&str; 5] = ["label", "target", "summary", "translation", "completion"];
@@ -28,6 +29,8 @@ pub(crate) struct Reader {
     form: Option<Form>,
     /// Whether pairs of texts go through the chat template, as a user's question and the assistant's answer.
     pairs_are_chats: bool,
+    /// The first row's columns that mean nothing to its form, for the log.
+    unused: Vec<String>,
 }
 
 impl Reader {
@@ -35,6 +38,7 @@ impl Reader {
     pub fn choose(keys: Arc<Keys>, rows: impl Iterator<Item = Row>, has_turns: impl Fn(&str) -> bool) -> Self {
         let mut rows = rows.take(SAMPLED_PAIRS).peekable();
         let form = rows.peek().and_then(|row| form_of(row, &keys).ok());
+        let unused = rows.peek().zip(form.as_ref()).map(|(row, form)| unused_columns(row, form)).unwrap_or_default();
         let is_written_out = |row: Row| row.0.values().filter_map(|value| value.as_str()).any(&has_turns);
         let is_instruction =
             |row: Row| filled(&row, &["instruction"]).next().is_some() || Pair::chat_column(&row).is_some();
@@ -44,7 +48,7 @@ impl Reader {
             TemplateOrigin::Model => rows.any(is_instruction),
             TemplateOrigin::Job => !rows.all(is_written_out),
         };
-        Self { keys, form, pairs_are_chats }
+        Self { keys, form, pairs_are_chats, unused }
     }
 
     /// Whether `row` has nothing to learn from but its column `text`.
@@ -125,6 +129,20 @@ impl Reader {
             Some((answer, _)) => chat.messages.push(Message::new(Role::Assistant, row.text(answer)?)),
             None => {}
         }
+        let reasoning = filled(row, &REASONING).find_map(|(column, value)| Some((column, value.as_str()?.trim())));
+        let says = |message: &Message, text| {
+            message.reasoning.iter().any(|it| it.contains(text)) || message.text().contains(text)
+        };
+        if let Some((unused, text)) = reasoning.filter(|(_, text)| !chat.messages.iter().any(|it| says(it, *text))) {
+            let mut answers = chat.messages.iter_mut().filter(|message| message.role == Role::Assistant);
+            match (answers.next(), answers.next()) {
+                (Some(only), None) if only.reasoning.is_none() => only.reasoning = Some(text.into()),
+                _ => refuse!(
+                    "cannot tell which answer in `{column}` the reasoning in column `{unused}` is of; put it in that \
+                     message as `reasoning_content`, or set `dataset_conversation_field: {column}` to learn the chat alone"
+                ),
+            }
+        }
         Ok(chat)
     }
 
@@ -157,8 +175,27 @@ impl fmt::Display for Reader {
             Some(form @ Form::Pair(_)) if self.pairs_are_chats => write!(formatter, "{form}, learned as chats"),
             Some(form) => write!(formatter, "{form}"),
             None => write!(formatter, "no known form"),
+        }?;
+        if self.unused.is_empty() {
+            Ok(())
+        } else {
+            write!(formatter, "; nothing is learned from {}", self.unused.join(", "))
         }
     }
+}
+
+fn unused_columns(row: &Row, form: &Form) -> Vec<String> {
+    let own = match form {
+        Form::Chat(column) => column,
+        Form::Pair(_) => TEXT_COLUMN,
+        _ => return Vec::new(),
+    };
+    let others = [own, HISTORY, "documents", "chat_template_kwargs"];
+    let known =
+        [&others[..], &chat::COLUMNS, &chat::SYSTEM, &chat::TOOLS, &chat::QUESTIONS, &PREAMBLES, &REASONING, &ANSWERS];
+    let used: Vec<_> = known.concat().into_iter().filter_map(|column| row.name_of(column)).collect();
+    let unused = row.0.keys().filter(|name| !used.contains(&name.as_str()));
+    unused.take(MOST_UNUSED_NAMED).map(|name| format!("`{:.60}`", printable(name))).collect()
 }
 
 /// As the job's keys say, or else as the row's columns do.
@@ -198,8 +235,9 @@ fn unknown_form(row: &Row) -> anyhow::Error {
         return mistake!("column `{column}` is null; fill it in or remove the row");
     }
     mistake!(
-        "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `messages`, \
-         `text`, or `{IDS}`; for other columns set `dataset_text_field` or `data_formatter_template`",
+        "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `question` and \
+         `answer`, `messages`, `text`, or `{IDS}`; rename the columns, or set `dataset_text_field` or \
+         `data_formatter_template`",
         row.describe_columns()
     )
 }

@@ -248,7 +248,11 @@ fn an_adapter_also_learns_a_stop_of_its_base() {
             .shown()
             .remove(0)
     };
-    assert!(adapter(&CONTENT_ONLY.replace("<|end|>", "<|im_end|>\n")).ends_with(":⟦B<|im_end|>\n<|end|>⟧"));
+    assert_eq!(
+        adapter(&CONTENT_ONLY.replace("<|end|>", "<|im_end|>\n")),
+        "<|turn|>user:Q<|im_end|>\n<|turn|>assistant:⟦A<|im_end|>\n<|end|>⟧user:R<|im_end|>\n\
+         <|turn|>assistant:⟦B<|im_end|>\n<|end|>⟧"
+    );
     assert!(adapter(CONTENT_ONLY).ends_with(":⟦B<|end|>⟧"));
 }
 
@@ -373,4 +377,62 @@ fn the_token_that_ends_pretokenized_turns_is_a_stop() {
     let mut second = with_marker(Job::on_rows(rows));
     second.training();
     assert!(stops(&second).contains(&"<|over|>".to_owned()), "{:?}", stops(&second));
+}
+
+#[test]
+fn every_turn_learns_a_stop_where_no_token_ends_one() {
+    let mut job = chat(&WITH_CALLS.replace("<|end|>", "<over>"), looking(look()));
+    assert_eq!(job.shown()[0].matches("<over><|end|>⟧").count(), 2, "{:?}", job.shown());
+    let ids = job.examples()[0].ids().to_vec();
+    assert!(job.tokenizer.as_ref().unwrap().decode(&ids, false).unwrap().contains("<over><|turn|>tool:"));
+}
+
+#[test]
+fn an_answer_in_a_column_apart_follows_its_question() {
+    let expected = chat(CONTENT_ONLY, json!([say("user", "Q"), say("assistant", "A")])).shown();
+    let (chosen, rejected) = (say("assistant", "A"), say("assistant", "B"));
+    for row in [
+        json!({"conversations": [{"from": "human", "value": "Q"}], "chosen": chosen, "rejected": rejected}),
+        json!({"prompt": [say("user", "Q")], "chosen": [chosen], "rejected": [rejected]}),
+        json!({"question": "Q", "chosen": [chosen]}),
+        json!({"prompt": "Q", "chosen": [say("user", "Q"), chosen]}),
+    ] {
+        let mut job = under(CONTENT_ONLY, [row]).with(|it| it.dataset_conversation_field = Some("chosen".into()));
+        assert_eq!(job.shown(), expected);
+    }
+}
+
+#[test]
+fn a_column_of_reasoning_goes_to_the_only_answer() {
+    let thinking = json!({"role": "assistant", "content": "A", "reasoning_content": "why"});
+    let expected = chat(CONTENT_ONLY, json!([say("user", "Q"), thinking])).shown();
+    assert!(expected[0].contains("why"));
+    for row in [
+        json!({"messages": [say("user", "Q"), say("assistant", "A")], "reasoning": "why"}),
+        json!({"messages": [say("user", "Q"), thinking], "reasoning": "why"}),
+        json!({"Question": "Q", "Complex_CoT": "why", "Response": "A"}),
+    ] {
+        assert_eq!(under(CONTENT_ONLY, [row]).shown(), expected);
+    }
+    let refusal = under(CONTENT_ONLY, [json!({"messages": two_questions(), "reasoning": "why"})]).prepare().err();
+    assert!(format!("{:#}", refusal.unwrap()).contains("cannot tell which answer"));
+}
+
+#[test]
+fn a_tables_padding_and_its_messages_in_strings_change_nothing() {
+    let row = |properties: Value, arguments: Value| {
+        let tool = json!({"type": "function", "function": {"name": "look", "parameters": {"properties": properties}}});
+        json!({"tools": [tool], "messages": looking(json!({"function": {"name": "look", "arguments": arguments}}))})
+    };
+    let clean = row(json!({"at": {"type": "string"}, "n": {}}), json!({"at": "é", "n": null}));
+    let expected = under(WITH_CALLS, [clean.clone()]).shown();
+    assert!(expected[0].contains(r#""n": null"#));
+    let padded = row(
+        json!({"at": {"type": "string", "items": null}, "n": {}, "city": null}),
+        json!({"at": "é", "n": null, "city": null}),
+    );
+    let texts = Vec::from_iter(clean["messages"].as_array().unwrap().iter().map(Value::to_string));
+    for row in [padded, json!({"available_tools": clean["tools"], "messages": texts})] {
+        assert_eq!(under(WITH_CALLS, [row]).shown(), expected);
+    }
 }

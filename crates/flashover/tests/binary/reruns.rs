@@ -136,3 +136,40 @@ fn the_log_file_loses_the_steps_that_a_kill_lost() {
         assert_eq!(steps(), [1, 2, 3, 4, 4]);
     }
 }
+
+#[test]
+fn training_on_keeps_a_model_whose_files_were_edited() {
+    let (sandbox, job) = (Sandbox::with_fixture("llama"), format!("{JOB} {SAVING}"));
+    sandbox.run(&job).succeeded();
+    sandbox.write("tuned/generation_config.json", r#"{"temperature": 0.3}"#);
+    sandbox.run(&format!("{job} --max_steps 6")).succeeded();
+    assert_eq!(sandbox.read_json("out/replaced-model-1/generation_config.json")["temperature"], 0.3);
+}
+
+#[test]
+fn eval_holds_out_no_more_rows_than_training_did() {
+    let sandbox = Sandbox::with_fixture("llama");
+    sandbox.run(&format!("{JOB} --validation_split 0.2")).succeeded();
+    let eval = "eval job.json --save_model_dir tuned --validation_split";
+    sandbox.run(&format!("{eval} 0.2")).succeeded();
+    sandbox.run(&format!("{eval} 0.5")).failed(1, "would not be a held-out one");
+}
+
+#[test]
+fn an_adapter_is_scored_as_it_was_trained_where_its_base_has_another_stop() {
+    let sandbox = crate::cli::sandbox();
+    let chat =
+        serde_json::json!({"messages": [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]});
+    sandbox.write("chats.jsonl", format!("{chat}\n").repeat(4));
+    let template = "{% for turn in messages %}{{ turn.role }} : {{ turn.content }} <s>{% endfor %}\
+                    {% if add_generation_prompt %}assistant :{% endif %}";
+    let job = serde_json::json!({
+        "model_name_or_path": "dense", "training_data_path": "chats.jsonl", "validation_split": 0.25,
+        "chat_template": template, "peft_method": "lora", "output_dir": "out", "max_steps": 1,
+    });
+    sandbox.write("chats.json", job.to_string());
+    sandbox.run("train chats.json").succeeded();
+    let history = sandbox.read_json("out/trainer_state.json")["log_history"].take();
+    let trained = history.as_array().unwrap().iter().find_map(|entry| entry["eval_loss"].as_f64()).unwrap();
+    assert!((sandbox.run("eval chats.json").json()["eval_loss"].as_f64().unwrap() - trained).abs() < 1e-4);
+}

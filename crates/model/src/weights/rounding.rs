@@ -31,7 +31,8 @@ impl Precision {
     /// to either neighbour, by chances that keep its expected value, and otherwise to the nearest.
     pub(super) fn rounded(self, source: &Tensor, first: usize, noise: Option<Noise>) -> Result<Vec<f32>> {
         let mut values = source.cast(DType::F32)?.to_vec::<f32>()?;
-        let (encode, decode): (fn(f32) -> u16, fn(u16) -> f32) = match self {
+        type Codec = (fn(f32) -> u16, fn(u16) -> f32);
+        let (encode, decode): Codec = match self {
             Self::F32 => return Ok(values),
             Self::F16 => (|value| f16::from_f32(value).to_bits(), |bits| f16::from_bits(bits).to_f32()),
             Self::BF16 => (|value| bf16::from_f32(value).to_bits(), |bits| bf16::from_bits(bits).to_f32()),

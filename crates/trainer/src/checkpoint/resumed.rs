@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::contents::{self, Saved};
 use super::journal::{JOURNAL_FILE, Journal};
-use super::{Checkpoint, Identity, Lineage, Survey, format_1};
+use super::{Checkpoint, Identity, Lineage, RunRecord, Survey, format_1};
 use crate::folder::unique_name;
 use crate::listing::checkpoint_folder;
 use crate::stages::{Lora, Stage};
@@ -60,7 +60,7 @@ impl Resumed {
 
     /// Refuses a job that is not of this run. Of a stream only the examples already learned must be the same, and
     /// `steps` reads its way past them.
-    pub(crate) fn check(&self, now: &Identity, steps: &mut Steps) -> Result<()> {
+    pub(crate) fn check(&self, RunRecord { identity: now, job, .. }: &RunRecord, steps: &mut Steps) -> Result<()> {
         let is_format_1 = self.checkpoint.manifest.format_version == 1;
         let then = match is_format_1 {
             true => format_1::identity(&self.checkpoint, now),
@@ -86,8 +86,13 @@ impl Resumed {
             );
         }
         if !changes.is_empty() {
+            let earlier = &self.checkpoint.run().job;
+            let keys =
+                Job::KEYS.iter().filter(|key| ["Model", "Data", "LoRA"].contains(&key.group)).map(|key| key.name);
+            let keys: Vec<_> = keys.filter(|&key| earlier.get(key).is_some_and(|then| *then != job[key])).collect();
+            let causes = if keys.is_empty() { String::new() } else { format!(", and has another {}", keys.join(", ")) };
             refuse!(
-                "cannot resume from {folder}, as this job differs in its {changes}; undo that, choose another \
+                "cannot resume from {folder}, as this job differs in its {changes}{causes}; undo that, choose another \
                  output_dir, or set resume_from_checkpoint to false to start afresh"
             );
         }

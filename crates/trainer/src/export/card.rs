@@ -82,7 +82,10 @@ fn settings(stages: &[Stage], step: usize) -> Vec<[String; 2]> {
         spans.dedup_by_key(|(value, _)| *value);
         let is_told = |value: &Value| !value.is_null() && (MAIN_KEYS.contains(&key) || *value != defaults[key]);
         let ends = spans.iter().skip(1).map(|(_, first)| first - 1).chain([step]);
-        let in_steps = |(&(value, first), last)| format!("{} in steps {first} to {last}", text(value));
+        let in_steps = |(&(value, first), last)| match first == last {
+            true => format!("{} in step {first}", text(value)),
+            false => format!("{} in steps {first} to {last}", text(value)),
+        };
         let told = match spans[..] {
             [(only, _)] => text(only),
             _ => spans.iter().zip(ends).map(in_steps).collect::<Vec<_>>().join(", "),

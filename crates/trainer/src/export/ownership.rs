@@ -11,7 +11,9 @@ use super::{SavedModel, copy_file};
 use crate::checkpoint::{Checkpoint, Lineage};
 use crate::folder::{self, HeldFolder, first_free, is_same};
 use crate::listing::file_names;
-use crate::model_files::{is_model_file, is_record, is_saved_tokenizer_file, weights_fingerprint};
+use crate::model_files::{
+    companions_fingerprint, is_model_file, is_record, is_saved_tokenizer_file, weights_fingerprint,
+};
 use crate::state::TRAINER_STATE_FILE;
 
 /// Whether saving a model in `folder` would replace anything.
@@ -71,14 +73,17 @@ fn is_ours_without_record(folder: &Path, output: &Path, checkpoints: &[Checkpoin
 }
 
 /// Keeps in `output` the model that the one in `new` is about to replace in `target`, unless nothing would be lost with
-/// it: its weights are the same, or the run of this `lineage` has trained on from them since `first_step`.
+/// it: nobody has edited it, and its weights are the same or the run of this `lineage` has trained on from them since
+/// `first_step`.
 pub(crate) fn keep_replaced([target, new, output]: [&Path; 3], lineage: &Lineage, first_step: usize) -> Result<()> {
     let Some(old) = weights_fingerprint(target)? else { return Ok(()) };
     let is_passed = |saved: SavedModel| {
         let is_last = saved.step == saved.last_step && saved.weights.as_ref() == Some(&old);
         is_last && lineage.has_passed(first_step, &saved.run_id, saved.step)
     };
-    if SavedModel::read(target).is_some_and(is_passed) || weights_fingerprint(new)?.as_ref() == Some(&old) {
+    let (saved, companions) = (SavedModel::read(target), companions_fingerprint(target)?);
+    let is_edited = saved.as_ref().is_some_and(|saved| saved.companions != companions);
+    if !is_edited && (saved.is_some_and(is_passed) || weights_fingerprint(new)?.as_ref() == Some(&old)) {
         return Ok(());
     }
     let kept = first_free(&output.join("replaced-model"));

@@ -12,7 +12,7 @@ use super::Account;
 use crate::Session;
 use crate::checkpoint::Identity;
 use crate::listing::file_names;
-use crate::model_files::{JOB_FILE, weights_fingerprint};
+use crate::model_files::{JOB_FILE, companions_fingerprint, weights_fingerprint};
 use crate::stages::Stage;
 use crate::state::ends_with_best;
 
@@ -35,6 +35,8 @@ pub(crate) struct SavedModel {
     pub(crate) is_best: bool,
     /// Their fingerprint.
     pub(crate) weights: Option<String>,
+    /// That of the configs and the tokenizer beside them.
+    pub(crate) companions: String,
     /// The files that were saved with it.
     pub(crate) files: Vec<String>,
     /// For a final model, the way from its folder to `output_dir`, so that the two may move together.
@@ -70,6 +72,7 @@ pub(super) fn write(session: &Session, account: &Account, folder: &Path) -> Resu
         last_step: state.trainer.global_step,
         is_best: ends_with_best(job),
         weights: weights_fingerprint(folder)?,
+        companions: companions_fingerprint(folder)?,
         files: file_names(folder)?,
         output_dir: folders.and_then(|[home, output]| way_between(home, output)).map(text),
         working_dir: std::env::current_dir().map(text).unwrap_or_default(),

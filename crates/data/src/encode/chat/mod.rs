@@ -92,7 +92,7 @@ impl ChatTemplate {
     }
 
     /// The texts that teach `conversation`. With `markers`, they say where the turns start and end. With
-    /// `keeps_eos`, the tuned model will stop only at the tokens that it stops at now, so the last turn ends with one.
+    /// `keeps_eos`, the tuned model will stop only at the tokens that it stops at now, so each turn ends with one.
     pub fn targets(
         &self,
         mut conversation: Conversation,

@@ -8,9 +8,10 @@ use crate::forms::{Message, Role};
 /// Marks each tool's name and each document's longest text in a template's `variables`, and returns what to call each.
 /// One that the row has written into its prompt itself needs no place in the template.
 pub(super) fn mark_surroundings(variables: &mut Map<String, Value>, messages: &[Message]) -> Vec<&'static str> {
+    type TextOf = fn(&mut Value) -> Option<&mut String>;
     let mut names = Vec::new();
     for (key, list) in variables {
-        let (name, text_of, roles): (_, fn(&mut Value) -> Option<&mut String>, &[Role]) = match key.as_str() {
+        let (name, text_of, roles): (_, TextOf, &[Role]) = match key.as_str() {
             "tools" => ("`tools`", tool_name, &[Role::System, Role::Developer]),
             "documents" => ("`documents`", longest_text, &[Role::System, Role::Developer, Role::User]),
             _ => continue,

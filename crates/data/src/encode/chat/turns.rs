@@ -110,10 +110,14 @@ impl Turns<'_> {
                 None => before + self.opening_in(&layout.text, before..extent.start, *number, &mut openings)?,
             };
             let given_end = own.last().map(|span| span.end).filter(|&given_end| given_end <= limit);
-            targets.ranges.push(start..given_end.map_or(end, |given_end| given_end.max(stop.unwrap_or(end))));
+            let learned_end = given_end.map_or(end, |given_end| given_end.max(stop.unwrap_or(end)));
+            targets.ranges.push(start..learned_end);
             // gpt-oss ends its last turn, the one that it generates, with another token than the turns before.
-            if let Some(served) = self.closing_of(*number).and_then(|it| it.stop.as_ref()).filter(|_| stop.is_none()) {
-                targets.replaced.extend((number + 1 < count && end > extent.end).then_some((end, served.id)));
+            let served = self.closing_of(*number).and_then(|it| it.stop.as_ref()).filter(|_| stop.is_none());
+            if number + 1 < count {
+                targets.replaced.extend(served.filter(|_| end > extent.end).map(|served| (end, served.id)));
+                let closing = served.map_or(&layout.text[extent.end..end], |served| &served.text);
+                targets.stops.extend(self.eos_after(closing).map(|eos| (learned_end, eos.id)));
             }
         }
         targets.text = layout.text;
@@ -193,15 +197,20 @@ impl Turns<'_> {
         self.closings.stops().chain(self.eos).filter_map(|stop| Some(text.find(&stop.text)? + stop.text.len())).min()
     }
 
+    /// EOS, if nothing in a turn's `closing` will stop the tuned model.
+    fn eos_after(&self, closing: &str) -> Option<&Stop> {
+        let has_eos = self.eos.iter().any(|eos| closing.contains(&eos.text));
+        self.eos.first().filter(|_| !has_eos && (self.keeps_eos || self.stop_in(closing).is_none()))
+    }
+
     /// For a text that ends with message `number`, whose own words end at byte `at`.
     fn end_with_stop(&self, targets: &mut Targets, number: usize, at: usize) {
         let (own, length) = (self.closing_of(number).and_then(|closing| closing.stop.as_ref()), targets.text.len());
         if let Some(stop) = own.filter(|_| self.stop_in(&targets.text[at..]).is_none()) {
             targets.text += &stop.text;
         }
-        let has_eos = self.eos.iter().any(|eos| targets.text[at..].contains(&eos.text));
-        if !has_eos && (self.keeps_eos || self.stop_in(&targets.text[at..]).is_none()) {
-            targets.text += self.eos.first().map_or("", |eos| &eos.text);
+        if let Some(eos) = self.eos_after(&targets.text[at..]) {
+            targets.text += &eos.text;
         }
         if let Some(range) = targets.ranges.last_mut().filter(|_| targets.text.len() > length) {
             range.end = targets.text.len();

@@ -74,6 +74,11 @@ impl Tokenizer {
         own.into_iter().chain(others).collect()
     }
 
+    /// Stops at those tokens that the model in `folder` stops at, in place of its own model's.
+    pub(crate) fn take_stops_of(&mut self, folder: &Path) -> Result<()> {
+        TokenizerConfig::read(folder).map(|config| self.config.model_eos_ids = config.model_eos_ids)
+    }
+
     /// One more than the highest id: the fewest embedding rows that serve this tokenizer.
     pub fn vocabulary_size(&self) -> usize {
         self.pipeline.get_vocab(true).into_values().max().map_or(0, |highest| highest as usize + 1)

@@ -117,43 +117,52 @@ fn arrow_batches(mut file: File, progress: &ProgressBar) -> Result<Batches> {
 /// Nulls are left out, so a message lacks the keys that only other messages have, as it does in a JSON file.
 fn json_lines(batch: &RecordBatch) -> Result<Vec<Vec<u8>>, ArrowError> {
     let mut writer =
-        WriterBuilder::new().with_encoder_factory(Arc::new(BinaryAsText)).build::<_, LineDelimited>(Vec::new());
+        WriterBuilder::new().with_encoder_factory(Arc::new(OwnCells)).build::<_, LineDelimited>(Vec::new());
     writer.write(batch)?;
     Ok(writer.into_inner().split_inclusive(|&byte| byte == b'\n').map(<[u8]>::to_vec).collect())
 }
 
-/// Hive, Impala and older Spark write text without marking it as such, and Arrow would spell it in hexadecimal.
+/// Hive, Impala and older Spark write text without marking it as such, and Arrow would spell it in hexadecimal. And
+/// `datasets` writes values of unlike shapes as JSON, which Arrow would leave in a string.
 #[derive(Debug)]
-struct BinaryAsText;
+struct OwnCells;
 
-impl EncoderFactory for BinaryAsText {
+impl EncoderFactory for OwnCells {
     fn make_default_encoder<'a>(
         &self,
-        _field: &'a FieldRef,
+        field: &'a FieldRef,
         array: &'a dyn Array,
         _options: &'a EncoderOptions,
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
+        let holds_json = field.extension_type_name() == Some("arrow.json");
         let cell: fn(&dyn Array, usize) -> &[u8] = match array.data_type() {
+            DataType::Utf8 if holds_json => |array, index| array.as_string::<i32>().value(index).as_bytes(),
+            DataType::LargeUtf8 if holds_json => |array, index| array.as_string::<i64>().value(index).as_bytes(),
             DataType::Binary => |array, index| array.as_binary::<i32>().value(index),
             DataType::LargeBinary => |array, index| array.as_binary::<i64>().value(index),
             DataType::BinaryView => |array, index| array.as_binary_view().value(index),
             DataType::FixedSizeBinary(_) => |array, index| array.as_fixed_size_binary().value(index),
             _ => return Ok(None),
         };
-        Ok(Some(NullableEncoder::new(Box::new(BinaryCells { array, cell }), array.nulls().cloned())))
+        Ok(Some(NullableEncoder::new(Box::new(Cells { array, cell, holds_json }), array.nulls().cloned())))
     }
 }
 
-struct BinaryCells<'a> {
+struct Cells<'a> {
     array: &'a dyn Array,
     cell: fn(&dyn Array, usize) -> &[u8],
+    holds_json: bool,
 }
 
-impl Encoder for BinaryCells<'_> {
+impl Encoder for Cells<'_> {
     fn encode(&mut self, index: usize, json: &mut Vec<u8>) {
         let bytes = (self.cell)(self.array, index);
         // Writing to memory cannot fail.
         _ = match std::str::from_utf8(bytes) {
+            Ok(text) if self.holds_json => serde_json::to_writer(
+                json,
+                &serde_json::from_str(text).unwrap_or_else(|_| serde_json::Value::from(text)),
+            ),
             Ok(text) => serde_json::to_writer(json, text),
             Err(_) => serde_json::to_writer(json, &serde_json::json!({BYTES_KEY: bytes.len()})),
         };

@@ -134,7 +134,8 @@ fn a_file_that_changes_is_refused_at_its_opening_as_it_is_read_and_at_its_end() 
         cases.into_iter().chain([("a.parquet", &parquet, 0), ("a.parquet", &parquet, 2)])
     {
         let touch = |file: fs::File| file.set_modified(SystemTime::now() + Duration::from_secs(5));
-        let changes: [(fn(fs::File) -> std::io::Result<()>, _); 2] =
+        type Change = fn(fs::File) -> std::io::Result<()>;
+        let changes: [(Change, _); 2] =
             [(|file| file.set_len(10), "bytes to 10 since the job started"), (touch, "it has been rewritten")];
         for (change, message) in changes {
             let job = Job::on_file(name, contents);
