@@ -136,7 +136,7 @@ fn an_adapter_and_eight_bit_moments_resume_bit_for_bit() {
         whole.run(&job).succeeded();
         halves.run(&format!("{job} --max_steps 6")).succeeded();
         assert!(halves.run(&job).stderr.contains("resuming from") && ending(&halves) == ending(&whole), "{flags}");
-        halves.run(&format!("{job} --peft_method lora --r 5")).failed(1, "now), and has another r; undo");
+        halves.run(&format!("{job} --peft_method lora --r 5")).failed(1, "r; undo that");
     }
 }
 

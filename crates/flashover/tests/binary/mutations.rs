@@ -201,11 +201,12 @@ fn data_configs() {
         "datasets": [
             {"name": "a", "data_paths": ["rows.jsonl"], "sampling": 0.5, "split": {"train": 0.75, "validation": 0.25},
              "max_examples": 3, "data_handlers": [{"name": "apply_custom_jinja_template", "arguments": {"fn_kwargs": template}}]},
-            {"name": "b", "data_paths": ["*.jsonl"], "sampling": 0.5, "plain_text": "output", "max_tokens": 30,
+            {"name": "b", "data_paths": ["other*.jsonl"], "sampling": 0.5, "plain_text": "output", "max_tokens": 30,
              "passes": 1, "where_not": {"output": "### Question: what is one?\n### Response: one"}},
         ],
     });
     survives(|sandbox, random| {
+        sandbox.write("other.jsonl", sandbox.read("rows.jsonl"));
         sandbox.write("data.yaml", mutate_document(&original.to_string(), random));
         ("data.yaml".into(), "--training_data_path null --data_config_path data.yaml".into())
     });
