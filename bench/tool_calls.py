@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from product import BINARY
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from product import BINARY
 
 CHATML = """{% if tools %}<|im_start|>system
 Tools: {{ tools | tojson }}<|im_end|>
