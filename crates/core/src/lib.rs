@@ -11,15 +11,17 @@ mod plugin;
 mod registry;
 #[cfg(test)]
 mod testing;
+mod tracker;
 
-pub use callback::{Callback, Metrics, Progress};
+pub use callback::{Callback, Metrics, Progress, Request};
 pub use framework::{ActivePlugin, Framework};
 #[doc(hidden)]
 pub use inventory;
 pub use job::{
-    Acceleration, DeviceChoice, Interval, Job, Key, LayerSet, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume,
-    SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Tracker,
+    Acceleration, DeviceChoice, Interval, Job, Key, KeyType, LayerSet, LogLevel, LoraStart, PeftMethod, PluginKey,
+    Resume, SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Values, reference_pages,
 };
 pub use mixing::{Feedback, Mixer, Mixing};
 pub use plugin::{AccelerationPlugin, ModelLoader, Setup};
 pub use registry::Registration;
+pub use tracker::{Ending, Tracker};

@@ -9,7 +9,7 @@ use flashover_data::{Batching, Dealing, Sampling};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 
-use crate::{Callback, Job, Mixing};
+use crate::{Callback, Job, Mixing, Tracker};
 
 /// Swaps faster parts into a run. The type's fields are its settings, read from its section of the framework file.
 ///
@@ -17,7 +17,8 @@ use crate::{Callback, Job, Mixing};
 ///
 /// 1. [`check`](Self::check), [`model_loader`](Self::model_loader) and [`augmentation`](Self::augmentation), before
 ///    any weight loads. `dry_run` stops after these.
-/// 2. [`callbacks_and_ready_for_train`](Self::callbacks_and_ready_for_train), with the loaded model, when training.
+/// 2. [`tracker`](Self::tracker), when training.
+/// 3. [`callbacks_and_ready_for_train`](Self::callbacks_and_ready_for_train), with the loaded model, when training.
 ///
 /// A plugin leaves the loss and gradients unchanged, up to rounding, unless changing them is its purpose.
 /// [`register_plugin!`](crate::register_plugin) makes it available.
@@ -39,6 +40,11 @@ pub trait AccelerationPlugin: Send + Sync + 'static {
     /// A plugin that the job names displaces one that is on by default. Two named plugins in one slot are an error.
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
         Ok(())
+    }
+
+    /// Opens a place for the run's metrics. Only rank 0 is asked, before the data is read, and an error refuses the job.
+    fn tracker(&self, setup: &Setup) -> Result<Option<Box<dyn Tracker>>> {
+        Ok(None)
     }
 
     /// Sees the model as it will be trained, with its ranks in [`Model::mesh`], and returns callbacks.

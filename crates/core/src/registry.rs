@@ -4,10 +4,11 @@ use anyhow::{Result, bail};
 use flashover_backend::Device;
 use flashover_backend::check::Finding;
 use flashover_files::from_value_closed;
+use flashover_model::Config;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{AccelerationPlugin, Job};
+use crate::{AccelerationPlugin, Job, PluginKey};
 
 /// Makes a plugin available to any binary that links its crate. A job's framework file or flags then select it.
 ///
@@ -34,6 +35,12 @@ pub struct Registration {
     after: &'static [&'static str],
     pub(crate) default_settings: Option<&'static str>,
     pub(crate) implied_by: Option<fn(&Job) -> bool>,
+    pub(crate) needed_by: Option<fn(&Config) -> bool>,
+    pub(crate) keys: &'static [PluginKey],
+    pub(crate) tracker: Option<&'static str>,
+    pub(crate) is_acceleration: bool,
+    pub(crate) changes_results: bool,
+    pub(crate) learns_whole_texts: bool,
     pub(crate) build: fn(&Value, &str) -> Result<Box<dyn AccelerationPlugin>>,
     self_test: fn(Device) -> Result<Vec<Finding>>,
 }
@@ -52,6 +59,12 @@ impl Registration {
             after: &[],
             default_settings: None,
             implied_by: None,
+            needed_by: None,
+            keys: &[],
+            tracker: None,
+            is_acceleration: true,
+            changes_results: false,
+            learns_whole_texts: false,
             build: |settings, origin| Ok(Box::new(from_value_closed::<P>(settings, origin)?)),
             self_test: P::self_test,
         }
@@ -82,7 +95,8 @@ impl Registration {
         Self { after, ..self }
     }
 
-    /// Active under `acceleration: auto` without being named, with these settings in YAML, such as `"{}"`.
+    /// Active under `acceleration: auto` without being named, with these settings in YAML, such as `"{}"`. An empty
+    /// section has them too.
     pub const fn on_by_default(self, settings: &'static str) -> Self {
         Self { default_settings: Some(settings), ..self }
     }
@@ -90,6 +104,37 @@ impl Registration {
     /// Active without being named whenever `wanted` holds, under `acceleration: listed` too.
     pub const fn implied_by(self, wanted: fn(&Job) -> bool) -> Self {
         Self { implied_by: Some(wanted), ..self }
+    }
+
+    /// Counts as named for a model of which `needs` holds, unless the job turns it off.
+    pub const fn needed_by(self, needs: fn(&Config) -> bool) -> Self {
+        Self { needed_by: Some(needs), ..self }
+    }
+
+    /// Adds keys to every job, and so flags to every command that takes one.
+    pub const fn with_keys(self, keys: &'static [PluginKey]) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// Active whenever `trackers` or `report_to` has this name. It is then [no acceleration](Self::not_acceleration).
+    pub const fn tracker_named(self, name: &'static str) -> Self {
+        Self { tracker: Some(name), ..self.not_acceleration() }
+    }
+
+    /// For a plugin that watches or steers a run: `acceleration: none` leaves it on.
+    pub const fn not_acceleration(self) -> Self {
+        Self { is_acceleration: false, ..self }
+    }
+
+    /// For a plugin whose purpose is another result, so that it must not be off unnoticed: a null section is refused,
+    /// and so is naming it beside `acceleration: none`.
+    pub const fn changing_results(self) -> Self {
+        Self { changes_results: true, ..self }
+    }
+
+    /// A job that names it learns all of a text that has no response marker, as one with `packing` does.
+    pub const fn learning_whole_texts(self) -> Self {
+        Self { learns_whole_texts: true, ..self }
     }
 
     /// Every registration that is linked in, in running order. Fails if they contradict each other.
@@ -149,6 +194,15 @@ fn check_distinct(plugins: &[Registration]) -> Result<()> {
         let name = plugin.name;
         if plugin.paths().next().is_none() {
             bail!("the plugin {name} registers no path; give its registration `any_of` or `all_of`");
+        }
+        for PluginKey { key, section, .. } in plugin.keys {
+            let of_plugins = plugins.iter().flat_map(|plugin| plugin.keys).map(|it| it.key.name);
+            let names = Job::OWN_KEYS.iter().map(|it| it.name).chain(of_plugins);
+            if names.filter(|&other| other == key.name).count() > 1 {
+                bail!("the key `{}` of the plugin {name} is taken; give it another name", key.name);
+            } else if let Some(section) = section.filter(|section| plugin.paths().all(|own| own != section.path)) {
+                bail!("the key `{}` sets `{}`, which is no path of the plugin {name}", key.name, section.path);
+            }
         }
         for other in &plugins[..index] {
             if other.name == name {

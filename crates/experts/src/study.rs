@@ -149,7 +149,7 @@ fn baselines(
     let mut job = variation.job.clone();
     without_forms(&mut job);
     let is_of_the_experts = |key: &str| {
-        let is_evaluation = Job::KEYS.iter().any(|known| known.name == key && known.group == "Evaluation");
+        let is_evaluation = Job::keys().iter().any(|known| known.name == key && known.group == "Evaluation");
         is_evaluation || ["evaluation_strategy", "max_steps", "packing", "train_sampling_strategy"].contains(&key)
     };
     job.retain(|key, _| !is_of_the_experts(key));

@@ -57,7 +57,6 @@ pub(crate) fn arguments(name: &str) -> Result<()> {
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 16,
         "learning_rate": 5e-5,
-        "acceleration": "listed",
     });
     for (key, section, count) in KEYS_OF_SECTIONS {
         if let Some(Value::Object(settings)) = framework.pointer(section) {

@@ -45,7 +45,7 @@ impl JobArguments {
 
     /// Hides from `command`'s help the keys that mean little to it. They stay accepted, so one job serves every command.
     pub(crate) fn show_only(command: Command, shown: impl Fn(&Key) -> bool) -> Command {
-        let hidden = Job::KEYS.iter().filter(|key| !shown(key));
+        let hidden = Job::keys().iter().filter(|key| !shown(key));
         hidden.fold(command, |command, key| command.mut_arg(key.name, |flag| flag.hide(true)))
     }
 }
@@ -72,7 +72,12 @@ impl Args for JobArguments {
         let others = Job::other_names().map(|name| flag(name).num_args(0..).default_missing_value("true").hide(true));
         // transformers gives each switch that is on by default a `--no_` twin.
         let negations = negatable_keys().map(|name| flag(&format!("no_{name}")).action(ArgAction::SetTrue).hide(true));
-        command.arg(file).args(Job::KEYS.iter().map(flag_for)).args(others).args(negations).allow_negative_numbers(true)
+        command
+            .arg(file)
+            .args(Job::keys().iter().map(flag_for))
+            .args(others)
+            .args(negations)
+            .allow_negative_numbers(true)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -83,7 +88,7 @@ impl Args for JobArguments {
 impl FromArgMatches for JobArguments {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut flags = Map::new();
-        for name in Job::KEYS.iter().map(|key| key.name).chain(Job::other_names()) {
+        for name in Job::keys().iter().map(|key| key.name).chain(Job::other_names()) {
             let Some(values) = matches.get_many::<String>(name) else { continue };
             let value = match values.collect::<Vec<_>>().as_slice() {
                 [only] if *only == "null" => Value::Null,
@@ -113,7 +118,7 @@ impl FromArgMatches for JobArguments {
 }
 
 fn negatable_keys() -> impl Iterator<Item = &'static str> {
-    Job::KEYS.iter().filter(|key| key.default_text().as_deref() == Some("true")).map(|key| key.name)
+    Job::keys().iter().filter(|key| key.default_text().as_deref() == Some("true")).map(|key| key.name)
 }
 
 fn flag(name: &str) -> Arg {

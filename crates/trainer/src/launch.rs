@@ -98,7 +98,8 @@ fn launch(
     outputs.check(&session, &survey)?;
     let destination = world.agree(if world.leads() { destination_of(job) } else { Ok(None) })?;
     let mut resumed = Resumed::find(job, &survey, world)?;
-    let mut monitors = world.agree(world.leads().then(|| Monitors::connect(job, &output.path())).transpose())?;
+    let mut monitors =
+        world.agree(world.leads().then(|| Monitors::connect(&session.framework, &output.path())).transpose())?;
 
     let recorded = resumed.as_ref().map(|resumed| resumed.checkpoint.run());
     let mut settings = session.framework.data_settings();

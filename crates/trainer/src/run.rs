@@ -2,6 +2,7 @@
 //!
 //! Every rank runs it, and every decision rests on what they have agreed on, so that they never part ways.
 
+mod callbacks;
 mod evaluating;
 mod feedback;
 mod logging;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{AdamW, Device};
-use flashover_core::{Callback, Job, Progress, Setup};
+use flashover_core::{Callback, Interval, Job, Progress, Request, Setup};
 use flashover_data::{StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::hub::Destination;
@@ -65,7 +66,7 @@ pub(crate) struct Parts {
     pub(crate) state: RunState,
     pub(crate) feed: Feed,
     pub(crate) shelf: Shelf,
-    pub(crate) callbacks: Vec<Box<dyn Callback>>,
+    pub(crate) callbacks: Vec<(String, Box<dyn Callback>)>,
     pub(crate) monitors: Option<Monitors>,
 }
 
@@ -78,7 +79,9 @@ pub(crate) struct Run<'a> {
     progress: Progress,
     feed: Feed,
     shelf: Shelf,
-    callbacks: Vec<Box<dyn Callback>>,
+    callbacks: Vec<(String, Box<dyn Callback>)>,
+    /// Whether any rank has one.
+    has_callbacks: bool,
     /// Only rank 0 has them.
     monitors: Option<Monitors>,
     signals: Signals,
@@ -115,7 +118,7 @@ impl<'a> Run<'a> {
         state.trainer.max_steps = plan.total_steps;
         let mut progress = Progress::default();
         (progress.step, progress.total_steps) = (state.trainer.global_step, plan.total_steps);
-        progress.epoch = state.trainer.epoch;
+        (progress.epoch, progress.tokens) = (state.trainer.epoch, state.trainer.num_input_tokens_seen);
         if let Some((mixer, saved)) = feed.mixer().zip(state.mixer.clone()) {
             plan.world.agree(mixer.restore(saved).context("cannot resume the mixing of the data"))?;
         }
@@ -128,6 +131,7 @@ impl<'a> Run<'a> {
             progress,
             feed,
             shelf,
+            has_callbacks: plan.world.gather(&!callbacks.is_empty())?.contains(&true),
             callbacks,
             monitors,
             signals: Signals::listen()?,
@@ -140,10 +144,16 @@ impl<'a> Run<'a> {
     }
 
     pub(crate) fn complete(mut self) -> Result<Outcome> {
+        self.restore_callbacks()?;
         self.notify(|callback, progress| callback.on_train_begin(progress))?;
         self.catch_up()?;
 
+        let mut begins_epoch = true;
         while !self.is_over() && self.signal.is_none() {
+            if begins_epoch {
+                self.notify_any(|callback, progress| callback.on_epoch_begin(progress))?;
+            }
+            self.notify_any(|callback, progress| callback.on_step_begin(progress))?;
             let started = Instant::now();
             let (input, recomputed_layers) = match self.next_input() {
                 Ok(admitted) => admitted,
@@ -156,12 +166,8 @@ impl<'a> Run<'a> {
             self.tell_mixer(taken)?;
             self.notify(|callback, progress| callback.on_step_end(progress))?;
 
-            if self.due(input.ends_epoch).log {
-                self.log(taken)?;
-            }
-            if self.due(input.ends_epoch).evaluation {
-                self.evaluate(self.due(input.ends_epoch).checkpoint)?;
-            }
+            self.report(taken, input.ends_epoch)?;
+            begins_epoch = input.ends_epoch;
             if self.progress.take_save_request() | self.due(input.ends_epoch).checkpoint {
                 self.save(if self.is_interrupted() { Save::Resumable } else { Save::AsAsked })?;
             } else if self.needs_saving_as_best() {
@@ -175,6 +181,28 @@ impl<'a> Run<'a> {
             Some(signal) => self.suspend(signal),
             None => self.finish(),
         }
+    }
+
+    /// Logs and evaluates a step, each at most once. What goes by epochs comes after the callbacks hear of an epoch's end.
+    fn report(&mut self, taken: Taken, ends_epoch: bool) -> Result<()> {
+        let mut is_evaluated = false;
+        for is_after_epoch in [false, true] {
+            if is_after_epoch && (ends_epoch || self.is_over()) {
+                self.notify_any(|callback, progress| callback.on_epoch_end(progress))?;
+            }
+            let is_log_due =
+                self.due(ends_epoch).log && (is_after_epoch || self.job.logging_strategy != Interval::Epoch);
+            if (self.progress.take(Request::Log) || is_log_due) && self.state.since_log.steps > 0 {
+                self.log(taken)?;
+            }
+            let is_due =
+                self.due(ends_epoch).evaluation && (is_after_epoch || self.job.eval_strategy == Interval::Steps);
+            if (self.progress.take(Request::Evaluation) || is_due) && !is_evaluated {
+                self.evaluate(self.due(ends_epoch).checkpoint || self.progress.requests().contains(&Request::Save))?;
+                is_evaluated = true;
+            }
+        }
+        Ok(())
     }
 
     fn is_over(&self) -> bool {
@@ -202,7 +230,7 @@ impl<'a> Run<'a> {
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
         let options = StepOptions {
             seed: [self.job.seed, number as u64],
-            learning_rate: self.plan.schedule.learning_rate(number - 1),
+            learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
             sums_loss: self.job.enable_reduce_loss_sum,
             recomputed_layers,
             count_expert_load: is_logged || number == total,
@@ -226,6 +254,7 @@ impl<'a> Run<'a> {
         (trainer.global_step, trainer.epoch) = (number, input.epoch);
         (self.progress.step, self.progress.epoch) = (number, input.epoch);
         trainer.num_input_tokens_seen += input.tokens;
+        self.progress.tokens = trainer.num_input_tokens_seen;
         losses.push(result.loss);
         first_loss.get_or_insert(result.loss);
         *loss_sum += result.loss;
@@ -254,30 +283,6 @@ impl<'a> Run<'a> {
             StepFeedback { plan: self.plan, model: &self.model, step: self.progress.step, loss, gradient_norm };
         // Taken now, since a checkpoint may also follow a draw that has failed.
         self.state.mixer = Some(self.plan.world.agree(mixer.learn(&feedback).and_then(|()| mixer.state()))?);
-        Ok(())
-    }
-
-    fn notify(&mut self, mut event: impl FnMut(&mut dyn Callback, &mut Progress) -> Result<()>) -> Result<()> {
-        // Callbacks may ask for a save or a stop, and cannot move the run.
-        let Progress { step, total_steps, epoch, .. } = self.progress;
-        let outcome = self.callbacks.iter_mut().try_for_each(|callback| event(&mut **callback, &mut self.progress));
-        (self.progress.step, self.progress.total_steps, self.progress.epoch) = (step, total_steps, epoch);
-        self.plan.world.agree(outcome)?;
-        self.confer()
-    }
-
-    /// Makes a signal, a stop or a save that was asked of one rank everyone's.
-    fn confer(&mut self) -> Result<()> {
-        let own = (self.signals.received(), self.progress.stop_requested(), self.progress.take_save_request());
-        for (signal, stop, save) in self.plan.world.gather(&own)? {
-            self.signal = self.signal.or(signal);
-            if stop {
-                self.progress.request_stop();
-            }
-            if save {
-                self.progress.request_save();
-            }
-        }
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use flashover_core::{Framework, Job, Setup, TorchDtype};
 use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
 use flashover_distributed::{Group, Sharding};
 use flashover_files::hub::Hub;
-use flashover_files::{from_value, mistake, refuse};
+use flashover_files::{mistake, refuse};
 use flashover_model::{LoadOptions, Model, ModelSource};
 use tracing::info;
 
@@ -149,7 +149,7 @@ impl Session {
 fn framework_for(job: &Job, source: &ModelSource, rank: &Rank) -> Result<Framework> {
     let config = source.config();
     let framework_of = |job: &Job| Framework::new(job, config, config.device_for(rank.device), rank.planned);
-    let is_open = job.bnb_qlora.is_none() && config.quantization.is_none();
+    let is_open = !job.is_changed("bnb_qlora") && config.quantization.is_none();
     let Some(format @ ("nf4" | "fp4")) = source.trained_packing().filter(|_| is_open) else { return framework_of(job) };
     if job.acceleration_framework_config_file.is_some() {
         let framework = framework_of(job)?;
@@ -159,6 +159,6 @@ fn framework_for(job: &Job, source: &ModelSource, rank: &Rank) -> Result<Framewo
     }
     info!("the adapter was trained on {format} weights, and so runs on them; `bnb_qlora: false` takes the exact ones");
     let mut job = job.clone();
-    job.bnb_qlora = Some(from_value(&format.into(), "bnb_qlora")?);
+    job.set_plugin_key("bnb_qlora", &format.into())?;
     framework_of(&job)
 }

@@ -75,7 +75,7 @@ impl Settings {
             },
             _ => written(name).clone(),
         };
-        let keys = Job::KEYS.iter().filter(|key| SHAPING_GROUPS.contains(&key.group) || key.name == "torch_dtype");
+        let keys = Job::keys().iter().filter(|key| SHAPING_GROUPS.contains(&key.group) || key.name == "torch_dtype");
         let keys = keys.filter(|key| !IDLE_KEYS.contains(&key.name) && !key.name.ends_with("_path"));
         Self(keys.map(|key| (key.name.to_owned(), used(key.name, key.group))).collect())
     }

@@ -32,6 +32,12 @@ pub(crate) struct RunState {
     /// The state of the plugin that mixes the data, as of the last step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) mixer: Option<serde_json::Value>,
+    /// Those of the plugins' callbacks that have one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) callbacks: BTreeMap<String, serde_json::Value>,
+    /// What a callback has multiplied the schedule by, if one has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) learning_rate_factor: Option<f64>,
 }
 
 /// `trainer_state.json`. It has only keys of transformers' `TrainerState`, which can therefore read it.
@@ -97,6 +103,7 @@ impl RunState {
             scores: Scores { data: self.scores.data.clone(), losses: BTreeMap::new(), ..self.scores },
             stream_fingerprint: self.stream_fingerprint.clone(),
             mixer: self.mixer.clone(),
+            callbacks: self.callbacks.clone(),
             ..*self
         }
     }

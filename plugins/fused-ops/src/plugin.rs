@@ -2,51 +2,66 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use flashover_backend::Device;
-use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
-use flashover_files::parse_bool;
+use flashover_core::{Acceleration, AccelerationPlugin, PluginKey, Registration, Setup, Values, register_plugin};
+use flashover_files::{from_value, parse_bool};
 use flashover_slots::check::{self, Finding};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Fused;
 
+const PATH: &str = "training.fused_ops_and_kernels";
+const QUANTIZED_PATH: &str = "peft.quantization.fused_ops_and_kernels";
+const KEYS: &[PluginKey] = &[
+    PluginKey::new::<Values>(
+        "fast_kernels",
+        "Fused operations (`training.fused_ops_and_kernels`): up to three booleans, for `fast_loss`, \
+         `fast_rms_layernorm` and `fast_rope_embeddings`. Those left out are false.",
+    )
+    .sets(PATH, fast_kernels),
+    PluginKey::new::<Values>(
+        "fused_lora",
+        "Fused operations on a quantized model (`peft.quantization.fused_ops_and_kernels`): `bitsandbytes` or \
+         `auto_gptq`, then `true`.",
+    )
+    .sets(QUANTIZED_PATH, |value| {
+        let settings = [("base_layer", Value::Null), ("fused_lora", true.into())];
+        Values::in_order(value, settings).context("it takes bitsandbytes or auto_gptq, and true")
+    }),
+];
+
 register_plugin!(
     Registration::new::<FusedOps>("fused_ops_and_kernels")
         .described_as("norms with the residual add, RoPE, activations, and the output head with its loss in chunks")
-        .any_of(&["training.fused_ops_and_kernels", "peft.quantization.fused_ops_and_kernels"])
-        .on_by_default("{fast_loss: true, fast_rms_layernorm: true, fast_rope_embeddings: true}")
+        .any_of(&[PATH, QUANTIZED_PATH])
+        .on_by_default("{}")
+        .with_keys(KEYS)
 );
 
+fn fast_kernels(value: &Value) -> Result<Value> {
+    let keys = ["fast_loss", "fast_rms_layernorm", "fast_rope_embeddings"];
+    let switches = from_value::<Vec<bool>>(value, "").ok().filter(|switches| switches.len() <= keys.len());
+    let switches = switches.context("it takes up to three booleans")?;
+    let settings = keys.into_iter().zip(switches.iter().copied().chain([false; 3]));
+    Ok(if switches.contains(&true) { settings.collect() } else { false.into() })
+}
+
 #[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
 struct FusedOps {
-    fast_loss: FastLoss,
+    fast_loss: Option<FastLoss>,
     /// Two of fms-acceleration's samples have the misspelling.
     #[serde(alias = "fast_rsm_layernorm")]
-    fast_rms_layernorm: bool,
-    fast_rope_embeddings: bool,
+    fast_rms_layernorm: Option<bool>,
+    fast_rope_embeddings: Option<bool>,
     /// fms-acceleration has no such key, so its files get the fused activation without asking.
-    fast_swiglu: bool,
+    fast_swiglu: Option<bool>,
     // Adapters on quantized weights always run on the fast kernels, so these two change nothing.
     #[serde(rename = "base_layer")]
     _base_layer: Option<BaseLayer>,
     #[serde(rename = "fused_lora")]
-    _fused_lora: bool,
-}
-
-impl Default for FusedOps {
-    fn default() -> Self {
-        Self {
-            fast_loss: FastLoss(false),
-            fast_rms_layernorm: false,
-            fast_rope_embeddings: false,
-            fast_swiglu: true,
-            _base_layer: None,
-            _fused_lora: false,
-        }
-    }
+    _fused_lora: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +72,7 @@ enum BaseLayer {
 }
 
 /// `true` and `fused_ce_liger` mean the same here: the loss is always fused with the head's product.
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "Value")]
 struct FastLoss(bool);
 
@@ -76,17 +91,21 @@ impl TryFrom<Value> for FastLoss {
 
 impl AccelerationPlugin for FusedOps {
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        let switches = [self.fast_rms_layernorm, self.fast_rope_embeddings, self.fast_loss.map(|loss| loss.0)];
+        // Under `listed`, a section that names some of the three gets no others.
+        let unnamed = setup.job.acceleration == Acceleration::Auto || switches == [None; 3];
+        let [norm, rotary, head] = switches.map(|switch| switch.unwrap_or(unnamed));
         let (slots, fused) = (&mut setup.slots, Arc::new(Fused));
-        if self.fast_rms_layernorm {
+        if norm {
             slots.norm = fused.clone();
         }
-        if self.fast_rope_embeddings {
+        if rotary {
             slots.rotary = fused.clone();
         }
-        if self.fast_swiglu {
+        if self.fast_swiglu != Some(false) {
             slots.activation = fused.clone();
         }
-        if self.fast_loss.0 {
+        if head {
             slots.head = fused;
         }
         Ok(())

@@ -3,17 +3,29 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anyhow::Result;
-use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
+use anyhow::{Context, Result};
+use flashover_core::{AccelerationPlugin, PluginKey, Registration, Setup, Values, register_plugin};
 use flashover_data::{Dealing, Example, MicroBatch, Share};
 use serde::Deserialize;
 
 use crate::batching::spread_evenly;
+use crate::plugins::PADDING_FREE;
+
+const PATH: &str = "training.dataloader.multipack";
+const KEYS: &[PluginKey] = &[PluginKey::new::<Values>(
+    "multipack",
+    "Tokens balanced across ranks (`training.dataloader.multipack`): any number or `true`, or `false` for off. It needs \
+     `padding_free`.",
+)
+.sets(PATH, |value| {
+    Values::in_order(value, [("num_processes", None::<usize>.into())]).context("it takes a number, true or false")
+})];
 
 register_plugin!(
     Registration::new::<Multipack>("multipack")
         .described_as("each step's tokens balanced across ranks")
-        .all_of(&["training.dataloader.multipack", "training.attention.padding_free"])
+        .all_of(&[PATH, PADDING_FREE])
+        .with_keys(KEYS)
 );
 
 #[derive(Deserialize)]

@@ -40,9 +40,10 @@ const NF4: [f64; 16] = [
 /// In twelfths.
 const FP4: [f32; 16] = [-12.0, -8.0, -6.0, -4.0, -3.0, -2.0, -0.0625, 0.0, 0.0, 0.0625, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0];
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QuantType {
+    #[default]
     Nf4,
     Fp4,
 }

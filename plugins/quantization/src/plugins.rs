@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_backend::check::Finding;
 use flashover_backend::{DType, Device, Parameter, Tensor};
-use flashover_core::{AccelerationPlugin, ModelLoader, Registration, Setup, register_plugin};
+use flashover_core::{AccelerationPlugin, ModelLoader, PluginKey, Registration, Setup, Values, register_plugin};
 use flashover_files::refuse;
-use flashover_model::{Checkpoint, LoadOptions, ParameterSpec};
+use flashover_model::{Checkpoint, Config, LoadOptions, ParameterSpec};
 use serde::Deserialize;
 
 use crate::blockwise::{self, Blockwise, QuantType};
@@ -15,20 +15,51 @@ use crate::check;
 use crate::gptq::Gptq;
 use crate::stack::Stack;
 
+const BITSANDBYTES: &str = "peft.quantization.bitsandbytes";
+const BITSANDBYTES_KEYS: &[PluginKey] = &[PluginKey::new::<Values>(
+    "bnb_qlora",
+    "Frozen weights in four bits (`peft.quantization.bitsandbytes`): `nf4` or `fp4`, then `no_peft_model`.",
+)
+.sets(BITSANDBYTES, |value| {
+    let settings = [("quant_type", "nf4".into()), ("no_peft_model", false.into())];
+    Values::in_order(value, settings).context("it takes nf4 or fp4, and a boolean")
+})];
+
+const AUTO_GPTQ: &str = "peft.quantization.auto_gptq";
+const AUTO_GPTQ_KEYS: &[PluginKey] = &[PluginKey::new::<Values>(
+    "auto_gptq",
+    "Loads a GPTQ checkpoint (`peft.quantization.auto_gptq`): `triton_v2`, then `from_quantized`. Such a model turns it \
+     on.",
+)
+.sets(AUTO_GPTQ, |value| {
+    let settings = [("kernel", "triton_v2".into()), ("from_quantized", true.into())];
+    Values::in_order(value, settings).context("it takes triton_v2, and a boolean")
+})];
+
 register_plugin!(
     Registration::new::<BitsAndBytes>("bitsandbytes")
         .described_as("frozen weights quantized to NF4 or FP4 as they load, experts included")
-        .any_of(&["peft.quantization.bitsandbytes"])
+        .any_of(&[BITSANDBYTES])
+        .with_keys(BITSANDBYTES_KEYS)
+        .changing_results()
 );
 
 register_plugin!(
     Registration::new::<AutoGptq>("auto_gptq")
         .described_as("4-bit GPTQ checkpoints, which stay packed")
-        .any_of(&["peft.quantization.auto_gptq"])
+        .any_of(&[AUTO_GPTQ])
+        .with_keys(AUTO_GPTQ_KEYS)
+        .needed_by(is_gptq)
 );
+
+/// AutoGPTQ's own settings name no method.
+fn is_gptq(config: &Config) -> bool {
+    config.quantization.as_ref().is_some_and(|it| it["quant_method"].as_str().is_none_or(|method| method == "gptq"))
+}
 
 #[derive(Deserialize)]
 struct BitsAndBytes {
+    #[serde(default)]
     quant_type: QuantType,
     /// In fms-acceleration it says who attaches the adapter.
     #[serde(default, rename = "no_peft_model")]
@@ -80,13 +111,13 @@ impl ModelLoader for QuantType {
 #[derive(Deserialize)]
 struct AutoGptq {
     #[serde(rename = "kernel")]
-    _kernel: Kernel,
-    from_quantized: bool,
+    _kernel: Option<Kernel>,
+    from_quantized: Option<bool>,
     #[serde(default, rename = "use_external_lib")]
     _use_external_lib: bool,
 }
 
-/// fms-acceleration requires the key, and knows one value.
+/// fms-acceleration knows one.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kernel {
@@ -96,7 +127,7 @@ enum Kernel {
 impl AccelerationPlugin for AutoGptq {
     fn check(&self, setup: &Setup) -> Result<()> {
         match &setup.config.quantization {
-            Some(settings) if self.from_quantized => Gptq::read(settings).map(drop),
+            Some(settings) if self.from_quantized != Some(false) => Gptq::read(settings).map(drop),
             Some(_) => refuse!("`from_quantized` must be true"),
             None => refuse!("it loads a GPTQ checkpoint, and this is none; bnb_qlora quantizes any model"),
         }

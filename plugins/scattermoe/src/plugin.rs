@@ -2,21 +2,35 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_backend::Device;
-use flashover_core::{AccelerationPlugin, Registration, Setup, register_plugin};
+use flashover_core::{AccelerationPlugin, PluginKey, Registration, Setup, Values, register_plugin};
 use flashover_files::refuse;
 use flashover_slots::check::Finding;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::GroupedExperts;
+
+const PATH: &str = "training.moe.scattermoe";
+const KEYS: &[PluginKey] = &[PluginKey::new::<Values>(
+    "fast_moe",
+    "ScatterMoE (`training.moe.scattermoe`): its `ep_degree`, `true` for degree 1, or `false` for off.",
+)
+.sets(PATH, fast_moe)];
 
 register_plugin!(
     Registration::new::<ScatterMoe>("scattermoe")
         .described_as("routed experts as grouped products over tokens sorted by expert")
-        .any_of(&["training.moe.scattermoe"])
-        .on_by_default("{ep_degree: 1}")
+        .any_of(&[PATH])
+        .on_by_default("{}")
+        .with_keys(KEYS)
 );
+
+fn fast_moe(value: &Value) -> Result<Value> {
+    let settings = Values::in_order(value, [("ep_degree", 1.into()), ("disable_distributed", false.into())]);
+    settings.filter(|it| it == false || it["ep_degree"].is_number()).context("it takes an ep_degree, true or false")
+}
 
 #[derive(Debug, Deserialize)]
 #[serde(default)]

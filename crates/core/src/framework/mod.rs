@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use flashover_backend::{Device, Parameter};
 use flashover_data::{DataSettings, PaddedBatching, RandomSampling, RoundRobinDealing, Sampling, SequentialSampling};
-use flashover_files::refuse;
+use flashover_files::{Blame, refuse};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 use flashover_slots::plain::is_plain;
@@ -20,16 +20,16 @@ use serde::Serialize;
 use tracing::info;
 
 use self::claims::Claims;
-use self::sections::{PADDING_FREE, Sections};
+use self::sections::Sections;
 use self::selection::Selected;
-use crate::{Callback, Job, ModelLoader, PluginFlag, Registration, SamplingStrategy, Setup};
+use crate::{Callback, Job, ModelLoader, Registration, SamplingStrategy, Setup, Tracker};
 
 /// The active plugins of one run, and the slots as they have filled them.
 pub struct Framework {
     setup: Setup,
     plugins: Vec<Selected>,
     active: Vec<ActivePlugin>,
-    names_padding_free: bool,
+    learns_whole_texts: bool,
 }
 
 /// What one plugin does in a run. It displays as its line of the start-up log.
@@ -51,19 +51,14 @@ impl Framework {
     }
 
     fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
-        let mut job = job.clone();
-        let is_gptq = |settings: &serde_json::Value| settings["quant_method"].as_str().is_none_or(|it| it == "gptq");
-        if config.quantization.as_ref().is_some_and(is_gptq) && job.acceleration_framework_config_file.is_none() {
-            job.auto_gptq.get_or_insert(PluginFlag(vec![true.into()]));
-        }
-        let (sections, job) = (Sections::of(&job, registered)?, &job);
+        let sections = Sections::of(job, registered)?;
         let mut setup = plain_setup(job, config, device, ranks);
         let plugins = fitting_plugins(registered, &sections, &setup)?;
         let loader = only_loader(&plugins, &setup)?;
         if let Some(settings) = config.quantization.as_ref().filter(|_| loader.is_none()) {
             refuse!(
-                "the model is quantized ({}), and no active plugin loads it; GPTQ takes `peft.quantization.auto_gptq`, \
-                 and any other needs the model in full precision",
+                "the model is quantized ({}), and no active plugin loads it; `flashover plugins` lists those that load \
+                 one, and any other needs the model in full precision",
                 settings["quant_method"].as_str().unwrap_or("gptq")
             );
         }
@@ -85,12 +80,14 @@ impl Framework {
         let active: Vec<_> = plugins.iter().map(describe).collect();
         active.iter().for_each(|plugin| info!("{plugin}"));
         if active.is_empty() {
-            info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration_mode());
+            info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration);
         }
         if device != Device::Cpu && !active.is_empty() {
             warn_of_plain_slots(&setup);
         }
-        Ok(Self { setup, plugins, active, names_padding_free: sections.has(PADDING_FREE) })
+        let is_named = |plugin: &Registration| plugin.paths().any(|path| sections.has(path));
+        let learns_whole_texts = registered.iter().any(|plugin| plugin.learns_whole_texts && is_named(plugin));
+        Ok(Self { setup, plugins, active, learns_whole_texts })
     }
 
     /// The job, slots, batching and sampling as the plugins left them. Use this job from here on.
@@ -111,7 +108,7 @@ impl Framework {
     /// What the data crate needs of the job.
     pub fn data_settings(&self) -> DataSettings {
         let mut settings = self.setup.job.data_settings();
-        settings.padding_free = self.names_padding_free;
+        settings.padding_free = self.learns_whole_texts;
         settings.model_positions = self.setup.config.max_positions;
         settings
     }
@@ -136,12 +133,23 @@ impl Framework {
         }
     }
 
-    /// Shows every plugin the model that will be trained, and gathers their callbacks in order.
-    pub fn callbacks_and_ready_for_train(&self, model: &Model) -> Result<Vec<Box<dyn Callback>>> {
+    /// Opens the plugins' trackers, each with its plugin's name.
+    pub fn trackers(&self) -> Result<Vec<(&'static str, Box<dyn Tracker>)>> {
+        let open = |selected: &Selected| {
+            let tracker = selected.plugin.tracker(&self.setup).with_context(|| failure_of(selected)).users_mistake();
+            tracker.map(|tracker| Some((selected.registration.name, tracker?))).transpose()
+        };
+        self.plugins.iter().filter_map(open).collect()
+    }
+
+    /// Shows every plugin the model that will be trained, and gathers their callbacks in order. Each comes with the name
+    /// under which a checkpoint keeps its state.
+    pub fn callbacks_and_ready_for_train(&self, model: &Model) -> Result<Vec<(String, Box<dyn Callback>)>> {
         let mut callbacks = Vec::new();
         for selected in &self.plugins {
             let own = selected.plugin.callbacks_and_ready_for_train(&self.setup, model);
-            callbacks.extend(own.with_context(|| failure_of(selected))?);
+            let names = (0..).map(|number| format!("{} {number}", selected.registration.name));
+            callbacks.extend(names.zip(own.with_context(|| failure_of(selected))?));
         }
         Ok(callbacks)
     }
@@ -201,7 +209,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
 fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Setup) -> Result<Vec<Selected>> {
     let mut plugins = Vec::new();
     for registration in registered {
-        let Some(selected) = Selected::from_job(*registration, sections, &setup.job)? else { continue };
+        let Some(selected) = Selected::from_job(*registration, sections, setup)? else { continue };
         match selected.check(setup) {
             Ok(()) => plugins.push(selected),
             Err(reason) if selected.named => {

@@ -1,22 +1,15 @@
-//! Reads the framework file and the acceleration flags into one section for each plugin path.
+//! Reads the framework file and the plugins' keys into one section for each plugin path.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use flashover_files::{did_you_mean, from_value, nearest, read_document, refuse};
-use serde_json::{Map, Value, json};
+use flashover_files::{Blame, did_you_mean, from_value, nearest, read_document, refuse};
+use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::job::upstream::SEE_MIGRATION;
 use crate::registry::is_within;
-use crate::{Acceleration, Job, Registration};
-
-pub(super) const PADDING_FREE: &str = "training.attention.padding_free";
-const SCATTERMOE: &str = "training.moe.scattermoe";
-const MULTIPACK: &str = "training.dataloader.multipack";
-const FUSED_OPS: &str = "training.fused_ops_and_kernels";
-const BITSANDBYTES: &str = "peft.quantization.bitsandbytes";
-const FUSED_LORA: &str = "peft.quantization.fused_ops_and_kernels";
+use crate::{Job, Registration};
 
 /// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
 pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[("training.mamba.cp", "Mamba context parallelism")];
@@ -37,38 +30,13 @@ pub(super) struct Sections {
 }
 
 impl Sections {
-    /// The job's framework file, if any, with its flags replacing the sections that they stand for.
+    /// The job's framework file, if any, with its keys replacing the sections that they stand for.
     pub(super) fn of(job: &Job, plugins: &[Registration]) -> Result<Self> {
         let mut sections = Self::default();
         if let Some(path) = &job.acceleration_framework_config_file {
             sections.add_file(&read_document(path)?, &path.display().to_string(), plugins)?;
         }
-        type Reader = fn(&[Value]) -> Option<Value>;
-        let flags: [(_, _, _, Reader, _); 7] = [
-            ("bnb_qlora", &job.bnb_qlora, BITSANDBYTES, bnb_qlora, "nf4 or fp4, and a boolean"),
-            ("auto_gptq", &job.auto_gptq, "peft.quantization.auto_gptq", auto_gptq, "triton_v2, and a boolean"),
-            ("fused_lora", &job.fused_lora, FUSED_LORA, fused_lora, "bitsandbytes or auto_gptq, and true"),
-            ("fast_moe", &job.fast_moe, SCATTERMOE, fast_moe, "an ep_degree, true or false"),
-            ("padding_free", &job.padding_free, PADDING_FREE, padding_free, "huggingface or false"),
-            ("multipack", &job.multipack, MULTIPACK, multipack, "a number of processes, true or false"),
-            ("fast_kernels", &job.fast_kernels, FUSED_OPS, fast_kernels, "up to three booleans"),
-        ];
-        for (key, flag, path, read, expected) in flags {
-            let Some(flag) = flag else { continue };
-            let Some(value) = read(&flag.0) else { refuse!("{key} takes {expected}, but is {}", json!(flag)) };
-            let Some(plugin) = plugins.iter().find(|plugin| plugin.paths().any(|own| own == path)) else {
-                refuse!("{key} needs a plugin at `{path}`, and none is linked into this program");
-            };
-            let is_replaced = |own: &str| own == path || key == "fast_kernels" && job.fused_lora.is_none();
-            sections.by_path.retain(|written, _| !plugin.paths().any(|own| own == written && is_replaced(own)));
-            sections.insert(path, &value, key.to_owned())?;
-        }
-        // Of the plugins that `none` turns off, only this one would change the result unnoticed.
-        if job.acceleration_mode() == Acceleration::None && sections.has(BITSANDBYTES) {
-            refuse!(
-                "four-bit weights need a plugin; set `acceleration: listed` in place of `none`, or `bnb_qlora: false`"
-            );
-        }
+        plugins.iter().try_for_each(|plugin| sections.add_keys(plugin, job))?;
         Ok(sections)
     }
 
@@ -80,6 +48,22 @@ impl Sections {
     pub(super) fn has(&self, path: &str) -> bool {
         let on = self.by_path.iter().filter(|(_, section)| section.settings.is_some()).map(|(path, _)| path);
         on.chain(&self.empty_groups).any(|written| is_within(written, path))
+    }
+
+    fn add_keys(&mut self, plugin: &Registration, job: &Job) -> Result<()> {
+        let set = plugin.keys.iter().filter_map(|it| Some((it.key.name, it.section?, job.plugin_key(it.key.name)?)));
+        let set: Vec<(_, _, Value)> = set.collect();
+        for (_, section, _) in &set {
+            // The key of a plugin's first path speaks for all of them.
+            let is_first = plugin.paths().next() == Some(section.path);
+            plugin.paths().filter(|&path| is_first || path == section.path).for_each(|it| _ = self.by_path.remove(it));
+        }
+        for (key, section, value) in set {
+            let settings =
+                (section.settings_of)(&value).with_context(|| format!("{key} is {value}")).users_mistake()?;
+            self.insert(plugin, section.path, &settings, key.to_owned())?;
+        }
+        Ok(())
     }
 
     fn add_file(&mut self, document: &Value, file: &str, plugins: &[Registration]) -> Result<()> {
@@ -107,8 +91,8 @@ impl Sections {
         for (key, value) in children {
             let path = if parent.is_empty() { key.clone() } else { format!("{parent}.{key}") };
             let unsupported = UNSUPPORTED_PATHS.iter().find(|(lacking, _)| *lacking == path && !value.is_null());
-            if plugins.iter().flat_map(Registration::paths).any(|own| own == path) {
-                self.insert(&path, value, format!("{file}: {path}"))?;
+            if let Some(plugin) = plugins.iter().find(|plugin| plugin.paths().any(|own| own == path)) {
+                self.insert(plugin, &path, value, format!("{file}: {path}"))?;
             } else if let Some((_, feature)) = unsupported {
                 refuse!("{file}: `{path}` asks for {feature}, which is not supported ({SEE_MIGRATION})");
             } else if known.iter().any(|known| is_within(known, &path)) {
@@ -120,10 +104,10 @@ impl Sections {
         Ok(())
     }
 
-    fn insert(&mut self, path: &str, value: &Value, origin: String) -> Result<()> {
+    fn insert(&mut self, plugin: &Registration, path: &str, value: &Value, origin: String) -> Result<()> {
         let settings = match value {
-            Value::Null if path == BITSANDBYTES => {
-                refuse!("{origin} is null; give it a `quant_type` for four-bit weights, or write `false`")
+            Value::Null if plugin.changes_results => {
+                refuse!("{origin} is null; give it settings to turn the plugin on, or write `false`")
             }
             Value::Null => {
                 warn!("{origin} is null, which counts as absent; write `{{}}` to turn the plugin on");
@@ -157,69 +141,4 @@ fn suggest_path(parent: &str, key: &str, known: &[&str]) -> String {
             format!("; `flashover plugins` lists the paths, and {cure}")
         }
     }
-}
-
-fn fast_moe(values: &[Value]) -> Option<Value> {
-    match values {
-        [Value::Bool(false)] => Some(false.into()),
-        [Value::Bool(true)] => Some(json!({"ep_degree": 1, "disable_distributed": true})),
-        [degree @ Value::Number(_)] => Some(json!({"ep_degree": degree})),
-        [degree @ Value::Number(_), disable] => Some(json!({"ep_degree": degree, "disable_distributed": disable})),
-        _ => None,
-    }
-}
-
-fn padding_free(values: &[Value]) -> Option<Value> {
-    match values {
-        [Value::Bool(false)] => Some(false.into()),
-        [Value::Bool(true)] => Some(json!({"method": "huggingface"})),
-        [method] => Some(json!({"method": method})),
-        _ => None,
-    }
-}
-
-fn multipack(values: &[Value]) -> Option<Value> {
-    match values {
-        [switch @ Value::Bool(_)] => Some(switch.clone()),
-        [count @ Value::Number(_)] => Some(json!({"num_processes": count})),
-        _ => None,
-    }
-}
-
-fn fast_kernels(values: &[Value]) -> Option<Value> {
-    let keys = ["fast_loss", "fast_rms_layernorm", "fast_rope_embeddings"];
-    let switches: Vec<bool> = from_value(&values.into(), "").ok()?;
-    if switches.len() > keys.len() {
-        return None;
-    }
-    let settings = keys.into_iter().zip(switches.iter().copied().chain([false; 3]));
-    Some(if switches.contains(&true) { settings.collect() } else { false.into() })
-}
-
-fn bnb_qlora(values: &[Value]) -> Option<Value> {
-    in_order(values, [("quant_type", "nf4".into()), ("no_peft_model", false.into())])
-}
-
-fn auto_gptq(values: &[Value]) -> Option<Value> {
-    in_order(values, [("kernel", "triton_v2".into()), ("from_quantized", true.into())])
-}
-
-fn fused_lora(values: &[Value]) -> Option<Value> {
-    in_order(values, [("base_layer", Value::Null), ("fused_lora", true.into())])
-}
-
-/// A lone boolean is a switch. Any other values take the places of the `defaults`.
-fn in_order(values: &[Value], defaults: [(&str, Value); 2]) -> Option<Value> {
-    let values = match values {
-        [Value::Bool(false)] => return Some(false.into()),
-        [Value::Bool(true)] => &[],
-        _ => values.get(..).filter(|values| values.len() <= defaults.len())?,
-    };
-    Some(
-        defaults
-            .into_iter()
-            .enumerate()
-            .map(|(at, (key, default))| (key, values.get(at).cloned().unwrap_or(default)))
-            .collect(),
-    )
 }

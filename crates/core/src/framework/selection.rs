@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 use flashover_files::{Blame, parse_document, refuse};
-use serde_json::Map;
+use serde_json::{Map, Value};
 
 use super::sections::Sections;
-use crate::{Acceleration, AccelerationPlugin, Job, Registration, Setup};
+use crate::{Acceleration, AccelerationPlugin, Registration, Setup};
 
 /// A plugin that the job turns on, not yet checked against the model.
 pub(super) struct Selected {
@@ -16,24 +16,33 @@ pub(super) struct Selected {
 }
 
 impl Selected {
-    pub(super) fn from_job(registration: Registration, sections: &Sections, job: &Job) -> Result<Option<Self>> {
+    pub(super) fn from_job(registration: Registration, sections: &Sections, setup: &Setup) -> Result<Option<Self>> {
+        let (Setup { job, config, .. }, name) = (setup, registration.name);
         // Built even for `acceleration: none`, so that a mistake in the settings does not wait to be found.
         let named = build_named(&registration, sections)?;
-        let mode = job.acceleration_mode();
-        if mode == Acceleration::None {
+        if job.acceleration == Acceleration::None && registration.is_acceleration {
+            if named.is_some() && registration.changes_results {
+                refuse!(
+                    "`acceleration: none` would turn off the plugin {name}, which changes the result; set \
+                     `acceleration: listed`, or turn that plugin off"
+                );
+            }
             return Ok(None);
         }
         if let Some(plugin) = named {
             return Ok(Some(Self { registration, plugin, named: true }));
         }
-        let turned_off = registration.paths().any(|path| sections.get(path).is_some());
-        let by_default = mode == Acceleration::Auto && registration.default_settings.is_some();
-        if turned_off || !(by_default || registration.implied_by.is_some_and(|wanted| wanted(job))) {
+        let is_needed = registration.needed_by.is_some_and(|needs| needs(config))
+            || registration.tracker.is_some_and(|tracker| job.tracks(tracker));
+        let is_automatic = (job.acceleration == Acceleration::Auto && registration.default_settings.is_some())
+            || registration.implied_by.is_some_and(|wanted| wanted(job));
+        let is_turned_off = registration.paths().any(|path| sections.get(path).is_some());
+        if is_turned_off || !(is_needed || is_automatic) {
             return Ok(None);
         }
-        let origin = format!("the default settings of {}", registration.name);
-        let settings = parse_document(registration.default_settings.unwrap_or("{}"), &origin)?;
-        Ok(Some(Self { registration, plugin: (registration.build)(&settings, &origin)?, named: false }))
+        let origin = format!("the default settings of {name}");
+        let plugin = (registration.build)(&default_settings(&registration)?, &origin)?;
+        Ok(Some(Self { registration, plugin, named: is_needed }))
     }
 
     /// Says why the plugin does not fit `setup`.
@@ -44,6 +53,11 @@ impl Selected {
         }
         self.plugin.check(setup).users_mistake()
     }
+}
+
+fn default_settings(registration: &Registration) -> Result<Value> {
+    let origin = format!("the default settings of {}", registration.name);
+    parse_document(registration.default_settings.unwrap_or("{}"), &origin)
 }
 
 fn build_named(registration: &Registration, sections: &Sections) -> Result<Option<Box<dyn AccelerationPlugin>>> {
@@ -66,6 +80,7 @@ fn build_named(registration: &Registration, sections: &Sections) -> Result<Optio
     if origins.is_empty() {
         return Ok(None);
     }
-    let plugin = (registration.build)(&merged.into(), &origins.join(" and "));
+    let settings = if merged.is_empty() { default_settings(registration)? } else { merged.into() };
+    let plugin = (registration.build)(&settings, &origins.join(" and "));
     plugin.with_context(|| format!("bad settings for the plugin {}", registration.name)).map(Some)
 }

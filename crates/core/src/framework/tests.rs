@@ -5,7 +5,7 @@ use serde_json::json;
 use super::*;
 use crate::registry::in_order;
 use crate::testing::{assert_refused, job};
-use crate::{AccelerationPlugin, LayerSet};
+use crate::{AccelerationPlugin, LayerSet, PluginKey, Values};
 
 /// Does what its settings say.
 #[derive(Default, Deserialize)]
@@ -17,7 +17,6 @@ struct Probe {
     unfit: bool,
     freezes: Option<LayerSet>,
     ep_degree: usize,
-    disable_distributed: bool,
 }
 
 struct StartingAt(usize);
@@ -60,14 +59,26 @@ impl AccelerationPlugin for Probe {
             setup.sampling = Arc::new(StartingAt(first));
         }
         setup.job.trainable_layers = self.freezes.clone();
-        setup.job.run_name = Some(format!("{} {}", self.ep_degree, self.disable_distributed));
+        setup.job.run_name = Some(self.ep_degree.to_string());
         Ok(())
     }
 }
 
 const A: Registration = Registration::new::<Probe>("a").any_of(&["training.alpha", "peft.alpha"]);
 const B: Registration = Registration::new::<Probe>("b").any_of(&["training.group.beta"]);
-const MOE: Registration = Registration::new::<Probe>("moe").any_of(&["training.moe.scattermoe"]).on_by_default("{}");
+const MOE: Registration = Registration::new::<Probe>("moe")
+    .any_of(&["training.moe.scattermoe"])
+    .on_by_default("{ep_degree: 4}")
+    .with_keys(KEYS);
+const KEYS: &[PluginKey] = &[
+    PluginKey::new::<Values>("probe", "A degree.").sets("training.moe.scattermoe", |value| {
+        Values::in_order(value, [("ep_degree", 1.into())]).context("it takes one degree")
+    }),
+    PluginKey::new::<bool>("is_probed", "A switch.").defaulting_to("true"),
+];
+
+// Jobs know the keys of the plugins that are linked in.
+crate::register_plugin!(MOE);
 
 /// `plugins` is the YAML under that key of a framework file, or empty for no file.
 fn framework(registered: &[Registration], plugins: &str, keys: &str) -> Result<Framework> {
@@ -108,24 +119,38 @@ fn all_of_needs_every_path() {
 
 #[test]
 fn acceleration_decides_which_unnamed_plugins_run() {
-    let registered = [A, B.implied_by(|job| job.use_flash_attn), MOE];
+    let registered = [A, B.implied_by(|job| job.plugin_key("is_probed") == Some(true)), MOE];
     let file = "{training: {alpha: {}}}";
     assert_eq!(active(&registered, "", ""), ["b", "moe"]);
-    assert_eq!(active(&registered, "", "fast_moe: false"), ["b"]);
-    assert_eq!(active(&registered, file, ""), ["a", "b"]);
-    assert_eq!(active(&registered, file, "use_flash_attn: false"), ["a"]);
-    assert_eq!(active(&registered, file, "acceleration: auto"), ["a", "b", "moe"]);
+    assert_eq!(active(&registered, "", "probe: false"), ["b"]);
+    assert_eq!(active(&registered, file, ""), ["a", "b", "moe"]);
+    assert_eq!(active(&registered, "{training: {moe: {scattermoe: false}}}", ""), ["b"]);
+    assert_eq!(active(&registered, file, "acceleration: listed"), ["a", "b"]);
+    assert_eq!(active(&registered, file, "acceleration: listed\nis_probed: 'no'"), ["a"]);
     assert!(active(&registered, file, "acceleration: none").is_empty());
 }
 
 #[test]
-fn fast_moe_tells_a_degree_from_a_switch_and_overrides_the_file() {
-    let file = "{training: {moe: {scattermoe: {ep_degree: 8}}}}";
-    for (value, seen) in [("1", "1 false"), ("['2']", "2 false"), ("0", "0 false"), ("'True'", "1 true")] {
-        let framework = framework(&[MOE], file, &format!("fast_moe: {value}")).unwrap();
-        assert_eq!(framework.setup().job.run_name.as_deref(), Some(seen));
+fn acceleration_none_spares_a_watcher_and_hides_no_change_of_results() {
+    let file = "{training: {alpha: {}}}";
+    assert_eq!(active(&[A.not_acceleration()], file, "acceleration: none"), ["a"]);
+    assert_eq!(active(&[A.tracker_named("mlflow")], "", "acceleration: none\nreport_to: MLflow"), ["a"]);
+    assert_refused(framework(&[A.changing_results()], file, "acceleration: none"), "changes the result");
+    assert_refused(framework(&[A.changing_results()], "{training: {alpha: null}}", ""), "is null");
+}
+
+#[test]
+fn a_key_replaces_its_section_and_an_empty_section_has_the_default_settings() {
+    let degree = |section: &str, keys: &str| {
+        let framework = framework(&[MOE], &format!("{{training: {{moe: {{scattermoe: {section}}}}}}}"), keys);
+        framework.unwrap().setup().job.run_name.clone()
+    };
+    assert_eq!([degree("{ep_degree: 8}", ""), degree("{}", "")], ["8", "4"].map(|it| Some(it.into())));
+    for (value, seen) in [("['2']", Some("2")), ("'True'", Some("1")), ("false", None)] {
+        assert_eq!(degree("{ep_degree: 8}", &format!("probe: {value}")).as_deref(), seen);
     }
-    assert!(active(&[MOE], file, "fast_moe: false").is_empty());
+    assert_refused(framework(&[MOE], "", "probe: [1, 2]"), "probe is [1,2]: it takes one degree");
+    assert_refused(job("is_probed: maybe"), "job.yaml: is_probed: expected");
 }
 
 #[test]
@@ -167,7 +192,6 @@ fn mistakes_in_the_file_name_the_path_and_the_remedy() {
     ] {
         assert_refused(framework(&[A, B], plugins, ""), expected);
     }
-    assert_refused(framework(&[A], "", "fast_moe: 1"), "none is linked");
 }
 
 #[test]
@@ -177,6 +201,8 @@ fn contradicting_registrations_are_diagnosed() {
         (vec![A, A.any_of(&["other"])], "two plugins are named a"),
         (vec![A, B.any_of(&["peft.alpha"])], "a and b both register `peft.alpha`"),
         (vec![A, B.any_of(&["peft.alpha.inner"])], "both register"),
+        (vec![MOE, B.with_keys(KEYS)], "the key `probe` of the plugin b is taken"),
+        (vec![B.with_keys(KEYS)], "no path of the plugin b"),
         (vec![A.after(&["b"]), B.after(&["a"])], "cycle (a after b; b after a)"),
     ] {
         let message = in_order(registered).unwrap_err().to_string();

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::Job;
 
 /// One key of a job, as the command line and the reference page see it.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Key {
     /// Its name in a file, and after `--` as a flag.
@@ -61,9 +61,11 @@ pub enum Shape {
 }
 
 /// A type that a key can have.
-pub(super) trait KeyType {
+pub trait KeyType {
+    /// How many values its flag takes.
     const SHAPE: Shape = Shape::Single;
 
+    /// What `--help` calls its values.
     fn describe() -> String;
 }
 
@@ -141,7 +143,7 @@ macro_rules! choice {
     };
 }
 
-/// Declares `Job` and `Job::KEYS`. A key without `= default` has its type's default.
+/// Declares `Job` and `Job::OWN_KEYS`. A key without `= default` has its type's default.
 macro_rules! job {
     (@default) => { Default::default() };
     (@default $default:expr) => { $default };
@@ -156,19 +158,25 @@ macro_rules! job {
         #[non_exhaustive]
         pub struct Job {
             $($($(#[doc = $help])+ $(#[serde($($serde)+)])? pub $name: $type,)+)+
+            #[serde(flatten, skip_deserializing)]
+            pub(super) plugin_keys: serde_json::Map<String, serde_json::Value>,
             #[serde(skip)]
             pub(super) origin: $crate::job::origin::Origin,
         }
 
         impl Default for Job {
             fn default() -> Self {
-                Self { $($($name: job!(@default $($default)?),)+)+ origin: Default::default() }
+                Self {
+                    $($($name: job!(@default $($default)?),)+)+
+                    plugin_keys: $crate::job::plugin_keys::defaults(),
+                    origin: Default::default(),
+                }
             }
         }
 
         impl Job {
-            /// Every key, in the order of the reference page.
-            pub const KEYS: &[$crate::job::Key] = &[$($($crate::job::Key {
+            /// The keys that no plugin brings.
+            pub(crate) const OWN_KEYS: &[$crate::job::Key] = &[$($($crate::job::Key {
                 name: stringify!($name),
                 group: $group,
                 shape: <$type as $crate::job::declare::KeyType>::SHAPE,
@@ -181,7 +189,7 @@ macro_rules! job {
                 self.origin.given.remove(key);
                 match key {
                     $($(stringify!($name) => self.$name = job!(@default $($default)?),)+)+
-                    _ => {}
+                    _ => self.plugin_keys.extend($crate::job::plugin_keys::default_of(key).map(|it| (key.into(), it))),
                 }
             }
 
@@ -192,7 +200,7 @@ macro_rules! job {
                         let default: $type = job!(@default $($default)?);
                         self.$name != default
                     })+)+
-                    _ => false,
+                    _ => self.plugin_keys.get(key) != $crate::job::plugin_keys::default_of(key).as_ref(),
                 }
             }
         }

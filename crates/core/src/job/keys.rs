@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use super::LayerSet;
 use super::declare::job;
 use super::values::{
-    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume, SamplingStrategy,
-    Scheduler, Steps, TorchDtype, Tracker, mapping_or_json,
+    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, Resume, SamplingStrategy, Scheduler, Steps,
+    TorchDtype, mapping_or_json,
 };
 
 job! {
@@ -155,32 +155,11 @@ job! {
 
     "Acceleration" {
         /// Which plugins run. `auto`: those named, and every default-on plugin that fits the model. `listed`: only
-        /// those named, and flash attention. `none`: the plain loop. Unset, it is `listed` with a framework file and
-        /// `auto` without.
-        acceleration: Option<Acceleration>,
+        /// those named, and flash attention. `none`: the plain loop.
+        acceleration: Acceleration = Acceleration::Auto,
         /// The framework file, whose `plugins` section names plugins and their settings.
         /// `ACCELERATION_FRAMEWORK_CONFIG_FILE` also names it.
         acceleration_framework_config_file: Option<PathBuf>,
-        /// ScatterMoE (`training.moe.scattermoe`): its `ep_degree`, `true` for degree 1, or `false` for off.
-        fast_moe: Option<PluginFlag>,
-        /// Batches without padding (`training.attention.padding_free`): `huggingface`, or `false` for off.
-        padding_free: Option<PluginFlag>,
-        /// Tokens balanced across ranks (`training.dataloader.multipack`): any number or `true`, or `false` for off. It
-        /// needs `padding_free`.
-        multipack: Option<PluginFlag>,
-        /// Fused operations (`training.fused_ops_and_kernels`): up to three booleans, for `fast_loss`,
-        /// `fast_rms_layernorm` and `fast_rope_embeddings`. Those left out are false.
-        fast_kernels: Option<PluginFlag>,
-        /// Frozen weights in four bits (`peft.quantization.bitsandbytes`): `nf4` or `fp4`, then `no_peft_model`.
-        bnb_qlora: Option<PluginFlag>,
-        /// Loads a GPTQ checkpoint (`peft.quantization.auto_gptq`): `triton_v2`, then `from_quantized`. Without a
-        /// framework file, such a model turns it on.
-        auto_gptq: Option<PluginFlag>,
-        /// Fused operations on a quantized model (`peft.quantization.fused_ops_and_kernels`): `bitsandbytes` or
-        /// `auto_gptq`, then `true`.
-        fused_lora: Option<PluginFlag>,
-        /// Flash attention, for padded batches too. Padding-free needs it.
-        use_flash_attn: bool = true,
     }
     "Ranks" {
         /// Starts this many processes on this node, one for each GPU. Unset, it is 1; for a job from the
@@ -188,7 +167,8 @@ job! {
         num_processes: Option<usize>,
         /// What ranks divide among them: 0 nothing, 1 the optimizer's state, 2 the gradients too.
         zero_stage: u8 = 2,
-        /// Seconds after which a rank gives up waiting for the others.
+        /// Seconds that a rank waits for the others to start, or for one that shows no sign of life. Slow work is no
+        /// such silence.
         ddp_timeout: u64 = 1800,
     }
     "Memory" {
@@ -268,10 +248,11 @@ job! {
         disable_tqdm: bool,
         /// Shows a full-screen dashboard in place of the progress bar.
         dashboard: bool,
-        /// Where metrics go. The file logger is always on.
-        trackers: Vec<Tracker> = vec![Tracker::FileLogger],
+        /// Where metrics go: `tensorboard`, `mlflow`, `hf_resource_scanner`, or a plugin's tracker. `file_logger` is
+        /// always on.
+        trackers: Vec<String> = vec!["file_logger".to_owned()],
         /// More trackers, under transformers' key.
-        report_to: Vec<Tracker> = vec![Tracker::None],
+        report_to: Vec<String> = vec!["none".to_owned()],
         /// The file logger's file, in `output_dir`.
         training_logs_filename: String = "training_logs.jsonl".to_owned(),
         /// The folder for TensorBoard's event files. Unset, it is under `output_dir/runs`.

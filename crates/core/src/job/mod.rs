@@ -8,33 +8,30 @@ mod layers;
 mod lora;
 mod origin;
 mod pairs;
-#[cfg(test)]
+mod plugin_keys;
 mod reference;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod trackers;
 pub(crate) mod upstream;
 mod validate;
 mod values;
 
-pub use declare::{Key, Shape};
+pub use declare::{Key, KeyType, Shape};
 pub use keys::Job;
 pub use layers::LayerSet;
+pub use plugin_keys::PluginKey;
+pub use reference::reference_pages;
 pub use values::{
-    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, PluginFlag, Resume, SamplingStrategy,
-    Scheduler, Steps, TorchDtype, Tracker,
+    Acceleration, DeviceChoice, Interval, LogLevel, LoraStart, PeftMethod, Resume, SamplingStrategy, Scheduler, Steps,
+    TorchDtype, Values,
 };
 
 impl Job {
     /// How many processes to start on a node with `gpus` GPUs.
     pub fn process_count(&self, gpus: usize) -> usize {
         self.num_processes.unwrap_or(if self.origin.wants_every_gpu { gpus.max(1) } else { 1 })
-    }
-
-    /// `acceleration`, with its default applied.
-    pub fn acceleration_mode(&self) -> Acceleration {
-        let has_file = self.acceleration_framework_config_file.is_some();
-        self.acceleration.unwrap_or(if has_file { Acceleration::Listed } else { Acceleration::Auto })
     }
 
     /// `max_steps`, if it is positive.
@@ -58,11 +55,6 @@ impl Job {
     /// `eval_steps`, or else `logging_steps`.
     pub fn steps_between_evaluations(&self) -> Steps {
         self.eval_steps.unwrap_or(self.logging_steps)
-    }
-
-    /// Whether metrics go to `tracker`, by `trackers` or `report_to`.
-    pub fn tracks(&self, tracker: Tracker) -> bool {
-        tracker == Tracker::FileLogger || self.trackers.contains(&tracker) || self.report_to.contains(&tracker)
     }
 
     /// Whether `optim` names AdamW with moments of one byte.

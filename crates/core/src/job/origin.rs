@@ -8,7 +8,7 @@ use flashover_files::{from_value, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::Job;
+use super::{Job, plugin_keys};
 
 /// The key of a saved job that holds its [`Record`].
 const RECORD_KEY: &str = "saved_job";
@@ -66,7 +66,9 @@ impl Job {
             ("chat_template", template),
         ];
         let own = own.into_iter().filter_map(|(name, path)| Some((name, path?.to_owned())));
-        own.chain(self.origin.foreign_files.clone()).collect()
+        let paths = plugin_keys::linked().iter().map(|it| it.key).filter(|key| key.name.ends_with("_file"));
+        let of_plugins = paths.filter_map(|key| Some((key.name, self.plugin_key(key.name)?)));
+        own.chain(of_plugins).chain(self.origin.foreign_files.clone()).collect()
     }
 
     /// Refuses a job that is meant only for `eval` and `generate`.
@@ -99,7 +101,7 @@ impl Job {
             Some(record) if record.file == self.file_name() => (Some(record), false),
             record => (None, record.is_some()),
         };
-        let settings = Self::KEYS.iter().filter(|key| other_file && ["Training", "LoRA"].contains(&key.group));
+        let settings = Self::keys().iter().filter(|key| other_file && ["Training", "LoRA"].contains(&key.group));
         let was_flag = |key: &str| same_file.as_ref().is_some_and(|record| record.flags.contains(key));
         let own = json!(self);
         let differs = |key: &&str| saved.get(key).is_some_and(|theirs| !is_same_value(&own[key], theirs));

@@ -10,7 +10,7 @@ use flashover_files::{Blame, did_you_mean, expand_home, from_value, parse_docume
 use serde_json::{Map, Value};
 
 use super::origin::{Origin, as_written};
-use super::{Job, Key, TorchDtype, upstream};
+use super::{Job, Key, TorchDtype, plugin_keys, upstream};
 
 const MODEL: &str = "model_name_or_path";
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
@@ -39,18 +39,7 @@ impl Job {
         let mut job = keys.into_job()?;
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
-            if [
-                &job.fast_moe,
-                &job.padding_free,
-                &job.multipack,
-                &job.fast_kernels,
-                &job.bnb_qlora,
-                &job.auto_gptq,
-                &job.fused_lora,
-            ]
-            .iter()
-            .any(|flag| flag.is_some())
-            {
+            if job.has_acceleration_flag() {
                 job.origin
                     .notices
                     .push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));
@@ -68,10 +57,11 @@ impl Job {
         keys.into_job()
     }
 
-    /// Names that a job may use beyond [`Job::KEYS`]: other spellings, and upstream's keys that are ignored or refused.
+    /// Names that a job may use beyond [`Job::keys`]: other spellings, and upstream's keys that are ignored or refused.
     pub fn other_names() -> impl Iterator<Item = &'static str> {
         let aliases = upstream::ALIASES.iter().map(|(alias, _)| *alias);
-        aliases.chain(upstream::CPU_SWITCHES.iter().copied()).chain(upstream::ignored_names())
+        let all = aliases.chain(upstream::CPU_SWITCHES.iter().copied()).chain(upstream::ignored_names());
+        all.filter(|name| !plugin_keys::is_taken(name))
     }
 }
 
@@ -129,15 +119,18 @@ impl Keys {
             Ok(())
         };
         for (key, value) in written {
-            let name = upstream::ALIASES.iter().find(|(alias, _)| alias == key).map_or(key.as_str(), |(_, name)| name);
-            if let Some(known) = Job::KEYS.iter().find(|known| known.name == name) {
-                upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
+            let alias = upstream::ALIASES.iter().find(|(alias, _)| alias == key && !plugin_keys::is_taken(key));
+            let name = alias.map_or(key.as_str(), |(_, name)| name);
+            if let Some(known) = Job::keys().iter().find(|known| known.name == name) {
+                if !plugin_keys::is_taken(name) {
+                    upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
+                }
                 insert(name, with_home(known, value), key)?;
             } else if upstream::ignored_names().any(|ignored| ignored == name) {
                 self.foreign.retain(|(earlier, ..)| earlier != name);
                 self.foreign.extend(is_set(value).then(|| (name.to_owned(), value.clone(), origin.to_owned())));
             } else if !upstream::CPU_SWITCHES.contains(&name) {
-                let known = Job::KEYS.iter().map(|known| known.name).chain(Job::other_names());
+                let known = Job::keys().iter().map(|known| known.name).chain(Job::other_names());
                 refuse!("{origin}: unknown key `{key}`{}", did_you_mean(key, known));
             } else {
                 match from_value::<Option<bool>>(value, &format!("{origin}: {key}"))? {
@@ -211,5 +204,9 @@ pub(super) fn is_set(value: &Value) -> bool {
 
 fn typed(keys: &Map<String, Value>, origin: &str) -> Result<Job> {
     let set = keys.iter().filter(|(_, value)| is_set(value));
-    from_value(&set.map(|(key, value)| (key.clone(), value.clone())).collect(), origin)
+    let (of_plugins, own): (Vec<_>, Vec<_>) = set.partition(|(key, _)| Job::OWN_KEYS.iter().all(|it| it.name != *key));
+    let mut job: Job = from_value(&own.into_iter().map(|(key, it)| (key.clone(), it.clone())).collect(), origin)?;
+    job.plugin_keys = plugin_keys::defaults();
+    of_plugins.into_iter().try_for_each(|(key, it)| job.set_plugin_key(key, it).with_context(|| origin.to_owned()))?;
+    Ok(job)
 }

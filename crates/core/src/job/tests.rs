@@ -23,8 +23,8 @@ fn defaults_are_those_of_sft_trainer() {
     let job = job("").unwrap();
     assert_eq!((job.max_seq_length, job.per_device_train_batch_size, job.step_limit()), (None, 8, None));
     assert_eq!((job.save_strategy, job.logging_strategy), (Interval::Epoch, Interval::Epoch));
-    assert_eq!((job.learning_rate, job.num_train_epochs, job.use_flash_attn), (5e-5, 3.0, true));
-    assert_eq!((job.acceleration_mode(), job.notices().len()), (Acceleration::Auto, 0));
+    assert_eq!((job.learning_rate, job.num_train_epochs), (5e-5, 3.0));
+    assert_eq!((job.acceleration, job.notices().len()), (Acceleration::Auto, 0));
     assert_eq!(job.resume_from_checkpoint, Resume::Latest);
 }
 
@@ -45,7 +45,7 @@ fn warm_up_is_in_steps_or_a_fraction_rounded_up() {
 fn upstreams_other_names_are_read() {
     let job = job("use_cpu: yes\nmax_length: 64\nreport_to: tensorboard\nexp_metadata: '{\"a\": 1}'").unwrap();
     assert_eq!((job.device, job.max_seq_length, &job.exp_metadata["a"]), (DeviceChoice::Cpu, Some(64), &json!(1)));
-    assert!(job.tracks(Tracker::TensorBoard) && job.tracks(Tracker::FileLogger) && !job.tracks(Tracker::Mlflow));
+    assert!(job.tracks("tensorboard") && job.tracks("file_logger") && !job.tracks("mlflow"));
 }
 
 #[test]
@@ -87,7 +87,8 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("early_stopping_patience: 2", "set eval_strategy"),
         (evaluating, "they are steps and epoch"),
         (&format!("{evaluating}save_strategy: steps\nsave_steps: 3\neval_steps: 2"), "multiple of eval_steps"),
-        ("fast_moe: []", "fast_moe: expected at least one value"),
+        ("probe: []", "probe: expected at least one value"),
+        ("report_to: tensorbord", "did you mean `tensorboard`?"),
         ("trainable_layers: 5-2", "trainable_layers: the range 5-2 runs backwards"),
         ("max_length: 1\nmax_seq_length: 2", "given twice"),
         ("plugins: {}", "acceleration_framework_config_file"),
@@ -114,7 +115,7 @@ fn renamed_keys_are_read_under_both_names() {
 
 #[test]
 fn a_tilde_is_the_home_folder_in_every_path() {
-    let keys = Job::KEYS.iter().filter(|key| key.values().contains("path") || key.name.ends_with("_path"));
+    let keys = Job::keys().iter().filter(|key| key.values().contains("path") || key.name.ends_with("_path"));
     for key in keys.map(|key| key.name).chain(["chat_template", "training_logs_filename"]) {
         let mut document = json!({"model_name_or_path": "m", "response_template": "~/a"});
         document[key] = "~/a".into();
@@ -129,7 +130,7 @@ fn a_tilde_is_the_home_folder_in_every_path() {
 #[test]
 fn no_name_has_two_meanings() {
     let mut seen = BTreeSet::new();
-    for name in Job::KEYS.iter().map(|key| key.name).chain(Job::other_names()) {
+    for name in Job::keys().iter().map(|key| key.name).chain(Job::other_names()) {
         assert!(!name.is_empty() && seen.insert(name), "{name}");
     }
 }
@@ -150,10 +151,10 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..crate::testing::seeded() })]
 
     #[test]
-    fn any_job_is_a_mistake_or_survives_a_checkpoint(keys in prop::collection::vec((0..Job::KEYS.len(), any_value()), 1..3)) {
+    fn any_job_is_a_mistake_or_survives_a_checkpoint(keys in prop::collection::vec((0..Job::keys().len(), any_value()), 1..3)) {
         let mut document = json!({"model_name_or_path": "m"});
         for (key, value) in keys {
-            document[Job::KEYS[key].name] = value;
+            document[Job::keys()[key].name] = value;
         }
         match Job::from_document(&document, "job.yaml") {
             Ok(job) => {

@@ -5,6 +5,7 @@ use flashover_files::{parse_bool, refuse};
 use serde_json::Value;
 
 use super::sources::text_of;
+use super::trackers;
 
 /// Other names for our keys.
 pub(super) const ALIASES: &[(&str, &str)] = &[
@@ -104,7 +105,6 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("use_dora", &["false"], "DoRA"),
     lacking("quantization_method", &["none"], "MXFP4 quantization"),
     lacking("odm", &["false"], "online data mixing by flag, in place of `dataprocessor.type: odm`"),
-    lacking("trainer_controller_config_file", &[], "the trainer controller"),
     lacking("dataset_image_field", &[], "training on images"),
     lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),
     lacking("num_eval_dataset_shards", &["1"], "writing tokenized data in several shards"),
@@ -165,6 +165,9 @@ pub(super) fn refuse_unsupported(key: &str, value: &Value) -> Result<()> {
             continue;
         }
         let text = text_of(value);
+        if ["trackers", "report_to"].contains(&key) && trackers::known().any(|it| trackers::is_named(&text, it)) {
+            continue;
+        }
         let among = |names: &[&str]| names.iter().any(|name| means(&text, name));
         if let Some(Unsupported { feature, .. }) = UNSUPPORTED.iter().find(|it| it.key == key && !among(it.neutral)) {
             refuse!("`{key}: {text}` asks for {feature}, which is not supported; remove the key ({SEE_MIGRATION})");

@@ -19,6 +19,7 @@ impl Job {
         }
         self.validate_numbers()?;
         self.validate_evaluation()?;
+        self.validate_trackers()?;
         for (key, name) in [
             ("training_logs_filename", &self.training_logs_filename),
             ("scanner_output_filename", &self.scanner_output_filename),
@@ -150,7 +151,7 @@ impl Job {
 
     /// The keys that shape a new adapter.
     pub fn lora_keys() -> impl Iterator<Item = &'static str> {
-        let names = Self::KEYS.iter().filter(|key| key.group == "LoRA").map(|key| key.name);
+        let names = Self::keys().iter().filter(|key| key.group == "LoRA").map(|key| key.name);
         names.filter(|name| !["peft_method", "lora_post_process_for_vllm"].contains(name))
     }
 

@@ -104,22 +104,10 @@ choice! {
     }
 }
 
-choice! {
-    /// A place where metrics go. Ask [`Job::tracks`](super::Job::tracks) whether one is on.
-    Tracker {
-        FileLogger = "file_logger",
-        TensorBoard = "tensorboard",
-        Mlflow = "mlflow",
-        ResourceScanner = "hf_resource_scanner",
-        /// transformers' way to write an empty list.
-        None = "none",
-    }
-}
-
 key_types! {
     Steps => Single "integer, or a fraction of all steps",
     Resume => Switch "boolean or path",
-    PluginFlag => List "values",
+    Values => List "values",
 }
 
 /// A number of steps or, below 1, a fraction of the whole run.
@@ -180,12 +168,12 @@ impl From<Resume> for Value {
     }
 }
 
-/// The positional values of a key that stands for a section of the framework file, such as `fast_moe`.
+/// A key's values by position, each a number, a boolean or text, as fms-acceleration's flags take them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
-pub struct PluginFlag(pub(crate) Vec<Value>);
+pub struct Values(pub Vec<Value>);
 
-impl TryFrom<Value> for PluginFlag {
+impl TryFrom<Value> for Values {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
@@ -202,6 +190,20 @@ impl TryFrom<Value> for PluginFlag {
             None => as_bool(&value).map_or(value, Value::Bool),
         };
         Ok(Self(values.into_iter().map(typed).collect()))
+    }
+}
+
+impl Values {
+    /// The section that a key's `value` stands for, if its values are those of `settings` in order, which also holds
+    /// their defaults. A lone boolean is a switch.
+    pub fn in_order<const N: usize>(value: &Value, settings: [(&str, Value); N]) -> Option<Value> {
+        let values = match value.as_array()?.as_slice() {
+            [Value::Bool(false)] => return Some(false.into()),
+            [Value::Bool(true)] => &[],
+            values => values.get(..).filter(|values| values.len() <= N)?,
+        };
+        let given = values.iter().cloned().map(Some).chain(std::iter::repeat(None));
+        Some(settings.into_iter().zip(given).map(|((key, default), value)| (key, value.unwrap_or(default))).collect())
     }
 }
 

@@ -239,7 +239,7 @@ pub(super) fn without_forms(job: &mut Keys) {
 fn is_displaced(key: &str, own: &Keys) -> bool {
     let has_rival = RIVALS.iter().any(|pair| pair.contains(&key) && pair.iter().any(|&key| own.contains_key(key)));
     let tunes_fully = own.get("peft_method").is_some_and(|method| method.is_null() || *method == "none");
-    has_rival || (tunes_fully && Job::KEYS.iter().any(|known| known.name == key && known.group == "LoRA"))
+    has_rival || (tunes_fully && Job::keys().iter().any(|known| known.name == key && known.group == "LoRA"))
 }
 
 /// The data set that trains, and then the one that is held out if that has files of its own.

@@ -109,8 +109,9 @@ impl Study {
     /// The base job, in one process and with no new adapter.
     fn scoring_job(&self) -> Result<Job> {
         let mut job = Job::from_document(&self.plan.base().job.into(), "job")?;
-        (job.num_processes, job.fast_moe, job.multipack, job.acceleration_framework_config_file) = Default::default();
-        Job::KEYS.iter().filter(|key| key.group == "LoRA").for_each(|key| job.unset(key.name));
+        let of_training = ["num_processes", "fast_moe", "multipack", "acceleration_framework_config_file"];
+        of_training.into_iter().for_each(|key| job.unset(key));
+        Job::keys().iter().filter(|key| key.group == "LoRA").for_each(|key| job.unset(key.name));
         Ok(job)
     }
 
@@ -119,7 +120,7 @@ impl Study {
         let mut job = self.scoring_job()?;
         job.model_name_or_path = folder.display().to_string();
         (job.model_revision, job.base_model_name_or_path, job.tokenizer_name_or_path) = Default::default();
-        (job.bnb_qlora, job.auto_gptq, job.fused_lora) = Default::default();
+        ["bnb_qlora", "auto_gptq", "fused_lora"].into_iter().for_each(|key| job.unset(key));
         Ok(job)
     }
 
@@ -128,7 +129,9 @@ impl Study {
         let (mut job, trained) = (self.job_of_plain(&run.model())?, run.settings.job());
         if run.is_adapter() {
             job.base_model_name_or_path = self.base.folder.clone();
-            (job.bnb_qlora, job.auto_gptq) = (trained.bnb_qlora.clone(), trained.auto_gptq.clone());
+            for key in ["bnb_qlora", "auto_gptq"] {
+                trained.plugin_key(key).map_or(Ok(()), |value| job.set_plugin_key(key, &value))?;
+            }
         }
         Ok(job)
     }

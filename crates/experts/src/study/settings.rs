@@ -108,7 +108,7 @@ impl Settings {
     }
 
     fn shaping_keys(&self) -> impl Iterator<Item = &'static Key> {
-        Job::KEYS.iter().filter(|key| match (key.group, key.name) {
+        Job::keys().iter().filter(|key| match (key.group, key.name) {
             (_, "bf16" | "fp16") => false,
             (_, "num_train_epochs") => self.job.step_limit().is_none(),
             (_, "warmup_ratio") => !self.job.is_changed("warmup_steps"),

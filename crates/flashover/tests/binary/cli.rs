@@ -201,7 +201,7 @@ fn bad_syntax_exits_with_2_and_help_with_0() {
     sandbox.run("train --fast_moe").failed(2, "--fast_moe");
     sandbox.run("trian").failed(2, "train");
     let help = sandbox.run("train --help");
-    for key in flashover_core::Job::KEYS {
+    for key in flashover_core::Job::keys() {
         assert!(help.succeeded().contains(&format!("--{} ", key.name)), "{}", key.name);
     }
 }
@@ -235,7 +235,8 @@ fn the_log_says_which_plugins_a_job_turns_on() {
         ("--no_use_flash_attn", "", vec![fused, moe]),
         ("--acceleration listed", "", vec![flash]),
         ("--acceleration none --fast_moe 1", "", vec![]),
-        ("", "plugins.yaml", vec![flash, moe]),
+        ("", "plugins.yaml", vec![flash, fused, padding_free, moe]),
+        ("--acceleration listed", "plugins.yaml", vec![flash, moe]),
         ("--acceleration listed --fast_kernels True False", "plugins.yaml", vec![flash, fused]),
     ] {
         let mut command = sandbox.command(&format!("train job.yaml --dry_run {arguments}"));
@@ -251,7 +252,7 @@ fn the_log_says_which_plugins_a_job_turns_on() {
 fn each_sample_and_its_printed_job_turn_on_the_same_plugins() {
     let sandbox = weightless_sandbox();
     let data = "--model_name_or_path moe --training_data_path rows.jsonl --dataset_text_field output \
-                --response_template Response: --dry_run --peft_method lora --num_processes 2";
+                --response_template Response: --dry_run --peft_method lora --num_processes 2 --acceleration listed";
     let listed = sandbox.run("configs");
     sandbox.write("moe/quantize_config.json", "{\"bits\": 4}");
     for sample in FRAMEWORKS.iter().rev() {

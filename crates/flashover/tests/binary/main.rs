@@ -6,12 +6,15 @@ mod best;
 mod cards;
 mod checkpoints;
 mod cli;
+mod controller;
 mod experts;
+mod frameworks;
 #[cfg(unix)]
 mod interruptions;
 mod long_runs;
 #[cfg(unix)]
 mod lost_ground;
+mod manual;
 mod memory;
 mod merging;
 mod mixing;

@@ -130,7 +130,7 @@ fn jobs() {
             mutate_document(&job, random)
         } else {
             let mut job = flashover_files::parse_document(&job, "the original").unwrap();
-            job[Job::KEYS.choose(random).unwrap().name] = awkward_value(random);
+            job[Job::keys().choose(random).unwrap().name] = awkward_value(random);
             job.to_string().into()
         };
         sandbox.write("job.yaml", job);

@@ -92,7 +92,7 @@ fn settings(stages: &[Stage], step: usize) -> Vec<[String; 2]> {
         };
         spans.iter().any(|(value, _)| is_told(value)).then(|| [key.to_owned(), told])
     };
-    Job::KEYS.iter().filter_map(|key| row(key.name)).collect()
+    Job::keys().iter().filter_map(|key| row(key.name)).collect()
 }
 
 fn text(value: &Value) -> String {

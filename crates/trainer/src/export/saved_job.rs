@@ -100,7 +100,7 @@ fn repeatable(job: &Job, revision: Option<&str>) -> Value {
         document["model_revision"] = revision.into();
     }
     let names_a_place = |key: &&str| ["_path", "_dir", "_file"].iter().any(|end| key.ends_with(end));
-    for key in Job::KEYS.iter().map(|key| key.name).filter(names_a_place).chain(["chat_template"]) {
+    for key in Job::keys().iter().map(|key| key.name).filter(names_a_place).chain(["chat_template"]) {
         // Anything else is a Hub name or a template's text.
         let is_local =
             |path: &&str| Path::new(path).exists() || (key.ends_with("_path") && path.contains(['*', '?', '[']));

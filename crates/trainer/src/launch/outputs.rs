@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use flashover_core::{Job, Tracker};
+use flashover_core::Job;
 use flashover_data::{PreparedData, SkippedRows};
 use flashover_files::hub::is_tokenizer_file;
 use flashover_files::refuse;
@@ -97,7 +97,7 @@ impl Outputs {
         names.retain(|name| is_checkpoint_name(name) || own.contains(&name.as_str()));
         let mut all: Vec<_> = names.iter().map(|name| ("output_dir", output.join(name))).collect();
         all.push(("training_logs_filename", output.join(&job.training_logs_filename)));
-        if job.tracks(Tracker::ResourceScanner) {
+        if job.tracks("hf_resource_scanner") {
             all.push(("scanner_output_filename", output.join(&job.scanner_output_filename)));
         }
         all.extend(job.dump_gradients.clone().map(|path| ("dump_gradients", path)));

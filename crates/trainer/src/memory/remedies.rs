@@ -69,7 +69,10 @@ fn less_state(setup: &Setup) -> Vec<String> {
         (is_gpu, "use more GPUs with num_processes"),
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
         (config.adapter.is_none(), "set peft_method to lora"),
-        (config.adapter.is_some() && job.bnb_qlora.is_none() && config.quantization.is_none(), "set bnb_qlora to nf4"),
+        (
+            config.adapter.is_some() && !job.is_changed("bnb_qlora") && config.quantization.is_none(),
+            "set bnb_qlora to nf4",
+        ),
         (true, "train fewer layers with trainable_layers"),
         (is_capacity_the_users(setup), "raise memory_limit_gib"),
     ])

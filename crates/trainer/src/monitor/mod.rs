@@ -4,6 +4,7 @@ mod dashboard;
 mod file_logger;
 mod mlflow;
 mod picture;
+mod plugins;
 mod scanner;
 mod tensorboard;
 
@@ -12,7 +13,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use flashover_core::{Job, Metrics, Tracker};
+use flashover_core::{Ending, Framework, Job, Metrics};
 use flashover_files::create_folder_of;
 use indicatif::ProgressBar;
 
@@ -20,6 +21,7 @@ use self::dashboard::Dashboard;
 use self::file_logger::FileLogger;
 use self::mlflow::Mlflow;
 pub(crate) use self::picture::PICTURE_FILE;
+use self::plugins::PluginTracker;
 use self::tensorboard::TensorBoard;
 use crate::folder::{HeldFolder, prepare_file};
 use crate::state::{RunState, TrainerState};
@@ -30,6 +32,7 @@ pub(crate) struct Monitors {
     file_logger: FileLogger,
     tensorboard: Option<TensorBoard>,
     mlflow: Option<Mlflow>,
+    of_plugins: Vec<PluginTracker>,
     /// Within `output_dir`.
     scanner_file: Option<PathBuf>,
 }
@@ -41,14 +44,16 @@ enum Screen {
 
 impl Monitors {
     /// Opens the trackers, so that one which cannot work is refused before the slow work.
-    pub(crate) fn connect(job: &Job, output: &Path) -> Result<Self> {
-        let scanner_file = job.tracks(Tracker::ResourceScanner).then(|| PathBuf::from(&job.scanner_output_filename));
+    pub(crate) fn connect(framework: &Framework, output: &Path) -> Result<Self> {
+        let job = &framework.setup().job;
+        let scanner_file = job.tracks("hf_resource_scanner").then(|| PathBuf::from(&job.scanner_output_filename));
         scanner_file.iter().try_for_each(|name| prepare_file("scanner_output_filename", &output.join(name)))?;
         Ok(Self {
             screen: Screen::Lines(ProgressBar::hidden()),
             file_logger: FileLogger::new(output, &job.training_logs_filename)?,
-            tensorboard: job.tracks(Tracker::TensorBoard).then(|| TensorBoard::create(job, output)).transpose()?,
-            mlflow: job.tracks(Tracker::Mlflow).then(|| Mlflow::start(job, output)).transpose()?,
+            tensorboard: job.tracks("tensorboard").then(|| TensorBoard::create(job, output)).transpose()?,
+            mlflow: job.tracks("mlflow").then(|| Mlflow::start(job, output)).transpose()?,
+            of_plugins: framework.trackers()?.into_iter().map(PluginTracker::new).collect(),
             scanner_file,
         })
     }
@@ -90,6 +95,7 @@ impl Monitors {
         }
         self.mlflow.iter().for_each(|mlflow| mlflow.record(entry));
         self.tensorboard.iter_mut().for_each(|tensorboard| tensorboard.record(entry));
+        self.of_plugins.iter_mut().for_each(|tracker| tracker.record(entry));
         output.write(|folder| self.file_logger.record(folder, entry))
     }
 
@@ -110,7 +116,9 @@ impl Monitors {
     }
 
     /// The same for a run that has written them before.
-    pub(crate) fn close(self, outcome: Outcome) {
+    pub(crate) fn close(mut self, outcome: Outcome) {
+        let ending = if outcome == Outcome::Finished { Ending::Finished } else { Ending::Interrupted };
+        self.of_plugins.iter_mut().for_each(|tracker| tracker.ending = ending);
         self.mlflow.into_iter().for_each(|mlflow| mlflow.end(outcome));
     }
 }

@@ -28,6 +28,7 @@ pub(super) enum Save {
 impl Run<'_> {
     pub(super) fn save(&mut self, why: Save) -> Result<()> {
         let (Plan { output, export, data, record, world, .. }, step) = (self.plan, self.progress.step);
+        self.note_callbacks()?;
         if let Some(mut best) = self.find_best(true, false)?.filter(|best| best.step == step) {
             best.checkpoint = Some(checkpoint_folder(&output.path(), step));
             self.state.trainer.set_best(Some(best));
@@ -109,6 +110,7 @@ impl Run<'_> {
         if let Some(target) = plan.model_folder {
             self.save_final_model(target, best).context("cannot save the model")?;
             info!("saved the model in {}", target.path().display());
+            self.notify_any(|callback, progress| callback.on_model_saved(progress, &target.path()))?;
         }
         self.end(Outcome::Finished)?;
         upload(plan.destination.as_ref(), plan.model_folder, plan.world).map(|()| Outcome::Finished)

@@ -1,0 +1,114 @@
+//! Rules and log formats, which are written as Python. minijinja evaluates them, on values alone and with a limit on its
+//! work, so they can run no code.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use flashover_core::Metrics;
+use flashover_files::{mistake, refuse};
+use minijinja::formatting::{FormatStyle, format};
+use minijinja::value::{Kwargs, Rest, Serde, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value, filters};
+
+const FUEL: u64 = 100_000;
+const FUNCTIONS: [&str; 9] = ["len", "abs", "sqrt", "float", "int", "round", "min", "max", "sum"];
+
+pub(crate) struct Evaluator(Environment<'static>);
+
+impl Evaluator {
+    pub(crate) fn new() -> Self {
+        let mut environment = Environment::empty();
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_fuel(Some(FUEL));
+        environment.add_test("None", |value: &Value| value.is_none());
+        environment.add_function("len", filters::length);
+        environment.add_function("abs", filters::abs);
+        environment.add_function("round", filters::round);
+        environment.add_function("sqrt", f64::sqrt);
+        environment.add_function("float", |number: f64| number);
+        environment.add_function("int", |number: f64| number as i64);
+        environment.add_function("min", |all: Rest<Value>| fold(&all, f64::min));
+        environment.add_function("max", |all: Rest<Value>| fold(&all, f64::max));
+        environment.add_function("sum", |list: Vec<f64>| list.iter().sum::<f64>());
+        Self(environment)
+    }
+
+    /// The metrics that `rule` names.
+    pub(crate) fn names_in(&self, rule: &str) -> Result<HashSet<String>> {
+        let mut names = self.0.compile_expression(rule).map_err(explain)?.undeclared_variables(false);
+        names.retain(|name| !FUNCTIONS.contains(&name.as_str()));
+        Ok(names)
+    }
+
+    pub(crate) fn holds(&self, rule: &str, metrics: &Metrics) -> Result<bool> {
+        let value = self.0.compile_expression(rule).and_then(|it| it.eval(Serde(metrics))).map_err(explain)?;
+        if value.kind() != ValueKind::Bool {
+            refuse!("it must be true or false, but is of the kind `{}`", value.kind());
+        }
+        Ok(value.is_true())
+    }
+}
+
+/// As Python's `str.format` with these keywords.
+pub(crate) fn formatted(text: &str, keywords: &Metrics) -> Result<String> {
+    let keywords: Kwargs = keywords.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))).collect();
+    format(FormatStyle::StrFormat, text, &[keywords.into()]).map_err(explain)
+}
+
+/// Of one list, or of several numbers.
+fn fold(arguments: &[Value], pick: fn(f64, f64) -> f64) -> Result<f64, Error> {
+    let values = if let [list] = arguments { list.try_iter()?.collect() } else { arguments.to_vec() };
+    let numbers = values.into_iter().map(f64::try_from).collect::<Result<Vec<_>, _>>()?;
+    numbers.into_iter().reduce(pick).ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "the list is empty"))
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    mistake!("{}{}", error.kind(), error.detail().map_or(String::new(), |detail| format!(": {detail}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn metrics() -> Metrics {
+        serde_json::from_value(json!({"w": {"loss": [3.0, 2.5, 2.0], "size": 3}, "gone": null})).unwrap()
+    }
+
+    #[test]
+    fn rules_mean_what_they_do_in_python() {
+        for rule in [
+            "len(w['loss']) == w[\"size\"] and w['loss'][0] > w['loss'][-1]",
+            "2 < sum(w['loss']) / len(w['loss']) < 3",
+            "max(w['loss'][1:]) == 2.5 and min(4, w['size']) == 3",
+            "abs(-2) ** 2 == 4 and sqrt(4) == 2 and int(2.9) == 2 and round(2.26, 1) == 2.3",
+            "w != None and gone is None and w is not None and not False and 'loss' in w",
+            "w['size'] % 2 == 1 and 1e-3 < 7 // 2",
+        ] {
+            assert!(Evaluator::new().holds(rule, &metrics()).unwrap(), "{rule}");
+        }
+        assert!(!Evaluator::new().holds("w['size'] > 3", &metrics()).unwrap());
+    }
+
+    #[test]
+    fn code_missing_values_and_answers_that_are_no_booleans_are_errors() {
+        for rule in [
+            "__import__('os').system('true') == 0",
+            "open('rules.yaml') != None",
+            "w.__class__ == 1",
+            "len(range(9)) > 0",
+            "w['los'] < 1",
+            "w['loss'][3] < 1",
+            "w['size']",
+            "len('a' * 10 ** 12) > 0",
+        ] {
+            assert!(Evaluator::new().holds(rule, &metrics()).is_err(), "{rule}");
+        }
+    }
+
+    #[test]
+    fn formats_are_pythons() {
+        assert_eq!(formatted("{w[loss][0]:.0f} of {w[size]:>2}, {{}}", &metrics()).unwrap(), "3 of  3, {}");
+    }
+}
