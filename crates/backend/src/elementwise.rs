@@ -58,12 +58,13 @@ enum Base<'a> {
 
 fn combine(output: &Tensor, base: Base, addend: &Tensor, scale: f32, seed: Option<u32>) -> Result<()> {
     assert!(output.len() == addend.len() && output.device() == addend.device(), "{addend:?} does not fit {output:?}");
+    output.assert_writable();
     type OnHost = fn(&Tensor, Base, &Tensor, f32);
     let (kernel, on_host): (_, OnHost) = match (addend.dtype().element(), output.dtype().element()) {
         (Element::BF16, Element::BF16) => ("add_bf16_to_bf16", combine_on_host::<bf16, bf16>),
-        (Element::BF16, _) => ("add_bf16_to_f32", combine_on_host::<bf16, f32>),
-        (_, Element::BF16) => ("add_f32_to_bf16", combine_on_host::<f32, bf16>),
-        _ => ("add_f32_to_f32", combine_on_host::<f32, f32>),
+        (Element::BF16, Element::F32) => ("add_bf16_to_f32", combine_on_host::<bf16, f32>),
+        (Element::F32, Element::BF16) => ("add_f32_to_bf16", combine_on_host::<f32, bf16>),
+        (Element::F32, Element::F32) => ("add_f32_to_f32", combine_on_host::<f32, f32>),
     };
     let Device::Cuda(gpu) = output.device() else {
         on_host(output, base, addend, scale);

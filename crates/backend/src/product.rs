@@ -99,6 +99,7 @@ impl Product<'_> {
     pub fn store(self, output: &Tensor, accumulate: bool) -> Result<()> {
         let Self { left, right, scale, name } = self;
         assert!(output.shape() == self.shape() && output.device() == left.tensor.device(), "{output:?} ≠ {self:?}");
+        output.assert_writable();
         if output.is_empty() || left.tensor.is_empty() {
             return if accumulate { Ok(()) } else { output.clear() };
         }

@@ -10,9 +10,8 @@ use crate::{Buffer, DevicePointer, Gpu};
 /// What NVIDIA recommends for Hopper, and more than older cards need.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// A floating-point format.
+/// A floating-point format. Match on it without a wildcard, so that a new one cannot pass for another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Element {
     /// IEEE single precision.
     F32,

@@ -68,7 +68,7 @@ impl From<[usize; 3]> for Grid {
 #[derive(Debug, Clone, Copy)]
 pub struct Launch {
     grid: Grid,
-    threads: usize,
+    threads: [usize; 3],
     shared_bytes: usize,
     flops: usize,
     bytes: usize,
@@ -77,6 +77,11 @@ pub struct Launch {
 impl Launch {
     /// A grid of blocks of `threads` each. An empty grid launches nothing.
     pub fn new(grid: impl Into<Grid>, threads: usize) -> Self {
+        Self::of_blocks(grid, [threads, 1, 1])
+    }
+
+    /// The same with `threads` along x, y and z.
+    pub fn of_blocks(grid: impl Into<Grid>, threads: [usize; 3]) -> Self {
         Self { grid: grid.into(), threads, shared_bytes: 0, flops: 0, bytes: 0 }
     }
 
@@ -176,9 +181,9 @@ impl Gpu {
                 gridDimX: x.try_into()?,
                 gridDimY: y.try_into()?,
                 gridDimZ: z.try_into()?,
-                blockDimX: launch.threads.try_into()?,
-                blockDimY: 1,
-                blockDimZ: 1,
+                blockDimX: launch.threads[0].try_into()?,
+                blockDimY: launch.threads[1].try_into()?,
+                blockDimZ: launch.threads[2].try_into()?,
                 sharedMemBytes: launch.shared_bytes.try_into()?,
                 hStream: stream,
                 attrs: std::ptr::null_mut(),

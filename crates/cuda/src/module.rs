@@ -125,8 +125,16 @@ impl Module {
         if let Some(binary) = self.cached(target)? {
             return Ok(binary);
         }
-        COMPILED_ALL[target.format as usize].get_or_init(|| fill_cache(target));
-        self.cached(target)?.map_or_else(|| self.compile(target), Ok)
+        if registered_modules().into_iter().any(|module| std::ptr::eq(module, self)) {
+            COMPILED_ALL[target.format as usize].get_or_init(|| fill_cache(target));
+        }
+        if let Some(binary) = self.cached(target)? {
+            return Ok(binary);
+        }
+        // One of burn's, which are written as they are needed. Without a cache, they compile in each run.
+        let binary = self.compile(target)?;
+        let _ = store(&self.cache_file(target)?, &binary);
+        Ok(binary)
     }
 
     fn options(&self, Target { capability: (major, minor), format }: Target) -> Vec<String> {

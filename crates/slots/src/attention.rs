@@ -8,7 +8,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{DType, Tensor};
 
-use crate::{Sequences, Traced};
+use crate::{Feature, Footprint, Hardware, Plain, Sequences, Traced};
 
 /// The heads in a row of `qkv`. Query head `h` uses key and value head `h / group()`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -73,6 +73,16 @@ pub trait Rotary: Any + Send + Sync {
     /// `qkv` with values `i` and `i + pairs` of each query and key head rotated by the token's angle `i`, for every
     /// `i < pairs`. The rest of a head, and the value heads, are unchanged.
     fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for these heads, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, heads: &Heads) -> Footprint {
+        Rotary::memory(&Plain, hardware, heads)
+    }
 }
 
 /// How attention scores and masks.
@@ -102,4 +112,14 @@ pub trait Attention: Any + Send + Sync {
         options: &AttentionOptions,
         sequences: &Sequences,
     ) -> Result<Traced<1, 1>>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for these heads, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, heads: &Heads) -> Footprint {
+        Attention::memory(&Plain, hardware, heads)
+    }
 }

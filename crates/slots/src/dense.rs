@@ -5,7 +5,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
 
-use crate::{Plain, Traced};
+use crate::{Feature, Footprint, Hardware, Plain, Traced};
 
 /// A dense projection's parameters.
 #[derive(Debug, Clone)]
@@ -35,6 +35,11 @@ impl Projection {
 pub trait Linear: Any + Send + Sync {
     /// `input * weightᵀ + bias`: `[tokens, inputs]` to `[tokens, outputs]`.
     fn forward(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
 }
 
 /// A norm's parameters.
@@ -92,6 +97,16 @@ pub trait Norm: Any + Send + Sync {
     ) -> Result<Traced<2, 2>> {
         add_then(residual, branch, branch_scale, |sum| self.layer(sum, weights))
     }
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for rows of `hidden`, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, hidden: usize) -> Footprint {
+        Norm::memory(&Plain, hardware, hidden)
+    }
 }
 
 fn add_then(
@@ -128,5 +143,15 @@ pub trait Activation: Any + Send + Sync {
     /// `input * Φ(input)`, of `[tokens, intermediate]`.
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         Plain.gelu(input, form)
+    }
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for outputs of `intermediate`, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, intermediate: usize) -> Footprint {
+        Activation::memory(&Plain, hardware, intermediate)
     }
 }

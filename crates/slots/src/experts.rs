@@ -5,7 +5,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor};
 
-use crate::Traced;
+use crate::{Feature, Footprint, Hardware, Plain, Traced};
 
 /// One layer's experts. Each computes `down * (silu(gate * x) ⊙ (up * x))`.
 #[derive(Debug, Clone)]
@@ -39,10 +39,10 @@ impl Admitted {
     ///
     /// # Safety
     /// The count is right, every index is below the number of those experts, and no token has one twice. Kernels size
-    /// and address their buffers by them.
+    /// and address their buffers by them, so no other view of `experts` is written to afterwards.
     pub unsafe fn new(experts: Tensor, count: usize) -> Self {
         assert!(experts.dtype() == DType::I32 && count <= experts.len(), "{experts:?} has no {count} choices");
-        Self { experts, count }
+        Self { experts: experts.read_only(), count }
     }
 
     /// See [`Admitted::new`].
@@ -71,6 +71,29 @@ impl ExpertWeights {
     }
 }
 
+/// One layer's experts, as the memory plan knows them.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct ExpertSizes {
+    /// How many the router scores.
+    pub scored: usize,
+    /// How many of them this rank holds.
+    pub held: usize,
+    /// How many a token goes to.
+    pub top_k: usize,
+    /// The width of a token.
+    pub hidden: usize,
+    /// The width of an expert's activations.
+    pub intermediate: usize,
+}
+
+impl ExpertSizes {
+    /// With all experts on this rank.
+    pub fn new(experts: usize, top_k: usize, hidden: usize, intermediate: usize) -> Self {
+        Self { scored: experts, held: experts, top_k, hidden, intermediate }
+    }
+}
+
 /// Routing, the experts, and the weighted sum of their outputs.
 pub trait Experts: Any + Send + Sync {
     /// `hidden` is `[tokens, hidden]`, and so is the output; `router_logits` is float32 `[tokens, experts]`.
@@ -79,4 +102,14 @@ pub trait Experts: Any + Send + Sync {
     /// over all experts. No choice is dropped, unless [`ExpertWeights::admitted`] leaves it out; then the logits may
     /// be of more experts than the weights.
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for one layer, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, sizes: ExpertSizes) -> Footprint {
+        Experts::memory(&Plain, hardware, sizes)
+    }
 }

@@ -5,6 +5,8 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{Device, Parameter, Tensor};
 
+use crate::{Feature, Footprint, Hardware, Plain};
+
 /// The output head's parameters.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -68,7 +70,7 @@ impl Targets {
         assert!(rows.len() == ids.len() && rows.is_sorted_by(|a, b| a < b), "each row has at most one target");
         let both = rows.iter().copied().chain(ids.iter().map(|&id| id as usize));
         let both = both.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
-        let on_device = Tensor::from_slice(device, &[2, rows.len()], &both)?;
+        let on_device = Tensor::from_slice(device, &[2, rows.len()], &both)?.read_only();
         Ok(Self { rows: rows.to_vec(), ids: ids.to_vec(), on_device, weights: None })
     }
 
@@ -132,8 +134,44 @@ impl HeadLoss {
     }
 }
 
+/// The output head, as the memory plan knows it.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct HeadSizes {
+    /// The weight's rows, padding included.
+    pub rows: usize,
+    /// Its columns.
+    pub hidden: usize,
+    /// Whether it receives a gradient.
+    pub is_trainable: bool,
+    /// See [`HeadWeights::float32_logits`].
+    pub float32_logits: bool,
+}
+
+impl HeadSizes {
+    /// See the fields.
+    pub fn new(rows: usize, hidden: usize, is_trainable: bool, float32_logits: bool) -> Self {
+        Self { rows, hidden, is_trainable, float32_logits }
+    }
+
+    /// What the products with its weight hold for a moment.
+    pub fn product_bytes(self, hardware: Hardware) -> usize {
+        usize::from(self.is_trainable || hardware.splits_products()) * hardware.product_bytes(self.rows * self.hidden)
+    }
+}
+
 /// The output head and cross-entropy. Forward and backward are one call, so that no logits need be kept between them.
 pub trait Head: Any + Send + Sync {
     /// `hidden` is `[tokens, hidden]`. If the targets have weights, the head's own gradient is added too.
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+
+    /// What it needs for this head, for the memory plan. By default that is what [`Plain`] needs.
+    fn memory(&self, hardware: Hardware, sizes: HeadSizes) -> Footprint {
+        Head::memory(&Plain, hardware, sizes)
+    }
 }

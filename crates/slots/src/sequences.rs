@@ -39,7 +39,7 @@ impl Sequences {
         Ok(Self {
             bounds: bounds.into(),
             position_count: first + lengths().max().unwrap_or(0),
-            positions: Tensor::from_slice(device, &[values.len()], &values)?,
+            positions: Tensor::from_slice(device, &[values.len()], &values)?.read_only(),
             cache: Arc::default(),
         })
     }

@@ -7,7 +7,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use bytes::Bytes;
 use flashover_cuda::{Argument, DevicePointer, Rows};
 
 pub use self::dtype::{DType, Scalar};
@@ -29,14 +30,63 @@ pub struct Tensor {
     pointer: DevicePointer,
     shape: Vec<usize>,
     dtype: DType,
+    is_read_only: bool,
 }
 
 impl Tensor {
     /// A tensor of undefined values.
     pub fn empty(device: Device, shape: &[usize], dtype: DType) -> Result<Self> {
-        let storage = Storage::new(device, shape.iter().product::<usize>() * dtype.bytes())?;
+        let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &size| bytes.checked_mul(size));
+        let storage = Storage::new(device, bytes.context("a tensor has more bytes than can be counted")?)?;
+        Ok(Self::of(storage, shape, dtype))
+    }
+
+    fn of(storage: Storage, shape: &[usize], dtype: DType) -> Self {
         let pointer = if let Storage::Cuda(buffer) = &storage { buffer.pointer(0, 0) } else { 0 };
-        Ok(Self { storage: Arc::new(storage), offset: 0, pointer, shape: shape.to_vec(), dtype })
+        Self { storage: Arc::new(storage), offset: 0, pointer, shape: shape.to_vec(), dtype, is_read_only: false }
+    }
+
+    /// A CPU tensor on memory that burn made. That is copied only if it is misaligned, or written to.
+    #[doc(hidden)]
+    pub fn from_host_bytes(shape: &[usize], dtype: DType, bytes: Bytes) -> Result<Self> {
+        if bytes.is_empty() || bytemuck::try_cast_slice::<u8, u32>(&bytes).is_err() {
+            let copy = Self::empty(Device::Cpu, shape, dtype)?;
+            return copy.upload(&bytes).map(|()| copy);
+        }
+        assert_eq!(bytes.len(), shape.iter().product::<usize>() * dtype.bytes(), "the bytes are not of {shape:?}");
+        Ok(Self::of(Storage::Host(storage::HostBuffer::adopt(bytes)), shape, dtype))
+    }
+
+    /// A CPU tensor's memory, for burn. Later writes to the tensor do not reach it.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn host_bytes(&self) -> Bytes {
+        let Storage::Host(buffer) = &*self.storage else { panic!("{self:?} is not on the CPU") };
+        buffer.lend(self.byte_range())
+    }
+
+    /// Makes it, and the views taken from it, panic when written to. Kernels trust indices that are kept this way.
+    pub fn read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
+    }
+
+    /// Panics if it is [read-only](Self::read_only).
+    #[track_caller]
+    pub fn assert_writable(&self) {
+        assert!(!self.is_read_only, "{self:?} is read-only");
+    }
+
+    /// Panics unless it has this shape and format, on this device. A kernel's launcher calls it to stay in bounds.
+    #[track_caller]
+    pub fn assert_is(&self, device: Device, shape: &[usize], dtype: DType) {
+        let is_as_expected = (self.device(), self.shape(), self.dtype) == (device, shape, dtype);
+        assert!(is_as_expected, "{self:?} is not a {dtype:?} tensor {shape:?} on the {device}");
+    }
+
+    /// The same, as `other` has them.
+    #[track_caller]
+    pub fn assert_like(&self, other: &Self) {
+        self.assert_is(other.device(), other.shape(), other.dtype);
     }
 
     /// A tensor of zeros.
@@ -114,7 +164,8 @@ impl Tensor {
     /// The same values under another shape.
     #[track_caller]
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), self.len(), "{self:?} cannot take the shape {shape:?}");
+        let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+        assert_eq!(count, Some(self.len()), "{self:?} cannot take the shape {shape:?}");
         Self { shape: shape.to_vec(), ..self.clone() }
     }
 
@@ -148,11 +199,13 @@ impl Tensor {
     /// split the slice.
     #[track_caller]
     pub fn write<T: Scalar>(&self) -> ValuesMut<'_, T> {
+        self.assert_writable();
         self.host_buffer::<T>().write(self.byte_range())
     }
 
     /// Sets every value to zero.
     pub fn clear(&self) -> Result<()> {
+        self.assert_writable();
         match &*self.storage {
             Storage::Host(buffer) => buffer.write::<u8>(self.byte_range()).fill(0),
             Storage::Cuda(buffer) => buffer.clear(self.offset, self.byte_len())?,
@@ -163,6 +216,7 @@ impl Tensor {
     /// Overwrites it with values in its own format, which need no alignment.
     #[track_caller]
     pub fn upload(&self, bytes: &[u8]) -> Result<()> {
+        self.assert_writable();
         assert_eq!(bytes.len(), self.byte_len(), "the bytes do not fill {self:?}");
         match &*self.storage {
             Storage::Host(buffer) => buffer.write(self.byte_range()).copy_from_slice(bytes),
@@ -201,7 +255,7 @@ impl Tensor {
 
     /// Itself if nothing else shares its storage, otherwise a copy: either way, safe to overwrite.
     pub fn into_unique(self) -> Result<Self> {
-        if Arc::strong_count(&self.storage) == 1 {
+        if Arc::strong_count(&self.storage) == 1 && !self.is_read_only {
             return Ok(self);
         }
         let copy = self.empty_like()?;
@@ -212,6 +266,7 @@ impl Tensor {
     /// Overwrites it with as many values of the same format from other storage, on either device.
     #[track_caller]
     pub fn copy_from(&self, source: &Self) -> Result<()> {
+        self.assert_writable();
         assert!(self.len() == source.len() && self.dtype == source.dtype, "{source:?} does not fit {self:?}");
         match (&*source.storage, &*self.storage) {
             (Storage::Host(buffer), _) => self.upload(&buffer.read(source.byte_range())),
@@ -224,6 +279,7 @@ impl Tensor {
     /// storage on the same device.
     #[track_caller]
     pub fn copy_columns(&self, first: usize, source: &Self, columns: Range<usize>) -> Result<()> {
+        self.assert_writable();
         let ([rows, target_width], [source_rows, source_width]) = (self.dims(), source.dims());
         assert!(
             (rows, self.dtype, self.device()) == (source_rows, source.dtype, source.device())

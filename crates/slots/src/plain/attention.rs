@@ -1,62 +1,75 @@
 //! The plain rotary embedding and attention.
 
 use anyhow::Result;
+use burn::tensor::Tensor as BurnTensor;
 use burn::tensor::activation::softmax;
 use flashover_backend::Tensor;
 
-use super::Plain;
-use super::bridge::Bridge;
-use super::formula::{Formula, Node, differentiate, evaluate, gradient_for, indices, times_transposed};
-use crate::{Attention, AttentionOptions, Heads, Rotary, RotaryTable, Sequences, Traced};
+use super::{COPIES, FLOAT, Plain};
+use crate::formula::{Backend, Formula, Matrix, evaluate, indices, share, share_indices, times_transposed};
+use crate::{Attention, AttentionOptions, Feature, Footprint, Hardware, Heads, Rotary, RotaryTable, Sequences, Traced};
 
-/// Of `[qkv, cos, sin]`.
+/// Attention holds this many float32 copies of one sequence's scores.
+const SCORE_COPIES: usize = 6;
+
+/// Of `[qkv]`.
 struct Rotation {
     heads: Heads,
-    positions: Vec<i32>,
+    table: RotaryTable,
+    /// I32 `[tokens]`.
+    positions: Tensor,
 }
 
 impl Formula for Rotation {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let (Heads { query, key_value, size }, [tokens, width]) = (self.heads, inputs[0].dims());
-        let (pairs, rotated_heads) = (inputs[1].dims()[1], query + key_value);
-        let positions = indices(self.positions.iter().map(|&position| position as usize), &inputs[0]);
-        let [cos, sin] =
-            [1, 2].map(|table| inputs[table].clone().select(0, positions.clone()).reshape([tokens, 1, pairs]));
+        let (pairs, rotated) = (self.table.cos.shape()[1], query + key_value);
+        let [cos, sin] = [&self.table.cos, &self.table.sin]
+            .map(|table| share::<B, 2>(table).select(0, share_indices(&self.positions)).reshape([tokens, 1, pairs]));
         let all = inputs[0].clone().reshape([tokens, width / size, size]);
-        let part = |start, length| all.clone().narrow(1, 0, rotated_heads).narrow(2, start, length);
-        let (x, y) = (part(0, pairs), part(pairs, pairs));
+        let part = |columns| all.clone().slice([0..tokens, 0..rotated, columns]);
+        let (x, y) = (part(0..pairs), part(pairs..2 * pairs));
         let mut parts = vec![x.clone() * cos.clone() - y.clone() * sin.clone(), y * cos + x * sin];
-        parts.extend((size > 2 * pairs).then(|| part(2 * pairs, size - 2 * pairs)));
-        Node::cat(vec![Node::cat(parts, 2), all.narrow(1, rotated_heads, key_value)], 1).reshape([tokens, width])
+        parts.extend((size > 2 * pairs).then(|| part(2 * pairs..size)));
+        let turned = BurnTensor::cat(parts, 2);
+        BurnTensor::cat(vec![turned, all.narrow(1, rotated, key_value)], 1).reshape([tokens, width])
     }
 }
 
 impl Rotary for Plain {
     fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>> {
-        let formula = Rotation { heads: *heads, positions: sequences.positions().to_vec()? };
-        let used = 0..sequences.position_count();
-        let inputs = [qkv, table.cos.rows(used.clone()), table.sin.rows(used)];
-        Ok(Traced::new([evaluate(&formula, &inputs, heads.qkv_width())?], move |[upstream]| {
-            Ok([gradient_for(&inputs[0], &mut differentiate(&formula, &inputs, &[true, false, false], &upstream)?[0])?])
-        }))
+        assert!(sequences.position_count() <= table.cos.shape()[0], "{table:?} lacks some positions");
+        if qkv.is_empty() {
+            return Ok(Traced::new([qkv], Ok));
+        }
+        Rotation { heads: *heads, table: table.clone(), positions: sequences.positions() }.trace([qkv], &[])
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    fn memory(&self, hardware: Hardware, heads: &Heads) -> Footprint {
+        Footprint::per_token(hardware.compute.bytes() * heads.qkv_width(), COPIES * FLOAT * heads.qkv_width())
     }
 }
 
 /// One sequence, of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`.
+#[derive(Clone, Copy)]
 struct Attend {
     heads: Heads,
     options: AttentionOptions,
 }
 
 impl Formula for Attend {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let (heads, qkv) = (self.heads, &inputs[0]);
         let own_keys_values = || qkv.clone().narrow(1, heads.query_width(), 2 * heads.key_width());
         let keys_values = inputs.get(1).cloned().unwrap_or_else(own_keys_values);
         let (queries, keys) = (qkv.dims()[0], keys_values.dims()[0]);
 
         // [key_value, tokens * heads in the group, size]: a group's query heads share one product.
-        let by_head = |matrix: &Node<B>, start: usize, count: usize| {
+        let by_head = |matrix: &Matrix<B>, start: usize, count: usize| {
             let (tokens, group) = (matrix.dims()[0], count / heads.key_value);
             let grouped = matrix.clone().narrow(1, start, count * heads.size).reshape([
                 tokens,
@@ -92,25 +105,34 @@ impl Attention for Plain {
         options: &AttentionOptions,
         sequences: &Sequences,
     ) -> Result<Traced<1, 1>> {
-        let (formula, sequences) = (Attend { heads: *heads, options: *options }, sequences.clone());
+        let formula = Attend { heads: *heads, options: *options };
         let output = Tensor::empty(qkv.device(), &[sequences.tokens(), heads.query_width()], qkv.dtype())?;
-        for tokens in sequences.ranges() {
-            output.rows(tokens.clone()).copy_from(&evaluate(&formula, &[qkv.rows(tokens)], heads.query_width())?)?;
+        let mut parts = Vec::new();
+        for tokens in sequences.ranges().filter(|tokens| !tokens.is_empty()) {
+            let Traced { outputs: [part], backward } = formula.trace([qkv.rows(tokens.clone())], &[])?;
+            output.rows(tokens.clone()).copy_from(&part)?;
+            parts.push((tokens, backward));
         }
         Ok(Traced::new([output], move |[upstream]| {
             let gradient = qkv.empty_like()?;
-            for tokens in sequences.ranges() {
-                let mut part =
-                    differentiate(&formula, &[qkv.rows(tokens.clone())], &[true], &upstream.rows(tokens.clone()))?;
-                gradient.rows(tokens).copy_from(&gradient_for(&qkv, &mut part[0])?)?;
+            for (tokens, backward) in parts {
+                gradient.rows(tokens.clone()).copy_from(&backward([upstream.rows(tokens)])?[0])?;
             }
             Ok([gradient])
         }))
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    fn memory(&self, _: Hardware, heads: &Heads) -> Footprint {
+        Footprint { per_pair: SCORE_COPIES * FLOAT * heads.query, ..Footprint::default() }
     }
 }
 
 /// Attention for generation: the queries of `qkv` are the last tokens of one sequence, whose keys and values, theirs
 /// included, are the rows of `cache`, `[all tokens, 2 * key_value * size]`. Returns `[new tokens, query * size]`.
 pub fn attend_cached(qkv: &Tensor, cache: &Tensor, heads: &Heads, options: &AttentionOptions) -> Result<Tensor> {
-    evaluate(&Attend { heads: *heads, options: *options }, &[qkv.clone(), cache.clone()], heads.query_width())
+    evaluate(&Attend { heads: *heads, options: *options }, &[qkv.clone(), cache.clone()])
 }

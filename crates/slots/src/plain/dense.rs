@@ -4,12 +4,11 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use anyhow::Result;
 use burn::tensor::activation::silu;
-use flashover_backend::{DType, Parameter, Tensor, product};
+use flashover_backend::{DType, Tensor, product};
 
-use super::Plain;
-use super::bridge::Bridge;
-use super::formula::{Formula, Node, differentiate, evaluate, gradient_for};
-use crate::{Activation, Gelu, Linear, Norm, NormWeights, Projection, Traced};
+use super::{COPIES, FLOAT, Plain};
+use crate::formula::{Backend, Formula, Matrix};
+use crate::{Activation, Feature, Footprint, Gelu, Hardware, Linear, Norm, NormWeights, Projection, Traced};
 
 /// Nothing but the backend's products, so every configuration uses it.
 impl Linear for Plain {
@@ -38,6 +37,10 @@ impl Linear for Plain {
             Ok([product(&upstream, &weight.value()?).named(input_name).compute()?])
         }))
     }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
 }
 
 /// Of `[input, weight]`.
@@ -46,10 +49,10 @@ struct RmsNorm {
 }
 
 impl Formula for RmsNorm {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let (input, weight) = (inputs[0].clone(), inputs[1].clone());
         let mean_square = (input.clone() * input.clone()).mean_dim(1);
-        input / (mean_square + self.epsilon).sqrt() * weight
+        input * (mean_square + self.epsilon).sqrt().recip() * weight
     }
 }
 
@@ -57,41 +60,32 @@ impl Formula for RmsNorm {
 struct LayerNorm(RmsNorm);
 
 impl Formula for LayerNorm {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let centred = inputs[0].clone() - inputs[0].clone().mean_dim(1);
         self.0.apply(&[centred, inputs[1].clone()]) + inputs[2].clone()
     }
 }
 
-/// A formula of `input` and then of `parameters`, each of which is one row. Its output has the shape of `input`.
-fn trace(formula: impl Formula + 'static, input: Tensor, parameters: Vec<Parameter>) -> Result<Traced<1, 1>> {
-    let [_, width] = input.dims();
-    let (mut inputs, mut wanted) = (vec![input], vec![true]);
-    for parameter in &parameters {
-        inputs.push(parameter.value()?.reshape(&[1, width]));
-        wanted.push(parameter.is_trainable());
-    }
-    Ok(Traced::new([evaluate(&formula, &inputs, width)?], move |[upstream]| {
-        let mut gradients = differentiate(&formula, &inputs, &wanted, &upstream)?;
-        for (parameter, gradient) in parameters.iter().zip(&gradients[1..]) {
-            gradient.iter().try_for_each(|gradient| parameter.add_gradient(gradient))?;
-        }
-        Ok([gradient_for(&inputs[0], &mut gradients[0])?])
-    }))
-}
-
 impl Norm for Plain {
     fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
-        trace(RmsNorm { epsilon: weights.epsilon }, input, vec![weights.weight.clone()])
+        RmsNorm { epsilon: weights.epsilon }.trace([input], &[&weights.weight])
     }
 
     fn layer(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
-        let NormWeights { weight, bias, epsilon } = weights.clone();
-        trace(LayerNorm(RmsNorm { epsilon }), input, vec![weight, bias.expect("a LayerNorm has a bias")])
+        let bias = weights.bias.as_ref().expect("a LayerNorm has a bias");
+        LayerNorm(RmsNorm { epsilon: weights.epsilon }).trace([input], &[&weights.weight, bias])
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    fn memory(&self, _: Hardware, hidden: usize) -> Footprint {
+        Footprint::per_token(0, COPIES * FLOAT * hidden)
     }
 }
 
-pub(super) fn swiglu<B: Bridge>(gate_up: Node<B>) -> Node<B> {
+pub(super) fn swiglu<B: Backend>(gate_up: Matrix<B>) -> Matrix<B> {
     let half = gate_up.dims()[1] / 2;
     silu(gate_up.clone().narrow(1, 0, half)) * gate_up.narrow(1, half, half)
 }
@@ -99,13 +93,13 @@ pub(super) fn swiglu<B: Bridge>(gate_up: Node<B>) -> Node<B> {
 struct SwiGlu;
 
 impl Formula for SwiGlu {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         swiglu(inputs[0].clone())
     }
 }
 
 impl Formula for Gelu {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let x = || inputs[0].clone();
         let signed = match self {
             Self::Exact => (x() * FRAC_1_SQRT_2).erf(),
@@ -118,13 +112,18 @@ impl Formula for Gelu {
 
 impl Activation for Plain {
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
-        trace(form, input, Vec::new())
+        form.trace([input], &[])
     }
 
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
-        let (columns, inputs) = (gate_up.shape()[1] / 2, [gate_up]);
-        Ok(Traced::new([evaluate(&SwiGlu, &inputs, columns)?], move |[upstream]| {
-            Ok([gradient_for(&inputs[0], &mut differentiate(&SwiGlu, &inputs, &[true], &upstream)?[0])?])
-        }))
+        SwiGlu.trace([gate_up], &[])
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    fn memory(&self, _: Hardware, intermediate: usize) -> Footprint {
+        Footprint::per_token(0, COPIES * FLOAT * 2 * intermediate)
     }
 }

@@ -1,105 +1,146 @@
-//! Plain experts: routing on the host, then one expert after another.
+//! Plain experts: routing on the host, and a product for each expert over the choices sorted by expert.
+
+use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
-use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::softmax;
-use flashover_backend::{DType, Parameter, Tensor};
+use flashover_backend::{DType, Parameter, Tensor, product};
 
-use super::Plain;
-use super::bridge::Bridge;
 use super::dense::swiglu;
-use super::formula::{Formula, Node, differentiate, evaluate, gradient_for, indices, times_transposed};
-use crate::{ExpertWeights, Experts, Traced};
+use super::{FLOAT, Plain};
+use crate::formula::{
+    Backend, Formula, Matrix, differentiable, evaluate, in_compute_format, share_indices, upload_indices,
+};
+use crate::{ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Traced};
 
-/// Of `[hidden, router_logits]`, followed by `gate_up` and `down` of each busy expert. A leaf for each expert is many
-/// times faster than slicing one stacked leaf.
+/// Of `[hidden, router_logits]`. Its products add to the weights' gradients themselves.
 struct Mixture {
     weights: ExpertWeights,
-    /// `[tokens * top_k]`: the expert of each choice.
-    chosen: Vec<usize>,
-    /// The experts that have tokens, each with its indices into `chosen`.
-    busy: Vec<(usize, Vec<usize>)>,
+    /// I32 `[tokens, top_k]`: the expert of each choice, among all that the router scores.
+    chosen: Tensor,
+    /// Brings the choices into the order of their experts, with those last that are not computed here.
+    sorting: Permutation,
+    /// Each expert that has tokens, with its sorted choices.
+    groups: Rc<[(usize, Range<usize>)]>,
 }
 
 impl Mixture {
     fn route(router_logits: &Tensor, weights: &ExpertWeights) -> Result<Self> {
-        let [_, experts] = router_logits.dims();
+        let ([tokens, scored], [held, ..], device) = (router_logits.dims(), weights.dims(), router_logits.device());
         let top_k = |logits: &[f32]| {
-            let mut ranked: Vec<usize> = (0..experts).collect();
+            let mut ranked: Vec<usize> = (0..scored).collect();
             // Adding zero makes the two zeros a tie, and the stable sort gives ties to the lower index.
             ranked.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
             ranked.into_iter().take(weights.top_k)
         };
-        let chosen: Vec<usize> = router_logits.to_vec()?.chunks(experts).flat_map(top_k).collect();
-        let held = match &weights.admitted {
-            Some(admitted) => admitted.experts().to_vec::<i32>()?.into_iter().map(|it| it.try_into().ok()).collect(),
-            None => chosen.iter().copied().map(Some).collect::<Vec<_>>(),
+        let chosen: Vec<usize> = router_logits.to_vec()?.chunks(scored).flat_map(top_k).collect();
+        let holder = |expert: i32| usize::try_from(expert).unwrap_or(held);
+        let holders = match &weights.admitted {
+            Some(admitted) => admitted.experts().to_vec()?.into_iter().map(holder).collect(),
+            None => chosen.clone(),
         };
-        let mut choices = vec![Vec::new(); weights.dims()[0]];
-        for (choice, expert) in held.into_iter().enumerate() {
-            expert.into_iter().for_each(|expert: usize| choices[expert].push(choice));
-        }
-        let busy = choices.into_iter().enumerate().filter(|(_, choices)| !choices.is_empty()).collect();
-        Ok(Self { weights: weights.clone(), chosen, busy })
+        let mut sources = Vec::from_iter(0..holders.len());
+        sources.sort_by_key(|&choice| holders[choice]);
+        let start_of = |expert| sources.partition_point(|&choice| holders[choice] < expert);
+        let groups = (0..held).map(|expert| (expert, start_of(expert)..start_of(expert + 1)));
+        let mut targets = vec![0; sources.len()];
+        sources.iter().enumerate().for_each(|(row, &choice)| targets[choice] = row);
+        Ok(Self {
+            weights: weights.clone(),
+            chosen: upload_indices(device, chosen)?.reshape(&[tokens, weights.top_k]),
+            groups: groups.filter(|(_, rows)| !rows.is_empty()).collect(),
+            sorting: Permutation { sources: upload_indices(device, sources)?, targets: upload_indices(device, targets)? },
+        })
     }
 
-    fn inputs(&self, hidden: &Tensor, router_logits: &Tensor) -> Result<Vec<Tensor>> {
-        let (gate_up, down) = (self.weights.gate_up.value()?, self.weights.down.value()?);
-        let matrices = self.busy.iter().flat_map(|&(expert, _)| [gate_up.entry(expert), down.entry(expert)]);
-        Ok([hidden.clone(), router_logits.clone()].into_iter().chain(matrices).collect())
-    }
-
-    /// Every other one of `gradients` belongs to `stacked`.
-    fn add_gradients(&self, stacked: &Parameter, gradients: &[Option<Tensor>]) -> Result<()> {
-        if !stacked.is_trainable() {
-            return Ok(());
-        }
-        let all = Tensor::zeros(stacked.device(), stacked.shape(), DType::F32)?;
-        for ((expert, _), gradient) in self.busy.iter().zip(gradients.iter().step_by(2).flatten()) {
-            all.entry(*expert).copy_from(gradient)?;
-        }
-        stacked.add_gradient(&all)
+    /// Each group of `rows` times its expert's transposed matrix in `stack`. Rows of no group give zeros.
+    fn project<B: Backend>(&self, rows: Matrix<B>, stack: &Parameter) -> Matrix<B> {
+        let (groups, stack) = (self.groups.clone(), stack.clone());
+        differentiable([rows], move |[rows]| {
+            let (rows, matrices) = (in_compute_format(&rows)?, stack.value()?);
+            let zeros = |beside: &Tensor, shape: &[usize]| Tensor::zeros(beside.device(), shape, DType::F32);
+            let output = zeros(&rows, &[rows.shape()[0], stack.shape()[1]])?;
+            for (expert, own) in groups.iter().cloned() {
+                let (rows, matrix) = (rows.rows(own.clone()), matrices.entry(expert));
+                product(&rows, matrix.t()).named("plain experts").store(&output.rows(own), false)?;
+            }
+            Ok(Traced::new([output], move |[upstream]| {
+                let (upstream, matrices) = (in_compute_format(&upstream)?, stack.value()?);
+                let of_rows = zeros(&rows, rows.shape())?;
+                let of_stack = stack.is_trainable().then(|| zeros(&rows, stack.shape())).transpose()?;
+                for (expert, own) in groups.iter().cloned() {
+                    let (upstream, rows) = (upstream.rows(own.clone()), rows.rows(own.clone()));
+                    product(&upstream, &matrices.entry(expert)).named("plain experts").store(&of_rows.rows(own), false)?;
+                    if let Some(of_stack) = &of_stack {
+                        product(upstream.t(), &rows).named("plain experts").store(&of_stack.entry(expert), false)?;
+                    }
+                }
+                of_stack.iter().try_for_each(|gradient| stack.add_gradient(gradient))?;
+                Ok([of_rows])
+            }))
+        })
     }
 }
 
 impl Formula for Mixture {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
-        let (hidden, logits, top_k) = (&inputs[0], inputs[1].clone(), self.weights.top_k);
-        let chosen = indices(self.chosen.iter().copied(), hidden).reshape([hidden.dims()[0], top_k]);
-        let shares = match self.weights.renormalize {
-            true => softmax(logits.gather(1, chosen), 1),
-            false => softmax(logits, 1).gather(1, chosen),
-        };
-        let shares = shares.reshape([self.chosen.len(), 1]);
-        let mut output = hidden.zeros_like();
-        for ((_, choices), matrices) in self.busy.iter().zip(inputs[2..].chunks(2)) {
-            let tokens = indices(choices.iter().map(|choice| choice / top_k), hidden);
-            let activated = swiglu(times_transposed(hidden.clone().select(0, tokens.clone()), matrices[0].clone()));
-            let share = shares.clone().select(0, indices(choices.iter().copied(), hidden));
-            let weighted = times_transposed(activated, matrices[1].clone()) * share;
-            output = output.select_assign(0, tokens, weighted, IndexingUpdateOp::Add);
-        }
-        output
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        let ExpertWeights { gate_up, down, top_k, renormalize, .. } = &self.weights;
+        let ([tokens, width], logits, chosen) = (inputs[0].dims(), inputs[1].clone(), share_indices(&self.chosen));
+        let shares = if *renormalize { softmax(logits.gather(1, chosen), 1) } else { softmax(logits, 1).gather(1, chosen) };
+        let by_choice = inputs[0].clone().reshape([tokens, 1, width]).expand([tokens, *top_k, width]);
+        let sorted = self.sorting.move_rows(by_choice.reshape([tokens * top_k, width]));
+        let results = self.sorting.inverse().move_rows(self.project(swiglu(self.project(sorted, gate_up)), down));
+        let weighted = results.reshape([tokens, *top_k, width]) * shares.reshape([tokens, *top_k, 1]);
+        weighted.sum_dim(1).reshape([tokens, width])
+    }
+}
+
+/// Both are I32 `[rows]`: where each row of the result comes from, and where each row of the input goes.
+struct Permutation {
+    sources: Tensor,
+    targets: Tensor,
+}
+
+impl Permutation {
+    fn inverse(&self) -> Self {
+        Self { sources: self.targets.clone(), targets: self.sources.clone() }
+    }
+
+    /// Its gradient is the inverse, where that of burn's `select` would add the rows one after another.
+    fn move_rows<B: Backend>(&self, rows: Matrix<B>) -> Matrix<B> {
+        let inverse = self.inverse();
+        differentiable([rows], |rows| {
+            Ok(Traced::new([evaluate(self, &rows)?], move |upstream| Ok([evaluate(&inverse, &upstream)?])))
+        })
+    }
+}
+
+impl Formula for Permutation {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        inputs[0].clone().select(0, share_indices(&self.sources))
     }
 }
 
 impl Experts for Plain {
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
         let mixture = Mixture::route(&router_logits, weights)?;
-        if mixture.busy.is_empty() {
+        if mixture.groups.is_empty() {
             return Ok(Traced::new([hidden.zeros_like()?], move |_| {
                 Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
             }));
         }
-        let output = evaluate(&mixture, &mixture.inputs(&hidden, &router_logits)?, hidden.shape()[1])?;
-        Ok(Traced::new([output], move |[upstream]| {
-            let ExpertWeights { gate_up, down, .. } = &mixture.weights;
-            let per_expert = [gate_up.is_trainable(), down.is_trainable()].repeat(mixture.busy.len());
-            let (inputs, wanted) = (mixture.inputs(&hidden, &router_logits)?, [vec![true; 2], per_expert].concat());
-            let mut gradients = differentiate(&mixture, &inputs, &wanted, &upstream)?;
-            mixture.add_gradients(gate_up, &gradients[2..])?;
-            mixture.add_gradients(down, gradients.get(3..).unwrap_or_default())?;
-            Ok([gradient_for(&hidden, &mut gradients[0])?, gradient_for(&router_logits, &mut gradients[1])?])
-        }))
+        mixture.trace([hidden, router_logits], &[])
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    /// The graph holds each choice's input, activations and result, and a stack's gradient is summed in float32.
+    fn memory(&self, _: Hardware, sizes: ExpertSizes) -> Footprint {
+        let ExpertSizes { held, top_k, hidden, intermediate, .. } = sizes;
+        let scratch = FLOAT * (top_k * (5 * hidden + 8 * intermediate) + 4 * hidden);
+        Footprint { scratch, fixed: FLOAT * held * 2 * intermediate * hidden, ..Footprint::default() }
     }
 }

@@ -1,74 +1,111 @@
 //! The plain output head: float32 logits and a log-softmax.
 
 use anyhow::Result;
-use burn::tensor::FloatDType;
-use burn::tensor::activation::log_softmax;
+use burn::tensor::{FloatDType, Int, Tensor as BurnTensor};
 use flashover_backend::{DType, Tensor};
 
-use super::Plain;
-use super::bridge::Bridge;
-use super::formula::{Formula, Node, differentiate, evaluate, indices, times_transposed};
-use crate::{Head, HeadLoss, HeadWeights, Labels, Targets};
+use super::{FLOAT, Plain};
+use crate::formula::{
+    Backend, Formula, Matrix, differentiable, differentiate, evaluate, gradient_for, in_compute_format, indices,
+    share_indices,
+};
+use crate::{Feature, Footprint, Hardware, Head, HeadLoss, HeadSizes, HeadWeights, Labels, Linear, Projection, Targets};
 
-/// burn cannot allocate more than a quarter of a GPU at once, so a large batch's logits come in parts of this many.
+/// A large batch's logits come in parts of this many, of which the graph holds this many copies.
 const MOST_LOGITS: usize = 1 << 27;
+const LOGIT_COPIES: usize = 6;
 
-/// Of `[hidden, weight]`, giving each target's loss and whether it was predicted: `[targets, 2]`.
+/// Of the hidden states that predict `ids`, giving each target's loss and whether it was predicted: `[targets, 2]`. Its
+/// projection adds to the weight's gradient itself.
 struct CrossEntropy<'a> {
-    rows: &'a [usize],
-    ids: &'a [u32],
+    /// I32 `[targets]`.
+    ids: Tensor,
     weights: &'a HeadWeights,
 }
 
 impl Formula for CrossEntropy<'_> {
-    fn apply<B: Bridge>(&self, inputs: &[Node<B>]) -> Node<B> {
-        let hidden = inputs[0].clone().select(0, indices(self.rows.iter().copied(), &inputs[0]));
-        let ids = indices(self.ids.iter().map(|&id| id as usize), &hidden).reshape([self.ids.len(), 1]);
-        let logits = times_transposed(hidden, inputs[1].clone()) * self.weights.logit_scale;
-        let correct = logits.clone().detach().argmax(1).equal(ids.clone()).float().cast(FloatDType::F32);
-        let (Labels { floor, peak, entropy }, log_shares) = (self.weights.labels(), log_softmax(logits.clone(), 1));
-        let of_target = log_shares.clone().gather(1, ids.clone());
-        let mut loss = of_target.clone() * -peak - entropy;
-        if floor > 0.0 {
-            loss = loss - log_shares.sum_dim(1) * floor;
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        let HeadWeights { ref weight, vocabulary, logit_scale, z_loss, .. } = *self.weights;
+        let projection = Projection::new(weight.clone(), None).with_float32_output();
+        let project = |[hidden]: [Tensor; 1]| Linear::forward(&Plain, in_compute_format(&hidden)?, &projection);
+        let logits = differentiable([inputs[0].clone()], project) * logit_scale;
+        // The padding stays, since burn's kernels take four values at a time only from rows that divide by four.
+        let shape @ [targets, padded] = logits.dims();
+        let columns = BurnTensor::<B, 1, Int>::arange(0..padded as i64, &logits.device());
+        let is_padding = columns.greater_equal_elem(vocabulary as i32).reshape([1, padded]).expand(shape);
+        let Labels { floor, peak, entropy } = self.weights.labels();
+        let sum = (floor > 0.0).then(|| logits.clone().mask_fill(is_padding.clone(), 0.0).sum_dim(1));
+        let logits = if padded > vocabulary { logits.mask_fill(is_padding, f32::MIN) } else { logits };
+
+        let (ids, best) = (share_indices(&self.ids.reshape(&[targets, 1])), logits.clone().detach().argmax(1));
+        let largest = logits.clone().detach().gather(1, best.clone());
+        let of_target = logits.clone().gather(1, ids.clone()) - largest.clone();
+        let log_sum = (logits - largest.clone()).exp().sum_dim(1).log();
+        let mut loss = (log_sum.clone() - of_target) * peak - entropy;
+        if let Some(sum) = sum {
+            loss = loss + ((log_sum.clone() + largest.clone()) * vocabulary as f32 - sum) * floor;
         }
-        if self.weights.z_loss > 0.0 {
-            let log_sum = logits.gather(1, ids) - of_target;
-            loss = loss + log_sum.clone() * log_sum * self.weights.z_loss;
+        if z_loss > 0.0 {
+            let log_sum = log_sum + largest;
+            loss = loss + log_sum.clone() * log_sum * z_loss;
         }
-        Node::cat(vec![loss, correct], 1)
+        Matrix::cat(vec![loss, best.equal(ids).float().cast(FloatDType::F32)], 1)
+    }
+}
+
+/// The rows that these name.
+struct Rows(Vec<usize>);
+
+impl Formula for Rows {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        inputs[0].clone().select(0, indices(self.0.iter().copied(), &inputs[0]))
     }
 }
 
 impl Head for Plain {
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
-        let HeadWeights { weight, vocabulary, .. } = weights;
-        let column = || Tensor::empty(hidden.device(), &[targets.len(), 1], DType::F32);
+        let ([tokens, width], count) = (hidden.dims(), targets.len());
         let zeros = |shape: &[usize]| Tensor::zeros(hidden.device(), shape, DType::F32);
-        let (losses, correct) = (column()?, column()?);
-        let inputs = [hidden.cast(DType::F32)?, weight.value()?.rows(0..*vocabulary)];
-        let hidden_gradient = targets.weights().map(|_| zeros(hidden.shape())).transpose()?;
-        let part_size = (MOST_LOGITS / vocabulary).max(1);
-        for start in (0..targets.len()).step_by(part_size) {
-            let part = start..targets.len().min(start + part_size);
-            let formula =
-                CrossEntropy { rows: &targets.rows()[part.clone()], ids: &targets.ids()[part.clone()], weights };
-            let output = evaluate(&formula, &inputs, 2)?;
+        let (losses, correct) = (zeros(&[count, 1])?, zeros(&[count, 1])?);
+        // One for each target, and then zeros for the tokens that predict nothing.
+        let gradients = Tensor::zeros(hidden.device(), &[count + 1, width], hidden.dtype())?;
+        let (states, part_size) = (hidden.cast(DType::F32)?, (MOST_LOGITS / weights.weight.shape()[0]).max(1));
+        for start in (0..count).step_by(part_size) {
+            let part = start..count.min(start + part_size);
+            let labelled = [evaluate(&Rows(targets.rows()[part.clone()].to_vec()), std::slice::from_ref(&states))?];
+            let formula = CrossEntropy { ids: targets.device_ids().rows(part.clone()), weights };
+            let output = match targets.weights() {
+                None => evaluate(&formula, &labelled)?,
+                Some(target_weights) => {
+                    let upstream = zeros(&[part.len(), 2])?;
+                    upstream.copy_columns(0, &target_weights.reshape(&[count, 1]).rows(part.clone()), 0..1)?;
+                    let (output, mut found) = differentiate(&formula, &labelled, &[true], &upstream, true)?;
+                    gradients.rows(part.clone()).assign(&gradient_for(&labelled[0], found.remove(0))?)?;
+                    output.expect("it was asked for")
+                }
+            };
             losses.rows(part.clone()).copy_columns(0, &output, 0..1)?;
-            correct.rows(part.clone()).copy_columns(0, &output, 1..2)?;
-
-            let (Some(target_weights), Some(hidden_gradient)) = (targets.weights(), &hidden_gradient) else { continue };
-            let upstream = zeros(output.shape())?;
-            upstream.copy_columns(0, &target_weights.reshape(losses.shape()).rows(part), 0..1)?;
-            let gradients = differentiate(&formula, &inputs, &[true, weight.is_trainable()], &upstream)?;
-            gradients[0].iter().try_for_each(|gradient| hidden_gradient.accumulate(gradient, None))?;
-            if let Some(gradient) = &gradients[1] {
-                let padded = zeros(weight.shape())?;
-                padded.rows(0..*vocabulary).copy_from(gradient)?;
-                weight.add_gradient(&padded)?;
-            }
+            correct.rows(part).copy_columns(0, &output, 1..2)?;
         }
-        let hidden_gradient = hidden_gradient.map(|gradient| gradient.cast(hidden.dtype())).transpose()?;
-        Ok(HeadLoss::new(losses.reshape(&[targets.len()]), correct.reshape(&[targets.len()]), hidden_gradient))
+        let spread = || {
+            let rows = Rows((0..tokens).map(|row| targets.rows().binary_search(&row).unwrap_or(count)).collect());
+            if count == 0 { hidden.zeros_like() } else { evaluate(&rows, &[gradients]) }
+        };
+        let hidden_gradient = targets.weights().is_some().then(spread).transpose()?;
+        Ok(HeadLoss::new(losses.reshape(&[count]), correct.reshape(&[count]), hidden_gradient))
+    }
+
+    fn supports(&self, _: Feature) -> bool {
+        true
+    }
+
+    fn memory(&self, hardware: Hardware, sizes: HeadSizes) -> Footprint {
+        Footprint {
+            scratch: 4 * FLOAT * sizes.hidden,
+            fixed: sizes.product_bytes(hardware),
+            per_chunk_token: LOGIT_COPIES * FLOAT * sizes.rows,
+            chunk_tokens: (MOST_LOGITS / sizes.rows).max(1),
+            ..Footprint::default()
+        }
     }
 }

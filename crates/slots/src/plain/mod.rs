@@ -1,18 +1,17 @@
 //! Every slot in ordinary burn operations, in float32 on either device.
-//!
-//! A plain slot keeps only its inputs. Its backward pass runs the formula again under burn's autodiff, so no graph
-//! outlives a call.
 
 mod attention;
-mod bridge;
 mod dense;
 mod experts;
-mod formula;
 mod head;
 
 use std::any::Any;
 
 pub use self::attention::attend_cached;
+
+const FLOAT: usize = size_of::<f32>();
+/// A formula of a few steps holds about this many float32 copies of its widest tensor while it is differentiated.
+const COPIES: usize = 8;
 
 /// The unaccelerated implementation of every slot.
 #[derive(Debug, Clone, Copy, Default)]

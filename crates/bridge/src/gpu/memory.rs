@@ -1,0 +1,129 @@
+//! The tensors behind burn's handles.
+//!
+//! A handle's identity is private to burn, so each carries its key here in its stream field, which only a runtime reads.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Error, Result};
+use cubecl::server::{Binding, Handle, MemoryLayout, MemoryLayoutDescriptor, MemoryLayoutPolicy};
+use cubecl::stream_id::StreamId;
+use cubecl_runtime::allocator::ContiguousMemoryLayoutPolicy;
+use cubecl_runtime::memory_management::ManagedMemoryHandle;
+use flashover_backend::{DType, Device, Tensor};
+
+/// What burn may assume of an address. Its widest vector is this long.
+pub(super) const ALIGNMENT: usize = 64;
+pub(super) const WORD: usize = 4;
+
+/// Shared by burn's thread and its callers.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    device: Device,
+    table: Arc<Mutex<Table>>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    allocations: HashMap<u64, Allocation>,
+    next_key: u64,
+    /// The first since the last check. burn's kernels are skipped until then.
+    failure: Option<Error>,
+}
+
+#[derive(Debug)]
+struct Allocation {
+    /// Tells when burn has no handle and no queued kernel left.
+    watch: ManagedMemoryHandle,
+    /// A second handle, which keeps burn from working in place on what is also ours.
+    pin: Option<ManagedMemoryHandle>,
+    /// Flat. It is allocated at its first use, so that a queue of burn's operations does not hold all of their outputs.
+    words: Option<Tensor>,
+}
+
+impl Memory {
+    pub(super) fn new(device: Device) -> Self {
+        Self { device, table: Arc::default() }
+    }
+
+    pub(super) fn share(&self, tensor: Tensor) -> Result<Handle> {
+        let mut words = tensor.reshape(&[tensor.len()]);
+        if !words.pointer().is_multiple_of(ALIGNMENT as u64) {
+            words = words.empty_like()?;
+            words.copy_from(&tensor)?;
+        }
+        let mut table = self.table();
+        let handle = Handle::new(table.new_key(), words.byte_len() as u64);
+        let (watch, pin) = (handle.memory.clone(), Some(handle.memory.clone()));
+        table.allocations.insert(handle.stream.value, Allocation { watch, pin, words: Some(words) });
+        Ok(handle)
+    }
+
+    /// The first `count` values.
+    pub(super) fn take(&self, handle: Handle, count: usize) -> Result<Tensor> {
+        let (key, pin) = (handle.stream.value, handle.memory.clone());
+        let taken = self.words_of(&handle.binding())?.rows(0..count);
+        self.table().allocations.entry(key).and_modify(|allocation| allocation.pin = Some(pin));
+        self.sweep();
+        Ok(taken)
+    }
+
+    /// From the start of `binding` to the end of its allocation.
+    pub(super) fn words_of(&self, binding: &Binding) -> Result<Tensor> {
+        let (mut table, key) = (self.table(), binding.stream.value);
+        let words = match table.allocations.get(&key).context("burn used memory of another device")?.words.clone() {
+            Some(words) => words,
+            None => {
+                table.sweep();
+                let words = Tensor::empty(self.device, &[(binding.size as usize).div_ceil(WORD)], DType::F32)?;
+                table.allocations.entry(key).and_modify(|allocation| allocation.words = Some(words.clone()));
+                words
+            }
+        };
+        Ok(words.rows(binding.offset_start.unwrap_or(0) as usize / WORD..words.len()))
+    }
+
+    pub(super) fn sweep(&self) {
+        self.table().sweep();
+    }
+
+    /// Runs `work` unless an earlier failure is still to be reported, and keeps its own for [`Memory::check`].
+    pub(super) fn attempt(&self, work: impl FnOnce() -> Result<()>) {
+        let has_failed = self.table().failure.is_some();
+        if !has_failed && let Err(error) = work() {
+            self.table().failure = Some(error);
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.table().failure.take().map_or(Ok(()), Err)
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().expect("nothing panics under this lock")
+    }
+}
+
+impl Table {
+    fn new_key(&mut self) -> StreamId {
+        self.next_key += 1;
+        StreamId { value: self.next_key }
+    }
+
+    fn sweep(&mut self) {
+        self.allocations.retain(|_, allocation| {
+            // With two handles or fewer, both are these.
+            allocation.pin.take_if(|pin| pin.can_mut());
+            !allocation.watch.is_free()
+        });
+    }
+}
+
+impl MemoryLayoutPolicy for Memory {
+    fn apply(&self, _: StreamId, descriptors: &[MemoryLayoutDescriptor]) -> (Handle, Vec<MemoryLayout>) {
+        let key = self.table().new_key();
+        let (whole, layouts) = ContiguousMemoryLayoutPolicy::new(ALIGNMENT).apply(key, descriptors);
+        self.table().allocations.insert(key.value, Allocation { watch: whole.memory.clone(), pin: None, words: None });
+        (whole, layouts)
+    }
+}

@@ -1,0 +1,80 @@
+//! What a slot is asked before any weight loads: whether it takes the model, and how much memory it needs.
+
+use std::fmt;
+
+use flashover_backend::DType;
+
+/// Something that only some models ask of a slot. One that does not say that it supports it is not used for them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Float32 tensors on a GPU, where others have bf16. A formula takes them as it is.
+    Float32OnGpu,
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Float32OnGpu => "float32 on a GPU",
+        })
+    }
+}
+
+/// Where a slot will run. A plan may be made for a GPU on a machine that has none.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// Whether it is a GPU.
+    pub is_gpu: bool,
+    /// The format of weights and activations.
+    pub compute: DType,
+}
+
+impl Hardware {
+    /// See the fields.
+    pub fn new(is_gpu: bool, compute: DType) -> Self {
+        Self { is_gpu, compute }
+    }
+
+    /// Whether a product first copies each factor into two of bf16.
+    pub fn splits_products(self) -> bool {
+        self.is_gpu && self.compute == DType::F32
+    }
+
+    /// What a product with so many `weights` holds for a moment. On a GPU, a bf16 gradient is added to by way of a
+    /// float32 product, and a float32 weight is split.
+    pub fn product_bytes(self, weights: usize) -> usize {
+        usize::from(self.is_gpu) * DType::F32.bytes() * weights
+    }
+}
+
+/// The bytes that a slot takes beyond its inputs, its outputs and their gradients. The default is none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// For each token, from the forward pass to the backward.
+    pub kept: usize,
+    /// For each token, while either runs.
+    pub scratch: usize,
+    /// While either runs, whatever the batch.
+    pub fixed: usize,
+    /// For each pair of tokens in the longest sequence, while either runs.
+    pub per_pair: usize,
+    /// For each token of a chunk, if it works through a batch in chunks.
+    pub per_chunk_token: usize,
+    /// The most tokens in such a chunk.
+    pub chunk_tokens: usize,
+}
+
+impl Footprint {
+    /// With these bytes for each token, and no others.
+    pub fn per_token(kept: usize, scratch: usize) -> Self {
+        Self { kept, scratch, ..Self::default() }
+    }
+
+    /// The most that it takes while it runs on `tokens`, of which the longest sequence has `longest`.
+    pub fn while_running(self, tokens: usize, longest: usize) -> usize {
+        let chunk = self.per_chunk_token * self.chunk_tokens.min(tokens);
+        self.fixed + self.scratch * tokens + self.per_pair * longest.min(tokens).pow(2) + chunk
+    }
+}

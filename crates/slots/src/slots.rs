@@ -1,0 +1,72 @@
+//! The list of slots. A new one needs a line here, a trait with `supports`, and [`Plain`]'s implementation.
+
+use std::sync::Arc;
+
+use crate::plain::is_plain;
+use crate::{Activation, Attention, Experts, Feature, Head, Linear, Norm, Plain, Rotary};
+
+macro_rules! slots {
+    ($($(#[$doc:meta])* $field:ident: $slot:ident,)*) => {
+        /// The implementation in each slot. The default has [`Plain`] in all.
+        #[derive(Clone)]
+        #[non_exhaustive]
+        pub struct Slots {
+            $($(#[$doc])* pub $field: Arc<dyn $slot>,)*
+        }
+
+        impl Default for Slots {
+            fn default() -> Self {
+                Self { $($field: Arc::new(Plain),)* }
+            }
+        }
+
+        /// Names a field of [`Slots`], for code that treats them all alike.
+        #[doc(hidden)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Slot {
+            $($slot,)*
+        }
+
+        impl Slot {
+            pub const ALL: &[Self] = &[$(Self::$slot,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$slot => stringify!($field),)* }
+            }
+
+            pub fn is_plain(self, slots: &Slots) -> bool {
+                match self { $(Self::$slot => is_plain(&*slots.$field),)* }
+            }
+
+            pub fn supports(self, slots: &Slots, feature: Feature) -> bool {
+                match self { $(Self::$slot => slots.$field.supports(feature),)* }
+            }
+
+            /// Whether both hold the very same value there.
+            pub fn is_shared(self, one: &Slots, other: &Slots) -> bool {
+                match self { $(Self::$slot => Arc::ptr_eq(&one.$field, &other.$field),)* }
+            }
+
+            pub fn copy(self, from: &Slots, to: &mut Slots) {
+                match self { $(Self::$slot => to.$field = from.$field.clone(),)* }
+            }
+        }
+    };
+}
+
+slots! {
+    /// The activation of dense feed-forward blocks.
+    activation: Activation,
+    /// Causal attention.
+    attention: Attention,
+    /// Routed experts.
+    experts: Experts,
+    /// The output head with its loss.
+    head: Head,
+    /// Dense projections.
+    linear: Linear,
+    /// Normalization, with the residual add before it.
+    norm: Norm,
+    /// The rotary position embedding.
+    rotary: Rotary,
+}
