@@ -34,9 +34,17 @@ impl Device {
     /// The format of weights, activations and gradients here.
     pub fn compute_dtype(self) -> DType {
         match self {
-            Self::Cuda(gpu) if gpu.format() == Element::BF16 => DType::BF16,
-            Self::Cpu | Self::Cuda(_) => DType::F32,
+            Self::Cpu => DType::F32,
+            Self::Cuda(gpu) => match gpu.format() {
+                Element::BF16 => DType::BF16,
+                Element::F32 => DType::F32,
+            },
         }
+    }
+
+    /// Whether `other` is the same device, whichever format it computes in.
+    pub fn is_same_memory(self, other: Self) -> bool {
+        self.in_float32() == other.in_float32()
     }
 
     /// The bytes that could be allocated now.
@@ -48,7 +56,12 @@ impl Device {
                 let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
                 Ok(system.available_memory().min(container.unwrap_or(u64::MAX)) as usize)
             }
-            Self::Cuda(gpu) => gpu.memory().map(|memory| memory.free + memory.reserved - memory.allocated),
+            Self::Cuda(gpu) => {
+                let memory = gpu.memory()?;
+                // There the driver counts the page cache as taken, though the kernel gives it up on demand.
+                let free = if gpu.is_integrated() { Self::Cpu.available_bytes()? } else { memory.free };
+                Ok(free + memory.reserved - memory.allocated)
+            }
         }
     }
 

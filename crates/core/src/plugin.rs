@@ -9,7 +9,7 @@ use flashover_data::{Batching, Dealing, Sampling};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
 use flashover_slots::Slots;
 
-use crate::{Callback, Job, Mixing, Tracker};
+use crate::{Callback, DeviceChoice, Job, Mixing, Tracker};
 
 /// Swaps faster parts into a run. The type's fields are its settings, read from its section of the framework file.
 ///
@@ -89,6 +89,11 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// Whether the job runs on a GPU. A dry run may plan for one on a machine that has none.
+    pub fn is_for_a_gpu(&self) -> bool {
+        self.device != Device::Cpu || self.job.device == DeviceChoice::Cuda
+    }
+
     /// The bits of each weight of a parameter, if a plugin's loader packs it. It is known from `augmentation` on.
     pub fn packed_bits(&self, spec: &ParameterSpec) -> Option<f64> {
         self.loader.as_ref()?.packed_bits(spec)

@@ -1,10 +1,12 @@
 //! Dense matrix products on cuBLASLt, accumulated in float32.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
-use cudarc::cublaslt::{result as lt, sys};
+use anyhow::{Context, Result, anyhow, ensure};
+use cudarc::cublaslt::sys;
 
+use crate::libraries::{Wanted, library};
 use crate::{Buffer, DevicePointer, Gpu};
 
 /// What NVIDIA recommends for Hopper, and more than older cards need.
@@ -60,50 +62,103 @@ pub struct Gemm<'a> {
     pub accumulate: bool,
 }
 
+type Handle = *mut c_void;
+type Status = c_int;
+type Setter<Attribute> = unsafe extern "C" fn(Handle, Attribute, *const c_void, usize) -> Status;
+
+library!(Lt {
+    version = "cublasLtGetVersion"() -> usize;
+    create = "cublasLtCreate"(*mut Handle) -> Status;
+    create_layout = "cublasLtMatrixLayoutCreate"(*mut Handle, sys::cudaDataType, u64, u64, i64) -> Status;
+    set_layout = "cublasLtMatrixLayoutSetAttribute"(Handle, sys::cublasLtMatrixLayoutAttribute_t, *const c_void, usize) -> Status;
+    destroy_layout = "cublasLtMatrixLayoutDestroy"(Handle) -> Status;
+    create_operation = "cublasLtMatmulDescCreate"(*mut Handle, sys::cublasComputeType_t, sys::cudaDataType) -> Status;
+    set_operation = "cublasLtMatmulDescSetAttribute"(Handle, sys::cublasLtMatmulDescAttributes_t, *const c_void, usize) -> Status;
+    destroy_operation = "cublasLtMatmulDescDestroy"(Handle) -> Status;
+    create_preference = "cublasLtMatmulPreferenceCreate"(*mut Handle) -> Status;
+    set_preference = "cublasLtMatmulPreferenceSetAttribute"(
+        Handle, sys::cublasLtMatmulPreferenceAttributes_t, *const c_void, usize
+    ) -> Status;
+    destroy_preference = "cublasLtMatmulPreferenceDestroy"(Handle) -> Status;
+    choose = "cublasLtMatmulAlgoGetHeuristic"(
+        Handle, Handle, Handle, Handle, Handle, Handle, Handle, c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int
+    ) -> Status;
+    multiply = "cublasLtMatmul"(
+        Handle, Handle, *const f32, u64, Handle, u64, Handle, *const f32, u64, Handle, u64, Handle,
+        *const sys::cublasLtMatmulAlgo_t, u64, usize, Handle
+    ) -> Status;
+});
+
+fn lt() -> Result<&'static Lt> {
+    static LT: OnceLock<Result<Lt>> = OnceLock::new();
+    // SAFETY: the signatures are those of `cublasLt.h`, and the call takes nothing.
+    let bind = |library| unsafe {
+        let lt = Lt::bind(library)?;
+        let version = (lt.version)() as i32;
+        Ok((lt, (version / 10_000, version % 10_000 / 100)))
+    };
+    let open = || Wanted { file: "libcublasLt", package: "nvidia-cublas" }.open(bind).map(|(lt, _)| lt);
+    LT.get_or_init(open).as_ref().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn check(status: Status) -> Result<()> {
+    ensure!(status == 0, "it returned the cublasStatus_t {status}");
+    Ok(())
+}
+
+/// What `create` writes, if it succeeds.
+fn created(create: impl FnOnce(*mut Handle) -> Status) -> Result<Handle> {
+    let mut handle = std::ptr::null_mut();
+    check(create(&raw mut handle)).map(|()| handle)
+}
+
 pub(crate) struct Blas {
-    handle: sys::cublasLtHandle_t,
+    handle: Handle,
     workspace: Buffer,
 }
 
 // SAFETY: a handle may be used from any thread.
 unsafe impl Send for Blas {}
 
-/// Destroys one of cuBLASLt's descriptors when dropped.
-struct Descriptor<T: Copy>(T, unsafe fn(T) -> Result<(), lt::CublasError>);
-
-impl<T: Copy> Drop for Descriptor<T> {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is destroyed once, by its own destructor.
-        let _ = unsafe { self.1(self.0) };
+impl Blas {
+    pub(crate) fn check_library() -> Result<()> {
+        lt().map(drop)
     }
 }
 
-impl<T: Copy> Descriptor<T> {
+/// Destroys one of cuBLASLt's descriptors when dropped.
+struct Descriptor(Handle, unsafe extern "C" fn(Handle) -> Status);
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is destroyed once, by its own destructor.
+        unsafe { self.1(self.0) };
+    }
+}
+
+impl Descriptor {
     /// # Safety
-    /// `value` has the type that cuBLASLt documents for `attribute`.
-    unsafe fn set<A, V>(
-        &self,
-        setter: unsafe fn(T, A, *const c_void, usize) -> Result<(), lt::CublasError>,
-        attribute: A,
-        value: V,
-    ) -> Result<()> {
+    /// `setter` is for this kind of descriptor, and `value` has the type that cuBLASLt documents for `attribute`.
+    unsafe fn set<A, V>(&self, setter: Setter<A>, attribute: A, value: V) -> Result<()> {
         // SAFETY: the descriptor is live and the size is the value's.
-        Ok(unsafe { setter(self.0, attribute, (&raw const value).cast(), size_of::<V>()) }?)
+        check(unsafe { setter(self.0, attribute, (&raw const value).cast(), size_of::<V>()) })
     }
 }
 
 /// cuBLASLt is column-major, so it sees each matrix transposed.
-fn layout(matrix: GemmMatrix, batch: usize) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
+fn layout(lt: &Lt, matrix: GemmMatrix, batch: usize) -> Result<Descriptor> {
     use sys::cublasLtMatrixLayoutAttribute_t::*;
     let data_type = match matrix.element {
         Element::F32 => sys::cudaDataType::CUDA_R_32F,
         Element::BF16 => sys::cudaDataType::CUDA_R_16BF,
     };
     let [rows, columns] = matrix.shape;
-    let handle = lt::create_matrix_layout(data_type, columns as u64, rows as u64, columns as i64)?;
-    let layout = Descriptor(handle, lt::destroy_matrix_layout);
+    // SAFETY: the call writes one handle.
+    let handle =
+        created(|it| unsafe { (lt.create_layout)(it, data_type, columns as u64, rows as u64, columns as i64) })?;
+    let layout = Descriptor(handle, lt.destroy_layout);
     if batch > 1 {
-        let set = lt::set_matrix_layout_attribute;
+        let set = lt.set_layout;
         // SAFETY: the count is an int32 and the offset an int64.
         unsafe {
             layout.set(set, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, i32::try_from(batch)?)?;
@@ -114,22 +169,25 @@ fn layout(matrix: GemmMatrix, batch: usize) -> Result<Descriptor<sys::cublasLtMa
 }
 
 /// The operation, with the operands swapped: the transpose of `left * right` is `rightᵀ * leftᵀ`.
-fn operation(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
+fn operation(lt: &Lt, gemm: &Gemm) -> Result<Descriptor> {
     use sys::cublasLtMatmulDescAttributes_t::*;
-    let handle = lt::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cudaDataType::CUDA_R_32F)?;
-    let operation = Descriptor(handle, lt::destroy_matmul_desc);
+    let (sums, scale) = (sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cudaDataType::CUDA_R_32F);
+    // SAFETY: the call writes one handle.
+    let handle = created(|it| unsafe { (lt.create_operation)(it, sums, scale) })?;
+    let operation = Descriptor(handle, lt.destroy_operation);
     // SAFETY: both are an int32 holding 0 (as stored) or 1 (transposed).
     unsafe {
-        operation.set(lt::set_matmul_desc_attribute, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(gemm.transposed[1]))?;
-        operation.set(lt::set_matmul_desc_attribute, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(gemm.transposed[0]))?;
+        operation.set(lt.set_operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(gemm.transposed[1]))?;
+        operation.set(lt.set_operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(gemm.transposed[0]))?;
     }
     Ok(operation)
 }
 
-fn preference(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulPreference_t>> {
+fn preference(lt: &Lt, gemm: &Gemm) -> Result<Descriptor> {
     use sys::cublasLtMatmulPreferenceAttributes_t::*;
-    let preference = Descriptor(lt::create_matmul_pref()?, lt::destroy_matmul_pref);
-    let set = lt::set_matmul_pref_attribute;
+    // SAFETY: the call writes one handle.
+    let preference = Descriptor(created(|it| unsafe { (lt.create_preference)(it) })?, lt.destroy_preference);
+    let set = lt.set_preference;
     // Partial sums of a split product stay in float32 and are added in a fixed order.
     let reduction = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
     // SAFETY: the size is a uint64; the mask and the alignments are uint32.
@@ -156,44 +214,61 @@ impl Gpu {
     #[doc(hidden)]
     pub unsafe fn gemm(&'static self, gemm: &Gemm) -> Result<()> {
         let queue = || {
-            let stream = self.stream()?;
+            let (lt, stream) = (lt()?, self.stream()?);
             let mut blas = self.blas.lock().expect("no product panics");
             let blas = match &mut *blas {
                 Some(blas) => blas,
                 empty => {
-                    empty.insert(Blas { handle: lt::create_handle()?, workspace: Buffer::new(self, WORKSPACE_BYTES)? })
+                    // SAFETY: the call writes one handle.
+                    let handle = created(|it| unsafe { (lt.create)(it) })?;
+                    empty.insert(Blas { handle, workspace: Buffer::new(self, WORKSPACE_BYTES)? })
                 }
             };
-            let (operation, preference) = (operation(gemm)?, preference(gemm)?);
-            let (a, b) = (layout(gemm.right, gemm.batch)?, layout(gemm.left, gemm.batch)?);
-            let c = layout(gemm.output, gemm.batch)?;
-            // SAFETY: every descriptor is live.
-            let choice =
-                unsafe { lt::get_matmul_algo_heuristic(blas.handle, operation.0, a.0, b.0, c.0, c.0, preference.0) }?;
+            let (operation, preference) = (operation(lt, gemm)?, preference(lt, gemm)?);
+            let (a, b) = (layout(lt, gemm.right, gemm.batch)?, layout(lt, gemm.left, gemm.batch)?);
+            let c = layout(lt, gemm.output, gemm.batch)?;
+            // SAFETY: every descriptor is live, zeros are a valid result, and there is room for the one asked for.
+            let choice = unsafe {
+                let (mut choice, mut found) = (std::mem::zeroed(), 0);
+                check((lt.choose)(
+                    blas.handle,
+                    operation.0,
+                    a.0,
+                    b.0,
+                    c.0,
+                    c.0,
+                    preference.0,
+                    1,
+                    &mut choice,
+                    &mut found,
+                ))?;
+                ensure!(found == 1, "it has no algorithm for these matrices");
+                choice
+            };
             let (kept, depth) = (f32::from(gemm.accumulate), gemm.left.shape[usize::from(!gemm.transposed[0])]);
             let flops = 2 * gemm.batch * gemm.output.shape[0] * gemm.output.shape[1] * depth;
             self.timed(gemm.name, flops, 0, || {
                 // SAFETY: the caller vouches for the operands; only this stream uses the workspace.
-                Ok(unsafe {
-                    lt::matmul(
+                check(unsafe {
+                    (lt.multiply)(
                         blas.handle,
                         operation.0,
-                        (&raw const gemm.scale).cast(),
-                        (&raw const kept).cast(),
-                        gemm.right.start as *const _,
+                        &gemm.scale,
+                        gemm.right.start,
                         a.0,
-                        gemm.left.start as *const _,
+                        gemm.left.start,
                         b.0,
-                        gemm.output.start as *const _,
+                        &kept,
+                        gemm.output.start,
                         c.0,
-                        gemm.output.start as *mut _,
+                        gemm.output.start,
                         c.0,
                         &choice.algo,
-                        blas.workspace.pointer(0, WORKSPACE_BYTES) as *mut _,
+                        blas.workspace.pointer(0, WORKSPACE_BYTES),
                         WORKSPACE_BYTES,
                         stream.cast(),
                     )
-                }?)
+                })
             })
         };
         queue().with_context(|| format!("cuBLASLt failed on {gemm:?}"))

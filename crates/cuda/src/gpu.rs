@@ -10,8 +10,8 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 
 use crate::blas::{Blas, Element};
 use crate::launch::LoadedModule;
-use crate::libraries;
 use crate::profile::Span;
+use crate::{libraries, nvrtc};
 
 /// The A100's: the first with bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
@@ -25,6 +25,7 @@ pub struct Gpu {
     name: String,
     capability: (u32, u32),
     multiprocessors: usize,
+    is_integrated: bool,
     format: Element,
     portable_only: Arc<AtomicBool>,
     pub(crate) modules: Mutex<HashMap<usize, LoadedModule>>,
@@ -69,12 +70,13 @@ impl Gpu {
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
         let capability = (major as u32, minor as u32);
         refuse_old_card(&name, capability)?;
-        libraries::nvrtc()?;
-        libraries::cublas()?;
+        nvrtc::version()?;
+        Blas::check_library()?;
         let gpu = Self {
             stream: context.new_stream()?,
             multiprocessors: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 as usize,
+            is_integrated: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             context,
             name,
             capability,
@@ -113,6 +115,11 @@ impl Gpu {
         self.multiprocessors
     }
 
+    /// Whether its memory is the host's, as on a DGX Spark.
+    pub fn is_integrated(&self) -> bool {
+        self.is_integrated
+    }
+
     /// Whether a slot with two sets of kernels should use those written for Hopper.
     pub fn use_hopper_kernels(&self) -> bool {
         self.capability == HOPPER && !self.portable_only.load(Ordering::Relaxed)
@@ -123,7 +130,7 @@ impl Gpu {
         self.portable_only.store(portable_only, Ordering::Relaxed);
     }
 
-    /// Waits for all work on the card, burn's included, and reports a kernel that failed.
+    /// Waits for all work on the card, and reports a kernel that failed.
     pub fn synchronize(&self) -> Result<()> {
         self.context.synchronize().context("the GPU reported a fault")
     }

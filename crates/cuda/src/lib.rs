@@ -10,6 +10,7 @@ mod libraries;
 mod memory;
 mod module;
 mod nccl;
+mod nvrtc;
 mod profile;
 mod tensor_map;
 
@@ -23,6 +24,7 @@ pub use inventory;
 pub use launch::{Argument, Grid, Launch};
 pub use memory::{Buffer, DevicePointer, MemoryUse, OutOfMemory, Rows};
 pub use module::{ARCHITECTURES, Module, Registered, Target, registered_modules};
-pub use nccl::{Communicator, InFlight, Transfer};
+#[doc(hidden)]
+pub use nccl::{Communicator, InFlight, Invitation, Transfer};
 pub use profile::{KernelTime, Profile};
 pub use tensor_map::{Swizzle, TensorMap};

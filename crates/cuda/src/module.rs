@@ -1,20 +1,18 @@
 //! CUDA source files, compiled by NVRTC at first use and cached on disk.
 
-use std::ffi::{CStr, CString, c_char};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
-use cudarc::nvrtc::{result as nvrtc, sys};
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{Element, libraries};
+use crate::{Element, nvrtc};
 
 /// The compute capabilities that every portable module must compile for.
-pub const ARCHITECTURES: [(u32, u32); 5] = [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)];
+pub const ARCHITECTURES: [(u32, u32); 6] = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)];
 
 /// Headers that any module may include.
 const SHARED_HEADERS: [(&str, &str); 3] = [
@@ -113,10 +111,10 @@ impl Module {
 
     /// Compiles it, bypassing the cache. Needs NVRTC but no GPU.
     pub fn compile(&self, target: Target) -> Result<Vec<u8>> {
-        libraries::nvrtc()?;
-        let options = self.options(target);
-        let program = Program::new(self)?;
-        program.compile(&options).with_context(|| format!("compiling the {} kernels with {}", self.name, options[0]))
+        nvrtc::version()?;
+        let (options, headers) = (self.options(target), [&SHARED_HEADERS, self.headers].concat());
+        let compiled = nvrtc::compile(self.name, self.source, &headers, &options);
+        compiled.with_context(|| format!("compiling the {} kernels with {}", self.name, options[0]))
     }
 
     /// The machine code, from the cache if it is there.
@@ -137,7 +135,9 @@ impl Module {
         Ok(binary)
     }
 
-    fn options(&self, Target { capability: (major, minor), format }: Target) -> Vec<String> {
+    fn options(&self, Target { capability, format }: Target) -> Vec<String> {
+        // NVRTC 12.8 knows neither the B300 nor the DGX Spark, which run the machine code of their elder relatives.
+        let (major, minor) = if matches!(capability, (10, 3) | (12, 1)) { (capability.0, 0) } else { capability };
         let suffix = if self.hopper_only { "a" } else { "" };
         let fixed = [format!("--gpu-architecture=sm_{major}{minor}{suffix}"), "--std=c++17".into()];
         let defines = self.defines.iter().copied().chain((format == Element::F32).then_some("COMPUTES_IN_FLOAT32"));
@@ -145,7 +145,7 @@ impl Module {
     }
 
     fn cache_file(&self, target: Target) -> Result<PathBuf> {
-        let inputs = (libraries::nvrtc()?, self.options(target), self.source, self.headers, SHARED_HEADERS);
+        let inputs = (nvrtc::version()?, self.options(target), self.source, self.headers, SHARED_HEADERS);
         let folder = std::env::var_os("FLASHOVER_KERNEL_CACHE")
             .map_or_else(|| dirs::cache_dir().unwrap_or_default().join("flashover").join("kernels"), PathBuf::from);
         Ok(folder.join(format!("{:032x}.cubin", xxh3_128(format!("{inputs:?}").as_bytes()))))
@@ -187,46 +187,17 @@ fn store(path: &Path, binary: &[u8]) -> Result<()> {
     write().with_context(|| format!("writing {}; set FLASHOVER_KERNEL_CACHE to a writable folder", path.display()))
 }
 
-/// cudarc's own wrapper takes no headers from memory and returns only PTX.
-struct Program(sys::nvrtcProgram);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Program {
-    fn new(module: &Module) -> Result<Self> {
-        let (source, name) = (CString::new(module.source)?, CString::new(module.name)?);
-        let headers = || SHARED_HEADERS.iter().chain(module.headers);
-        let names = headers().map(|header| CString::new(header.0)).collect::<Result<Vec<_>, _>>()?;
-        let texts = headers().map(|header| CString::new(header.1)).collect::<Result<Vec<_>, _>>()?;
-        let pointers = |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
-        let mut program = std::ptr::null_mut();
-        // SAFETY: NVRTC copies the strings, and both lists have the stated length.
-        unsafe {
-            let (count, texts, names) = (names.len() as i32, pointers(&texts), pointers(&names));
-            sys::nvrtcCreateProgram(&mut program, source.as_ptr(), name.as_ptr(), count, texts.as_ptr(), names.as_ptr())
+    #[test]
+    fn every_known_card_gets_code_for_an_architecture_that_is_checked() {
+        for capability in [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)] {
+            let option = Module::new("", "").options(Target { capability, format: Element::BF16 }).remove(0);
+            let is_it =
+                |&(major, minor): &(u32, u32)| major == capability.0 && option.ends_with(&format!("_{major}{minor}"));
+            assert!(ARCHITECTURES.iter().any(is_it), "{option}");
         }
-        .result()?;
-        Ok(Self(program))
-    }
-
-    fn compile(&self, options: &[String]) -> Result<Vec<u8>> {
-        // SAFETY: the program lives as long as `self`, and each buffer has the size that NVRTC asked for.
-        unsafe {
-            if let Err(error) = nvrtc::compile_program(self.0, options) {
-                let log = nvrtc::get_program_log(self.0)?;
-                let indented = CStr::from_ptr(log.as_ptr()).to_string_lossy().replace('\n', "\n  ");
-                return Err(anyhow!(indented).context(error));
-            }
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(self.0, &mut size).result()?;
-            let mut binary = vec![0u8; size];
-            sys::nvrtcGetCUBIN(self.0, binary.as_mut_ptr().cast()).result()?;
-            Ok(binary)
-        }
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is destroyed once.
-        let _ = unsafe { nvrtc::destroy_program(self.0) };
     }
 }

@@ -1,12 +1,13 @@
 //! NCCL's collectives. Each communicator has a stream of its own, so that they overlap with compute.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cudarc::driver::{CudaEvent, CudaStream, sys};
 use libloading::Library;
 
+use crate::libraries::library;
 use crate::{DevicePointer, Element, Gpu};
 
 /// 2.18, the first with `ncclCommSplit`.
@@ -21,36 +22,27 @@ const IN_PROGRESS: c_int = 7;
 type Handle = *mut c_void;
 type Stream = sys::CUstream;
 
+/// Tells a rank where NCCL listens for it.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct UniqueId([u8; 128]);
+pub struct Invitation(pub [u8; 128]);
 
-/// cudarc binds NCCL too, but does not look for `libnccl.so.2`, the only name that runtime packages and wheels install.
-macro_rules! library {
-    ($($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)*) => {
-        struct Nccl {
-            $($field: unsafe extern "C" fn($($argument),*) -> $result,)*
-            _library: Library,
-        }
-
-        impl Nccl {
-            /// # Safety
-            /// `library` is NCCL 2.
-            unsafe fn bind(library: Library) -> Result<Self> {
-                // SAFETY: the signatures are those of `nccl.h`, and the library lives as long as they do.
-                unsafe { Ok(Self { $($field: *library.get($symbol)?,)* _library: library }) }
-            }
-        }
-    };
+impl Invitation {
+    /// Makes this process listen. It passes the bytes to the other ranks.
+    pub fn new() -> Result<Self> {
+        let (nccl, mut invitation) = (Nccl::get()?, Self([0; _]));
+        // SAFETY: the call writes only its argument.
+        nccl.check(unsafe { (nccl.unique_id)(&mut invitation) }).map(|()| invitation)
+    }
 }
 
-library! {
+library!(Nccl {
     version = "ncclGetVersion"(*mut c_int) -> c_int;
     describe = "ncclGetErrorString"(c_int) -> *const c_char;
     last_error = "ncclGetLastError"(Handle) -> *const c_char;
     async_error = "ncclCommGetAsyncError"(Handle, *mut c_int) -> c_int;
-    unique_id = "ncclGetUniqueId"(*mut UniqueId) -> c_int;
-    join = "ncclCommInitRank"(*mut Handle, c_int, UniqueId, c_int) -> c_int;
+    unique_id = "ncclGetUniqueId"(*mut Invitation) -> c_int;
+    join = "ncclCommInitRank"(*mut Handle, c_int, Invitation, c_int) -> c_int;
     split = "ncclCommSplit"(Handle, c_int, c_int, *mut Handle, *mut c_void) -> c_int;
     group_start = "ncclGroupStart"() -> c_int;
     group_end = "ncclGroupEnd"() -> c_int;
@@ -61,7 +53,7 @@ library! {
     broadcast = "ncclBroadcast"(u64, u64, usize, c_int, c_int, Handle, Stream) -> c_int;
     send = "ncclSend"(u64, usize, c_int, c_int, Handle, Stream) -> c_int;
     receive = "ncclRecv"(u64, usize, c_int, c_int, Handle, Stream) -> c_int;
-}
+});
 
 impl Nccl {
     fn get() -> Result<&'static Self> {
@@ -95,7 +87,6 @@ impl Nccl {
 /// One transfer. Counts are of values where there is an [`Element`], and otherwise of bytes.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the fields are the arguments of NCCL's function of the same name")]
-#[non_exhaustive]
 pub enum Transfer {
     AllReduce { values: DevicePointer, count: usize, element: Element },
     ReduceScatter { source: DevicePointer, target: DevicePointer, count_each: usize, element: Element },
@@ -112,9 +103,12 @@ pub struct Communicator {
     gpu: &'static Gpu,
     handle: Handle,
     stream: Arc<CudaStream>,
+    /// Held for every call on the handle but the one that asks for its health.
+    turn: Mutex<()>,
 }
 
-// SAFETY: a communicator belongs to no thread. One thread queues its transfers, and others only ask for its health.
+// SAFETY: a communicator belongs to no thread. NCCL wants one call on it at a time, which `turn` sees to, and
+// lets any thread ask for its health meanwhile.
 unsafe impl Send for Communicator {}
 // SAFETY: as above.
 unsafe impl Sync for Communicator {}
@@ -134,25 +128,23 @@ impl InFlight {
 }
 
 impl Communicator {
-    /// Meets the other ranks at the address in `NCCL_COMM_ID`, on which rank 0 listens.
-    pub fn join(gpu: &'static Gpu, rank: usize, ranks: usize) -> Result<Self> {
-        let (nccl, mut id, mut handle) = (Nccl::get()?, UniqueId([0; 128]), std::ptr::null_mut());
+    /// Meets the other ranks, which all have the same `invitation`.
+    pub fn join(gpu: &'static Gpu, invitation: Invitation, rank: usize, ranks: usize) -> Result<Self> {
+        let (nccl, mut handle) = (Nccl::get()?, std::ptr::null_mut());
         gpu.context().bind_to_thread()?;
-        // SAFETY: each call writes only its first argument.
-        unsafe {
-            nccl.check((nccl.unique_id)(&mut id))?;
-            nccl.check((nccl.join)(&mut handle, ranks.try_into()?, id, rank.try_into()?))?;
-        }
-        Ok(Self { nccl, gpu, handle, stream: gpu.context().new_stream()? })
+        // SAFETY: the call writes one handle.
+        nccl.check(unsafe { (nccl.join)(&mut handle, ranks.try_into()?, invitation, rank.try_into()?) })?;
+        Ok(Self { nccl, gpu, handle, stream: gpu.context().new_stream()?, turn: Mutex::default() })
     }
 
     /// The ranks that give the same `colour`, in their order here. All must call it.
     pub fn split(&self, colour: usize) -> Result<Self> {
         let (nccl, gpu, mut handle) = (self.nccl, self.gpu, std::ptr::null_mut());
+        let _turn = self.turn.lock().expect("no call of NCCL's panics");
         gpu.synchronize()?;
         // SAFETY: the call writes one handle. Equal keys keep the order of the ranks.
         nccl.check(unsafe { (nccl.split)(self.handle, colour.try_into()?, 0, &mut handle, std::ptr::null_mut()) })?;
-        Ok(Self { nccl, gpu, handle, stream: gpu.context().new_stream()? })
+        Ok(Self { nccl, gpu, handle, stream: gpu.context().new_stream()?, turn: Mutex::default() })
     }
 
     /// Queues `transfers` as one group, after all the work that the GPU has been given so far.
@@ -161,7 +153,7 @@ impl Communicator {
     /// Their memory is live and otherwise untouched until [`InFlight::finish`], and the other ranks queue the matching
     /// transfers.
     pub unsafe fn start(&self, transfers: &[Transfer]) -> Result<InFlight> {
-        let Self { nccl, gpu, .. } = *self;
+        let (Self { nccl, gpu, .. }, _turn) = (self, self.turn.lock().expect("no call of NCCL's panics"));
         self.stream.wait(&gpu.safe_stream().record_event(None)?)?;
         // SAFETY: the caller vouches for the memory, and the group is closed whatever happens within it.
         unsafe {
@@ -174,7 +166,10 @@ impl Communicator {
 
     unsafe fn queue(&self, transfer: Transfer) -> c_int {
         let (nccl, handle, stream) = (self.nccl, self.handle, self.stream.cu_stream());
-        let kind = |element| if element == Element::BF16 { BFLOAT16 } else { FLOAT32 };
+        let kind = |element| match element {
+            Element::BF16 => BFLOAT16,
+            Element::F32 => FLOAT32,
+        };
         // SAFETY: see `start`.
         unsafe {
             match transfer {

@@ -1,10 +1,12 @@
 //! Some ranks, and what they do together. Every rank of a group must make the same calls in the same order.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
 use flashover_backend::{DType, Device, Tensor};
+use flashover_cuda::{Gpu, Invitation};
 use flashover_files::{is_mistake, mistake};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,31 +14,10 @@ use serde::de::DeserializeOwned;
 use crate::nccl::Nccl;
 use crate::transport::{Finish, Transport};
 use crate::watchdog::{Watch, Watchdog};
-use crate::{Place, sharding};
+use crate::{Collective, Place, sharding};
 
-/// An operation on tensors of the group's device. A tensor's parts are the ranges of [`Group::part`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Collective {
-    /// Replaces floating-point values with their sum over the ranks.
-    Sum(Tensor),
-    /// The same, but each rank receives only its own part.
-    SumParts {
-        /// This rank's addend.
-        whole: Tensor,
-        /// Where its part of the sum goes. It may be that part of `whole`.
-        own: Tensor,
-    },
-    /// Overwrites the other ranks' parts with theirs.
-    ShareParts(Tensor),
-    /// All to all. Both lists have a tensor, perhaps empty, for each rank, this one included.
-    Exchange {
-        /// What goes to each rank.
-        sends: Vec<Tensor>,
-        /// Where what comes from each rank goes. Each is as large as what that rank sends.
-        receives: Vec<Tensor>,
-    },
-}
+/// Large enough for NCCL to set up all that it would for a layer's gradients.
+const WARM_UP_VALUES: usize = 4 << 20;
 
 /// Collectives that have started. Their tensors must be left alone until [`Pending::finish`].
 #[must_use]
@@ -72,6 +53,17 @@ struct Link {
     transport: Arc<dyn Transport>,
     device: Device,
     watchdog: Watchdog,
+    /// The groups that were split from it, by every rank's colour.
+    parts: Arc<Mutex<HashMap<Vec<usize>, Group>>>,
+    /// See [`Group::warm_up`].
+    buffer_bytes: Arc<OnceLock<usize>>,
+}
+
+impl Link {
+    fn new(transport: Arc<dyn Transport>, device: Device, watchdog: Watchdog) -> Self {
+        watchdog.watch(transport.clone());
+        Self { transport, device, watchdog, parts: Arc::default(), buffer_bytes: Arc::default() }
+    }
 }
 
 impl Default for Group {
@@ -83,23 +75,49 @@ impl Default for Group {
 impl Group {
     /// Meets all the processes of a job. A process does so at most once.
     pub fn join(place: Place, device: Device, watch: Watch) -> Result<Self> {
-        let Place { rank, ranks: size, .. } = place;
-        if size == 1 {
-            return Ok(Self::default());
-        }
-        let watchdog = Watchdog::start(watch)?;
-        watchdog.begin_waiting();
-        let transport: Result<Arc<dyn Transport>> = match device {
-            Device::Cuda(gpu) => Nccl::join(gpu, rank, size).map(|nccl| Arc::new(nccl) as _),
+        match device {
+            _ if place.ranks == 1 => Ok(Self::default()),
+            Device::Cuda(gpu) => Self::join_on_gpus(place, gpu, watch),
             #[cfg(feature = "mpi")]
-            Device::Cpu => crate::mpi::Mpi::join(size).map(|mpi| Arc::new(mpi) as _),
+            Device::Cpu => Self::join_on_cpus(place, watch),
             #[cfg(not(feature = "mpi"))]
             Device::Cpu => Self::check_support(device).and(Err(anyhow!("this build has no MPI"))),
+        }
+    }
+
+    fn join_on_gpus(place: Place, gpu: &'static Gpu, watch: Watch) -> Result<Self> {
+        let (Place { rank, ranks: size, .. }, venue) = (place, place.venue()?);
+        let mut invitation = if rank == 0 { Invitation::new()? } else { Invitation([0; _]) };
+        let lifelines = match rank {
+            0 => venue.host(venue.listen()?, size, &invitation.0, watch.timeout)?,
+            _ => vec![venue.visit(place, &mut invitation.0, watch.timeout)?],
         };
+        let watchdog = Watchdog::start(watch)?;
+        watchdog.hold(lifelines)?;
+        watchdog.begin_waiting();
+        let transport = Arc::new(Nccl::join(gpu, invitation, rank, size)?);
         watchdog.end_waiting();
-        let transport = transport?;
-        watchdog.watch(transport.clone());
-        Ok(Self { rank, size, link: Some(Link { transport, device, watchdog }) })
+        Ok(Self { rank, size, link: Some(Link::new(transport, Device::Cuda(gpu), watchdog)) })
+    }
+
+    /// MPI meets by itself, and then carries the address for the lifelines.
+    #[cfg(feature = "mpi")]
+    fn join_on_cpus(place: Place, watch: Watch) -> Result<Self> {
+        let (Place { rank, ranks: size, .. }, watchdog) = (place, Watchdog::start(watch)?);
+        watchdog.begin_waiting();
+        let transport = Arc::new(crate::mpi::Mpi::join(size)?);
+        let world = Self { rank, size, link: Some(Link::new(transport, Device::Cpu, watchdog.clone())) };
+        let mut listener = None;
+        let venue = world.on_leader(|| {
+            let mut venue = place.venue_on_any_port()?;
+            venue.ports = vec![listener.insert(venue.listen()?).local_addr()?.port()];
+            Ok(venue)
+        })?;
+        watchdog.hold(match listener {
+            Some(listener) => venue.host(listener, size, &[], watch.timeout)?,
+            None => vec![venue.visit(place, &mut [], watch.timeout)?],
+        })?;
+        Ok(world)
     }
 
     /// Refuses several ranks on a device for which this build has no collectives.
@@ -137,7 +155,7 @@ impl Group {
         sharding::part_of(length, self.rank, self.size)
     }
 
-    /// The ranks to which `colour_of` gives the same colour as to this one.
+    /// The ranks to which `colour_of` gives the same colour as to this one. The same colours give the same group again.
     pub fn split(&self, colour_of: impl Fn(usize) -> usize) -> Result<Self> {
         let colour = colour_of(self.rank);
         let count = |ranks: usize| (0..ranks).filter(|&other| colour_of(other) == colour).count();
@@ -146,22 +164,50 @@ impl Group {
         if size == self.size {
             return Ok(self.clone());
         }
+        let (colours, mut parts) =
+            ((0..self.size).map(&colour_of).collect(), link.parts.lock().expect("no split panics"));
+        if let Some(part) = parts.get(&colours) {
+            return Ok(part.clone());
+        }
         link.watchdog.begin_waiting();
         let transport = link.transport.split(colour, rank, size)?;
         link.watchdog.end_waiting();
-        link.watchdog.watch(transport.clone());
-        Ok(Self { rank, size, link: Some(Link { transport, ..link.clone() }) })
+        let part = Self { rank, size, link: Some(Link::new(transport, link.device, link.watchdog.clone())) };
+        Ok(parts.entry(colours).or_insert(part).clone())
+    }
+
+    /// Runs each kind of collective once, since NCCL allocates for a kind at its first use. Returns the bytes of the
+    /// GPU that this took. All ranks call it.
+    pub fn warm_up(&self) -> Result<usize> {
+        let Some(Link { device: device @ Device::Cuda(_), buffer_bytes, .. }) = &self.link else { return Ok(0) };
+        if let Some(&bytes) = buffer_bytes.get() {
+            return Ok(bytes);
+        }
+        device.synchronize()?;
+        let before = device.available_bytes()?;
+        let zeros = || Tensor::zeros(*device, &[WARM_UP_VALUES], DType::F32);
+        let (whole, other, each) = (zeros()?, zeros()?, WARM_UP_VALUES / self.size);
+        let blocks = |of: &Tensor| (0..self.size).map(|rank| of.rows(rank * each..(rank + 1) * each)).collect();
+        self.run(Collective::Exchange { sends: blocks(&whole), receives: blocks(&other) })?;
+        self.run(Collective::Sum(other))?;
+        self.run(Collective::SumParts { whole: whole.clone(), own: whole.rows(self.part(whole.len())) })?;
+        self.run(Collective::ShareParts(whole))?;
+        self.gather(&())?;
+        let taken = before.saturating_sub(device.available_bytes()?);
+        Ok(*buffer_bytes.get_or_init(|| taken))
     }
 
     /// Starts `collectives` after the device's work so far. On a GPU they overlap with what it is given next.
     pub fn start(&self, collectives: Vec<Collective>) -> Result<Pending> {
+        let device = self.link.as_ref().map(|link| link.device);
+        collectives.iter().for_each(|collective| collective.assert_fits(self.rank, self.size, device));
         let finish = match &self.link {
             Some(_) if collectives.is_empty() => None,
             Some(link) => {
                 link.watchdog.begin_waiting();
                 Some(link.transport.start(&collectives)?)
             }
-            None => collectives.iter().try_for_each(alone).map(|()| None)?,
+            None => collectives.iter().try_for_each(Collective::run_alone).map(|()| None)?,
         };
         Ok(Pending { finish, _alive: collectives })
     }
@@ -213,15 +259,6 @@ impl Group {
         }
         let own: Vec<T> = self.agree(self.leads().then(work).into_iter().collect())?;
         Ok(self.gather(&own)?.swap_remove(0).swap_remove(0))
-    }
-}
-
-fn alone(collective: &Collective) -> Result<()> {
-    match collective {
-        Collective::Sum(_) | Collective::ShareParts(_) => Ok(()),
-        // By way of a copy, since the two may be one tensor.
-        Collective::SumParts { whole, own } => own.copy_from(&whole.scaled(1.0)?),
-        Collective::Exchange { sends, receives } => receives[0].copy_from(&sends[0]),
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_backend::Tensor;
-use flashover_cuda::{Communicator, Gpu, Transfer};
+use flashover_cuda::{Communicator, Gpu, Invitation, Transfer};
 
 use crate::Collective;
 use crate::sharding::part_of;
@@ -17,8 +17,8 @@ pub(crate) struct Nccl {
 }
 
 impl Nccl {
-    pub(crate) fn join(gpu: &'static Gpu, rank: usize, size: usize) -> Result<Self> {
-        Ok(Self { communicator: Communicator::join(gpu, rank, size)?, rank, size })
+    pub(crate) fn join(gpu: &'static Gpu, invitation: Invitation, rank: usize, size: usize) -> Result<Self> {
+        Ok(Self { communicator: Communicator::join(gpu, invitation, rank, size)?, rank, size })
     }
 
     /// NCCL scatters and gathers only equal parts; unequal ones go one root at a time.
@@ -90,7 +90,7 @@ impl Nccl {
 impl Transport for Nccl {
     fn start(&self, collectives: &[Collective]) -> Result<Finish> {
         let transfers: Vec<_> = collectives.iter().flat_map(|collective| self.transfers(collective)).collect();
-        // SAFETY: every range lies in a tensor that the caller keeps until it has finished.
+        // SAFETY: every range lies in a tensor that the group has checked, and keeps until it has finished.
         let in_flight = unsafe { self.communicator.start(&transfers) }?;
         Ok(Box::new(move || in_flight.finish()))
     }

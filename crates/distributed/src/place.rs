@@ -1,7 +1,11 @@
 //! Where a launcher has put this process.
 
+use std::io::IsTerminal;
+
 use anyhow::Result;
 use flashover_files::refuse;
+
+use crate::meeting::Venue;
 
 /// For `torchrun` and our own launcher, Open MPI, and `srun`: the variables with the number of ranks, this rank, this
 /// rank on its node, and the ranks on its node. An earlier launcher may run inside a later one.
@@ -10,8 +14,13 @@ const LAUNCHERS: [[&str; 4]; 3] = [
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
     ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
 ];
-/// `torchrun`'s default. It listens there itself, so NCCL takes the next port.
-const MASTER_PORT: usize = 29500;
+/// `torchrun`'s default.
+const MASTER_PORT: u16 = 29500;
+/// Set by `torchrun`, which listens on `MASTER_PORT` itself.
+const TORCHRUN_JOB: &str = "TORCHELASTIC_RUN_ID";
+/// Any that a launcher sets have the same value on all ranks of one job.
+const JOB_NAMES: [&str; 2] = ["SLURM_JOB_ID", "PMIX_NAMESPACE"];
+const LOOPBACK: &str = "127.0.0.1";
 
 /// One process among those of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,39 +42,63 @@ fn environment(name: &str) -> Option<String> {
 }
 
 impl Place {
-    /// `None` if no launcher started this process.
+    /// The variables by which a launcher says how many ranks it has started.
+    pub const SIZE_VARIABLES: [&str; 3] = [LAUNCHERS[0][0], LAUNCHERS[1][0], LAUNCHERS[2][0]];
+
+    /// `None` if no launcher started this process beside others. It is then free to start ranks of its own.
     pub fn from_env() -> Result<Option<Self>> {
-        Self::read(&environment)
+        Self::read(&environment, std::io::stdin().is_terminal())
     }
 
-    /// The `host:port` for `NCCL_COMM_ID`, where rank 0 listens: that variable's own, or else one port above
-    /// `MASTER_ADDR` and `MASTER_PORT`.
-    pub fn nccl_address(self) -> Result<String> {
-        self.address(&environment)
+    #[cfg(test)]
+    pub(crate) fn on_one_node(rank: usize, ranks: usize) -> Self {
+        Self { rank, ranks, local_rank: rank, is_on_one_node: true }
     }
 
-    fn read(lookup: Lookup) -> Result<Option<Self>> {
-        let Some([size, rank, local_rank, local_size]) = LAUNCHERS.into_iter().find(|names| lookup(names[0]).is_some())
-        else {
+    /// Where the launcher's variables say that rank 0 is.
+    pub(crate) fn venue(self) -> Result<Venue> {
+        self.venue_in(&environment)
+    }
+
+    /// For rank 0, where it has another way to tell the others.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn venue_on_any_port(self) -> Result<Venue> {
+        let named = || environment("MASTER_ADDR").or_else(sysinfo::System::host_name);
+        let Some(host) = self.is_on_one_node.then(|| LOOPBACK.to_owned()).or_else(named) else {
+            refuse!("this node has no name; set MASTER_ADDR to its address");
+        };
+        Ok(Venue { host, ports: vec![0], job: std::process::id().to_string() })
+    }
+
+    fn read(lookup: Lookup, has_terminal: bool) -> Result<Option<Self>> {
+        // `srun --pty` gives the variables of a whole step to the one shell that it connects to the terminal.
+        let is_in_a_shell = has_terminal && lookup("SLURM_PTY_PORT").is_some();
+        let has_launched =
+            |names: &[&str; 4]| lookup(names[0]).is_some() && !(is_in_a_shell && names[0].starts_with("SLURM"));
+        let Some([size, rank, local_rank, local_size]) = LAUNCHERS.into_iter().find(has_launched) else {
             return Ok(None);
         };
-        let ranks = number(lookup, size)?.unwrap_or(1);
-        let Some(own) = number(lookup, rank)?.or((ranks == 1).then_some(0)).filter(|&own| own < ranks) else {
+        let Some(ranks) = number(lookup, size)?.filter(|&ranks| ranks != 1) else { return Ok(None) };
+        let Some(own) = number(lookup, rank)?.filter(|&own| own < ranks) else {
             refuse!("{size} is {ranks}, so {rank} must be set to a number below that; start the ranks with a launcher");
         };
         let is_on_one_node = lookup(local_size).is_some_and(|count| count == ranks.to_string());
         Ok(Some(Self { rank: own, ranks, local_rank: number(lookup, local_rank)?.unwrap_or(0), is_on_one_node }))
     }
 
-    fn address(self, lookup: Lookup) -> Result<String> {
-        if let Some(address) = lookup("NCCL_COMM_ID") {
-            return Ok(address);
-        }
-        let Some(host) = lookup("MASTER_ADDR").or(self.is_on_one_node.then(|| "127.0.0.1".to_owned())) else {
-            refuse!("ranks on several nodes need MASTER_ADDR, the name of rank 0's node, or NCCL_COMM_ID");
+    fn venue_in(self, lookup: Lookup) -> Result<Venue> {
+        let Some(host) = lookup("MASTER_ADDR").or(self.is_on_one_node.then(|| LOOPBACK.to_owned())) else {
+            refuse!("ranks on several nodes need MASTER_ADDR, the name of rank 0's node");
         };
-        let port = number(lookup, "MASTER_PORT")?.unwrap_or(MASTER_PORT).saturating_add(1);
-        Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+        let port = number(lookup, "MASTER_PORT")?.unwrap_or(MASTER_PORT.into());
+        let Some(port) = u16::try_from(port).ok().filter(|port| (1..u16::MAX).contains(port)) else {
+            refuse!("MASTER_PORT is {port}, and must be from 1 to {}", u16::MAX - 1);
+        };
+        let torchrun_job = lookup(TORCHRUN_JOB);
+        let ports = if torchrun_job.is_some() { vec![port + 1] } else { vec![port, port + 1] };
+        // Each node may have started its own `torchrun` in a job or step of its own.
+        let job = torchrun_job.or_else(|| JOB_NAMES.into_iter().find_map(lookup)).unwrap_or_default();
+        Ok(Venue { host: host.trim_matches(['[', ']']).to_owned(), ports, job })
     }
 }
 
@@ -80,32 +113,47 @@ fn number(lookup: Lookup, name: &str) -> Result<Option<usize>> {
 mod tests {
     use super::*;
 
-    fn outcome(variables: &str) -> Result<Option<(usize, usize, usize, String)>> {
+    fn outcome(variables: &str, has_terminal: bool) -> Result<Option<String>> {
         let lookup = |name: &str| {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|(key, _)| *key == name).map(|(_, value)| value.to_owned())
         };
-        let describe = |place: Place| Ok((place.rank, place.ranks, place.local_rank, place.address(&lookup)?));
-        Place::read(&lookup)?.map(describe).transpose()
+        let describe = |place @ Place { rank, ranks, local_rank, .. }| {
+            let Venue { host, ports, .. } = place.venue_in(&lookup)?;
+            Ok(format!("{rank} of {ranks} on GPU {local_rank}, {host} {ports:?}"))
+        };
+        Place::read(&lookup, has_terminal)?.map(describe).transpose()
     }
+
+    const SLURM: &str = "SLURM_STEP_NUM_TASKS=16 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=8(x2)";
 
     #[test]
     fn each_launcher_gives_a_place_and_an_address() {
-        let slurm = "SLURM_STEP_NUM_TASKS=16 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=8(x2)";
+        let torchrun = "WORLD_SIZE=4 RANK=3 LOCAL_RANK=2 MASTER_ADDR=::1 MASTER_PORT=40 TORCHELASTIC_RUN_ID=none";
         let mpirun =
             "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2";
         for (variables, expected) in [
-            (format!("{slurm} MASTER_ADDR=node1"), (9, 16, 1, "node1:29501")),
-            (format!("{slurm} NCCL_COMM_ID=node1:7"), (9, 16, 1, "node1:7")),
-            (format!("{slurm} WORLD_SIZE=4 RANK=3 LOCAL_RANK=2 MASTER_ADDR=::1 MASTER_PORT=40"), (3, 4, 2, "[::1]:41")),
-            (mpirun.to_owned(), (1, 2, 1, "127.0.0.1:29501")),
+            (format!("{SLURM} MASTER_ADDR=node1 SLURM_PTY_PORT=1"), "9 of 16 on GPU 1, node1 [29500, 29501]"),
+            (format!("{SLURM} {torchrun}"), "3 of 4 on GPU 2, ::1 [41]"),
+            (mpirun.to_owned(), "1 of 2 on GPU 1, 127.0.0.1 [29500, 29501]"),
         ] {
-            assert_eq!(outcome(&variables).unwrap(), Some((expected.0, expected.1, expected.2, expected.3.to_owned())));
+            assert_eq!(outcome(&variables, false).unwrap().unwrap(), expected);
         }
-        // A batch script that has not called `srun` is one process.
-        assert_eq!(outcome("SLURM_NTASKS=8 SLURM_PROCID=0").unwrap(), None);
-        for (variables, cause) in [(slurm, "MASTER_ADDR"), ("WORLD_SIZE=2 RANK=2", "below"), ("WORLD_SIZE=x", "`x`")] {
-            assert!(outcome(variables).unwrap_err().to_string().contains(cause), "{variables}");
+        for (variables, cause) in [
+            (SLURM, "MASTER_ADDR"),
+            ("WORLD_SIZE=2 RANK=2", "below"),
+            ("WORLD_SIZE=x", "`x`"),
+            ("WORLD_SIZE=2 RANK=0 MASTER_ADDR=a MASTER_PORT=70000", "from 1 to"),
+        ] {
+            assert!(outcome(variables, false).unwrap_err().to_string().contains(cause), "{variables}");
+        }
+    }
+
+    #[test]
+    fn a_batch_script_a_lone_pod_and_an_interactive_shell_are_no_ranks() {
+        for variables in ["SLURM_NTASKS=8 SLURM_PROCID=0", "WORLD_SIZE=1 RANK=0", &format!("{SLURM} SLURM_PTY_PORT=1")]
+        {
+            assert_eq!(outcome(variables, true).unwrap(), None, "{variables}");
         }
     }
 }

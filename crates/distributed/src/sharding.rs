@@ -112,6 +112,12 @@ impl Mesh {
         Ok(Self { sharding, world: world.clone(), expert_peers, expert_replicas })
     }
 
+    /// The bytes of the GPU that its groups' buffers take. See [`Group::warm_up`].
+    pub fn warm_up(&self) -> Result<usize> {
+        let parts = [&self.expert_peers, &self.expert_replicas].into_iter().filter(|it| it.size() < self.world.size());
+        parts.chain([&self.world]).map(Group::warm_up).sum()
+    }
+
     /// Who holds what.
     pub fn sharding(&self) -> Sharding {
         self.sharding

@@ -33,7 +33,7 @@ const COMMIT: &str = env!("FLASHOVER_COMMIT");
 
 /// Runs the command that the process's arguments give, and returns its exit status.
 ///
-/// Call it before starting any thread: under a launcher, it sets a variable of the environment for NCCL.
+/// Call it before starting any thread: under a launcher, it may change the environment.
 pub fn main() -> ExitCode {
     match Command::from_process_arguments() {
         Ok(command) => exit::status_of(matches!(command, Command::Train(_)), || run(command)),

@@ -15,6 +15,8 @@ use tracing::warn;
 use crate::exit;
 use crate::processes::{supervise, supervise_mpirun, this_program};
 
+const NCCL_ADDRESS: &str = "NCCL_COMM_ID";
+
 /// Runs `work` in each of the job's processes. It must be called before this one has other threads.
 pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCode>) -> Result<ExitCode> {
     let only_inspects = job.dry_run || job.do_dataprocessing_only;
@@ -36,21 +38,27 @@ pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCo
     if only_inspects {
         return if place.rank == 0 { work(&Rank::alone(job, place.ranks)?) } else { Ok(ExitCode::SUCCESS) };
     }
-    let address = place.nccl_address();
-    if let Ok(address) = &address {
-        // SAFETY: no other thread exists yet. NCCL takes the address from nowhere else.
-        unsafe { std::env::set_var("NCCL_COMM_ID", address) };
-    }
+    take_address_from_nccl()?;
     let gpus = if job.device == DeviceChoice::Cpu { 0 } else { Gpu::count() };
-    if gpus > 0 && place.ranks > 1 {
-        address?;
-    }
     if place.ranks < gpus {
         warn!("this uses {} of the node's {gpus} GPUs; start a rank for each to use all", place.ranks);
     }
     let rank = Rank::join(job, place, exit::at_once)?;
     let status = work(&rank)?;
     rank.leave().map(|()| status)
+}
+
+/// `NCCL_COMM_ID` overrides `MASTER_ADDR` and `MASTER_PORT`. NCCL must not see it, or it would try to meet there itself.
+fn take_address_from_nccl() -> Result<()> {
+    let Some(address) = std::env::var(NCCL_ADDRESS).ok().filter(|address| !address.is_empty()) else { return Ok(()) };
+    let Some((host, port)) = address.rsplit_once(':') else { refuse!("{NCCL_ADDRESS} is `{address}`, not host:port") };
+    // SAFETY: no other thread exists yet.
+    unsafe {
+        std::env::set_var("MASTER_ADDR", host);
+        std::env::set_var("MASTER_PORT", port);
+        std::env::remove_var(NCCL_ADDRESS);
+    }
+    Ok(())
 }
 
 fn this_command() -> Result<Vec<std::ffi::OsString>> {
@@ -60,7 +68,10 @@ fn this_command() -> Result<Vec<std::ffi::OsString>> {
 fn start_on_cpu(count: usize) -> Result<ExitCode> {
     Group::check_support(Device::Cpu)?;
     let mut mpirun = Command::new("mpirun");
-    mpirun.args(["-n", &count.to_string(), "--oversubscribe", "--bind-to", "none"]).args(this_command()?);
+    // It starts only this program, as the user who runs it already, who in a container is often root.
+    mpirun.args(["-n", &count.to_string(), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+    mpirun.args(this_command()?);
+    Place::SIZE_VARIABLES.into_iter().for_each(|name| _ = mpirun.env_remove(name));
     mpirun.env("RAYON_NUM_THREADS", rayon::current_num_threads().div_ceil(count).to_string());
     supervise_mpirun(mpirun, count).context("CPU ranks are started with Open MPI's mpirun")
 }
@@ -70,10 +81,10 @@ fn start_on_gpus(count: usize, gpus: usize) -> Result<ExitCode> {
         warn!("{count} ranks share {gpus} GPUs over sockets, which is good only for tests; set memory_limit_gib");
     }
     let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|probe| probe.local_addr());
-    let (address, command) = (address.context("cannot find a free port for NCCL")?, this_command()?);
+    let (address, command) = (address.context("cannot find a free port for the ranks")?, this_command()?);
     supervise((0..count).map(|rank| {
         let mut process = Command::new(&command[0]);
-        process.args(&command[1..]).env("NCCL_COMM_ID", address.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
+        process.args(&command[1..]).env(NCCL_ADDRESS, address.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
         for (name, value) in [("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count), ("RANK", rank), ("LOCAL_RANK", rank)]
         {
             process.env(name, value.to_string());

@@ -10,14 +10,13 @@ use serde_json::json;
 use crate::console::print_line;
 
 /// The manifest has another name here, since `cargo package` leaves out any folder that holds one.
-const PLUGIN_TEMPLATE: [(&str, &str); 5] = [
-    ("Cargo.toml", include_str!("../template/manifest.toml")),
+const PLUGIN_TEMPLATE: [(&str, &str); 4] = [
+    ("Cargo.toml", concat!(include_str!("../template/manifest.toml"), "\n", include_str!("../template/profile.toml"))),
     ("framework.yaml", include_str!("../template/framework.yaml")),
     ("src/lib.rs", include_str!("../template/lib.rs")),
     ("src/main.rs", include_str!("../template/main.rs")),
-    ("src/swiglu.cu", include_str!("../template/swiglu.cu")),
 ];
-/// Each crate that the template depends on, and its folder in Flashover's sources.
+/// Each crate that a plugin with a kernel depends on, and its folder in Flashover's sources.
 const CRATES: [(&str, &str); 5] = [
     ("flashover", "crates/flashover"),
     ("flashover-backend", "crates/backend"),

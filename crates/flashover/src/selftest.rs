@@ -34,6 +34,7 @@ pub(crate) struct Arguments {
 
 /// Compares burn on the GPU with burn on the CPU. It is slow to compile and the same for each set of bf16 kernels.
 const PLAIN: &str = "plain";
+const MODEL: &str = "model";
 /// Runs the default-on plugins on tensors of more than 2^32 values, which only a large GPU holds.
 const LARGE_OFFSETS: &str = "large_offsets";
 
@@ -43,7 +44,7 @@ const PORTABLE: &str = "portable";
 const FLOAT32: &str = "float32";
 /// What such a model runs on. Another plugin is checked in float32 only if both it and that set are asked for.
 const FLOAT32_CHECKS: &[&str] =
-    &["backend", PLAIN, "model", "auto_gptq", "bitsandbytes", "flash_attention", "fused_ops_and_kernels"];
+    &["backend", PLAIN, MODEL, "auto_gptq", "bitsandbytes", "flash_attention", "fused_ops_and_kernels"];
 
 type Check = Box<dyn Fn(Device) -> Result<Vec<Finding>>>;
 
@@ -84,7 +85,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         let device = if kernels == FLOAT32 { device.in_float32() } else { device };
         let applies = |name: &str| match kernels {
             FLOAT32 => is_all_named || FLOAT32_CHECKS.contains(&name),
-            _ => name != PLAIN || (round == 0 && device != Device::Cpu),
+            // Both compare a GPU with the CPU.
+            _ if device == Device::Cpu => ![PLAIN, MODEL].contains(&name),
+            _ => name != PLAIN || round == 0,
         };
         for (name, check) in checks.iter().filter(|(name, _)| applies(name)) {
             tracing::info!("checking {name} on the {kernels} kernels");
@@ -106,6 +109,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             rows.push([*name, kernels, &findings.len().to_string(), &worst, verdict].map(str::to_owned));
         }
     }
+    if rows.is_empty() {
+        refuse!("{} cannot be checked on {device} with these kernels", arguments.only.join(" and "));
+    }
     print_table(["CHECK", "KERNELS", "COMPARISONS", "LARGEST ERROR", "RESULT"], rows)?;
     ensure!(failures == 0, "{failures} of the checks failed on {device}");
     Ok(())
@@ -115,7 +121,7 @@ fn checks(only: &[String]) -> Result<Vec<(&'static str, Check)>> {
     let mut checks: Vec<(_, Check)> = vec![
         ("backend", Box::new(flashover_backend::check::backend)),
         (PLAIN, Box::new(flashover_slots::check::plain)),
-        ("model", Box::new(flashover_model::check_kernels)),
+        (MODEL, Box::new(flashover_model::check_kernels)),
     ];
     for plugin in Registration::all()? {
         checks.push((plugin.name(), Box::new(move |device| plugin.self_test(device))));

@@ -1,5 +1,5 @@
-# cargo run --release -- train job.yaml --acceleration_framework_config_file framework.yaml --acceleration auto
+# cargo run --release -- train job.yaml --acceleration_framework_config_file framework.yaml
 plugins:
   custom:
     plugin_name:
-      threads: 256
+      beta: 1.0

@@ -1,6 +1,7 @@
 //! Which models a GPU may run in bf16.
 
 use flashover_backend::Device;
+use flashover_slots::Feature;
 
 use crate::config::Config;
 
@@ -12,6 +13,11 @@ impl Config {
     /// a cosine below 0.99 with the exact one.
     pub fn needs_float32(&self) -> bool {
         self.gpt_neox.is_some()
+    }
+
+    /// What this model asks of its slots beyond what every model does.
+    pub fn features(&self, is_on_gpu: bool) -> impl Iterator<Item = Feature> + use<> {
+        (is_on_gpu && self.needs_float32()).then_some(Feature::Float32OnGpu).into_iter()
     }
 
     /// `device`, computing in the format that this model needs.

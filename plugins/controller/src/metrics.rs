@@ -85,7 +85,8 @@ impl History {
     pub(crate) fn sample(rule: &str, length: usize) -> Self {
         const OF_LOSSES: &str = "loss grad_norm learning_rate num_tokens mean_token_accuracy tokens_per_second \
                                  peak_memory_gib aux_loss expert_imbalance epoch step";
-        const OF_EVALUATIONS: &str = "eval_loss eval_perplexity eval_mean_token_accuracy eval_runtime epoch step";
+        const OF_EVALUATIONS: &str =
+            "eval_loss eval_samples_per_second eval_mean_token_accuracy eval_runtime epoch step";
         let quoted = || rule.split(['"', '\'']);
         let entries = |keys: Vec<&str>| {
             (1..=length)

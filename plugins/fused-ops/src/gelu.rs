@@ -29,7 +29,7 @@ pub(crate) fn gelu(input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         },
     }
     Ok(Traced::new([output], move |[upstream]| {
-        assert_eq!((upstream.shape(), upstream.dtype()), (input.shape(), input.dtype()));
+        upstream.assert_like(&input);
         let (gradient, derivative) = (upstream.into_unique()?, |x: f32, (share, slope): (f32, f32)| share + x * slope);
         match input.device() {
             Device::Cpu if exact => update(&gradient, &input, |upstream, x| upstream * derivative(x, exact_share(x))),

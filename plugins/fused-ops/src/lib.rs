@@ -10,7 +10,7 @@ mod swiglu;
 
 use anyhow::Result;
 use flashover_backend::{Device, Tensor};
-use flashover_slots::{Activation, Gelu, Traced, notice_once};
+use flashover_slots::{Activation, Feature, Footprint, Gelu, Hardware, Plain, Traced, notice_once};
 
 /// Fills the norm, rotary, activation and head slots.
 struct Fused;
@@ -23,14 +23,30 @@ impl Activation for Fused {
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         gelu::gelu(input, form)
     }
+
+    fn supports(&self, feature: Feature) -> bool {
+        feature == Feature::Float32OnGpu
+    }
+
+    fn memory(&self, hardware: Hardware, intermediate: usize) -> Footprint {
+        let is_fused = odd_size(hardware.is_gpu, &[intermediate]).is_none();
+        if is_fused { Footprint::default() } else { Activation::memory(&Plain, hardware, intermediate) }
+    }
 }
 
 /// The kernels move this many values at a time.
 const VECTOR: usize = 8;
 
-/// Whether `operation` can run fused on `input`, given the sizes that its kernel steps through. If not, says so once.
+/// The first of the sizes that a kernel steps through which it cannot take.
+fn odd_size(is_gpu: bool, sizes: &[usize]) -> Option<usize> {
+    sizes.iter().copied().find(|size| is_gpu && !size.is_multiple_of(VECTOR))
+}
+
+/// Whether `operation` can run fused on `input`, given those sizes. If not, says so once. Panics unless `input` is a
+/// matrix in the compute format, which every kernel relies on.
 fn can_fuse(operation: &str, input: &Tensor, sizes: &[usize]) -> bool {
-    let odd = sizes.iter().find(|size| !size.is_multiple_of(VECTOR)).filter(|_| input.device() != Device::Cpu);
+    input.assert_is(input.device(), &input.dims::<2>(), input.device().compute_dtype());
+    let odd = odd_size(input.device() != Device::Cpu, sizes);
     odd.inspect(|size| {
         notice_once(format!("{operation} runs unfused: its kernel needs multiples of {VECTOR}, not {size}"))
     })

@@ -125,8 +125,8 @@ impl AccelerationPlugin for FusedOps {
 #[cfg(test)]
 mod tests {
     use flashover_backend::check::{assert_passed, random_tensor, tolerance};
-    use flashover_backend::{Parameter, Role, Tensor};
-    use flashover_slots::{Head, HeadWeights, Plain, Targets};
+    use flashover_backend::{DType, Parameter, Role, Tensor};
+    use flashover_slots::{Footprint, Hardware, Head, HeadWeights, Norm, NormWeights, Plain, Sequences, Targets};
 
     use super::*;
 
@@ -162,6 +162,34 @@ mod tests {
             assert_passed(&[Finding::of_tensors("the last rows", actual, expected, 5.0 * tolerance(device))?]);
         }
         Ok(())
+    }
+
+    #[test]
+    fn tensors_that_a_kernel_would_overrun_are_caught() {
+        let ones = |shape: &[usize]| random_tensor(Device::Cpu, shape, 1.0, 1).unwrap();
+        let weights = |hidden| NormWeights::new(Parameter::new("norm", ones(&[hidden]), Role::Shared), 1e-5);
+        let positions = Sequences::new(Device::Cpu, &[0, 2]).unwrap().positions();
+        let misuses: [(&dyn Fn(), _); 5] = [
+            (&|| drop(Fused.rms(ones(&[3, 16]), &weights(8))), "does not fit"),
+            (&|| drop(Fused.add_rms(ones(&[3, 8]), ones(&[2, 8]), 1.0, &weights(8))), "is not a F32 tensor [3, 8]"),
+            (&|| drop(Fused.rms(ones(&[3, 8]).cast(DType::BF16).unwrap(), &weights(8))), "is not a F32 tensor"),
+            (&|| drop((Fused.rms(ones(&[3, 8]), &weights(8)).unwrap().backward)([ones(&[1, 8])])), "is not a F32"),
+            (&|| drop(positions.rows(0..1).upload(&[255; 4])), "is read-only"),
+        ];
+        for (misuse, message) in misuses {
+            let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(misuse)).unwrap_err();
+            assert!(panic.downcast_ref::<String>().unwrap().contains(message), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_shape_that_runs_unfused_needs_the_plain_slots_memory() {
+        let gpu = Hardware::new(true, DType::BF16);
+        assert_eq!(Norm::memory(&Fused, gpu, 1024), Footprint::default());
+        assert!(
+            Norm::memory(&Fused, gpu, 1023) == Norm::memory(&Plain, gpu, 1023)
+                && Norm::memory(&Plain, gpu, 1023).scratch > 0
+        );
     }
 
     #[test]

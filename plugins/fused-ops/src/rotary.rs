@@ -1,9 +1,9 @@
 //! The rotary embedding, in place.
 
 use anyhow::Result;
-use flashover_backend::{Device, Tensor};
+use flashover_backend::{DType, Device, Tensor};
 use flashover_cuda::{Launch, Module, kernel_module};
-use flashover_slots::{Heads, Rotary, RotaryTable, Sequences, Traced};
+use flashover_slots::{Feature, Footprint, Hardware, Heads, Rotary, RotaryTable, Sequences, Traced};
 use rayon::prelude::*;
 
 use crate::{Fused, VECTOR, rows_per_task};
@@ -18,6 +18,14 @@ impl Rotary for Fused {
         // A rotation's transpose turns the other way, so nothing of `qkv` is kept.
         Ok(Traced::new([rotation.apply(qkv, 1.0)?], move |[upstream]| Ok([rotation.apply(upstream, -1.0)?])))
     }
+
+    fn supports(&self, feature: Feature) -> bool {
+        feature == Feature::Float32OnGpu
+    }
+
+    fn memory(&self, _: Hardware, _: &Heads) -> Footprint {
+        Footprint::default()
+    }
 }
 
 struct Rotation {
@@ -30,7 +38,8 @@ impl Rotation {
     fn apply(&self, qkv: Tensor, direction: f32) -> Result<Tensor> {
         let (qkv, Self { heads, table, positions }) = (qkv.into_unique()?, self);
         let (tokens, width, rotated_heads) = (positions.len(), heads.qkv_width(), heads.query + heads.key_value);
-        assert_eq!(qkv.dims(), [tokens, width]);
+        qkv.assert_is(positions.device(), &[tokens, width], qkv.device().compute_dtype());
+        [&table.cos, &table.sin].iter().for_each(|it| it.assert_is(qkv.device(), table.cos.shape(), DType::F32));
         let Device::Cuda(gpu) = qkv.device() else {
             self.apply_on_cpu(&mut qkv.write(), direction);
             return Ok(qkv);

@@ -13,6 +13,7 @@ kernel_module!(static SWIGLU = Module::new("swiglu", include_str!("../kernels/sw
 
 pub(crate) fn swiglu(gate_up: Tensor) -> Result<Traced<1, 1>> {
     let (tokens, width) = (gate_up.shape()[0], gate_up.shape()[1] / 2);
+    assert_eq!(gate_up.shape()[1], 2 * width, "{gate_up:?} has no two halves");
     if !can_fuse("SwiGLU", &gate_up, &[width]) {
         return Plain.swiglu(gate_up);
     }
@@ -27,7 +28,7 @@ pub(crate) fn swiglu(gate_up: Tensor) -> Result<Traced<1, 1>> {
         },
     }
     Ok(Traced::new([output], move |[upstream]| {
-        assert_eq!(upstream.dims(), [tokens, width]);
+        upstream.assert_is(gate_up.device(), &[tokens, width], gate_up.dtype());
         let gradient = gate_up.empty_like()?;
         match gate_up.device() {
             Device::Cpu => backward_on_cpu(&gate_up.read(), &upstream.read(), width, &mut gradient.write()),

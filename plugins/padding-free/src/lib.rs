@@ -11,7 +11,7 @@ mod multipack;
 mod plugins;
 mod widening;
 
-/// For `examples/attention_speed.rs`.
+/// For `flashover-burn` and `examples/attention_speed.rs`.
 #[doc(hidden)]
 pub use attention::FlashAttention;
 

@@ -8,6 +8,6 @@ mod cuda;
 mod plugin;
 mod slot;
 
-/// For `examples/experts_speed.rs`.
+/// For `flashover-burn` and `examples/experts_speed.rs`.
 #[doc(hidden)]
 pub use {check::self_test, slot::GroupedExperts};

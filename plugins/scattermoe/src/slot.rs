@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
-use flashover_slots::{Admitted, ExpertWeights, Experts, Plain, Traced, notice_once};
+use flashover_slots::{Admitted, ExpertSizes, ExpertWeights, Experts, Footprint, Hardware, Plain, Traced, notice_once};
 
 use crate::{cpu, cuda};
 
@@ -12,6 +12,13 @@ use crate::{cpu, cuda};
 /// pre-activations, and the results are the same on every run.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct GroupedExperts;
+
+impl GroupedExperts {
+    /// Why the kernels of `device` cannot take so many `tokens` with these sizes, if they cannot.
+    pub fn obstacle(device: Device, sizes: ExpertSizes, tokens: usize) -> Option<String> {
+        cuda::obstacle(sizes, tokens).filter(|_| device != Device::Cpu)
+    }
+}
 
 impl Experts for GroupedExperts {
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
@@ -24,7 +31,7 @@ impl Experts for GroupedExperts {
         }
         match device {
             Device::Cpu => cpu::forward(sizes, hidden, router_logits, weights),
-            Device::Cuda(gpu) => match cuda::obstacle(sizes) {
+            Device::Cuda(gpu) => match cuda::obstacle(sizes.of_layer(), sizes.tokens) {
                 None => cuda::forward(gpu, sizes, hidden, router_logits, weights),
                 Some(obstacle) => {
                     notice_once(format!("ScatterMoE's kernels {obstacle}; using the plain experts, which are slower"));
@@ -32,6 +39,15 @@ impl Experts for GroupedExperts {
                 }
             },
         }
+    }
+
+    fn memory(&self, hardware: Hardware, sizes: ExpertSizes) -> Footprint {
+        if hardware.is_gpu && cuda::obstacle(sizes, 1).is_some() {
+            return Plain.memory(hardware, sizes);
+        }
+        let (ExpertSizes { top_k, hidden, intermediate, .. }, value) = (sizes, hardware.compute.bytes());
+        let routing = 4 * size_of::<f32>() * top_k;
+        Footprint::per_token(value * top_k * 2 * intermediate + routing, value * top_k * (hidden + 3 * intermediate))
     }
 }
 
@@ -68,6 +84,10 @@ impl Sizes {
         );
         let rows = admitted.map_or(tokens * top_k, Admitted::count);
         Self { tokens, experts, scored, rows, top_k, hidden, intermediate }
+    }
+
+    fn of_layer(self) -> ExpertSizes {
+        ExpertSizes::new(self.scored, self.top_k, self.hidden, self.intermediate)
     }
 
     /// Those of all tokens, computed here or not.

@@ -62,11 +62,11 @@ impl Kernels {
     ) -> Result<()> {
         let CubeCount::Static(x, y, z) = count else { bail!("it takes its grid from the device") };
         ensure!(arguments.tensor_maps.is_empty(), "it takes tensor maps");
-        let Compiled { module, block, shared_bytes, takes_layouts, takes_scalars } = match self.compiled.entry(task.id())
-        {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => *entry.insert(compile(task)?),
-        };
+        let Compiled { module, block, shared_bytes, takes_layouts, takes_scalars } =
+            match self.compiled.entry(task.id()) {
+                Entry::Occupied(entry) => *entry.get(),
+                Entry::Vacant(entry) => *entry.insert(compile(task)?),
+            };
         let (scalars, layouts) = arguments.info.data.split_at(arguments.info.dynamic_metadata_offset);
         let mut buffers = arguments.buffers.iter().map(|buffer| memory.words_of(buffer)).collect::<Result<Vec<_>>>()?;
         if takes_layouts {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_files::refuse;
+use flashover_slots::Slot;
+use tracing::info;
 
 use super::selection::Selected;
 use crate::Setup;
@@ -16,13 +18,11 @@ pub(super) struct Claims(BTreeMap<&'static str, (&'static str, bool)>);
 impl Claims {
     /// Records what `plugin` changed from `before`, and undoes a change to a slot that a named plugin holds.
     pub(super) fn settle(&mut self, plugin: &Selected, before: Setup, after: &mut Setup) -> Result<()> {
-        self.slot("experts", plugin, before.slots.experts, &mut after.slots.experts)?;
-        self.slot("attention", plugin, before.slots.attention, &mut after.slots.attention)?;
-        self.slot("norm", plugin, before.slots.norm, &mut after.slots.norm)?;
-        self.slot("rotary", plugin, before.slots.rotary, &mut after.slots.rotary)?;
-        self.slot("activation", plugin, before.slots.activation, &mut after.slots.activation)?;
-        self.slot("linear", plugin, before.slots.linear, &mut after.slots.linear)?;
-        self.slot("head", plugin, before.slots.head, &mut after.slots.head)?;
+        for slot in Slot::ALL.iter().filter(|slot| !slot.is_shared(&before.slots, &after.slots)).collect::<Vec<_>>() {
+            if !(takes_the_model(*slot, plugin, after)? && self.claim(slot.name(), plugin)?) {
+                slot.copy(&before.slots, &mut after.slots);
+            }
+        }
         self.slot("batching", plugin, before.batching, &mut after.batching)?;
         self.slot("dealing", plugin, before.dealing, &mut after.dealing)?;
         self.slot("sampling", plugin, before.sampling, &mut after.sampling)?;
@@ -34,17 +34,36 @@ impl Claims {
     }
 
     fn slot<T: Filling>(&mut self, slot: &'static str, plugin: &Selected, before: T, after: &mut T) -> Result<()> {
-        let name = plugin.registration.name;
-        match self.0.get(slot) {
-            _ if before.is(after) => {}
-            Some((holder, true)) if plugin.named => {
-                refuse!("the plugins {holder} and {name} both fill the {slot} slot; name only one of them")
-            }
-            Some((_, true)) => *after = before,
-            _ => drop(self.0.insert(slot, (name, plugin.named))),
+        if !before.is(after) && !self.claim(slot, plugin)? {
+            *after = before;
         }
         Ok(())
     }
+
+    /// Whether `plugin` gets a slot that it has filled.
+    fn claim(&mut self, slot: &'static str, plugin: &Selected) -> Result<bool> {
+        let name = plugin.registration.name;
+        match self.0.get(slot) {
+            Some((holder, true)) if plugin.named => {
+                refuse!("the plugins {holder} and {name} both fill the {slot} slot; name only one of them")
+            }
+            Some((_, true)) => return Ok(false),
+            _ => self.0.insert(slot, (name, plugin.named)),
+        };
+        Ok(true)
+    }
+}
+
+/// Whether what `plugin` has put in `slot` supports all of the model's features. One that the job names must.
+fn takes_the_model(slot: Slot, plugin: &Selected, setup: &Setup) -> Result<bool> {
+    let mut features = setup.config.features(setup.is_for_a_gpu());
+    let Some(feature) = features.find(|&feature| !slot.supports(&setup.slots, feature)) else { return Ok(true) };
+    let (name, slot, model) = (plugin.registration.name, slot.name(), setup.config.architecture());
+    if plugin.named {
+        refuse!("the {slot} of the plugin {name} does not support {feature}, which {model} needs; turn the plugin off");
+    }
+    info!("the {slot} of the plugin {name} stays off: it does not support {feature}, which {model} needs");
+    Ok(false)
 }
 
 /// What a slot holds, which is told apart by its address.

@@ -14,8 +14,7 @@ use flashover_backend::{Device, Parameter};
 use flashover_data::{DataSettings, PaddedBatching, RandomSampling, RoundRobinDealing, Sampling, SequentialSampling};
 use flashover_files::{Blame, refuse};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
-use flashover_slots::Slots;
-use flashover_slots::plain::is_plain;
+use flashover_slots::{Slot, Slots};
 use serde::Serialize;
 use tracing::info;
 
@@ -168,17 +167,16 @@ impl fmt::Display for ActivePlugin {
 
 /// The plain projections are cuBLASLt's, and so no slower than a plugin's.
 fn warn_of_plain_slots(Setup { slots, config, .. }: &Setup) {
-    let plain = [
-        ("attention", is_plain(&*slots.attention)),
-        ("experts", is_plain(&*slots.experts) && config.experts.is_some()),
-        ("head", is_plain(&*slots.head)),
-        ("norm", is_plain(&*slots.norm)),
-        ("rotary", is_plain(&*slots.rotary)),
-    ];
-    let names: Vec<_> = plain.into_iter().filter_map(|(name, is_plain)| is_plain.then_some(name)).collect();
+    let is_felt = |slot: &&Slot| match slot {
+        Slot::Linear => false,
+        Slot::Experts => config.experts.is_some(),
+        Slot::Activation => config.experts.is_none(),
+        _ => true,
+    };
+    let names: Vec<_> = Slot::ALL.iter().filter(is_felt).filter(|it| it.is_plain(slots)).map(|it| it.name()).collect();
     if !names.is_empty() {
         tracing::warn!(
-            "no plugin replaces the plain {}, which can make a GPU many times slower; `acceleration: auto` adds the \
+            "no plugin replaces the plain {}, which can make a GPU several times slower; `acceleration: auto` adds the \
              plugins that the job does not name",
             names.join(", ")
         );

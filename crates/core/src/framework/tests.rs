@@ -246,3 +246,38 @@ proptest! {
         }
     }
 }
+
+/// Fills the activation slot, as a plugin does that knows of no feature.
+#[derive(Deserialize)]
+struct Silent {}
+
+impl flashover_slots::Activation for Silent {
+    fn swiglu(&self, _: flashover_backend::Tensor) -> Result<flashover_slots::Traced<1, 1>> {
+        anyhow::bail!("not run by these tests")
+    }
+}
+
+impl AccelerationPlugin for Silent {
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        setup.slots.activation = Arc::new(Self {});
+        Ok(())
+    }
+}
+
+#[test]
+fn a_slot_that_does_not_answer_takes_no_model_with_a_feature() {
+    let silent = Registration::new::<Silent>("silent").any_of(&["custom.silent"]).on_by_default("{}");
+    let pythia = json!({
+        "architectures": ["GPTNeoXForCausalLM"], "model_type": "gpt_neox", "vocab_size": 8, "hidden_size": 8,
+        "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
+    });
+    let pythia = Config::from_json(pythia, "config").unwrap();
+    let slots = |registration, device| {
+        let framework = Framework::among(&[registration], &job(device)?, &pythia, Device::Cpu, 1)?;
+        anyhow::Ok((framework.active()[0].slots.clone(), Slot::Activation.is_plain(&framework.setup().slots)))
+    };
+    assert_eq!(slots(silent, "device: cpu").unwrap(), (vec!["activation"], false));
+    assert_eq!(slots(silent, "device: cuda").unwrap(), (vec![], true));
+    let refusal = slots(silent.needed_by(|_| true), "device: cuda").unwrap_err().to_string();
+    assert!(refusal.contains("does not support float32 on a GPU, which GPTNeoXForCausalLM needs"), "{refusal}");
+}

@@ -124,7 +124,15 @@ fn dropout_is_unbiased_noise_that_recomputation_repeats() {
     let (first, exact) = (gradients(""), Tensors::read(&of_peft("all_linear", "gradients.safetensors")));
     gradients("--gradient_checkpointing true").assert_close(&first, 1e-5, "recomputed");
     assert!(gradients("--seed 1") != first);
-    first.assert_close(&exact, 0.6, "noisy");
+    // The noise of a mean of 100 draws is a tenth of one's, and a missing rescale by 1 / 0.9 would stay.
+    let mut mean = first.clone();
+    for draw in (1..100).map(|seed| gradients(&format!("--seed {seed}"))) {
+        for (name, sums) in &mut mean.0 {
+            sums.iter_mut().zip(&draw.0[name]).for_each(|(sum, value)| *sum += value);
+        }
+    }
+    mean.0.values_mut().flatten().for_each(|sum| *sum /= 100.0);
+    mean.assert_close(&exact, 0.07, "the mean of many draws");
     assert_numbers_close(&[loss(&sandbox, "adapter")], &[expected["loss"].as_f64().unwrap()], 1e-5, "evaluation");
 }
 

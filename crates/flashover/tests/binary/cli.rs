@@ -332,9 +332,10 @@ fn generate_answers_as_it_was_taught() {
 #[test]
 fn selftest_passes_on_the_cpu() {
     let sandbox = Sandbox::new();
-    let ran = sandbox.run("selftest --device cpu --only backend scattermoe");
+    let ran = sandbox.run("selftest --device cpu --only backend model scattermoe");
     let verdicts: Vec<_> = ran.succeeded().lines().skip(1).filter_map(|row| row.split_whitespace().last()).collect();
     assert_eq!(verdicts, ["ok", "ok"]);
+    sandbox.run("selftest --device cpu --only model").failed(1, "cannot be checked on CPU");
     sandbox.run("selftest --only scatermoe").failed(1, "did you mean `scattermoe`?");
 }
 

@@ -118,3 +118,20 @@ fn eval_gives_the_loss_of_transformers() {
         assert_eq!(scores["datasets"]["validation"]["eval_loss"], scores["eval_loss"]);
     }
 }
+
+/// Tensor by tensor, in bf16, with the default plugins and with none.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_family_follows_transformers_on_a_gpu() {
+    for ((name, _), plugins) in families().iter().flat_map(|family| [(family, "auto"), (family, "none")]) {
+        let sandbox = Sandbox::with_fixture(name);
+        let flags = "--device cuda --max_steps 1 --dump_gradients gradients.safetensors";
+        sandbox.run(&format!("train job.json {flags} --acceleration {plugins}")).succeeded();
+        let expected = Tensors::read(&fixture(name).join("gradients.safetensors"));
+        Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(
+            &expected,
+            0.05,
+            &format!("{name}, {plugins}"),
+        );
+    }
+}

@@ -212,3 +212,13 @@ fn ranks_that_disagree_or_meet_bad_data_all_stop_with_the_cause() {
         assert!(ran.status == Some(1) && ran.stderr.contains(cause), "{ran:?}");
     }
 }
+
+#[test]
+fn a_lone_pod_of_a_cluster_starts_its_own_ranks_even_as_root() {
+    let sandbox = Sandbox::with_fixture("llama");
+    let mut pod = sandbox.command(&format!("train job.json --max_steps 1 --log_level debug {}", on(2)));
+    pod.env("WORLD_SIZE", "1").env("RANK", "0").env_remove("OMPI_ALLOW_RUN_AS_ROOT");
+    let ran = Ran::of(&mut pod);
+    ran.succeeded();
+    assert_eq!(ran.stderr.matches("device: CPU").count(), 2, "{ran:?}");
+}

@@ -31,6 +31,8 @@ fn new_plugin_names_its_crate_and_refuses_names_that_would_not_build() {
     sandbox.run("new-plugin fast-gate").succeeded();
     assert!(sandbox.read("fast-gate/src/main.rs").contains("use fast_gate as _;"));
     assert!(sandbox.read("fast-gate/Cargo.toml").contains("flashover-core = { path = "));
+    let profile = |manifest: &str| manifest.split_once("[profile.release]").unwrap().1.to_owned();
+    assert_eq!(profile(&sandbox.read("fast-gate/Cargo.toml")), profile(include_str!("../../../../Cargo.toml")));
     sandbox.run("new-plugin fast-gate").failed(1, "exists already");
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
-use flashover_cuda::{Launch, Module, kernel_module};
+use flashover_cuda::{Element, Launch, Module, kernel_module};
 
 use super::ROW_THREADS;
 
@@ -40,7 +40,10 @@ impl RowTable {
                 }
             }
             Device::Cuda(gpu) => {
-                let kernel = if source.dtype() == DType::BF16 { "sum_listed_bf16" } else { "sum_listed_f32" };
+                let kernel = match source.dtype().element() {
+                    Element::BF16 => "sum_listed_bf16",
+                    Element::F32 => "sum_listed_f32",
+                };
                 let launch = Launch::new(rows, ROW_THREADS).bytes(source.byte_len() + sums.byte_len());
                 // SAFETY: the table's rows were checked against the source's.
                 unsafe {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, host::GRAIN};
+use flashover_cuda::Element;
 use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
@@ -35,7 +36,10 @@ impl Precision {
     }
 
     pub(crate) fn holding(dtype: DType) -> Self {
-        if dtype == DType::BF16 { Self::BF16 } else { Self::F32 }
+        match dtype.element() {
+            Element::BF16 => Self::BF16,
+            Element::F32 => Self::F32,
+        }
     }
 
     pub(crate) fn file_type(self) -> Dtype {

@@ -142,7 +142,7 @@ proptest! {
         recomputed in 0..3usize,
     ) {
         let config = changed(&name, json!({})).unwrap();
-        let memory = ActivationMemory::new(&config, &Slots::default(), &LoadOptions::new(Device::Cpu), flashover_backend::DType::F32);
+        let memory = ActivationMemory::new(&config, &Slots::default(), &LoadOptions::new(Device::Cpu), flashover_slots::Hardware::new(false, flashover_backend::DType::F32));
         prop_assert!(memory.bytes(tokens + 1, longest, recomputed) > memory.bytes(tokens, longest, recomputed));
         prop_assert!(memory.bytes(tokens, longest, recomputed + 1) <= memory.bytes(tokens, longest, recomputed));
     }

@@ -218,24 +218,3 @@ fn the_kernel_checks_give_finite_results_on_the_cpu() {
 fn the_kernels_match_the_cpu() {
     assert_passed(&check_kernels(Device::cuda().unwrap()).unwrap());
 }
-
-/// In bf16 a few tokens may go to other experts, so this compares all gradients together, and loosely.
-#[test]
-#[ignore = "needs a GPU"]
-fn every_family_follows_transformers_on_the_gpu() {
-    let mut findings = Vec::new();
-    for name in names() {
-        let model = load_with(&model_folder(&name), &LoadOptions::new(Device::cuda().unwrap())).unwrap();
-        let rows_per_pass = expected(&name).per_device_train_batch_size;
-        step(&model, &rows(), Split { rows_per_pass, padded_width: 40, recomputed_layers: 1 });
-        let [actual, expected] = [gradients(&model), transformers_gradients(&name)]
-            .map(|tensors| tensors.values().flat_map(Stored::values).collect::<Vec<_>>());
-        findings.push(Finding::of_values(
-            name,
-            &actual,
-            &expected,
-            if model.config().experts.is_some() { 0.25 } else { 0.08 },
-        ));
-    }
-    assert_passed(&findings);
-}

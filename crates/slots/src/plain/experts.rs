@@ -50,7 +50,10 @@ impl Mixture {
             weights: weights.clone(),
             chosen: upload_indices(device, chosen)?.reshape(&[tokens, weights.top_k]),
             groups: groups.filter(|(_, rows)| !rows.is_empty()).collect(),
-            sorting: Permutation { sources: upload_indices(device, sources)?, targets: upload_indices(device, targets)? },
+            sorting: Permutation {
+                sources: upload_indices(device, sources)?,
+                targets: upload_indices(device, targets)?,
+            },
         })
     }
 
@@ -71,7 +74,9 @@ impl Mixture {
                 let of_stack = stack.is_trainable().then(|| zeros(&rows, stack.shape())).transpose()?;
                 for (expert, own) in groups.iter().cloned() {
                     let (upstream, rows) = (upstream.rows(own.clone()), rows.rows(own.clone()));
-                    product(&upstream, &matrices.entry(expert)).named("plain experts").store(&of_rows.rows(own), false)?;
+                    product(&upstream, &matrices.entry(expert))
+                        .named("plain experts")
+                        .store(&of_rows.rows(own), false)?;
                     if let Some(of_stack) = &of_stack {
                         product(upstream.t(), &rows).named("plain experts").store(&of_stack.entry(expert), false)?;
                     }
@@ -87,7 +92,8 @@ impl Formula for Mixture {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let ExpertWeights { gate_up, down, top_k, renormalize, .. } = &self.weights;
         let ([tokens, width], logits, chosen) = (inputs[0].dims(), inputs[1].clone(), share_indices(&self.chosen));
-        let shares = if *renormalize { softmax(logits.gather(1, chosen), 1) } else { softmax(logits, 1).gather(1, chosen) };
+        let shares =
+            if *renormalize { softmax(logits.gather(1, chosen), 1) } else { softmax(logits, 1).gather(1, chosen) };
         let by_choice = inputs[0].clone().reshape([tokens, 1, width]).expand([tokens, *top_k, width]);
         let sorted = self.sorting.move_rows(by_choice.reshape([tokens * top_k, width]));
         let results = self.sorting.inverse().move_rows(self.project(swiglu(self.project(sorted, gate_up)), down));

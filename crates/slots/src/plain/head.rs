@@ -9,7 +9,9 @@ use crate::formula::{
     Backend, Formula, Matrix, differentiable, differentiate, evaluate, gradient_for, in_compute_format, indices,
     share_indices,
 };
-use crate::{Feature, Footprint, Hardware, Head, HeadLoss, HeadSizes, HeadWeights, Labels, Linear, Projection, Targets};
+use crate::{
+    Feature, Footprint, Hardware, Head, HeadLoss, HeadSizes, HeadWeights, Labels, Linear, Projection, Targets,
+};
 
 /// A large batch's logits come in parts of this many, of which the graph holds this many copies.
 const MOST_LOGITS: usize = 1 << 27;

@@ -88,7 +88,7 @@ impl Resumed {
         if !changes.is_empty() {
             let earlier = &self.checkpoint.run().job;
             let keys =
-                Job::KEYS.iter().filter(|key| ["Model", "Data", "LoRA"].contains(&key.group)).map(|key| key.name);
+                Job::keys().iter().filter(|key| ["Model", "Data", "LoRA"].contains(&key.group)).map(|key| key.name);
             let keys: Vec<_> = keys.filter(|&key| earlier.get(key).is_some_and(|then| *then != job[key])).collect();
             let causes = if keys.is_empty() { String::new() } else { format!(", and has another {}", keys.join(", ")) };
             refuse!(

@@ -4,16 +4,20 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use flashover_backend::{DType, Device};
-use flashover_core::{DeviceChoice, Setup};
+use flashover_core::Setup;
+use flashover_distributed::Mesh;
 use flashover_model::{ActivationMemory, LoadOptions};
+use flashover_slots::Hardware;
 
 use super::GIB;
 use super::extent::Extent;
 
 /// The allocator holds this much more than the activations themselves.
 const ALLOCATOR_SLACK: f64 = 1.04;
-/// NCCL's kernels and buffers, for each rank.
+/// What NCCL takes on each rank when it joins.
 const NCCL_BYTES: usize = 400 << 20;
+/// What it then takes for each group of ranks on NVSwitch, which is the most known. A real run measures it.
+const GROUP_BYTES: usize = 3_300_000_000;
 
 /// What differs between devices.
 pub(crate) struct Habits {
@@ -48,12 +52,11 @@ impl Habits {
         ample_tokens: 16384,
     };
 
-    /// A dry run may ask for a GPU on a machine that has none.
     pub(crate) fn of(setup: &Setup) -> Self {
-        match setup.device == Device::Cpu && setup.job.device != DeviceChoice::Cuda {
-            true => Self::CPU,
-            false if setup.config.needs_float32() => Self { compute: DType::F32, ..Self::GPU },
-            false => Self::GPU,
+        match setup.is_for_a_gpu() {
+            false => Self::CPU,
+            true if setup.config.needs_float32() => Self { compute: DType::F32, ..Self::GPU },
+            true => Self::GPU,
         }
     }
 }
@@ -72,7 +75,9 @@ impl Estimate {
     pub(super) fn new(setup: &Setup, options: &LoadOptions) -> Result<Self> {
         let Setup { job, config, device, slots, .. } = setup;
         let habits = Habits::of(setup);
-        let free = device.available_bytes()? + habits.already_taken;
+        let has_peers = options.world.size() > 1;
+        let measured = if has_peers { Mesh::new(&options.world, options.sharding)?.warm_up()? } else { 0 };
+        let free = device.available_bytes()? + habits.already_taken + measured;
         let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
             None => free,
             // The host can swap, or stands in for a GPU, so there the user's figure stands.
@@ -115,11 +120,10 @@ impl Estimate {
             }
         }
         let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
-        let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES } else { 0 };
-        let activations = match habits.is_gpu {
-            true => ActivationMemory::on_gpu(config, slots, options, habits.compute),
-            false => ActivationMemory::new(config, slots, options, habits.compute),
-        };
+        let groups = if (2..sharding.ranks()).contains(&sharding.ep_degree()) { 3 } else { 1 };
+        let buffers = if has_peers { measured } else { groups * GROUP_BYTES };
+        let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
+        let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self { resident, overhead: habits.overhead + nccl + in_passing + built, activations, capacity })
     }
 

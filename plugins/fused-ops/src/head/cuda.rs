@@ -1,8 +1,8 @@
 //! Launches the head's kernels.
 
 use anyhow::Result;
-use flashover_backend::{DType, Tensor};
-use flashover_cuda::{Gpu, Launch, Module, kernel_module};
+use flashover_backend::Tensor;
+use flashover_cuda::{Element, Gpu, Launch, Module, kernel_module};
 
 use super::{Chunk, Direction};
 use crate::VECTOR;
@@ -31,7 +31,10 @@ pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
     let [rows, padded] = logits.dims();
     let launch =
         Launch::new(rows, THREADS).bytes(logits.byte_len() + weights.as_ref().map_or(0, |_| gradient.byte_len()));
-    let kernel = if logits.dtype() == DType::F32 { "cross_entropy_float32" } else { "cross_entropy" };
+    let kernel = match logits.dtype().element() {
+        Element::F32 => "cross_entropy_float32",
+        Element::BF16 => "cross_entropy",
+    };
     let (vocabulary, padded) = (*vocabulary as i32, padded as i32);
     // SAFETY: each tensor has an entry for each block, and the caller asserted that the ids are in the vocabulary.
     unsafe {

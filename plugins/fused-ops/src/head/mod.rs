@@ -5,9 +5,9 @@ mod cuda;
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, product};
-use flashover_slots::{Head, HeadLoss, HeadWeights, Labels, Plain, Targets};
+use flashover_slots::{Feature, Footprint, Hardware, Head, HeadLoss, HeadSizes, HeadWeights, Labels, Plain, Targets};
 
-use crate::{Fused, can_fuse};
+use crate::{Fused, can_fuse, odd_size};
 
 /// One chunk of targets. Each tensor but the two matrices has a value for each of them.
 struct Chunk {
@@ -33,11 +33,15 @@ enum Direction {
     Spread,
 }
 
-/// Every chunk passes over the head's weight and its gradient, so chunks are large, and equal.
+/// Every chunk passes over the head's weight and its gradient, so chunks are large.
+fn most_rows(is_gpu: bool, padded_vocabulary: usize) -> usize {
+    let most_logits = if is_gpu { 1 << 29 } else { 1 << 25 };
+    (most_logits / padded_vocabulary).clamp(1, 4096)
+}
+
+/// The chunks are equal.
 fn chunk_rows(device: Device, targets: usize, padded_vocabulary: usize) -> usize {
-    let most_logits = if device == Device::Cpu { 1 << 25 } else { 1 << 29 };
-    let most_rows = (most_logits / padded_vocabulary).clamp(1, 4096);
-    targets.div_ceil(targets.div_ceil(most_rows).max(1)).max(1)
+    targets.div_ceil(targets.div_ceil(most_rows(device != Device::Cpu, padded_vocabulary)).max(1)).max(1)
 }
 
 fn move_rows(spread: &Tensor, packed: &Tensor, rows: &Tensor, direction: Direction) -> Result<()> {
@@ -56,6 +60,7 @@ impl Head for Fused {
         if !can_fuse("the output head", &hidden, &[width, padded_vocabulary]) {
             return Plain.loss(hidden, weights, targets);
         }
+        assert!(*vocabulary <= padded_vocabulary && weight.shape()[1] == width, "{weights:?} do not fit {hidden:?}");
         assert!(targets.rows().last().is_none_or(|&row| row < tokens), "a target's row is past {hidden:?}");
         assert!(targets.ids().iter().all(|&id| (id as usize) < *vocabulary), "a target is outside the vocabulary");
 
@@ -99,5 +104,21 @@ impl Head for Fused {
             move_rows(hidden_gradient, &labelled, &rows, Direction::Spread)?;
         }
         Ok(result)
+    }
+
+    fn supports(&self, feature: Feature) -> bool {
+        feature == Feature::Float32OnGpu
+    }
+
+    fn memory(&self, hardware: Hardware, sizes: HeadSizes) -> Footprint {
+        if odd_size(hardware.is_gpu, &[sizes.hidden, sizes.rows]).is_some() {
+            return Head::memory(&Plain, hardware, sizes);
+        }
+        let (value, mut needs) = (hardware.compute.bytes(), Footprint::default());
+        let widened = usize::from(sizes.float32_logits && hardware.is_gpu) * DType::F32.bytes();
+        (needs.scratch, needs.fixed) = (value * sizes.hidden, sizes.product_bytes(hardware));
+        (needs.per_chunk_token, needs.chunk_tokens) =
+            ((value + widened) * sizes.rows, most_rows(hardware.is_gpu, sizes.rows));
+        needs
     }
 }

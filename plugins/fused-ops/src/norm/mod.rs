@@ -5,9 +5,9 @@ mod cuda;
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
-use flashover_slots::{Norm, NormWeights, Plain, Traced, notice_once};
+use flashover_slots::{Feature, Footprint, Hardware, Norm, NormWeights, Plain, Traced, notice_once};
 
-use crate::{Fused, can_fuse};
+use crate::{Fused, can_fuse, odd_size};
 
 /// What the forward pass keeps.
 struct Kept {
@@ -34,6 +34,11 @@ fn fits(input: &Tensor) -> bool {
 
 /// With a bias it is a LayerNorm.
 fn forward(residual: Tensor, branch: Branch, weights: &NormWeights) -> Result<(Tensor, Kept)> {
+    branch.iter().for_each(|(branch, _)| branch.assert_like(&residual));
+    for parameter in [&weights.weight].into_iter().chain(&weights.bias) {
+        let fits = parameter.shape() == &residual.shape()[1..] && parameter.device() == residual.device();
+        assert!(fits, "{parameter:?} does not fit {residual:?}");
+    }
     let per_token = || Tensor::empty(residual.device(), &residual.shape()[..1], DType::F32);
     let kept = Kept {
         input: if branch.is_some() { residual.empty_like()? } else { residual.clone() },
@@ -50,6 +55,7 @@ fn forward(residual: Tensor, branch: Branch, weights: &NormWeights) -> Result<(T
 
 /// The gradients of the residual and of the branch. `added` holds the sum's own gradient and the branch's scale.
 fn backward(kept: &Kept, normed_gradient: &Tensor, added: Branch) -> Result<[Tensor; 2]> {
+    added.iter().map(|&(gradient, _)| gradient).chain([normed_gradient]).for_each(|it| it.assert_like(&kept.input));
     let gradient = kept.input.empty_like()?;
     let scaled = added.filter(|&(_, scale)| scale != 1.0).map(|_| gradient.empty_like()).transpose()?;
     match gradient.device() {
@@ -96,5 +102,14 @@ impl Norm for Fused {
             true => after_add(residual, branch, scale, weights),
             false => Plain.add_layer(residual, branch, scale, weights),
         }
+    }
+
+    fn supports(&self, feature: Feature) -> bool {
+        feature == Feature::Float32OnGpu
+    }
+
+    fn memory(&self, hardware: Hardware, hidden: usize) -> Footprint {
+        let is_fused = odd_size(hardware.is_gpu, &[hidden]).is_none() && !(hardware.is_gpu && hidden > cuda::WIDEST);
+        if is_fused { Footprint::default() } else { Norm::memory(&Plain, hardware, hidden) }
     }
 }

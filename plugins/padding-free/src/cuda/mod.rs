@@ -10,7 +10,7 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use flashover_backend::{DType, Device, Tensor};
 use flashover_cuda::{Argument, DevicePointer, Element, Gpu, Swizzle, TensorMap};
-use flashover_slots::{Attention, AttentionOptions, Heads, Plain, Sequences, Traced, notice_once};
+use flashover_slots::{AttentionOptions, Heads, Sequences, Traced};
 
 use self::kernels::{Kernels, Pass};
 use self::schedule::{Held, SLAB_TOKENS, Task, Visibility};
@@ -23,14 +23,7 @@ pub(crate) fn forward(
     options: &AttentionOptions,
     sequences: &Sequences,
 ) -> Result<Traced<1, 1>> {
-    let Some(kernels) = Kernels::find(gpu, heads.size).filter(|_| options.scale > 0.0) else {
-        notice_once(format!(
-            "flash attention takes heads of up to 256 and a positive scale, and this model has {} and {}; using the \
-             plain attention, which is slow and needs memory quadratic in a sequence's length",
-            heads.size, options.scale
-        ));
-        return Plain.forward(qkv, heads, options, sequences);
-    };
+    let kernels = Kernels::find(gpu, heads.size).expect("the slot has checked the size of a head");
     if qkv.dtype() == DType::F32 {
         return float32::attend(gpu, qkv, heads, options, sequences);
     }

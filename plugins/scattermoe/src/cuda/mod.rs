@@ -7,7 +7,7 @@ mod routing;
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor};
 use flashover_cuda::Gpu;
-use flashover_slots::{ExpertWeights, Traced};
+use flashover_slots::{ExpertSizes, ExpertWeights, Traced};
 
 use self::adapters::States;
 use self::products::{Product, STRIP_COLUMNS};
@@ -24,14 +24,14 @@ const HEADERS: &[(&str, &str)] = &[
 /// Rows are numbered in 32 bits, with room to look ahead. Offsets of values are 64-bit.
 const MAX_ROWS: usize = 1 << 30;
 
-/// Why the kernels cannot take these sizes, if they cannot.
-pub(crate) fn obstacle(sizes: Sizes) -> Option<String> {
-    let Sizes { scored: experts, hidden, intermediate, .. } = sizes;
+/// Why the kernels cannot take so many `tokens` with these sizes, if they cannot.
+pub(crate) fn obstacle(sizes: ExpertSizes, tokens: usize) -> Option<String> {
+    let ExpertSizes { scored: experts, top_k, hidden, intermediate, .. } = sizes;
     if hidden % 8 != 0 || intermediate % 8 != 0 {
         Some(format!("need widths that are multiples of 8, not {hidden} and {intermediate}"))
     } else if experts > MAX_EXPERTS {
         Some(format!("take at most {MAX_EXPERTS} experts, not {experts}"))
-    } else if sizes.choices().max(experts * hidden.max(2 * intermediate)) > MAX_ROWS {
+    } else if (tokens * top_k).max(experts * hidden.max(2 * intermediate)) > MAX_ROWS {
         Some(format!("take at most {MAX_ROWS} rows of routed tokens or of weights"))
     } else {
         None
