@@ -1,6 +1,6 @@
 """Check a trainer's first-step gradients against transformers': python gradients.py DIR DATA FILE
 
-FILE holds a GraniteMoe's raw gradients as safetensors, under the checkpoint's tensor names. Exits 1 if any strays.
+FILE holds a model's raw gradients as safetensors, under the checkpoint's tensor names. Exits 1 if any strays.
 """
 
 import sys
@@ -9,16 +9,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from transformers.core_model_loading import revert_weight_conversion
 
 import peer
 from shapes import EXAMPLES_PER_STEP
 
 MIN_COSINE, MAX_NORM_ERROR = 0.99, 0.03
-ON_DISK = {
-    "router.weight": "router.layer.weight",
-    "experts.gate_up_proj": "input_linear.weight",
-    "experts.down_proj": "output_linear.weight",
-}
 
 
 def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
@@ -26,12 +22,11 @@ def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
     quarter, labelled = len(rows) // 4, peer.count_targets(rows)
     for at in range(0, len(rows), quarter):
         (peer.padded_loss(model, rows[at : at + quarter]) / labelled).backward()
-    gradients = {}
-    for name, parameter in model.named_parameters():
-        for in_memory, on_disk in ON_DISK.items():
-            name = name.replace(in_memory, on_disk)
-        gradients[name] = parameter.grad
-    return gradients
+    for parameter in model.parameters():
+        parameter.data, parameter.grad = parameter.grad, None
+    # What saving does to the weights' names and layouts.
+    gradients: dict[str, torch.Tensor] = revert_weight_conversion(model, dict(model.named_parameters()))
+    return {name: gradient.detach() for name, gradient in gradients.items()}
 
 
 def compare(got: torch.Tensor, want: torch.Tensor) -> tuple[float, float]:

@@ -28,6 +28,11 @@ SHORT_RUN = 10
 # Keys with which a run does not follow those losses.
 OTHER_CURVES = {"peft_method", "trainable_layers", "optim"}
 SMALL_CARD_GIB = 23
+# The median step may differ by this share from the mean that a clock outside the process sees.
+CLOCK_TOLERANCE = 0.05
+OTHER_SHAPES = [shape for shape in SHAPES if shape not in (HEADLINE, "tiny")]
+ACCUMULATED: dict[str, Any] = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=SHORT_RUN)
+SAMPLES = Path(os.environ.get("FRAMEWORK_FILES", Path(__file__).parent.parent / "sample-configs" / "frameworks"))
 
 SCATTERMOE: dict[str, Any] = {"moe": {"scattermoe": {}}}
 PADDING_FREE: dict[str, Any] = {"attention": {"padding_free": {"method": "huggingface"}}}
@@ -61,6 +66,9 @@ class Benchmark:
     def ours(self, shape: str, data: str, case: str, **keys: Any) -> None:
         run = self.train(shape, data, **keys)
         self.record(shape=shape, data=data, stack="flashover", case=case, **run.summary())
+        inside, outside = self.rows[-1]["tokens_per_s"], self.rows[-1]["outside_tokens_per_s"]
+        if case == "default":
+            self.require(abs(outside / inside - 1) <= CLOCK_TOLERANCE, f"{shape}, {data}: the outside clock disagrees")
         for step, exact in EXACT_LOSSES[data].items():
             if shape == HEADLINE and step <= len(run.steps) and not keys.keys() & OTHER_CURVES:
                 loss = run.losses()[step - 1]
@@ -103,16 +111,40 @@ def peer(benchmark: Benchmark) -> None:
     benchmark.peer(HEADLINE, STEPS)
 
 
-def gradients(benchmark: Benchmark) -> None:
-    """The first step's gradients against transformers'."""
+def check_gradients(benchmark: Benchmark, shape: str) -> None:
     dump = (benchmark.root / "gradients.safetensors").resolve()
     for data in EXAMPLES_PER_STEP:
-        benchmark.train(HEADLINE, data, max_steps=1, dump_gradients=str(dump))
-        checked = benchmark.script("gradients.py", benchmark.workload(HEADLINE), data, dump)
+        benchmark.train(shape, data, max_steps=1, dump_gradients=str(dump))
+        checked = benchmark.script("gradients.py", benchmark.workload(shape), data, dump)
         dump.unlink()
-        print(f"{data}: {checked.stdout}", end="", flush=True)
-        if checked.returncode:
-            benchmark.failures.append(f"{data}: the gradients stray from transformers'")
+        print(f"{shape}, {data}: {checked.stdout}", end="", flush=True)
+        benchmark.require(not checked.returncode, f"{shape}, {data}: the gradients stray from transformers'")
+
+
+def check_losses(benchmark: Benchmark, shape: str) -> None:
+    """Over a short run, against transformers with float32 master weights."""
+    cases = [f"{data}:{examples // 4}:ckpt:exact" for data, examples in EXAMPLES_PER_STEP.items()]
+    steps = str(SHORT_RUN - WARM_STEPS)
+    done = benchmark.script("peer.py", benchmark.workload(shape), "grouped", *cases, TIMED_STEPS=steps)
+    for data, line in zip(EXAMPLES_PER_STEP, done.stdout.splitlines(), strict=True):
+        ours = benchmark.train(shape, data, max_steps=SHORT_RUN).losses()
+        distances = [abs(own - exact) for own, exact in zip(ours, json.loads(line)["loss"], strict=True)]
+        first, last = distances[0], distances[-1]
+        print(f"{shape}, {data}: the loss is off by {first:.4f} at first and {last:.4f} at last", flush=True)
+        holds = first <= LOSS_TOLERANCES[1] and last <= LOSS_TOLERANCES[STEPS]
+        benchmark.require(holds, f"{shape}, {data}: the loss strays from the exact one")
+
+
+def gradients(benchmark: Benchmark) -> None:
+    """The first step's gradients against transformers'."""
+    check_gradients(benchmark, HEADLINE)
+
+
+def conditions(benchmark: Benchmark) -> None:
+    """Both conditions on the other model shapes."""
+    for shape in OTHER_SHAPES:
+        check_gradients(benchmark, shape)
+        check_losses(benchmark, shape)
 
 
 def memory(benchmark: Benchmark) -> None:
@@ -187,26 +219,30 @@ def portable(benchmark: Benchmark) -> None:
 
 def plugins(benchmark: Benchmark) -> None:
     """The plugins added one by one, to a job of batch 8 and accumulation 16."""
-    batch = dict(per_device_train_batch_size=8, max_steps=SHORT_RUN)
-    cases: dict[str, dict[str, Any]] = {
-        "+ fused ops": {},
-        "+ padding-free": dict(plugins={"training": SCATTERMOE | PADDING_FREE}),
-        "+ ScatterMoE": dict(plugins={"training": SCATTERMOE}),
-    }
-    for case, keys in cases.items():
-        benchmark.ours(HEADLINE, "instruct", case, gradient_accumulation_steps=16, **batch, **keys)
-    # A step of 16 micro-batches would take over a minute, and at this speed the optimizer's share is nothing.
-    plain = benchmark.train(HEADLINE, "instruct", acceleration="none", **batch).summary()
+    for case, sections in [("+ padding-free", SCATTERMOE | PADDING_FREE), ("+ ScatterMoE", SCATTERMOE)]:
+        benchmark.ours(HEADLINE, "instruct", case, acceleration="listed", plugins={"training": sections}, **ACCUMULATED)
+    # At this speed the optimizer's share of a step is nothing.
+    keys: dict[str, Any] = dict(acceleration="none", per_device_train_batch_size=8, max_steps=SHORT_RUN)
+    plain = benchmark.train(HEADLINE, "instruct", **keys).summary()
     benchmark.record(shape=HEADLINE, data="instruct", stack="flashover", case="no plugin, one micro-batch", **plain)
+
+
+def frameworks(benchmark: Benchmark) -> None:
+    """The same job with no framework file, and with each one-GPU sample that names ScatterMoE."""
+    benchmark.ours(HEADLINE, "instruct", "all plugins", **ACCUMULATED)
+    least = 0.95 * benchmark.rows[-1]["tokens_per_s"]
+    for file in sorted(SAMPLES.glob("*scattermoe*.yaml")):
+        keys = dict(acceleration_framework_config_file=str(file.resolve()))
+        benchmark.ours(HEADLINE, "instruct", file.name, **keys, **ACCUMULATED)
+        benchmark.require(benchmark.rows[-1]["tokens_per_s"] >= least, f"{file.name} has under 95% of the speed")
 
 
 def shapes(benchmark: Benchmark) -> None:
     """The other model shapes, beside the peer."""
-    for shape in SHAPES:
-        if shape not in (HEADLINE, "tiny"):
-            for data in EXAMPLES_PER_STEP:
-                benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
-            benchmark.peer(shape, SHORT_RUN)
+    for shape in OTHER_SHAPES:
+        for data in EXAMPLES_PER_STEP:
+            benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
+        benchmark.peer(shape, SHORT_RUN)
 
 
 def kernels(benchmark: Benchmark) -> None:
@@ -238,7 +274,20 @@ def endurance(benchmark: Benchmark) -> None:
 SUITES: dict[str, Callable[[Benchmark], None]] = {
     suite.__name__: suite
     for suites in (
-        (speed, peer, gradients, memory, portable, plugins, shapes, kernels, startup, endurance),
+        (
+            speed,
+            peer,
+            gradients,
+            memory,
+            portable,
+            plugins,
+            frameworks,
+            shapes,
+            conditions,
+            kernels,
+            startup,
+            endurance,
+        ),
         (lora, lora_peer, eight_bit, deep, frozen),
     )
     for suite in suites

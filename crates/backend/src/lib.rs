@@ -1,4 +1,6 @@
 //! Tensors, matrix products, parameters and the optimizer of Flashover, on the CPU and CUDA.
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 pub mod check;
 mod device;

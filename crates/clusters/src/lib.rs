@@ -1,6 +1,8 @@
 //! Finds domains in tokenized text, as c-BTM does (Gururangan et al. 2023, arXiv 2303.14177).
 //!
 //! An [`Embedding`] turns a document into a point, and [`balanced_k_means`] groups points into clusters of equal size.
+//!
+//! This crate is internal, and may change in any release.
 
 mod embedding;
 mod k_means;

@@ -2,6 +2,8 @@
 //!
 //! A [`Job`] holds every key of a run. A plugin implements [`AccelerationPlugin`] and calls [`register_plugin!`]; the
 //! [`Framework`] builds those that a job selects and calls their hooks.
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod callback;
 mod framework;

@@ -2,6 +2,8 @@
 //!
 //! NVIDIA's libraries are loaded at run time, so one binary serves machines with and without them. All work but
 //! NCCL's goes on one stream, in the order of the calls, and only downloads wait for it.
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod blas;
 mod gpu;

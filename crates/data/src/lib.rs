@@ -9,6 +9,8 @@
 //! | `encode` | Turns a sample into tokens and targets, and checks that nothing of it was lost |
 //! | `corpus` | Splits, mixes, packs and stores the examples; [`prepare`] is its entry |
 //! | `feed` | Orders them with a [`Sampling`], shares each step out with a [`Dealing`], and makes [`Batch`]es |
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod corpus;
 mod encode;

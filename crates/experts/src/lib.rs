@@ -2,6 +2,8 @@
 //!
 //! [`Members`] are models that fit each other. They merge into an [`average`](Members::average), or into an
 //! [`Ensemble`] by c-BTM. A [`Study`] trains, merges and scores them all from one plan.
+//!
+//! This crate is internal, and may change in any release.
 
 mod cbtm;
 mod corpus;

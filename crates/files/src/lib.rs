@@ -1,4 +1,6 @@
 //! How Flashover finds, reads and writes users' files, and reports their mistakes.
+//!
+//! This crate is internal, and may change in any release.
 
 mod atomic;
 pub mod card;

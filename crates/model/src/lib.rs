@@ -2,6 +2,8 @@
 //!
 //! A model is opened in stages, each of which refuses what it can before the next one's slower work:
 //! [`ModelSource`] reads the [`Config`], [`Checkpoint`] checks the weight files, and [`Model::load`] loads them.
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod adapter;
 mod compute_format;

@@ -5,6 +5,8 @@
 //! unaccelerated path, and the reference that [`check`] holds every other implementation to.
 //!
 //! Hidden states are `[tokens, hidden]` in the device's compute format, with [`Sequences`] beside them.
+//!
+//! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod attention;
 pub mod check;

@@ -1,6 +1,8 @@
 //! Flashover's training step, schedules, evaluation, checkpoints and logs.
 //!
 //! [`train`] prepares a job in `launch.rs`, loops in `run.rs` and takes each step in `step.rs`.
+//!
+//! This crate is internal, and may change in any release.
 
 mod cadence;
 mod checkpoint;
