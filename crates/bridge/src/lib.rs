@@ -125,4 +125,17 @@ mod tests {
     fn tensors_cross_without_a_copy_and_are_not_overwritten_on_a_gpu() -> Result<()> {
         check_sharing::<Cuda>(Device::cuda()?, |tensor| tensor.pointer() as usize)
     }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn burn_may_overwrite_its_own_results_and_reads_no_other_devices_memory() -> Result<()> {
+        let ours = Tensor::zeros(Device::cuda()?, &[4, 16], DType::F32)?;
+        assert!(!share::<Cuda, 2>(&ours).into_primitive().tensor().can_mut());
+        assert!((share::<Cuda, 2>(&ours) * 2.0).into_primitive().tensor().can_mut());
+
+        let foreign = Tensor::zeros(ours.device().in_float32(), &[2], DType::I32)?;
+        let refusal = take(share::<Cuda, 2>(&ours).select(0, share_indices(&foreign))).unwrap_err();
+        assert!(format!("{refusal:#}").contains("another device"), "{refusal:#}");
+        Ok(())
+    }
 }

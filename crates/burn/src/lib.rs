@@ -10,8 +10,8 @@ pub use flashover_bridge::{Backend, Cpu, Cuda, CudaDevice};
 use flashover_bridge::{operation, or_fail};
 use flashover_padding_free::FlashAttention;
 use flashover_scattermoe::GroupedExperts;
-use flashover_slots::formula::differentiable;
 pub use flashover_slots::formula::times_transposed;
+use flashover_slots::formula::{differentiable, in_compute_format};
 use flashover_slots::{Attention, ExpertSizes, ExpertWeights, Experts, Sequences, Traced};
 pub use flashover_slots::{AttentionOptions, Heads};
 
@@ -89,10 +89,6 @@ pub fn attention<B: Backend>(
 /// The trainer would fall back on the plain slot, whose backward pass cannot run inside the caller's.
 fn refuse_fallback(name: &str, obstacle: Option<String>) -> Result<()> {
     obstacle.map_or(Ok(()), |obstacle| bail!("{name}'s kernels {obstacle}"))
-}
-
-fn in_compute_format(tensor: &Tensor) -> Result<Tensor> {
-    tensor.cast(tensor.device().compute_dtype())
 }
 
 #[cfg(test)]

@@ -10,6 +10,9 @@ use serde_json::Value;
 /// Named values, as in an entry of `trainer_state.json`'s `log_history`.
 pub type Metrics = serde_json::Map<String, Value>;
 
+/// The `tracing` target of lines that are shown from every rank, not only from rank 0.
+pub const EVERY_RANK: &str = "every_rank";
+
 /// Where a run stands, and what callbacks have asked of it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -70,6 +73,7 @@ impl Progress {
     }
 
     /// Whether that was asked for since the last call.
+    #[doc(hidden)]
     pub fn take(&mut self, request: Request) -> bool {
         self.requests.remove(&request)
     }

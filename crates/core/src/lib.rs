@@ -15,7 +15,7 @@ mod registry;
 mod testing;
 mod tracker;
 
-pub use callback::{Callback, Metrics, Progress, Request};
+pub use callback::{Callback, EVERY_RANK, Metrics, Progress, Request};
 pub use framework::{ActivePlugin, Framework};
 #[doc(hidden)]
 pub use inventory;

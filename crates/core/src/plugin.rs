@@ -42,6 +42,11 @@ pub trait AccelerationPlugin: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Follows its `augmentation`, for the slots that its settings leave open. These give way to any named plugin.
+    fn default_augmentation(&self, setup: &mut Setup) -> Result<()> {
+        Ok(())
+    }
+
     /// Opens a place for the run's metrics. Only rank 0 is asked, before the data is read, and an error refuses the job.
     fn tracker(&self, setup: &Setup) -> Result<Option<Box<dyn Tracker>>> {
         Ok(None)

@@ -2,7 +2,7 @@
 //!
 //! NCCL could meet by itself, but only within one subnet and one minute. The connections then stay open as lifelines.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,9 @@ use crate::Place;
 const RETRY: Duration = Duration::from_millis(50);
 /// For a connection and its greeting. Whatever takes longer is no rank, or is tried again.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// A rank that has looked for rank 0 this long says what it has found so far.
+const SILENT_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_GREETING: u64 = 1024;
 const REMEDY: &str = "check that every rank has started, and that all can reach MASTER_ADDR and MASTER_PORT";
 
 /// Where rank 0 listens.
@@ -32,6 +35,14 @@ pub(crate) struct Connection {
     /// The rank at its other end.
     pub(crate) rank: usize,
     pub(crate) stream: TcpStream,
+}
+
+impl Connection {
+    /// For one on which the other end has nothing to say yet.
+    fn is_open(&self) -> bool {
+        let peeked = self.stream.set_read_timeout(Some(RETRY)).and_then(|()| self.stream.peek(&mut [0]));
+        peeked.is_err_and(|error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut))
+    }
 }
 
 impl Venue {
@@ -63,10 +74,17 @@ impl Venue {
         listener.set_nonblocking(true)?;
         while guests.len() + 1 < ranks {
             match listener.accept().and_then(|(stream, _)| self.greet(stream, ranks)) {
-                Ok(guest) if guests.iter().any(|other| other.rank == guest.rank) => {
-                    refuse!("two processes say that they are rank {}; give each job its own MASTER_PORT", guest.rank)
+                Ok(guest) => {
+                    // A rank that has been restarted comes again.
+                    guests.retain(|other| other.rank != guest.rank || other.is_open());
+                    if guests.iter().any(|other| other.rank == guest.rank) {
+                        refuse!(
+                            "two processes say that they are rank {}; give each job its own MASTER_PORT",
+                            guest.rank
+                        )
+                    }
+                    guests.push(guest);
                 }
-                Ok(guest) => guests.push(guest),
                 Err(_) if began.elapsed() < timeout => std::thread::sleep(RETRY),
                 Err(_) => {
                     let absent = (1..ranks).find(|&rank| guests.iter().all(|it| it.rank != rank)).unwrap_or_default();
@@ -83,10 +101,19 @@ impl Venue {
 
     /// For any other rank: waits for rank 0, which may start later, and fills `message` with what it sends.
     pub(crate) fn visit(&self, place: Place, message: &mut [u8], timeout: Duration) -> Result<Connection> {
-        let began = Instant::now();
+        let (began, mut has_spoken) = (Instant::now(), false);
         let mut stream = loop {
             match first_success(self.ports.iter().map(|&port| self.knock(port, place))) {
                 Ok(stream) => break stream,
+                Err(error) if !has_spoken && (SILENT_WAIT..timeout).contains(&began.elapsed()) => {
+                    has_spoken = true;
+                    tracing::error!(
+                        "rank {} still looks for rank 0 at {}, port {}: {error}",
+                        place.rank,
+                        self.host,
+                        self.ports[0]
+                    );
+                }
                 Err(_) if began.elapsed() < timeout => std::thread::sleep(RETRY),
                 Err(error) => bail!(
                     "rank 0 has not answered at {}, port {}, in {} s (ddp_timeout): {error}; {REMEDY}",
@@ -102,14 +129,14 @@ impl Venue {
     }
 
     /// Rank 0 speaks first, so nothing is ever sent to another program that has the port.
-    fn greeting(&self, ranks: usize) -> Vec<u8> {
-        format!("flashover {} of {ranks} ranks, job {}\n", env!("CARGO_PKG_VERSION"), self.job).into()
+    fn greeting(&self, ranks: usize) -> String {
+        format!("flashover {} of {ranks} ranks, job {:?}\n", env!("CARGO_PKG_VERSION"), self.job)
     }
 
     fn greet(&self, mut stream: TcpStream, ranks: usize) -> io::Result<Connection> {
         let mut rank = [0; size_of::<u64>()];
         stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(&self.greeting(ranks))?;
+        stream.write_all(self.greeting(ranks).as_bytes())?;
         stream.read_exact(&mut rank)?;
         let rank = u64::from_le_bytes(rank) as usize;
         if (1..ranks).contains(&rank) {
@@ -122,11 +149,13 @@ impl Venue {
     fn knock(&self, port: u16, place: Place) -> io::Result<TcpStream> {
         let addresses = (self.host.as_str(), port).to_socket_addrs()?;
         let mut stream = first_success(addresses.map(|address| TcpStream::connect_timeout(&address, PATIENCE)))?;
-        let expected = self.greeting(place.ranks);
-        let mut greeting = vec![0; expected.len()];
+        let (expected, mut greeting) = (self.greeting(place.ranks), String::new());
         stream.set_read_timeout(Some(PATIENCE))?;
-        if stream.read_exact(&mut greeting).is_err() || greeting != expected {
-            return Err(io::Error::other("another job or program has that port"));
+        if BufReader::new((&stream).take(LONGEST_GREETING)).read_line(&mut greeting).is_err() || greeting != expected {
+            return Err(io::Error::other(match greeting.starts_with("flashover ") {
+                true => format!("it serves {}, and this is {}", greeting.trim_end(), expected.trim_end()),
+                false => "another program has that port".to_owned(),
+            }));
         }
         stream.write_all(&(place.rank as u64).to_le_bytes()).map(|()| stream)
     }
@@ -178,7 +207,23 @@ mod tests {
         let refusal = venue("", vec![port_of(&silent)]).visit(Place::on_one_node(1, 2), &mut [], Duration::ZERO);
         let message = refusal.err().unwrap().to_string();
         assert!(message.contains(&format!("127.0.0.1, port {}", port_of(&silent))), "{message}");
-        assert!(message.contains("another job or program"), "{message}");
+        assert!(message.contains("another program"), "{message}");
         Ok(())
+    }
+
+    #[test]
+    fn a_restarted_rank_is_taken_back_and_one_of_another_size_is_told_the_difference() -> Result<()> {
+        let listener = venue("", vec![0]).listen()?;
+        let port = port_of(&listener);
+        let venue = venue("", vec![port]);
+        std::thread::scope(|scope| {
+            let host = scope.spawn(|| venue.host(listener, 3, &[], TIMEOUT));
+            let misfit = venue.knock(port, Place::on_one_node(1, 4)).unwrap_err().to_string();
+            assert!(misfit.contains("of 3 ranks") && misfit.contains("of 4 ranks"), "{misfit}");
+            drop(venue.knock(port, Place::on_one_node(1, 3))?);
+            let _both = (venue.knock(port, Place::on_one_node(1, 3))?, venue.knock(port, Place::on_one_node(2, 3))?);
+            assert_eq!(host.join().unwrap()?.len(), 2);
+            Ok(())
+        })
     }
 }

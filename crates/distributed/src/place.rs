@@ -8,18 +8,22 @@ use flashover_files::refuse;
 use crate::meeting::Venue;
 
 /// For `torchrun` and our own launcher, Open MPI, and `srun`: the variables with the number of ranks, this rank, this
-/// rank on its node, and the ranks on its node. An earlier launcher may run inside a later one.
-const LAUNCHERS: [[&str; 4]; 3] = [
-    ["WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+/// rank on its node, the ranks on its node, and the job's name. An earlier launcher may run inside a later one.
+const LAUNCHERS: [[&str; 5]; 3] = [
+    ["WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", TORCHRUN_JOB],
+    [
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "PMIX_NAMESPACE",
+    ],
+    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_JOB_ID"],
 ];
 /// `torchrun`'s default.
 const MASTER_PORT: u16 = 29500;
 /// Set by `torchrun`, which listens on `MASTER_PORT` itself.
 const TORCHRUN_JOB: &str = "TORCHELASTIC_RUN_ID";
-/// Any that a launcher sets have the same value on all ranks of one job.
-const JOB_NAMES: [&str; 2] = ["SLURM_JOB_ID", "PMIX_NAMESPACE"];
 const LOOPBACK: &str = "127.0.0.1";
 
 /// One process among those of a job.
@@ -33,6 +37,8 @@ pub struct Place {
     /// Its number among those on its node, which picks its GPU.
     pub local_rank: usize,
     is_on_one_node: bool,
+    /// The variable in which its launcher names the job.
+    job_variable: &'static str,
 }
 
 type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -45,6 +51,26 @@ impl Place {
     /// The variables by which a launcher says how many ranks it has started.
     pub const SIZE_VARIABLES: [&str; 3] = [LAUNCHERS[0][0], LAUNCHERS[1][0], LAUNCHERS[2][0]];
 
+    /// The variable with the `host:port` of rank 0, which overrides what a launcher says.
+    pub const ADDRESS_VARIABLE: &str = "NCCL_COMM_ID";
+
+    /// Puts that address in place of the launcher's. NCCL must not see it, or it would try to meet there itself.
+    ///
+    /// # Safety
+    /// The process has no other thread.
+    pub unsafe fn adopt_address() -> Result<()> {
+        let name = Self::ADDRESS_VARIABLE;
+        let Some(address) = environment(name) else { return Ok(()) };
+        let Some((host, port)) = address.rsplit_once(':') else { refuse!("{name} is `{address}`, not host:port") };
+        // SAFETY: no other thread reads the environment.
+        unsafe {
+            std::env::set_var("MASTER_ADDR", host);
+            std::env::set_var("MASTER_PORT", port);
+            [name, TORCHRUN_JOB].into_iter().for_each(|name| std::env::remove_var(name));
+        }
+        Ok(())
+    }
+
     /// `None` if no launcher started this process beside others. It is then free to start ranks of its own.
     pub fn from_env() -> Result<Option<Self>> {
         Self::read(&environment, std::io::stdin().is_terminal())
@@ -52,7 +78,7 @@ impl Place {
 
     #[cfg(test)]
     pub(crate) fn on_one_node(rank: usize, ranks: usize) -> Self {
-        Self { rank, ranks, local_rank: rank, is_on_one_node: true }
+        Self { rank, ranks, local_rank: rank, is_on_one_node: true, job_variable: TORCHRUN_JOB }
     }
 
     /// Where the launcher's variables say that rank 0 is.
@@ -74,8 +100,8 @@ impl Place {
         // `srun --pty` gives the variables of a whole step to the one shell that it connects to the terminal.
         let is_in_a_shell = has_terminal && lookup("SLURM_PTY_PORT").is_some();
         let has_launched =
-            |names: &[&str; 4]| lookup(names[0]).is_some() && !(is_in_a_shell && names[0].starts_with("SLURM"));
-        let Some([size, rank, local_rank, local_size]) = LAUNCHERS.into_iter().find(has_launched) else {
+            |names: &[&str; 5]| lookup(names[0]).is_some() && !(is_in_a_shell && names[0].starts_with("SLURM"));
+        let Some([size, rank, local_rank, local_size, job_variable]) = LAUNCHERS.into_iter().find(has_launched) else {
             return Ok(None);
         };
         let Some(ranks) = number(lookup, size)?.filter(|&ranks| ranks != 1) else { return Ok(None) };
@@ -83,7 +109,13 @@ impl Place {
             refuse!("{size} is {ranks}, so {rank} must be set to a number below that; start the ranks with a launcher");
         };
         let is_on_one_node = lookup(local_size).is_some_and(|count| count == ranks.to_string());
-        Ok(Some(Self { rank: own, ranks, local_rank: number(lookup, local_rank)?.unwrap_or(0), is_on_one_node }))
+        Ok(Some(Self {
+            rank: own,
+            ranks,
+            local_rank: number(lookup, local_rank)?.unwrap_or(0),
+            is_on_one_node,
+            job_variable,
+        }))
     }
 
     fn venue_in(self, lookup: Lookup) -> Result<Venue> {
@@ -94,10 +126,8 @@ impl Place {
         let Some(port) = u16::try_from(port).ok().filter(|port| (1..u16::MAX).contains(port)) else {
             refuse!("MASTER_PORT is {port}, and must be from 1 to {}", u16::MAX - 1);
         };
-        let torchrun_job = lookup(TORCHRUN_JOB);
-        let ports = if torchrun_job.is_some() { vec![port + 1] } else { vec![port, port + 1] };
-        // Each node may have started its own `torchrun` in a job or step of its own.
-        let job = torchrun_job.or_else(|| JOB_NAMES.into_iter().find_map(lookup)).unwrap_or_default();
+        let ports = if lookup(TORCHRUN_JOB).is_some() { vec![port + 1] } else { vec![port, port + 1] };
+        let job = lookup(self.job_variable).unwrap_or_default();
         Ok(Venue { host: host.trim_matches(['[', ']']).to_owned(), ports, job })
     }
 }

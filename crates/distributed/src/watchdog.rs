@@ -119,6 +119,9 @@ impl Watchdog {
         } else if lifelines.is_empty() && BEAT * *waited > timeout {
             bail!("the ranks have not all started after {seconds} s (ddp_timeout); see the others' logs for the cause");
         }
+        if waited.is_multiple_of(timeout.div_duration_f64(BEAT).ceil().max(1.0) as u32) {
+            tracing::warn!("the other ranks are alive, but have kept this one waiting for {:?}", BEAT * *waited);
+        }
         for &Lifeline { connection: Connection { rank, .. }, silence, is_cut } in &*lifelines {
             if is_cut && silence > GRACE {
                 bail!("rank {rank} has ended or cannot be reached; {REMEDY}");

@@ -4,7 +4,7 @@ use std::fmt::{Debug, Display};
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
-use flashover_core::LogLevel;
+use flashover_core::{EVERY_RANK, LogLevel};
 use flashover_files::printable;
 pub(crate) use flashover_trainer::print;
 use tracing::Level;
@@ -19,6 +19,11 @@ const LEVEL_VARIABLE: &str = "LOG_LEVEL";
 const CONTINUATION: &str = "\n  ";
 
 pub(crate) fn start_log(level: LogLevel) {
+    start_log_of_rank(level, 0);
+}
+
+/// Ranks other than 0 show only errors and the lines for [`EVERY_RANK`], unless the level is `debug`.
+pub(crate) fn start_log_of_rank(level: LogLevel, rank: usize) {
     let from_environment = match std::env::var(LEVEL_VARIABLE) {
         Ok(name) if level == LogLevel::Passive && !name.is_empty() => {
             flashover_files::from_value(&name.into(), LEVEL_VARIABLE)
@@ -34,8 +39,10 @@ pub(crate) fn start_log(level: LogLevel) {
     let coloured = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time().with_ansi(coloured);
     let log = log.fmt_fields(debug_fn(write_field).delimited(" "));
+    let usual = if rank == 0 || level == Level::DEBUG { level } else { Level::ERROR };
+    let filter = Targets::new().with_default(usual).with_target(EVERY_RANK, level);
     // The Hub's client narrates every request.
-    let filter = Targets::new().with_default(level).with_targets([("hf_", Level::WARN), ("xet", Level::WARN)]);
+    let filter = filter.with_targets([("hf_", Level::WARN), ("xet", Level::WARN)]);
     // A program that embeds this one may have installed a subscriber of its own, which then stays.
     let _ = log.with_writer(flashover_trainer::log_writer).log_internal_errors(false).finish().with(filter).try_init();
     if let Err(error) = from_environment {

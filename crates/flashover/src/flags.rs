@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use flashover_core::{Job, Key, LogLevel, Shape};
+use flashover_core::{Job, Key, Shape};
 use flashover_distributed::Place;
 use serde_json::{Map, Value};
 
@@ -19,11 +19,10 @@ pub(crate) struct JobArguments {
 }
 
 impl JobArguments {
-    /// Reads the job, and starts the log at its level. Ranks other than 0 log only errors, unless that is `debug`.
+    /// Reads the job, and starts the log at its level.
     pub(crate) fn into_job(self) -> Result<Job> {
         let job = Job::load(self.file.as_deref(), self.flags)?;
-        let speaks = Place::from_env()?.is_none_or(|place| place.rank == 0) || job.log_level == LogLevel::Debug;
-        console::start_log(if speaks { job.log_level } else { LogLevel::Error });
+        console::start_log_of_rank(job.log_level, Place::from_env()?.map_or(0, |place| place.rank));
         for notice in job.notices() {
             tracing::warn!("{notice}");
         }

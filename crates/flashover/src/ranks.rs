@@ -15,8 +15,6 @@ use tracing::warn;
 use crate::exit;
 use crate::processes::{supervise, supervise_mpirun, this_program};
 
-const NCCL_ADDRESS: &str = "NCCL_COMM_ID";
-
 /// Runs `work` in each of the job's processes. It must be called before this one has other threads.
 pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCode>) -> Result<ExitCode> {
     let only_inspects = job.dry_run || job.do_dataprocessing_only;
@@ -38,7 +36,8 @@ pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCo
     if only_inspects {
         return if place.rank == 0 { work(&Rank::alone(job, place.ranks)?) } else { Ok(ExitCode::SUCCESS) };
     }
-    take_address_from_nccl()?;
+    // SAFETY: no other thread exists yet.
+    unsafe { Place::adopt_address() }?;
     let gpus = if job.device == DeviceChoice::Cpu { 0 } else { Gpu::count() };
     if place.ranks < gpus {
         warn!("this uses {} of the node's {gpus} GPUs; start a rank for each to use all", place.ranks);
@@ -46,19 +45,6 @@ pub(crate) fn on_every_rank(job: &Job, work: impl FnOnce(&Rank) -> Result<ExitCo
     let rank = Rank::join(job, place, exit::at_once)?;
     let status = work(&rank)?;
     rank.leave().map(|()| status)
-}
-
-/// `NCCL_COMM_ID` overrides `MASTER_ADDR` and `MASTER_PORT`. NCCL must not see it, or it would try to meet there itself.
-fn take_address_from_nccl() -> Result<()> {
-    let Some(address) = std::env::var(NCCL_ADDRESS).ok().filter(|address| !address.is_empty()) else { return Ok(()) };
-    let Some((host, port)) = address.rsplit_once(':') else { refuse!("{NCCL_ADDRESS} is `{address}`, not host:port") };
-    // SAFETY: no other thread exists yet.
-    unsafe {
-        std::env::set_var("MASTER_ADDR", host);
-        std::env::set_var("MASTER_PORT", port);
-        std::env::remove_var(NCCL_ADDRESS);
-    }
-    Ok(())
 }
 
 fn this_command() -> Result<Vec<std::ffi::OsString>> {
@@ -84,7 +70,7 @@ fn start_on_gpus(count: usize, gpus: usize) -> Result<ExitCode> {
     let (address, command) = (address.context("cannot find a free port for the ranks")?, this_command()?);
     supervise((0..count).map(|rank| {
         let mut process = Command::new(&command[0]);
-        process.args(&command[1..]).env(NCCL_ADDRESS, address.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
+        process.args(&command[1..]).env(Place::ADDRESS_VARIABLE, address.to_string()).env("NCCL_SOCKET_IFNAME", "lo");
         for (name, value) in [("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count), ("RANK", rank), ("LOCAL_RANK", rank)]
         {
             process.env(name, value.to_string());

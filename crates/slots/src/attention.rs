@@ -25,12 +25,20 @@ pub struct Heads {
 impl Heads {
     /// `key_value` must divide `query`.
     pub fn new(query: usize, key_value: usize, size: usize) -> Self {
+        let heads = Self { query, key_value, size };
+        heads.assert_even();
+        heads
+    }
+
+    /// The fields are public, so each use checks them.
+    fn assert_even(&self) {
+        let Self { query, key_value, .. } = *self;
         assert!(key_value > 0 && query.is_multiple_of(key_value), "{query} query heads cannot share {key_value}");
-        Self { query, key_value, size }
     }
 
     /// How many query heads share one key and value head.
     pub fn group(&self) -> usize {
+        self.assert_even();
         self.query / self.key_value
     }
 
@@ -46,6 +54,7 @@ impl Heads {
 
     /// The columns of `qkv`.
     pub fn qkv_width(&self) -> usize {
+        self.assert_even();
         self.query_width() + 2 * self.key_width()
     }
 }

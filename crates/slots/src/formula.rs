@@ -35,10 +35,13 @@ pub trait Formula: Sized {
         };
         if inputs[0].is_empty() {
             // burn's operations take no empty tensor, so a row of zeros shows the output's width.
-            let row = |input: &Tensor| Tensor::zeros(input.device(), &[1, input.shape()[1]], input.dtype());
-            let rows = inputs.iter().map(row).collect::<Result<Vec<_>>>()?;
-            let output = evaluate(&self, &operands(&rows, &parameters)?)?.rows(0..0);
-            return Ok(Traced::new([output], move |_| Ok(inputs)));
+            let filled = |input: &Tensor| match input.is_empty() {
+                true => Tensor::zeros(input.device(), &[1, input.shape()[1]], input.dtype()),
+                false => Ok(input.clone()),
+            };
+            let filled = inputs.iter().map(filled).collect::<Result<Vec<_>>>()?;
+            let output = evaluate(&self, &operands(&filled, &parameters)?)?.rows(0..0);
+            return Ok(Traced::new([output], move |_| gradients_for(&inputs, vec![None; N])));
         }
         Ok(Traced::new([evaluate(&self, &operands(&inputs, &parameters)?)?], move |[upstream]| {
             let wanted: Vec<_> = [true; N].into_iter().chain(parameters.iter().map(Parameter::is_trainable)).collect();
@@ -46,8 +49,7 @@ pub trait Formula: Sized {
             for (parameter, gradient) in parameters.iter().zip(gradients.split_off(N)) {
                 gradient.iter().try_for_each(|gradient| parameter.add_gradient(gradient))?;
             }
-            let formatted = inputs.iter().zip(gradients).map(|(input, gradient)| gradient_for(input, gradient));
-            Ok(formatted.collect::<Result<Vec<_>>>()?.try_into().expect("there is one for each"))
+            gradients_for(&inputs, gradients)
         }))
     }
 }
@@ -90,7 +92,8 @@ pub fn differentiable<B: Backend, const N: usize>(
     })
 }
 
-pub(crate) fn in_compute_format(tensor: &Tensor) -> Result<Tensor> {
+#[doc(hidden)]
+pub fn in_compute_format(tensor: &Tensor) -> Result<Tensor> {
     tensor.cast(tensor.device().compute_dtype())
 }
 
@@ -102,6 +105,11 @@ pub(crate) fn upload_indices(device: Device, values: impl IntoIterator<Item = us
 /// One of [`differentiate`]'s results, in the format of its input.
 pub(crate) fn gradient_for(input: &Tensor, gradient: Option<Tensor>) -> Result<Tensor> {
     gradient.map_or_else(|| input.zeros_like(), |gradient| gradient.cast(input.dtype()))
+}
+
+fn gradients_for<const N: usize>(inputs: &[Tensor; N], gradients: Vec<Option<Tensor>>) -> Result<[Tensor; N]> {
+    let formatted = inputs.iter().zip(gradients).map(|(input, gradient)| gradient_for(input, gradient));
+    Ok(formatted.collect::<Result<Vec<_>>>()?.try_into().expect("there is one for each"))
 }
 
 fn as_matrix<B: Backend>(operand: &Tensor, tokens: usize) -> Matrix<B> {

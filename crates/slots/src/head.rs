@@ -45,6 +45,14 @@ impl HeadWeights {
         Self { weight, vocabulary, logit_scale, label_smoothing: 0.0, z_loss: 0.0, float32_logits: false }
     }
 
+    /// Panics unless each target has a row in `hidden` and one in the weight.
+    pub fn assert_fits(&self, hidden: &Tensor, targets: &Targets) {
+        let ([tokens, width], shape) = (hidden.dims(), self.weight.shape());
+        assert!(self.vocabulary <= shape[0] && shape[1..] == [width], "{self:?} do not fit {hidden:?}");
+        assert!(targets.rows().last().is_none_or(|&row| row < tokens), "a target's row is past {hidden:?}");
+        assert!(targets.ids().iter().all(|&id| (id as usize) < self.vocabulary), "a target is outside the vocabulary");
+    }
+
     /// The labels that `label_smoothing` makes.
     pub fn labels(&self) -> Labels {
         let spread = f64::from(self.label_smoothing);

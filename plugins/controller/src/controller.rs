@@ -1,10 +1,9 @@
 //! Asks a file's rules at each event of a run, and does what those that hold ask for.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashover_core::{Callback, Job, LogLevel, Metrics, Progress, Request};
+use flashover_core::{Callback, EVERY_RANK, Job, LogLevel, Metrics, Progress, Request};
 use flashover_files::{did_you_mean, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,8 +17,10 @@ const LONGEST_SAMPLE: usize = 4096;
 
 pub(crate) struct Controller {
     config: Config,
-    /// For each control, the metrics that its rule names, and its actions.
-    compiled: Vec<(HashSet<String>, Vec<Action>)>,
+    /// Those of each control.
+    actions: Vec<Vec<Action>>,
+    /// For each control, whether its rule has been asked in this process, and then whether it has ever had an answer.
+    was_answered: Vec<Option<bool>>,
     evaluator: Evaluator,
     /// The job, which a log format knows as `args`.
     arguments: Value,
@@ -57,15 +58,16 @@ impl Controller {
         let (rules, tolerated) = (json!(config), vec![0; config.controllers.len()]);
         let state = State { rules, history: History::default(), tolerated, has_stopped: false };
         let (evaluator, arguments) = (Evaluator::new(), json!(job));
-        let mut controller = Self { config, compiled: Vec::new(), evaluator, arguments, rank, state };
+        let was_answered = vec![None; config.controllers.len()];
+        let mut controller = Self { config, actions: Vec::new(), was_answered, evaluator, arguments, rank, state };
         let compile = |control: &Control| {
             controller.compile(control).with_context(|| format!("the controller `{}`", control.name))
         };
-        controller.compiled = controller.config.controllers.iter().map(compile).collect::<Result<_>>()?;
+        controller.actions = controller.config.controllers.iter().map(compile).collect::<Result<_>>()?;
         Ok(controller)
     }
 
-    fn compile(&self, control: &Control) -> Result<(HashSet<String>, Vec<Action>)> {
+    fn compile(&self, control: &Control) -> Result<Vec<Action>> {
         let of_rule = || format!("its rule `{}`", control.rule);
         let names = self.evaluator.names_in(&control.rule).with_context(of_rule)?;
         let known = || self.config.controller_metrics.iter().map(|metric| metric.name.as_str());
@@ -90,7 +92,13 @@ impl Controller {
                 formatted(&log.log_format, &keywords).with_context(|| format!("the format `{}`", log.log_format))?;
             }
         }
-        Ok((names, actions))
+        Ok(actions)
+    }
+
+    /// The names of the controls that wait for an evaluation.
+    pub(crate) fn needing_evaluation(&self) -> impl Iterator<Item = &str> {
+        let needs = |it: &&Control| it.triggers.contains(&Event::OnEvaluate) || it.rule.contains("eval_");
+        self.config.controllers.iter().filter(needs).map(|control| control.name.as_str())
     }
 
     fn longest_window(&self) -> usize {
@@ -99,7 +107,8 @@ impl Controller {
 
     fn metrics(&self, history: &History, progress: &Progress, is_final: bool) -> Metrics {
         let moment = Moment { progress, rank: self.rank, is_final };
-        self.config.controller_metrics.iter().map(|it| (it.name.clone(), it.value(history, &moment))).collect()
+        let all = self.config.controller_metrics.iter().map(|it| (it.name.clone(), it.value(history, &moment)));
+        all.filter(|(_, value)| !value.is_null()).collect()
     }
 
     fn keywords(&self, metrics: &Metrics, control: &Control, occasion: Occasion) -> Metrics {
@@ -117,21 +126,23 @@ impl Controller {
         }
         let metrics = self.metrics(&self.state.history, progress, occasion.is_final);
         for (number, control) in self.config.controllers.iter().enumerate().filter(|(_, it)| is_triggered(it)) {
-            let (names, actions) = &self.compiled[number];
             // The rule was sound on a whole history, so a failure means that the run has yet to log what it reads.
-            let is_ready = names.iter().all(|name| !metrics[name].is_null());
-            let Some(holds) = self.evaluator.holds(&control.rule, &metrics).ok().filter(|_| is_ready) else {
+            let answer = self.evaluator.holds(&control.rule, &metrics);
+            *self.was_answered[number].get_or_insert(false) |= answer.is_ok();
+            let Ok(holds) = answer else {
                 tracing::debug!("the rule of `{}` lacks a metric at step {}", control.name, progress.step);
                 continue;
             };
             if !control.patience.map_or(holds, |it| it.runs_out(holds, &mut self.state.tolerated[number])) {
                 continue;
             }
-            for (action, name) in actions.iter().zip(&control.operations) {
+            for (action, name) in self.actions[number].iter().zip(&control.operations) {
                 let stops = matches!(action, Action::Request(Request::Stop));
                 let level = control.config.as_ref().and_then(|config| config.trigger_log_level);
                 let said = format!("the controller `{}` calls {name} at step {}", control.name, progress.step);
-                log(level.unwrap_or(if stops { LogLevel::Info } else { LogLevel::Debug }), &said);
+                if self.rank == 0 {
+                    log(level.unwrap_or(if stops { LogLevel::Info } else { LogLevel::Debug }), &said);
+                }
                 self.state.has_stopped |= stops;
                 match action {
                     Action::Request(request) => progress.request(*request),
@@ -161,10 +172,10 @@ impl Patience {
 
 fn log(level: LogLevel, line: &str) {
     match level {
-        LogLevel::Debug => tracing::debug!("{line}"),
-        LogLevel::Warning => tracing::warn!("{line}"),
-        LogLevel::Error => tracing::error!("{line}"),
-        _ => tracing::info!("{line}"),
+        LogLevel::Debug => tracing::debug!(target: EVERY_RANK, "{line}"),
+        LogLevel::Warning => tracing::warn!(target: EVERY_RANK, "{line}"),
+        LogLevel::Error => tracing::error!(target: EVERY_RANK, "{line}"),
+        _ => tracing::info!(target: EVERY_RANK, "{line}"),
     }
 }
 
@@ -212,7 +223,11 @@ impl Callback for Controller {
 
     fn on_train_end(&mut self, progress: &mut Progress) -> Result<()> {
         self.on(Event::OnLog, progress)?;
-        self.on(Event::OnTrainEnd, progress)
+        self.on(Event::OnTrainEnd, progress)?;
+        for (control, _) in self.config.controllers.iter().zip(&self.was_answered).filter(|it| *it.1 == Some(false)) {
+            tracing::warn!("the controller `{}` did nothing: this run never logged what its rule reads", control.name);
+        }
+        Ok(())
     }
 
     fn on_model_saved(&mut self, progress: &mut Progress, folder: &Path) -> Result<()> {

@@ -99,6 +99,8 @@ mod tests {
             "w.__class__ == 1",
             "len(range(9)) > 0",
             "w['los'] < 1",
+            "w['los'] != 1",
+            "absent == None",
             "w['loss'][3] < 1",
             "w['size']",
             "len('a' * 10 ** 12) > 0",

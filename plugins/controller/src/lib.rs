@@ -49,7 +49,11 @@ impl Settings {
 
 impl AccelerationPlugin for Settings {
     fn check(&self, setup: &Setup) -> Result<()> {
-        self.controller(setup, 0).map(drop)
+        let controller = self.controller(setup, 0)?;
+        for name in controller.needing_evaluation().filter(|_| !setup.job.may_have_validation_data()) {
+            tracing::warn!("the controller `{name}` reads evaluations; set validation_data_path or validation_split");
+        }
+        Ok(())
     }
 
     fn callbacks_and_ready_for_train(&self, setup: &Setup, model: &Model) -> Result<Vec<Box<dyn Callback>>> {

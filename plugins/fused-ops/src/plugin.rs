@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use flashover_backend::Device;
 use flashover_core::{Acceleration, AccelerationPlugin, PluginKey, Registration, Setup, Values, register_plugin};
 use flashover_files::{from_value, parse_bool};
+use flashover_slots::Slots;
 use flashover_slots::check::{self, Finding};
 use serde::Deserialize;
 use serde_json::Value;
@@ -89,25 +90,40 @@ impl TryFrom<Value> for FastLoss {
     }
 }
 
+impl FusedOps {
+    /// Those of fms-acceleration: the norm's, the rotary embedding's and the head's.
+    fn switches(&self) -> [Option<bool>; 3] {
+        [self.fast_rms_layernorm, self.fast_rope_embeddings, self.fast_loss.map(|loss| loss.0)]
+    }
+}
+
+fn fill(slots: &mut Slots, [norm, rotary, head]: [bool; 3], activation: bool) {
+    let fused = Arc::new(Fused);
+    if norm {
+        slots.norm = fused.clone();
+    }
+    if rotary {
+        slots.rotary = fused.clone();
+    }
+    if activation {
+        slots.activation = fused.clone();
+    }
+    if head {
+        slots.head = fused;
+    }
+}
+
 impl AccelerationPlugin for FusedOps {
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
-        let switches = [self.fast_rms_layernorm, self.fast_rope_embeddings, self.fast_loss.map(|loss| loss.0)];
+        fill(&mut setup.slots, self.switches().map(|switch| switch == Some(true)), self.fast_swiglu == Some(true));
+        Ok(())
+    }
+
+    fn default_augmentation(&self, setup: &mut Setup) -> Result<()> {
         // Under `listed`, a section that names some of the three gets no others.
-        let unnamed = setup.job.acceleration == Acceleration::Auto || switches == [None; 3];
-        let [norm, rotary, head] = switches.map(|switch| switch.unwrap_or(unnamed));
-        let (slots, fused) = (&mut setup.slots, Arc::new(Fused));
-        if norm {
-            slots.norm = fused.clone();
-        }
-        if rotary {
-            slots.rotary = fused.clone();
-        }
-        if self.fast_swiglu != Some(false) {
-            slots.activation = fused.clone();
-        }
-        if head {
-            slots.head = fused;
-        }
+        let takes_more = setup.job.acceleration == Acceleration::Auto || self.switches() == [None; 3];
+        let open = self.switches().map(|switch| switch.is_none() && takes_more);
+        fill(&mut setup.slots, open, self.fast_swiglu.is_none());
         Ok(())
     }
 

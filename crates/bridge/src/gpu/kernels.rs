@@ -62,6 +62,11 @@ impl Kernels {
     ) -> Result<()> {
         let CubeCount::Static(x, y, z) = count else { bail!("it takes its grid from the device") };
         ensure!(arguments.tensor_maps.is_empty(), "it takes tensor maps");
+        if [x, y, z].contains(&0) {
+            return Ok(());
+        }
+        // A checked read falls back on the last value, which an empty buffer does not have.
+        ensure!(arguments.buffers.iter().all(|buffer| buffer.size_in_used() > 0), "it reads an empty tensor");
         let Compiled { module, block, shared_bytes, takes_layouts, takes_scalars } =
             match self.compiled.entry(task.id()) {
                 Entry::Occupied(entry) => *entry.get(),

@@ -3,6 +3,7 @@
 //! A handle's identity is private to burn, so each carries its key here in its stream field, which only a runtime reads.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Error, Result};
@@ -26,7 +27,6 @@ pub struct Memory {
 #[derive(Debug, Default)]
 struct Table {
     allocations: HashMap<u64, Allocation>,
-    next_key: u64,
     /// The first since the last check. burn's kernels are skipped until then.
     failure: Option<Error>,
 }
@@ -52,10 +52,9 @@ impl Memory {
             words = words.empty_like()?;
             words.copy_from(&tensor)?;
         }
-        let mut table = self.table();
-        let handle = Handle::new(table.new_key(), words.byte_len() as u64);
+        let handle = Handle::new(new_key(), words.byte_len() as u64);
         let (watch, pin) = (handle.memory.clone(), Some(handle.memory.clone()));
-        table.allocations.insert(handle.stream.value, Allocation { watch, pin, words: Some(words) });
+        self.table().allocations.insert(handle.stream.value, Allocation { watch, pin, words: Some(words) });
         Ok(handle)
     }
 
@@ -104,12 +103,13 @@ impl Memory {
     }
 }
 
-impl Table {
-    fn new_key(&mut self) -> StreamId {
-        self.next_key += 1;
-        StreamId { value: self.next_key }
-    }
+/// Keys are unique among all devices, since burn does not check that an operation's tensors are on one.
+fn new_key() -> StreamId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    StreamId { value: NEXT.fetch_add(1, Ordering::Relaxed) }
+}
 
+impl Table {
     fn sweep(&mut self) {
         self.allocations.retain(|_, allocation| {
             // With two handles or fewer, both are these.
@@ -121,9 +121,10 @@ impl Table {
 
 impl MemoryLayoutPolicy for Memory {
     fn apply(&self, _: StreamId, descriptors: &[MemoryLayoutDescriptor]) -> (Handle, Vec<MemoryLayout>) {
-        let key = self.table().new_key();
+        let key = new_key();
         let (whole, layouts) = ContiguousMemoryLayoutPolicy::new(ALIGNMENT).apply(key, descriptors);
         self.table().allocations.insert(key.value, Allocation { watch: whole.memory.clone(), pin: None, words: None });
-        (whole, layouts)
+        // The first handle waits in burn's queue, where a real one would keep burn from working in place.
+        (Handle::new(key, whole.size()), layouts)
     }
 }

@@ -8,16 +8,22 @@ use flashover_files::refuse;
 use flashover_slots::Slot;
 use tracing::info;
 
-use super::selection::Selected;
 use crate::Setup;
 
-/// For each filled slot, the plugin that holds it and whether the job names that plugin.
+/// A plugin that fills slots, and whether the job asks for that.
+#[derive(Clone, Copy)]
+pub(super) struct Claimant {
+    pub(super) name: &'static str,
+    pub(super) named: bool,
+}
+
+/// The holder of each filled slot.
 #[derive(Default)]
-pub(super) struct Claims(BTreeMap<&'static str, (&'static str, bool)>);
+pub(super) struct Claims(BTreeMap<&'static str, Claimant>);
 
 impl Claims {
     /// Records what `plugin` changed from `before`, and undoes a change to a slot that a named plugin holds.
-    pub(super) fn settle(&mut self, plugin: &Selected, before: Setup, after: &mut Setup) -> Result<()> {
+    pub(super) fn settle(&mut self, plugin: Claimant, before: Setup, after: &mut Setup) -> Result<()> {
         for slot in Slot::ALL.iter().filter(|slot| !slot.is_shared(&before.slots, &after.slots)).collect::<Vec<_>>() {
             if !(takes_the_model(*slot, plugin, after)? && self.claim(slot.name(), plugin)?) {
                 slot.copy(&before.slots, &mut after.slots);
@@ -30,10 +36,10 @@ impl Claims {
     }
 
     pub(super) fn held_by(&self, plugin: &str) -> Vec<&'static str> {
-        self.0.iter().filter(|(_, (holder, _))| *holder == plugin).map(|(slot, _)| *slot).collect()
+        self.0.iter().filter(|(_, holder)| holder.name == plugin).map(|(slot, _)| *slot).collect()
     }
 
-    fn slot<T: Filling>(&mut self, slot: &'static str, plugin: &Selected, before: T, after: &mut T) -> Result<()> {
+    fn slot<T: Filling>(&mut self, slot: &'static str, plugin: Claimant, before: T, after: &mut T) -> Result<()> {
         if !before.is(after) && !self.claim(slot, plugin)? {
             *after = before;
         }
@@ -41,24 +47,24 @@ impl Claims {
     }
 
     /// Whether `plugin` gets a slot that it has filled.
-    fn claim(&mut self, slot: &'static str, plugin: &Selected) -> Result<bool> {
-        let name = plugin.registration.name;
+    fn claim(&mut self, slot: &'static str, plugin: Claimant) -> Result<bool> {
+        let name = plugin.name;
         match self.0.get(slot) {
-            Some((holder, true)) if plugin.named => {
+            Some(Claimant { name: holder, named: true }) if plugin.named => {
                 refuse!("the plugins {holder} and {name} both fill the {slot} slot; name only one of them")
             }
-            Some((_, true)) => return Ok(false),
-            _ => self.0.insert(slot, (name, plugin.named)),
+            Some(Claimant { named: true, .. }) => return Ok(false),
+            _ => self.0.insert(slot, plugin),
         };
         Ok(true)
     }
 }
 
 /// Whether what `plugin` has put in `slot` supports all of the model's features. One that the job names must.
-fn takes_the_model(slot: Slot, plugin: &Selected, setup: &Setup) -> Result<bool> {
+fn takes_the_model(slot: Slot, plugin: Claimant, setup: &Setup) -> Result<bool> {
     let mut features = setup.config.features(setup.is_for_a_gpu());
     let Some(feature) = features.find(|&feature| !slot.supports(&setup.slots, feature)) else { return Ok(true) };
-    let (name, slot, model) = (plugin.registration.name, slot.name(), setup.config.architecture());
+    let (name, slot, model) = (plugin.name, slot.name(), setup.config.architecture());
     if plugin.named {
         refuse!("the {slot} of the plugin {name} does not support {feature}, which {model} needs; turn the plugin off");
     }

@@ -18,7 +18,7 @@ use flashover_slots::{Slot, Slots};
 use serde::Serialize;
 use tracing::info;
 
-use self::claims::Claims;
+use self::claims::{Claimant, Claims};
 use self::sections::Sections;
 use self::selection::Selected;
 use crate::{Callback, Job, ModelLoader, Registration, SamplingStrategy, Setup, Tracker};
@@ -58,7 +58,7 @@ impl Framework {
             refuse!(
                 "the model is quantized ({}), and no active plugin loads it; `flashover plugins` lists those that load \
                  one, and any other needs the model in full precision",
-                settings["quant_method"].as_str().unwrap_or("gptq")
+                settings["quant_method"].as_str().unwrap_or("its config has quantization settings")
             );
         }
         let loading = loader.as_ref().map(|(name, _)| *name);
@@ -66,9 +66,12 @@ impl Framework {
 
         let mut claims = Claims::default();
         for selected in &plugins {
-            let before = setup.clone();
+            let (name, before) = (selected.registration.name, setup.clone());
             selected.plugin.augmentation(&mut setup).with_context(|| failure_of(selected))?;
-            claims.settle(selected, before, &mut setup)?;
+            claims.settle(Claimant { name, named: selected.named }, before, &mut setup)?;
+            let before = setup.clone();
+            selected.plugin.default_augmentation(&mut setup).with_context(|| failure_of(selected))?;
+            claims.settle(Claimant { name, named: false }, before, &mut setup)?;
         }
 
         let describe = |Selected { registration: Registration { name, .. }, named, .. }: &Selected| ActivePlugin {

@@ -13,6 +13,8 @@ use crate::{AccelerationPlugin, LayerSet, PluginKey, Values};
 struct Probe {
     /// Fills the sampling slot with an order that starts at this.
     first: Option<usize>,
+    /// The same, by default.
+    suggests: Option<usize>,
     loads: bool,
     unfit: bool,
     freezes: Option<LayerSet>,
@@ -60,6 +62,13 @@ impl AccelerationPlugin for Probe {
         }
         setup.job.trainable_layers = self.freezes.clone();
         setup.job.run_name = Some(self.ep_degree.to_string());
+        Ok(())
+    }
+
+    fn default_augmentation(&self, setup: &mut Setup) -> Result<()> {
+        if let Some(first) = self.suggests {
+            setup.sampling = Arc::new(StartingAt(first));
+        }
         Ok(())
     }
 }
@@ -160,6 +169,17 @@ fn a_named_plugin_displaces_an_automatic_one_before_or_after_it() {
         let framework = framework(&registered, "{training: {alpha: {first: 2}}}", "acceleration: auto").unwrap();
         assert_eq!(framework.setup().sampling.order(3, 0)[0], 2);
         assert!(framework.active().iter().all(|plugin| plugin.slots.is_empty() != plugin.named));
+    }
+}
+
+#[test]
+fn what_a_named_plugin_fills_by_default_gives_way_to_another_named_one() {
+    for registered in [[A.after(&["b"]), B], [A, B.after(&["a"])]] {
+        let first_with = |beta| {
+            let plugins = format!("{{training: {{alpha: {{suggests: 1}}, group: {{beta: {beta}}}}}}}");
+            framework(&registered, &plugins, "").unwrap().setup().sampling.order(3, 0)[0]
+        };
+        assert_eq!([first_with("{}"), first_with("{first: 2}")], [1, 2]);
     }
 }
 

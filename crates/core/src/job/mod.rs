@@ -48,7 +48,7 @@ impl Job {
     }
 
     /// Whether it names rows to evaluate on, or a `data_config`, which may.
-    fn may_have_validation_data(&self) -> bool {
+    pub fn may_have_validation_data(&self) -> bool {
         self.validation_data_path.is_some() || self.validation_split.is_some() || self.data_config_path.is_some()
     }
 

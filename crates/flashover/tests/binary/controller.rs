@@ -53,6 +53,7 @@ fn a_rule_stops_the_run_where_it_does_in_transformers() {
         ("on_step_end", is_full, "--acceleration none", 4),
         ("on_log", "window['training_loss']['steps'][0] == 5", "", 7),
         ("on_epoch_end", "state['epoch'] > 2", "", 6),
+        ("on_log", "state['global_step'] > 4 or scores['eval_loss'] < 0", "", 5),
         // An epoch's own evaluation comes after its end.
         ("on_epoch_end", "scores['eval_loss'] > 0", by_epochs, 4),
         ("on_evaluate", "window['metrics']['eval_loss'][-1] > 0", by_epochs, 2),
@@ -74,6 +75,12 @@ fn rules_save_evaluate_and_log() {
     let ran = train(&sandbox(on("on_save", "state['is_final'] == False", "say.should_log")), "--save_at_steps 3");
     assert!(ran.stderr.contains("on_save of rank 0 in epoch 1.5: out/checkpoint-3"), "{ran:?}");
     assert_eq!(ran.stderr.matches("on_save of").count(), 1);
+}
+
+#[test]
+fn a_rule_that_lacks_its_metric_for_the_whole_run_is_reported() {
+    let ran = train(&sandbox(on("on_log", "scores['eval_loss'] > 0", STOP)), "");
+    assert!(ran.stderr.contains("`watch` reads evaluations") && ran.stderr.contains("`watch` did nothing"), "{ran:?}");
 }
 
 #[test]

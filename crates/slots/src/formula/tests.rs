@@ -65,3 +65,20 @@ fn a_formula_inside_anothers_backward_pass_is_an_error_and_no_deadlock() -> Resu
     assert!(backward(outputs).unwrap_err().to_string().contains("inside the backward pass of another"));
     Ok(())
 }
+
+#[test]
+fn without_tokens_another_input_has_a_gradient_of_zeros() -> Result<()> {
+    struct Product;
+
+    impl Formula for Product {
+        fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+            times_transposed(inputs[0].clone(), inputs[1].clone())
+        }
+    }
+
+    let inputs = [random_tensor(Device::Cpu, &[0, 4], 1.0, 1)?, random_tensor(Device::Cpu, &[3, 4], 1.0, 2)?];
+    let Traced { outputs, backward } = Product.trace(inputs, &[])?;
+    assert_eq!(outputs[0].shape(), [0, 3]);
+    assert_eq!(backward(outputs)?[1].to_vec::<f32>()?, [0.0; 12]);
+    Ok(())
+}

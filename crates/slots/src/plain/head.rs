@@ -33,11 +33,16 @@ impl Formula for CrossEntropy<'_> {
         let logits = differentiable([inputs[0].clone()], project) * logit_scale;
         // The padding stays, since burn's kernels take four values at a time only from rows that divide by four.
         let shape @ [targets, padded] = logits.dims();
-        let columns = BurnTensor::<B, 1, Int>::arange(0..padded as i64, &logits.device());
-        let is_padding = columns.greater_equal_elem(vocabulary as i32).reshape([1, padded]).expand(shape);
+        let is_padding = (padded > vocabulary).then(|| {
+            let columns = BurnTensor::<B, 1, Int>::arange(0..padded as i64, &logits.device());
+            columns.greater_equal_elem(vocabulary as i32).reshape([1, padded]).expand(shape)
+        });
+        let padded_with = |logits, value: f32| {
+            is_padding.iter().fold(logits, |it: Matrix<B>, mask| it.mask_fill(mask.clone(), value))
+        };
         let Labels { floor, peak, entropy } = self.weights.labels();
-        let sum = (floor > 0.0).then(|| logits.clone().mask_fill(is_padding.clone(), 0.0).sum_dim(1));
-        let logits = if padded > vocabulary { logits.mask_fill(is_padding, f32::MIN) } else { logits };
+        let sum = (floor > 0.0).then(|| padded_with(logits.clone(), 0.0).sum_dim(1));
+        let logits = padded_with(logits, f32::MIN);
 
         let (ids, best) = (share_indices(&self.ids.reshape(&[targets, 1])), logits.clone().detach().argmax(1));
         let largest = logits.clone().detach().gather(1, best.clone());
@@ -66,6 +71,7 @@ impl Formula for Rows {
 
 impl Head for Plain {
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
+        weights.assert_fits(&hidden, targets);
         let ([tokens, width], count) = (hidden.dims(), targets.len());
         let zeros = |shape: &[usize]| Tensor::zeros(hidden.device(), shape, DType::F32);
         let (losses, correct) = (zeros(&[count, 1])?, zeros(&[count, 1])?);

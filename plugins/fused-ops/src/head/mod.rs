@@ -56,13 +56,11 @@ impl Head for Fused {
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
         let HeadWeights { weight: parameter, vocabulary, logit_scale, .. } = weights;
         let (device, weight) = (hidden.device(), parameter.value()?);
-        let ([tokens, width], [padded_vocabulary, _]) = (hidden.dims(), weight.dims());
+        let ([_, width], [padded_vocabulary, _]) = (hidden.dims(), weight.dims());
         if !can_fuse("the output head", &hidden, &[width, padded_vocabulary]) {
             return Plain.loss(hidden, weights, targets);
         }
-        assert!(*vocabulary <= padded_vocabulary && weight.shape()[1] == width, "{weights:?} do not fit {hidden:?}");
-        assert!(targets.rows().last().is_none_or(|&row| row < tokens), "a target's row is past {hidden:?}");
-        assert!(targets.ids().iter().all(|&id| (id as usize) < *vocabulary), "a target is outside the vocabulary");
+        weights.assert_fits(&hidden, targets);
 
         let per_target = || Tensor::empty(device, &[targets.len()], DType::F32);
         let result =
