@@ -34,7 +34,8 @@ fn results<B: Backend, const N: usize>(
 }
 
 fn every_expert_on_every_token([hidden, logits, gate_up, down]: [Matrix<Cpu>; 4]) -> Matrix<Cpu> {
-    let second_best = logits.clone().detach().topk(2, 1).narrow(1, 1, 1).expand([TOKENS, EXPERTS]);
+    let ranked = Matrix::<Cpu>::from_inner(logits.clone().inner().sort_descending(1));
+    let second_best = ranked.narrow(1, 1, 1).expand([TOKENS, EXPERTS]);
     let shares = softmax(logits.clone().mask_fill(logits.lower(second_best), f32::MIN), 1);
     let of_expert = |expert| {
         let rows = |matrix: &Matrix<Cpu>, block, count| matrix.clone().narrow(0, block * count, count).transpose();

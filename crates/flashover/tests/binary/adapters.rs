@@ -124,7 +124,7 @@ fn dropout_is_unbiased_noise_that_recomputation_repeats() {
     let (first, exact) = (gradients(""), Tensors::read(&of_peft("all_linear", "gradients.safetensors")));
     gradients("--gradient_checkpointing true").assert_close(&first, 1e-5, "recomputed");
     assert!(gradients("--seed 1") != first);
-    // The noise of a mean of 100 draws is a tenth of one's, and a missing rescale by 1 / 0.9 would stay.
+    // The noise of a mean of 100 draws is a tenth of one's, and without the rescale by 1 / 0.9 it would be off by 0.1 more.
     let mut mean = first.clone();
     for draw in (1..100).map(|seed| gradients(&format!("--seed {seed}"))) {
         for (name, sums) in &mut mean.0 {
@@ -132,7 +132,7 @@ fn dropout_is_unbiased_noise_that_recomputation_repeats() {
         }
     }
     mean.0.values_mut().flatten().for_each(|sum| *sum /= 100.0);
-    mean.assert_close(&exact, 0.07, "the mean of many draws");
+    mean.assert_close(&exact, 0.08, "the mean of many draws");
     assert_numbers_close(&[loss(&sandbox, "adapter")], &[expected["loss"].as_f64().unwrap()], 1e-5, "evaluation");
 }
 

@@ -287,7 +287,7 @@ fn a_dry_run_estimates_for_gpus_that_are_not_there_if_it_knows_their_memory() {
     let ran = sandbox.run(&format!("{job} --dry_run --memory_limit_gib 80"));
     let report = ran.succeeded();
     assert!(
-        report.contains("on a GPU: it needs about 1.3 GiB of the 80.0") && report.contains("each of 2 ranks"),
+        report.contains("on a GPU: it needs about 4.3 GiB of the 80.0") && report.contains("each of 2 ranks"),
         "{report}"
     );
     sandbox.run(&format!("{job} --dry_run")).failed(1, "device is cuda, but");

@@ -58,7 +58,9 @@ fn another_jobs_model_and_a_missing_one_are_refused() {
 fn lora_keys_without_their_method_are_refused_and_steps_alone_save() {
     let sandbox = sandbox();
     sandbox.run("train job.yaml --r 16").failed(1, "add `peft_method: lora`");
-    sandbox.run("train job.yaml --acceleration none --bnb_qlora nf4").failed(1, "four-bit weights need a plugin");
+    sandbox
+        .run("train job.yaml --acceleration none --bnb_qlora nf4")
+        .failed(1, "would turn off the plugin bitsandbytes");
     sandbox.run("train job.yaml --do_train false").failed(1, "do_train");
     sandbox.run("train job.yaml --save_strategy epoch --save_steps 1").failed(1, "save_strategy is `epoch`");
     sandbox.run("train job.yaml --save_steps 1 --max_steps 2 --per_device_train_batch_size 1").succeeded();

@@ -1,16 +1,24 @@
 //! The plain rotary embedding and attention.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use burn::tensor::Tensor as BurnTensor;
 use burn::tensor::activation::softmax;
-use flashover_backend::Tensor;
+use flashover_backend::{Device, Tensor};
 
 use super::{COPIES, FLOAT, Plain};
 use crate::formula::{Backend, Formula, Matrix, evaluate, indices, share, share_indices, times_transposed};
 use crate::{Attention, AttentionOptions, Feature, Footprint, Hardware, Heads, Rotary, RotaryTable, Sequences, Traced};
 
-/// Attention holds this many float32 copies of one sequence's scores.
+/// Attention holds this many float32 copies of one block's scores.
 const SCORE_COPIES: usize = 6;
+
+/// Short sequences share a block of up to so many tokens. On a GPU, the scores that its mask hides cost less than
+/// queueing the same operations for each.
+fn block_tokens(is_gpu: bool) -> usize {
+    if is_gpu { 768 } else { 32 }
+}
 
 /// Of `[qkv]`.
 struct Rotation {
@@ -54,11 +62,21 @@ impl Rotary for Plain {
     }
 }
 
-/// One sequence, of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`.
-#[derive(Clone, Copy)]
+/// Of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`.
 struct Attend {
     heads: Heads,
-    options: AttentionOptions,
+    scale: f32,
+    /// For each query, the keys that it sees.
+    visible: Vec<Range<usize>>,
+}
+
+impl Attend {
+    /// `histories` has, for each query, the keys from the start of its sequence to its own.
+    fn new(heads: &Heads, options: &AttentionOptions, histories: impl Iterator<Item = Range<usize>>) -> Self {
+        let window = options.sliding_window.unwrap_or(usize::MAX);
+        let visible = histories.map(|keys| keys.start.max(keys.end.saturating_sub(window))..keys.end).collect();
+        Self { heads: *heads, scale: options.scale, visible }
+    }
 }
 
 impl Formula for Attend {
@@ -83,12 +101,14 @@ impl Formula for Attend {
         let value = by_head(&keys_values, heads.key_width(), heads.key_value);
 
         let rows = queries * heads.group();
-        let query_positions = indices((0..rows).map(|row| keys - queries + row / heads.group()), qkv);
-        let distance = query_positions.reshape([1, rows, 1]) - indices(0..keys, qkv).reshape([1, 1, keys]);
-        let window = self.options.sliding_window.unwrap_or(keys).min(keys) as i32;
-        let masked = distance.clone().lower_elem(0).bool_or(distance.greater_equal_elem(window));
+        let all_keys = || indices(0..keys, qkv).reshape([1, 1, keys]).expand([1, rows, keys]);
+        let bound = |of: fn(&Range<usize>) -> usize| {
+            let bounds = indices((0..rows).map(|row| of(&self.visible[row / heads.group()])), qkv);
+            bounds.reshape([1, rows, 1]).expand([1, rows, keys])
+        };
+        let masked = all_keys().lower(bound(|it| it.start)).bool_or(all_keys().greater_equal(bound(|it| it.end)));
 
-        let scores = times_transposed(query, key) * self.options.scale;
+        let scores = times_transposed(query, key) * self.scale;
         let weights = softmax(scores.mask_fill(masked.expand([heads.key_value, rows, keys]), f32::MIN), 2);
         let output = times_transposed(weights, value.swap_dims(1, 2));
         let by_token = output.reshape([heads.key_value, queries, heads.group() * heads.size]).swap_dims(0, 1);
@@ -96,7 +116,19 @@ impl Formula for Attend {
     }
 }
 
-/// One sequence at a time, with memory quadratic in its length.
+/// Neighbouring sequences, in runs that are one sequence or have at most `most` tokens.
+fn blocks(sequences: &Sequences, most: usize) -> Vec<Vec<Range<usize>>> {
+    let mut blocks: Vec<Vec<Range<usize>>> = Vec::new();
+    for sequence in sequences.ranges().filter(|tokens| !tokens.is_empty()) {
+        match blocks.last_mut().filter(|block| sequence.end - block[0].start <= most) {
+            Some(block) => block.push(sequence),
+            None => blocks.push(vec![sequence]),
+        }
+    }
+    blocks
+}
+
+/// One block of sequences at a time, with memory quadratic in its length.
 impl Attention for Plain {
     fn forward(
         &self,
@@ -105,10 +137,13 @@ impl Attention for Plain {
         options: &AttentionOptions,
         sequences: &Sequences,
     ) -> Result<Traced<1, 1>> {
-        let formula = Attend { heads: *heads, options: *options };
         let output = Tensor::empty(qkv.device(), &[sequences.tokens(), heads.query_width()], qkv.dtype())?;
         let mut parts = Vec::new();
-        for tokens in sequences.ranges().filter(|tokens| !tokens.is_empty()) {
+        for block in blocks(sequences, block_tokens(qkv.device() != Device::Cpu)) {
+            let tokens = block[0].start..block[block.len() - 1].end;
+            let from_start = block.iter().map(|sequence| sequence.start - tokens.start..sequence.end - tokens.start);
+            let histories = from_start.flat_map(|own| own.clone().map(move |token| own.start..token + 1));
+            let formula = Attend::new(heads, options, histories);
             let Traced { outputs: [part], backward } = formula.trace([qkv.rows(tokens.clone())], &[])?;
             output.rows(tokens.clone()).copy_from(&part)?;
             parts.push((tokens, backward));
@@ -126,13 +161,19 @@ impl Attention for Plain {
         true
     }
 
-    fn memory(&self, _: Hardware, heads: &Heads) -> Footprint {
-        Footprint { per_pair: SCORE_COPIES * FLOAT * heads.query, ..Footprint::default() }
+    fn memory(&self, hardware: Hardware, heads: &Heads) -> Footprint {
+        let (per_pair, chunk_tokens) = (SCORE_COPIES * FLOAT * heads.query, block_tokens(hardware.is_gpu));
+        Footprint { per_pair, per_chunk_token: per_pair * chunk_tokens, chunk_tokens, ..Footprint::default() }
     }
 }
 
 /// Attention for generation: the queries of `qkv` are the last tokens of one sequence, whose keys and values, theirs
 /// included, are the rows of `cache`, `[all tokens, 2 * key_value * size]`. Returns `[new tokens, query * size]`.
 pub fn attend_cached(qkv: &Tensor, cache: &Tensor, heads: &Heads, options: &AttentionOptions) -> Result<Tensor> {
-    evaluate(&Attend { heads: *heads, options: *options }, &[qkv.clone(), cache.clone()])
+    let (queries, keys) = (qkv.shape()[0], cache.shape()[0]);
+    if queries == 0 {
+        return Tensor::empty(qkv.device(), &[0, heads.query_width()], qkv.dtype());
+    }
+    let histories = (keys - queries..keys).map(|token| 0..token + 1);
+    evaluate(&Attend::new(heads, options, histories), &[qkv.clone(), cache.clone()])
 }

@@ -72,7 +72,9 @@ impl Rerun<'_> {
 
     /// Of any key but the `free` ones. Raising `longer` would make the run go on.
     fn refuse_changes(&self, trained: &[Stage], ended: usize, free: &[&str], longer: &str) -> Result<()> {
-        let (Some(Stage { settings: then, .. }), now) = (trained.last(), &self.stage.settings) else { return Ok(()) };
+        // A callback may have stopped the last stage before its first step.
+        let last = trained.iter().rfind(|stage| stage.first_step <= ended);
+        let (Some(Stage { settings: then, .. }), now) = (last, &self.stage.settings) else { return Ok(()) };
         let changed = now.changes_since(then).into_iter().filter(|key| !free.contains(key));
         let changes: Vec<_> =
             changed.map(|key| format!("{key} ({} then, {} now)", then.get(key), now.get(key))).collect();
