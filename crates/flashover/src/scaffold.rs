@@ -16,18 +16,19 @@ const PLUGIN_TEMPLATE: [(&str, &str); 4] = [
     ("src/lib.rs", include_str!("../template/lib.rs")),
     ("src/main.rs", include_str!("../template/main.rs")),
 ];
-/// Each crate that a plugin with a kernel depends on, and its folder in Flashover's sources.
-const CRATES: [(&str, &str); 5] = [
+/// Each crate that a plugin with a kernel or a callback depends on, and its folder in Flashover's sources.
+const CRATES: [(&str, &str); 6] = [
     ("flashover", "crates/flashover"),
     ("flashover-backend", "crates/backend"),
     ("flashover-core", "crates/core"),
     ("flashover-cuda", "crates/cuda"),
+    ("flashover-model", "crates/model"),
     ("flashover-slots", "crates/slots"),
 ];
 /// Names that Cargo, Rust or the template's dependencies have taken.
 const TAKEN_NAMES: &str = "abstract alloc anyhow as async await become box break build const continue core crate deps \
     do dyn else enum examples extern false final fn for gen if impl in incremental let loop macro match mod move mut \
-    override priv proc_macro pub ref return self serde static std struct super test trait true try type typeof unsafe \
+    override priv proc_macro pub ref return self serde serde_json static std struct super test trait true try type typeof unsafe \
     unsized use virtual where while yield";
 
 pub(crate) fn init(sample: &str) -> Result<()> {

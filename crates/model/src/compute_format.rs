@@ -1,7 +1,7 @@
-//! Which models a GPU may run in bf16.
+//! What a model asks of the device and of the slots.
 
 use flashover_backend::Device;
-use flashover_slots::Feature;
+use flashover_slots::{Feature, Slot};
 
 use crate::config::Config;
 
@@ -18,6 +18,12 @@ impl Config {
     /// What this model asks of its slots beyond what every model does.
     pub fn features(&self, is_on_gpu: bool) -> impl Iterator<Item = Feature> + use<> {
         (is_on_gpu && self.needs_float32()).then_some(Feature::Float32OnGpu).into_iter()
+    }
+
+    /// Whether the decoder has an operation of its own in place of that slot's.
+    #[doc(hidden)]
+    pub fn bypasses(&self, slot: Slot) -> bool {
+        (slot == Slot::Rotary && self.gpt_neox.is_some()) || (slot == Slot::Experts && self.openmoe.is_some())
     }
 
     /// `device`, computing in the format that this model needs.

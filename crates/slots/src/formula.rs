@@ -8,7 +8,7 @@ pub use burn;
 use burn::backend::Autodiff;
 use burn::tensor::{Int, Tensor as BurnTensor};
 use flashover_backend::{DType, Device, Parameter, Tensor, product};
-pub use flashover_bridge::{Backend, share, share_indices};
+pub use flashover_bridge::Backend;
 use flashover_bridge::{Cpu, Cuda, backward_from, catching, operation, or_fail, release, take};
 
 use crate::Traced;
@@ -34,12 +34,8 @@ pub trait Formula: Sized {
             inputs.iter().cloned().map(Ok).chain(parameters.iter().map(Parameter::value)).collect()
         };
         if inputs[0].is_empty() {
-            // burn's operations take no empty tensor, so a row of zeros shows the output's width.
-            let filled = |input: &Tensor| match input.is_empty() {
-                true => Tensor::zeros(input.device(), &[1, input.shape()[1]], input.dtype()),
-                false => Ok(input.clone()),
-            };
-            let filled = inputs.iter().map(filled).collect::<Result<Vec<_>>>()?;
+            // A row of zeros shows the output's width.
+            let filled = inputs.iter().map(with_a_row).collect::<Result<Vec<_>>>()?;
             let output = evaluate(&self, &operands(&filled, &parameters)?)?.rows(0..0);
             return Ok(Traced::new([output], move |_| gradients_for(&inputs, vec![None; N])));
         }
@@ -71,6 +67,24 @@ pub fn times_transposed<B: Backend, const RANK: usize>(
         };
         Ok((output, Box::new(pullback)))
     })
+}
+
+/// `tensor` in burn, as a constant. One in bf16 is widened to float32.
+pub fn share<B: Backend, const RANK: usize>(tensor: &Tensor) -> BurnTensor<B, RANK> {
+    flashover_bridge::share(&or_fail(with_a_row(tensor)))
+}
+
+/// The same for an I32 tensor, such as a batch's positions.
+pub fn share_indices<B: Backend, const RANK: usize>(tensor: &Tensor) -> BurnTensor<B, RANK, Int> {
+    flashover_bridge::share_indices(&or_fail(with_a_row(tensor)))
+}
+
+/// burn's operations take no empty tensor, so one without rows enters a formula as a row of zeros.
+fn with_a_row(tensor: &Tensor) -> Result<Tensor> {
+    match tensor.shape() {
+        [0, others @ ..] => Tensor::zeros(tensor.device(), &[&[1], others].concat(), tensor.dtype()),
+        _ => Ok(tensor.clone()),
+    }
 }
 
 /// `values` for `select` and `gather`, on the device of `beside`.

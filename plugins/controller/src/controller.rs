@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashover_core::{Callback, EVERY_RANK, Job, LogLevel, Metrics, Progress, Request};
+use flashover_core::{Callback, EVERY_RANK, Interval, Job, LogLevel, Metrics, Progress, Request};
 use flashover_files::{did_you_mean, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -82,6 +82,7 @@ impl Controller {
         (progress.step, progress.total_steps, progress.epoch, progress.tokens) = (1, 2, 0.5, 1);
         let sample = History::sample(&control.rule, self.longest_window().min(LONGEST_SAMPLE));
         let metrics = self.metrics(&sample, &progress, false);
+        self.evaluator.check_operands(&control.rule, &metrics).with_context(of_rule)?;
         self.evaluator.holds(&control.rule, &metrics).with_context(of_rule)?;
 
         let actions = control.operations.iter().map(|name| self.config.action(name)).collect::<Result<Vec<_>>>()?;
@@ -95,10 +96,20 @@ impl Controller {
         Ok(actions)
     }
 
-    /// The names of the controls that wait for an evaluation.
-    pub(crate) fn needing_evaluation(&self) -> impl Iterator<Item = &str> {
-        let needs = |it: &&Control| it.triggers.contains(&Event::OnEvaluate) || it.rule.contains("eval_");
-        self.config.controllers.iter().filter(needs).map(|control| control.name.as_str())
+    /// Warns of the controls that `job` gives nothing to act on.
+    pub(crate) fn warn_of_idle_controls(&self, job: &Job) {
+        let evaluates =
+            |actions: &[Action]| actions.iter().any(|it| matches!(it, Action::Request(Request::Evaluation)));
+        let is_scored_midway = job.eval_strategy != Interval::No || self.actions.iter().any(|it| evaluates(it));
+        for (Control { name, triggers, rule, .. }, actions) in self.config.controllers.iter().zip(&self.actions) {
+            let reads_scores = triggers.contains(&Event::OnEvaluate) || rule.contains("eval_");
+            if (reads_scores || evaluates(actions)) && !(job.may_have_validation_data() && is_scored_midway) {
+                tracing::warn!(
+                    "the controller `{name}` needs evaluations during the run; set eval_strategy, and \
+                     validation_data_path or validation_split"
+                );
+            }
+        }
     }
 
     fn longest_window(&self) -> usize {
@@ -140,7 +151,9 @@ impl Controller {
                 let stops = matches!(action, Action::Request(Request::Stop));
                 let level = control.config.as_ref().and_then(|config| config.trigger_log_level);
                 let said = format!("the controller `{}` calls {name} at step {}", control.name, progress.step);
-                if self.rank == 0 {
+                // Any rank may be the only one to stop the run.
+                let is_news = if stops { !self.state.has_stopped } else { self.rank == 0 };
+                if is_news {
                     log(level.unwrap_or(if stops { LogLevel::Info } else { LogLevel::Debug }), &said);
                 }
                 self.state.has_stopped |= stops;
@@ -225,7 +238,10 @@ impl Callback for Controller {
         self.on(Event::OnLog, progress)?;
         self.on(Event::OnTrainEnd, progress)?;
         for (control, _) in self.config.controllers.iter().zip(&self.was_answered).filter(|it| *it.1 == Some(false)) {
-            tracing::warn!("the controller `{}` did nothing: this run never logged what its rule reads", control.name);
+            tracing::warn!(
+                "the controller `{}` did nothing: what its rule reads was never logged before it was asked",
+                control.name
+            );
         }
         Ok(())
     }

@@ -1,14 +1,16 @@
 //! Rules and log formats, which are written as Python. minijinja evaluates them, on values alone and with a limit on its
 //! work, so they can run no code.
 
+use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use anyhow::Result;
 use flashover_core::Metrics;
-use flashover_files::{mistake, refuse};
+use flashover_files::{did_you_mean, mistake, refuse};
 use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::{Kwargs, Rest, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value, filters};
+use regex::Regex;
 
 const FUEL: u64 = 100_000;
 const FUNCTIONS: [&str; 9] = ["len", "abs", "sqrt", "float", "int", "round", "min", "max", "sum"];
@@ -21,7 +23,9 @@ impl Evaluator {
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.set_fuel(Some(FUEL));
         environment.add_test("None", |value: &Value| value.is_none());
-        environment.add_function("len", filters::length);
+        environment.add_function("len", |value: Value| {
+            value.len().ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "it has no length"))
+        });
         environment.add_function("abs", filters::abs);
         environment.add_function("round", filters::round);
         environment.add_function("sqrt", f64::sqrt);
@@ -40,13 +44,77 @@ impl Evaluator {
         Ok(names)
     }
 
+    /// Tries each operand of `rule` by itself. As a whole, it would pass over those that `and` and `or` do not reach,
+    /// and would put a list and a number in order, where Python raises an error.
+    pub(crate) fn check_operands(&self, rule: &str, metrics: &Metrics) -> Result<()> {
+        let mut compared = None;
+        for (text, is_ordered) in operands(rule) {
+            // Splitting inside a call can leave parts that are no expressions.
+            let value = self.0.compile_expression(text).is_ok().then(|| self.value(text, metrics));
+            let kind = match value {
+                Some(Ok(value)) if value.is_undefined() => refuse!("`{text}` has no value{}", self.hint(text, metrics)),
+                Some(Err(error)) => refuse!("`{text}` has no value ({error}){}", self.hint(text, metrics)),
+                value => value.transpose()?.map(|value| value.kind()),
+            };
+            if let Some(((left, of_left), kind)) = compared.zip(kind).filter(|((_, one), other)| one != other) {
+                refuse!("it compares the {of_left} `{left}` with the {kind} `{text}`");
+            }
+            compared = kind.filter(|_| is_ordered).map(|kind| (text, kind));
+        }
+        Ok(())
+    }
+
+    /// Of the first quoted key in `operand` that its mapping lacks.
+    fn hint(&self, operand: &str, metrics: &Metrics) -> String {
+        let keyed = Regex::new(r#"\w+|\[\s*["']([^"']*)["']\s*\]"#).expect("it is valid");
+        let mut mapping = None;
+        for part in keyed.captures_iter(operand) {
+            match (part.get(1).map(|key| key.as_str()), mapping.and_then(serde_json::Value::as_object)) {
+                (None, _) => mapping = metrics.get(&part[0]),
+                (Some(key), Some(known)) if !known.contains_key(key) => {
+                    return did_you_mean(key, known.keys().map(String::as_str));
+                }
+                (Some(key), known) => mapping = known.and_then(|known| known.get(key)),
+            }
+        }
+        "; check its indices against window_size".to_owned()
+    }
+
+    fn value(&self, expression: &str, metrics: &Metrics) -> Result<Value> {
+        self.0.compile_expression(expression).and_then(|it| it.eval(Serde(metrics))).map_err(explain)
+    }
+
     pub(crate) fn holds(&self, rule: &str, metrics: &Metrics) -> Result<bool> {
-        let value = self.0.compile_expression(rule).and_then(|it| it.eval(Serde(metrics))).map_err(explain)?;
+        let value = self.value(rule, metrics)?;
         if value.kind() != ValueKind::Bool {
             refuse!("it must be true or false, but is of the kind `{}`", value.kind());
         }
         Ok(value.is_true())
     }
+}
+
+/// What stands between a rule's comparisons and connectives, each with whether `<` or `>` follows it.
+fn operands(rule: &str) -> Vec<(&str, bool)> {
+    let quoted_or_operator = r#""[^"]*"|'[^']*'|(\b(?:and|or|not|if|else|is|in)\b|[<>]=?|[=!]=)"#;
+    let pattern = Regex::new(quoted_or_operator).expect("it is valid");
+    let (mut operands, mut start) = (Vec::new(), 0);
+    for operator in pattern.captures_iter(rule).filter_map(|found| found.get(1)) {
+        operands.push((balanced(&rule[start..operator.start()]), operator.as_str().starts_with(['<', '>'])));
+        start = operator.end();
+    }
+    operands.push((balanced(&rule[start..]), false));
+    operands
+}
+
+/// Without the parentheses of the groups that it opens or closes.
+fn balanced(operand: &str) -> &str {
+    let operand = operand.trim();
+    let shorter = match operand.matches('(').count().cmp(&operand.matches(')').count()) {
+        Ordering::Greater => operand.strip_prefix('('),
+        Ordering::Less => operand.strip_suffix(')'),
+        Ordering::Equal => None,
+    };
+    shorter.map_or(operand, balanced)
 }
 
 /// As Python's `str.format` with these keywords.
@@ -87,6 +155,7 @@ mod tests {
             "w['size'] % 2 == 1 and 1e-3 < 7 // 2",
         ] {
             assert!(Evaluator::new().holds(rule, &metrics()).unwrap(), "{rule}");
+            Evaluator::new().check_operands(rule, &metrics()).unwrap();
         }
         assert!(!Evaluator::new().holds("w['size'] > 3", &metrics()).unwrap());
     }
@@ -106,6 +175,20 @@ mod tests {
             "len('a' * 10 ** 12) > 0",
         ] {
             assert!(Evaluator::new().holds(rule, &metrics()).is_err(), "{rule}");
+        }
+    }
+
+    #[test]
+    fn an_operand_that_is_not_reached_or_has_another_kind_is_refused_by_name() {
+        for (rule, cause) in [
+            ("w['size'] > 9 and (1 < 2 or w['sise'] > 3)", "`w['sise']` has no value; did you mean `size`?"),
+            ("len(w['los']) > 0", "did you mean `loss`?"),
+            ("False and w['loss'][3] < 1", "window_size"),
+            ("w['loss'] > 100", "the sequence `w['loss']` with the number `100`"),
+            ("(w['size'] > '1 and 2')", "with the string `'1 and 2'`"),
+        ] {
+            let message = Evaluator::new().check_operands(rule, &metrics()).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
         }
     }
 

@@ -49,11 +49,7 @@ impl Settings {
 
 impl AccelerationPlugin for Settings {
     fn check(&self, setup: &Setup) -> Result<()> {
-        let controller = self.controller(setup, 0)?;
-        for name in controller.needing_evaluation().filter(|_| !setup.job.may_have_validation_data()) {
-            tracing::warn!("the controller `{name}` reads evaluations; set validation_data_path or validation_split");
-        }
-        Ok(())
+        self.controller(setup, 0).map(|controller| controller.warn_of_idle_controls(&setup.job))
     }
 
     fn callbacks_and_ready_for_train(&self, setup: &Setup, model: &Model) -> Result<Vec<Box<dyn Callback>>> {

@@ -15,6 +15,7 @@ use crate::Setup;
 pub(super) struct Claimant {
     pub(super) name: &'static str,
     pub(super) named: bool,
+    pub(super) changes_results: bool,
 }
 
 /// The holder of each filled slot.
@@ -25,7 +26,9 @@ impl Claims {
     /// Records what `plugin` changed from `before`, and undoes a change to a slot that a named plugin holds.
     pub(super) fn settle(&mut self, plugin: Claimant, before: Setup, after: &mut Setup) -> Result<()> {
         for slot in Slot::ALL.iter().filter(|slot| !slot.is_shared(&before.slots, &after.slots)).collect::<Vec<_>>() {
-            if !(takes_the_model(*slot, plugin, after)? && self.claim(slot.name(), plugin)?) {
+            if after.config.bypasses(*slot) {
+                report_unused(*slot, plugin, after)?;
+            } else if !(takes_the_model(*slot, plugin, after)? && self.claim(slot.name(), plugin)?) {
                 slot.copy(&before.slots, &mut after.slots);
             }
         }
@@ -50,14 +53,28 @@ impl Claims {
     fn claim(&mut self, slot: &'static str, plugin: Claimant) -> Result<bool> {
         let name = plugin.name;
         match self.0.get(slot) {
-            Some(Claimant { name: holder, named: true }) if plugin.named => {
-                refuse!("the plugins {holder} and {name} both fill the {slot} slot; name only one of them")
+            Some(Claimant { name: holder, named: true, .. }) if plugin.named => {
+                refuse!(
+                    "the plugins {holder} and {name} both fill the {slot} slot; name only one of them, or turn that slot off in the settings of one"
+                )
             }
             Some(Claimant { named: true, .. }) => return Ok(false),
             _ => self.0.insert(slot, plugin),
         };
         Ok(true)
     }
+}
+
+/// For a slot that the model never calls.
+fn report_unused(slot: Slot, plugin: Claimant, setup: &Setup) -> Result<()> {
+    let (name, slot, model) = (plugin.name, slot.name(), setup.config.architecture());
+    if plugin.changes_results {
+        refuse!("{model} has its own {slot}, so that of the plugin {name} would go unused; turn the plugin off");
+    }
+    if plugin.named {
+        info!("{model} has its own {slot}, so that of the plugin {name} goes unused");
+    }
+    Ok(())
 }
 
 /// Whether what `plugin` has put in `slot` supports all of the model's features. One that the job names must.

@@ -66,12 +66,12 @@ impl Framework {
 
         let mut claims = Claims::default();
         for selected in &plugins {
-            let (name, before) = (selected.registration.name, setup.clone());
+            let (Registration { name, changes_results, .. }, before) = (selected.registration, setup.clone());
             selected.plugin.augmentation(&mut setup).with_context(|| failure_of(selected))?;
-            claims.settle(Claimant { name, named: selected.named }, before, &mut setup)?;
+            claims.settle(Claimant { name, named: selected.named, changes_results }, before, &mut setup)?;
             let before = setup.clone();
             selected.plugin.default_augmentation(&mut setup).with_context(|| failure_of(selected))?;
-            claims.settle(Claimant { name, named: false }, before, &mut setup)?;
+            claims.settle(Claimant { name, named: false, changes_results }, before, &mut setup)?;
         }
 
         let describe = |Selected { registration: Registration { name, .. }, named, .. }: &Selected| ActivePlugin {
@@ -171,6 +171,7 @@ impl fmt::Display for ActivePlugin {
 /// The plain projections are cuBLASLt's, and so no slower than a plugin's.
 fn warn_of_plain_slots(Setup { slots, config, .. }: &Setup) {
     let is_felt = |slot: &&Slot| match slot {
+        _ if config.bypasses(**slot) => false,
         Slot::Linear => false,
         Slot::Experts => config.experts.is_some(),
         Slot::Activation => config.experts.is_none(),

@@ -1,12 +1,14 @@
 //! Reads the framework file and the plugins' keys into one section for each plugin path.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_files::{Blame, did_you_mean, from_value, nearest, read_document, refuse};
 use serde_json::{Map, Value};
 use tracing::warn;
 
+use crate::job::sources::FRAMEWORK_VARIABLE;
 use crate::job::upstream::SEE_MIGRATION;
 use crate::registry::is_within;
 use crate::{Job, Registration};
@@ -32,12 +34,26 @@ pub(super) struct Sections {
 impl Sections {
     /// The job's framework file, if any, with its keys replacing the sections that they stand for.
     pub(super) fn of(job: &Job, plugins: &[Registration]) -> Result<Self> {
-        let mut sections = Self::default();
-        if let Some(path) = &job.acceleration_framework_config_file {
-            sections.add_file(&read_document(path)?, &path.display().to_string(), plugins)?;
-        }
+        let file = job.acceleration_framework_config_file.as_deref();
+        let mut sections = file.map_or_else(|| Ok(Self::default()), |path| Self::of_file(path, plugins))?;
         plugins.iter().try_for_each(|plugin| sections.add_keys(plugin, job))?;
+        if let Some(Ok(ignored)) = job.ignored_framework_file().map(|it| Self::of_file(it, plugins)) {
+            let is_lost = |path| ignored.has(path) && sections.get(path).is_none();
+            if let Some(lost) = plugins.iter().find(|plugin| plugin.changes_results && plugin.paths().any(is_lost)) {
+                refuse!(
+                    "the job's acceleration keys displace the file in {FRAMEWORK_VARIABLE}, and with it the plugin {}, \
+                     which changes the result; name that file in acceleration_framework_config_file, or unset the \
+                     variable",
+                    lost.name
+                );
+            }
+        }
         Ok(sections)
+    }
+
+    fn of_file(path: &Path, plugins: &[Registration]) -> Result<Self> {
+        let mut sections = Self::default();
+        sections.add_file(&read_document(path)?, &path.display().to_string(), plugins).map(|()| sections)
     }
 
     pub(super) fn get(&self, path: &str) -> Option<&Section> {

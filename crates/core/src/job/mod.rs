@@ -10,7 +10,7 @@ mod origin;
 mod pairs;
 mod plugin_keys;
 mod reference;
-mod sources;
+pub(crate) mod sources;
 #[cfg(test)]
 mod tests;
 mod trackers;

@@ -25,6 +25,8 @@ pub(super) struct Origin {
     pub(super) flags: BTreeSet<String>,
     /// Other tools' files that it names, by key.
     pub(super) foreign_files: Vec<(&'static str, PathBuf)>,
+    /// The one in the environment, where the job's keys displace it.
+    pub(super) ignored_framework_file: Option<PathBuf>,
     pub(super) notices: Vec<String>,
     pub(super) wants_every_gpu: bool,
     /// It says `do_train: false`.

@@ -1,5 +1,6 @@
 //! The job keys that plugins bring.
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::Result;
@@ -116,6 +117,10 @@ impl Job {
         let value = if value.is_null() { key.default_value() } else { (key.normalize)(value, name)? };
         self.plugin_keys.insert(name.to_owned(), value);
         Ok(())
+    }
+
+    pub(crate) fn ignored_framework_file(&self) -> Option<&Path> {
+        self.origin.ignored_framework_file.as_deref()
     }
 
     /// Whether a key names an accelerating plugin, as a section of the framework file would.

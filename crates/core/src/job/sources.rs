@@ -16,7 +16,7 @@ const MODEL: &str = "model_name_or_path";
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
 const PATH_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_PATH";
 const EVERY_GPU_VARIABLE: &str = "SET_NUM_PROCESSES_TO_NUM_GPUS";
-const FRAMEWORK_VARIABLE: &str = "ACCELERATION_FRAMEWORK_CONFIG_FILE";
+pub(crate) const FRAMEWORK_VARIABLE: &str = "ACCELERATION_FRAMEWORK_CONFIG_FILE";
 
 impl Job {
     /// Reads a job as the command line does: `file`, or else what the `SFT_TRAINER_CONFIG_JSON_*` variables name, with
@@ -40,6 +40,7 @@ impl Job {
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
             if job.has_acceleration_flag() {
+                job.origin.ignored_framework_file = Some(expand_home(&path).into());
                 job.origin
                     .notices
                     .push(format!("{FRAMEWORK_VARIABLE} is ignored, since the job sets an acceleration flag"));

@@ -80,7 +80,7 @@ fn rules_save_evaluate_and_log() {
 #[test]
 fn a_rule_that_lacks_its_metric_for_the_whole_run_is_reported() {
     let ran = train(&sandbox(on("on_log", "scores['eval_loss'] > 0", STOP)), "");
-    assert!(ran.stderr.contains("`watch` reads evaluations") && ran.stderr.contains("`watch` did nothing"), "{ran:?}");
+    assert!(ran.stderr.contains("`watch` needs evaluations") && ran.stderr.contains("`watch` did nothing"), "{ran:?}");
 }
 
 #[test]
@@ -101,6 +101,7 @@ fn a_rule_that_could_never_be_evaluated_is_refused_before_training() {
     for (control, cause) in [
         (on("on_log", "lates['loss'] < 1", STOP), "did you mean `latest`?"),
         (on("on_log", "scores['eval_los'] < 1", STOP), "its rule `scores['eval_los'] < 1`"),
+        (on("on_log", "latest < 4", STOP), "compares the map `latest` with the number `4`"),
         (on("on_log", "latest['loss'] <", STOP), "syntax error"),
         (on("on_log", "latest['loss']", STOP), "true or false"),
         (on("on_log", "__import__('os').system('true') == 0", STOP), "`__import__`"),

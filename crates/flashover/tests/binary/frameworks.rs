@@ -1,6 +1,6 @@
 //! What a framework file turns on.
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Ran, Sandbox};
 
 /// The log of a dry run with these `plugins`.
 fn log_with(plugins: &str, flags: &str) -> String {
@@ -37,4 +37,22 @@ fn fused_operations_that_a_section_leaves_out_follow_acceleration() {
     let partial = "{training: {fused_ops_and_kernels: {fast_loss: true, fast_rope_embeddings: false}}}";
     assert!(log_with(partial, "").contains("the plain activation, head, norm\n"));
     assert!(log_with(partial, "--acceleration listed").contains("the plain activation, head\n"));
+}
+
+#[test]
+fn the_log_credits_no_plugin_with_a_slot_that_the_model_never_calls() {
+    let ran = Sandbox::with_fixture("gpt_neox").run("train job.json --dry_run --fast_kernels true true true");
+    assert!(ran.stderr.contains("the plain activation, head, norm\n") && ran.stderr.contains("own rotary"), "{ran:?}");
+}
+
+#[test]
+fn a_key_does_not_displace_the_four_bit_weights_of_the_variables_file() {
+    let sandbox = Sandbox::with_fixture("granite_moe");
+    sandbox.write("nf4.yaml", "plugins: {peft: {quantization: {bitsandbytes: {}}}}");
+    let run = |flags| {
+        let mut command = sandbox.command(&format!("train job.json --dry_run --peft_method lora --fast_moe 1 {flags}"));
+        Ran::of(command.env("ACCELERATION_FRAMEWORK_CONFIG_FILE", "nf4.yaml"))
+    };
+    run("").failed(1, "and with it the plugin bitsandbytes");
+    run("--bnb_qlora nf4").succeeded();
 }

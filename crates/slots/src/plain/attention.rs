@@ -47,9 +47,6 @@ impl Formula for Rotation {
 impl Rotary for Plain {
     fn forward(&self, qkv: Tensor, heads: &Heads, table: &RotaryTable, sequences: &Sequences) -> Result<Traced<1, 1>> {
         assert!(sequences.position_count() <= table.cos.shape()[0], "{table:?} lacks some positions");
-        if qkv.is_empty() {
-            return Ok(Traced::new([qkv], Ok));
-        }
         Rotation { heads: *heads, table: table.clone(), positions: sequences.positions() }.trace([qkv], &[])
     }
 

@@ -13,7 +13,9 @@ impl Run<'_> {
         // Callbacks may steer the run, and cannot move it.
         let Progress { step, total_steps, epoch, tokens, .. } = self.progress;
         let progress = &mut self.progress;
-        let outcome = self.callbacks.iter_mut().try_for_each(|(_, callback)| event(&mut **callback, progress));
+        let outcome = self.callbacks.iter_mut().try_for_each(|(name, callback)| {
+            event(&mut **callback, progress).with_context(|| format!("the callback {name} failed"))
+        });
         (progress.step, progress.total_steps, progress.epoch, progress.tokens) = (step, total_steps, epoch, tokens);
         let factor = progress.learning_rate_factor;
         self.plan.world.agree(outcome.and_then(|()| {
@@ -57,6 +59,9 @@ impl Run<'_> {
         // Without a callback, nothing could ever change the factor back.
         if self.has_callbacks {
             self.progress.learning_rate_factor = self.state.learning_rate_factor.unwrap_or(1.0);
+        }
+        for gone in self.state.callbacks.keys().filter(|&saved| self.callbacks.iter().all(|(name, _)| name != saved)) {
+            tracing::info!("the run goes on without the callback {gone}, whose plugin this job does not have");
         }
         let restored = self.callbacks.iter_mut().try_for_each(|(name, callback)| {
             let outcome = self.state.callbacks.get(name).map_or(Ok(()), |state| callback.restore(state));
