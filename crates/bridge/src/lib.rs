@@ -134,8 +134,12 @@ mod tests {
         assert!((share::<Cuda, 2>(&ours) * 2.0).into_primitive().tensor().can_mut());
 
         let foreign = Tensor::zeros(ours.device().in_float32(), &[2], DType::I32)?;
-        let refusal = take(share::<Cuda, 2>(&ours).select(0, share_indices(&foreign))).unwrap_err();
-        assert!(format!("{refusal:#}").contains("another device"), "{refusal:#}");
+        let spoiled = share::<Cuda, 2>(&ours).select(0, share_indices(&foreign)) * 2.0;
+        // Other work neither reports the failure nor uses it up.
+        take(share::<Cuda, 2>(&ours) * 2.0)?;
+        for refusal in [spoiled.clone(), spoiled + 1.0].map(|tensor| take(tensor).unwrap_err().to_string()) {
+            assert!(refusal.contains("another device"), "{refusal}");
+        }
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Result, bail};
 use cubecl::server::{Binding, Handle, MemoryLayout, MemoryLayoutDescriptor, MemoryLayoutPolicy};
 use cubecl::stream_id::StreamId;
 use cubecl_runtime::allocator::ContiguousMemoryLayoutPolicy;
@@ -27,8 +27,6 @@ pub struct Memory {
 #[derive(Debug, Default)]
 struct Table {
     allocations: HashMap<u64, Allocation>,
-    /// The first since the last check. burn's kernels are skipped until then.
-    failure: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -39,6 +37,8 @@ struct Allocation {
     pin: Option<ManagedMemoryHandle>,
     /// Flat. It is allocated at its first use, so that a queue of burn's operations does not hold all of their outputs.
     words: Option<Tensor>,
+    /// Why its values cannot be trusted. It passes to all that is computed from them, on whichever thread.
+    failure: Option<String>,
 }
 
 impl Memory {
@@ -54,7 +54,9 @@ impl Memory {
         }
         let handle = Handle::new(new_key(), words.byte_len() as u64);
         let (watch, pin) = (handle.memory.clone(), Some(handle.memory.clone()));
-        self.table().allocations.insert(handle.stream.value, Allocation { watch, pin, words: Some(words) });
+        self.table()
+            .allocations
+            .insert(handle.stream.value, Allocation { watch, pin, words: Some(words), failure: None });
         Ok(handle)
     }
 
@@ -70,7 +72,11 @@ impl Memory {
     /// From the start of `binding` to the end of its allocation.
     pub(super) fn words_of(&self, binding: &Binding) -> Result<Tensor> {
         let (mut table, key) = (self.table(), binding.stream.value);
-        let words = match table.allocations.get(&key).context("burn used memory of another device")?.words.clone() {
+        let allocation = table.allocations.get(&key).context("burn used memory of another device")?;
+        if let Some(failure) = &allocation.failure {
+            bail!("{failure}");
+        }
+        let words = match allocation.words.clone() {
             Some(words) => words,
             None => {
                 table.sweep();
@@ -86,16 +92,15 @@ impl Memory {
         self.table().sweep();
     }
 
-    /// Runs `work` unless an earlier failure is still to be reported, and keeps its own for [`Memory::check`].
-    pub(super) fn attempt(&self, work: impl FnOnce() -> Result<()>) {
-        let has_failed = self.table().failure.is_some();
-        if !has_failed && let Err(error) = work() {
-            self.table().failure = Some(error);
+    /// Runs `work` on `buffers`, unless one of them holds a failure. They all keep that, or its own: burn waits for no
+    /// outcome, and does not say which are outputs.
+    pub(super) fn attempt(&self, buffers: &[Binding], work: impl FnOnce() -> Result<()>) {
+        let keys = || buffers.iter().map(|buffer| buffer.stream.value);
+        let earlier = keys().find_map(|key| self.table().allocations.get(&key)?.failure.clone());
+        let Some(failure) = earlier.or_else(|| work().err().map(|error| format!("{error:#}"))) else { return };
+        for key in keys() {
+            self.table().allocations.entry(key).and_modify(|allocation| allocation.failure = Some(failure.clone()));
         }
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
-        self.table().failure.take().map_or(Ok(()), Err)
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -123,7 +128,9 @@ impl MemoryLayoutPolicy for Memory {
     fn apply(&self, _: StreamId, descriptors: &[MemoryLayoutDescriptor]) -> (Handle, Vec<MemoryLayout>) {
         let key = new_key();
         let (whole, layouts) = ContiguousMemoryLayoutPolicy::new(ALIGNMENT).apply(key, descriptors);
-        self.table().allocations.insert(key.value, Allocation { watch: whole.memory.clone(), pin: None, words: None });
+        self.table()
+            .allocations
+            .insert(key.value, Allocation { watch: whole.memory.clone(), pin: None, words: None, failure: None });
         // The first handle waits in burn's queue, where a real one would keep burn from working in place.
         (Handle::new(key, whole.size()), layouts)
     }

@@ -53,7 +53,6 @@ impl Backend for Cuda {
         ensure!(tensor.dtype == BurnDType::F32, "burn's tensor is {:?}; cast it to float32", tensor.dtype);
         let (shape, CubeTensor { client, handle, .. }) = (tensor.shape(), into_contiguous(tensor));
         client.flush()?;
-        client.info().check()?;
         Ok(client.info().take(handle, shape.num_elements())?.reshape(&shape))
     }
 }

@@ -41,7 +41,6 @@ impl Server {
     }
 
     fn download(&self, copy: &CopyDescriptor) -> Result<Bytes> {
-        self.memory.check()?;
         let (words, bytes) = self.words_of(copy)?;
         let mut values = vec![0; words.byte_len()];
         words.download(&mut values)?;
@@ -104,11 +103,13 @@ impl ComputeServer for Server {
     }
 
     fn write(&mut self, copies: Vec<(CopyDescriptor, Bytes)>, _: StreamId) {
-        self.memory.attempt(|| copies.iter().try_for_each(|(copy, values)| self.upload(copy, values)));
+        for (copy, values) in &copies {
+            self.memory.attempt(std::slice::from_ref(&copy.handle), || self.upload(copy, values));
+        }
     }
 
     fn sync(&mut self, _: StreamId) -> DynFut<Result<(), ServerError>> {
-        Box::pin(std::future::ready(self.memory.check().and_then(|()| self.gpu.synchronize()).map_err(for_burn)))
+        Box::pin(std::future::ready(self.gpu.synchronize().map_err(for_burn)))
     }
 
     fn get_resource(&mut self, _: Binding, _: StreamId) -> Result<ManagedResource<BytesResource>, ServerError> {
@@ -127,10 +128,12 @@ impl ComputeServer for Server {
         let launch = AssertUnwindSafe(|| self.kernels.launch(&*task, count, &arguments, &self.memory));
         // burn's thread would swallow a panic, and leave the output unwritten.
         let guarded = || catch_unwind(launch).unwrap_or_else(|_| bail!("its compiler panicked"));
-        self.utilities.info.attempt(|| guarded().with_context(|| format!("cannot run burn's kernel {}", task.name())));
+        self.utilities.info.attempt(&arguments.buffers, || {
+            guarded().with_context(|| format!("cannot run burn's kernel {}", task.name()))
+        });
     }
 
-    /// Nothing is held back. A failure stays for whoever asks for values next.
+    /// Nothing is held back. A failure shows when the values that it spoiled are read.
     fn flush(&mut self, _: StreamId) -> Result<(), ServerError> {
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Whole runs against transformers and PyTorch's AdamW, for each family, plugin combination and split of the step.
 
-use crate::sandbox::{Sandbox, fixture, fixture_json};
+use crate::sandbox::{Ran, Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
 const PLUGINS: [&str; 3] = ["--padding_free huggingface", "--fast_kernels true true true", "--fast_moe 1"];
@@ -126,7 +126,8 @@ fn every_family_follows_transformers_on_a_gpu() {
     for ((name, _), plugins) in families().iter().flat_map(|family| [(family, "auto"), (family, "none")]) {
         let sandbox = Sandbox::with_fixture(name);
         let flags = "--device cuda --max_steps 1 --dump_gradients gradients.safetensors";
-        sandbox.run(&format!("train job.json {flags} --acceleration {plugins}")).succeeded();
+        let mut command = sandbox.command(&format!("train job.json {flags} --acceleration {plugins}"));
+        Ran::of(command.env_remove("CUDA_VISIBLE_DEVICES")).succeeded();
         let expected = Tensors::read(&fixture(name).join("gradients.safetensors"));
         Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(
             &expected,
