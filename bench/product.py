@@ -68,6 +68,11 @@ def saves_by_default() -> bool:
     return "save_final_model" in subprocess.check_output([BINARY, "train", "--help"], text=True)
 
 
+def logged_steps(output_dir: Path) -> list[dict[str, float]]:
+    history = json.loads((output_dir / "trainer_state.json").read_text())["log_history"]
+    return [entry for entry in history if "loss" in entry]
+
+
 def train(model: Path, data: Path, examples_per_step: int, env: dict[str, str] | None = None, **keys: Any) -> Run:
     """Trains with the benchmark's settings, except where `keys` differ. A `plugins` key becomes a framework file."""
     with tempfile.TemporaryDirectory() as folder, driver_memory() as driver_gib:
@@ -103,7 +108,5 @@ def train(model: Path, data: Path, examples_per_step: int, env: dict[str, str] |
         output = "".join(line for _, line in lines)
         if process.returncode:
             sys.exit(f"flashover ended with status {process.returncode}:\n{output}")
-        state = Path(folder, keys.get("output_dir", "out"), "trainer_state.json")
-        history = json.loads(state.read_text())["log_history"]
-    steps = [entry for entry in history if "loss" in entry]
+        steps = logged_steps(Path(folder, keys.get("output_dir", "out")))
     return Run(steps, [seconds for seconds, line in lines if "grad_norm" in line], driver_gib, output)

@@ -4,7 +4,6 @@ It needs root, iproute2 and one GPU, and makes three network namespaces that rea
 Exits 1 unless the ranks get one process's losses, wait for a rank that starts late, and end soon after one is killed.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -79,8 +78,7 @@ def agrees_with_one_process(model: Path, data: Path, output: Path) -> bool:
             logs = [process.communicate()[0] for process in (first, second)]
     if first.returncode or second.returncode:
         sys.exit("\n".join(logs))
-    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
-    ours = [entry["loss"] for entry in history if "loss" in entry]
+    ours = [step["loss"] for step in product.logged_steps(output)]
     alone = product.train(model, data, EXAMPLES, max_steps=STEPS).losses()
     distance = max(abs(own / expected - 1) for own, expected in zip(ours, alone, strict=True))
     print(f"the losses are within {distance:.1e} of one process's", flush=True)

@@ -125,9 +125,9 @@ impl Module {
         }
         if registered_modules().into_iter().any(|module| std::ptr::eq(module, self)) {
             COMPILED_ALL[target.format as usize].get_or_init(|| fill_cache(target));
-        }
-        if let Some(binary) = self.cached(target)? {
-            return Ok(binary);
+            if let Some(binary) = self.cached(target)? {
+                return Ok(binary);
+            }
         }
         // One of burn's, which are written as they are needed. Without a cache, they compile in each run.
         let binary = self.compile(target)?;

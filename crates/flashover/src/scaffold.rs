@@ -28,8 +28,8 @@ const CRATES: [(&str, &str); 6] = [
 /// Names that Cargo, Rust or the template's dependencies have taken.
 const TAKEN_NAMES: &str = "abstract alloc anyhow as async await become box break build const continue core crate deps \
     do dyn else enum examples extern false final fn for gen if impl in incremental let loop macro match mod move mut \
-    override priv proc_macro pub ref return self serde serde_json static std struct super test trait true try type typeof unsafe \
-    unsized use virtual where while yield";
+    override priv proc_macro pub ref return self serde serde_json static std struct super test trait true try type \
+    typeof unsafe unsized use virtual where while yield";
 
 pub(crate) fn init(sample: &str) -> Result<()> {
     let Some(job) = JOBS.iter().find(|job| job.name == sample) else {

@@ -12,6 +12,7 @@ pub use flashover_bridge::Backend;
 use flashover_bridge::{Cpu, Cuda, backward_from, catching, operation, or_fail, release, take};
 
 use crate::Traced;
+use crate::indices::upload_indices;
 
 /// One of burn's float32 matrices.
 pub type Matrix<B> = BurnTensor<B, 2>;
@@ -33,13 +34,10 @@ pub trait Formula: Sized {
         let operands = |inputs: &[Tensor], parameters: &[Parameter]| -> Result<Vec<Tensor>> {
             inputs.iter().cloned().map(Ok).chain(parameters.iter().map(Parameter::value)).collect()
         };
-        if inputs[0].is_empty() {
-            // A row of zeros shows the output's width.
-            let filled = inputs.iter().map(with_a_row).collect::<Result<Vec<_>>>()?;
-            let output = evaluate(&self, &operands(&filled, &parameters)?)?.rows(0..0);
-            return Ok(Traced::new([output], move |_| gradients_for(&inputs, vec![None; N])));
-        }
         Ok(Traced::new([evaluate(&self, &operands(&inputs, &parameters)?)?], move |[upstream]| {
+            if inputs[0].is_empty() {
+                return gradients_for(&inputs, vec![None; N]);
+            }
             let wanted: Vec<_> = [true; N].into_iter().chain(parameters.iter().map(Parameter::is_trainable)).collect();
             let (_, mut gradients) = differentiate(&self, &operands(&inputs, &parameters)?, &wanted, &upstream, false)?;
             for (parameter, gradient) in parameters.iter().zip(gradients.split_off(N)) {
@@ -111,11 +109,6 @@ pub fn in_compute_format(tensor: &Tensor) -> Result<Tensor> {
     tensor.cast(tensor.device().compute_dtype())
 }
 
-pub(crate) fn upload_indices(device: Device, values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
-    let values = values.into_iter().map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
-    Tensor::from_slice(device, &[values.len()], &values)
-}
-
 /// One of [`differentiate`]'s results, in the format of its input.
 pub(crate) fn gradient_for(input: &Tensor, gradient: Option<Tensor>) -> Result<Tensor> {
     gradient.map_or_else(|| input.zeros_like(), |gradient| gradient.cast(input.dtype()))
@@ -132,10 +125,10 @@ fn as_matrix<B: Backend>(operand: &Tensor, tokens: usize) -> Matrix<B> {
     if operand.shape().len() == 1 { matrix.expand([tokens, width]) } else { matrix }
 }
 
-/// The formula's value, in the format of its first operand. None of them is empty.
+/// The formula's value, in the format of its first operand. If that has no rows, a row of zeros shows the width.
 pub(crate) fn evaluate(formula: &impl Formula, operands: &[Tensor]) -> Result<Tensor> {
     fn run<B: Backend>(formula: &impl Formula, operands: &[Tensor]) -> Result<Tensor> {
-        let inputs: Vec<_> = operands.iter().map(|it| as_matrix::<B>(it, operands[0].shape()[0])).collect();
+        let inputs: Vec<_> = operands.iter().map(|it| as_matrix::<B>(it, operands[0].shape()[0].max(1))).collect();
         let output = formula.apply(&inputs);
         drop(inputs);
         take(output)
@@ -143,8 +136,8 @@ pub(crate) fn evaluate(formula: &impl Formula, operands: &[Tensor]) -> Result<Te
     let output = catching(|| match operands[0].device() {
         Device::Cpu => run::<Cpu>(formula, operands),
         Device::Cuda(_) => run::<Cuda>(formula, operands),
-    });
-    output?.cast(operands[0].dtype())
+    })?;
+    if operands[0].is_empty() { output.rows(0..0) } else { output }.cast(operands[0].dtype())
 }
 
 /// The formula's float32 value if `keeps_value`, and the float32 gradient of each operand that is `wanted` and that the

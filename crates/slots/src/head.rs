@@ -5,6 +5,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{Device, Parameter, Tensor};
 
+use crate::indices::upload_indices;
 use crate::{Feature, Footprint, Hardware, Plain};
 
 /// The output head's parameters.
@@ -77,8 +78,7 @@ impl Targets {
     pub fn new(device: Device, rows: &[usize], ids: &[u32]) -> Result<Self> {
         assert!(rows.len() == ids.len() && rows.is_sorted_by(|a, b| a < b), "each row has at most one target");
         let both = rows.iter().copied().chain(ids.iter().map(|&id| id as usize));
-        let both = both.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
-        let on_device = Tensor::from_slice(device, &[2, rows.len()], &both)?.read_only();
+        let on_device = upload_indices(device, both)?.reshape(&[2, rows.len()]).read_only();
         Ok(Self { rows: rows.to_vec(), ids: ids.to_vec(), on_device, weights: None })
     }
 

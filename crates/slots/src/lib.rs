@@ -14,6 +14,7 @@ mod dense;
 mod experts;
 pub mod formula;
 mod head;
+mod indices;
 mod needs;
 mod notice;
 pub mod plain;

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use flashover_backend::{Device, Tensor};
 
+use crate::indices::upload_indices;
+
 type Cache = HashMap<(TypeId, u64), Arc<dyn Any + Send + Sync>>;
 
 /// Divides a batch's tokens into sequences. Padding is the tail of a sequence: causal attention keeps it from mattering.
@@ -35,11 +37,10 @@ impl Sequences {
         assert!(bounds.first() == Some(&0) && bounds.is_sorted(), "{bounds:?} are no sequence bounds");
         let lengths = || bounds.windows(2).map(|pair| pair[1] - pair[0]);
         let values = lengths().flat_map(|length| first..first + length);
-        let values = values.map(i32::try_from).collect::<Result<Vec<_>, _>>()?;
         Ok(Self {
             bounds: bounds.into(),
             position_count: first + lengths().max().unwrap_or(0),
-            positions: Tensor::from_slice(device, &[values.len()], &values)?.read_only(),
+            positions: upload_indices(device, values)?.read_only(),
             cache: Arc::default(),
         })
     }

@@ -50,11 +50,11 @@ impl Evaluator {
         let mut compared = None;
         for (text, is_ordered) in operands(rule) {
             // Splitting inside a call can leave parts that are no expressions.
-            let value = self.0.compile_expression(text).is_ok().then(|| self.value(text, metrics));
-            let kind = match value {
-                Some(Ok(value)) if value.is_undefined() => refuse!("`{text}` has no value{}", self.hint(text, metrics)),
-                Some(Err(error)) => refuse!("`{text}` has no value ({error}){}", self.hint(text, metrics)),
-                value => value.transpose()?.map(|value| value.kind()),
+            let kind = match self.0.compile_expression(text).map(|operand| operand.eval(Serde(metrics))) {
+                Err(_) => None,
+                Ok(Err(error)) => refuse!("`{text}` has no value ({}){}", explain(error), self.hint(text, metrics)),
+                Ok(Ok(value)) if value.is_undefined() => refuse!("`{text}` has no value{}", self.hint(text, metrics)),
+                Ok(Ok(value)) => Some(value.kind()),
             };
             if let Some(((left, of_left), kind)) = compared.zip(kind).filter(|((_, one), other)| one != other) {
                 refuse!("it compares the {of_left} `{left}` with the {kind} `{text}`");
@@ -80,12 +80,8 @@ impl Evaluator {
         "; check its indices against window_size".to_owned()
     }
 
-    fn value(&self, expression: &str, metrics: &Metrics) -> Result<Value> {
-        self.0.compile_expression(expression).and_then(|it| it.eval(Serde(metrics))).map_err(explain)
-    }
-
     pub(crate) fn holds(&self, rule: &str, metrics: &Metrics) -> Result<bool> {
-        let value = self.value(rule, metrics)?;
+        let value = self.0.compile_expression(rule).and_then(|it| it.eval(Serde(metrics))).map_err(explain)?;
         if value.kind() != ValueKind::Bool {
             refuse!("it must be true or false, but is of the kind `{}`", value.kind());
         }

@@ -55,7 +55,8 @@ impl Claims {
         match self.0.get(slot) {
             Some(Claimant { name: holder, named: true, .. }) if plugin.named => {
                 refuse!(
-                    "the plugins {holder} and {name} both fill the {slot} slot; name only one of them, or turn that slot off in the settings of one"
+                    "the plugins {holder} and {name} both fill the {slot} slot; name only one of them, or turn that \
+                     slot off in the settings of one"
                 )
             }
             Some(Claimant { named: true, .. }) => return Ok(false),

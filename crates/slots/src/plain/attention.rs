@@ -98,12 +98,12 @@ impl Formula for Attend {
         let value = by_head(&keys_values, heads.key_width(), heads.key_value);
 
         let rows = queries * heads.group();
-        let all_keys = || indices(0..keys, qkv).reshape([1, 1, keys]).expand([1, rows, keys]);
+        let all_keys = indices(0..keys, qkv).reshape([1, 1, keys]).expand([1, rows, keys]);
         let bound = |of: fn(&Range<usize>) -> usize| {
             let bounds = indices((0..rows).map(|row| of(&self.visible[row / heads.group()])), qkv);
             bounds.reshape([1, rows, 1]).expand([1, rows, keys])
         };
-        let masked = all_keys().lower(bound(|it| it.start)).bool_or(all_keys().greater_equal(bound(|it| it.end)));
+        let masked = all_keys.clone().lower(bound(|it| it.start)).bool_or(all_keys.greater_equal(bound(|it| it.end)));
 
         let scores = times_transposed(query, key) * self.scale;
         let weights = softmax(scores.mask_fill(masked.expand([heads.key_value, rows, keys]), f32::MIN), 2);

@@ -8,10 +8,10 @@ use burn::tensor::activation::softmax;
 use flashover_backend::{DType, Parameter, Tensor, product};
 
 use super::dense::swiglu;
+use super::rows::select_rows;
 use super::{FLOAT, Plain};
-use crate::formula::{
-    Backend, Formula, Matrix, differentiable, evaluate, in_compute_format, share_indices, upload_indices,
-};
+use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format, share_indices};
+use crate::indices::upload_indices;
 use crate::{ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Traced};
 
 /// Of `[hidden, router_logits]`. Its products add to the weights' gradients themselves.
@@ -115,16 +115,11 @@ impl Permutation {
 
     /// Its gradient is the inverse, where that of burn's `select` would add the rows one after another.
     fn move_rows<B: Backend>(&self, rows: Matrix<B>) -> Matrix<B> {
-        let inverse = self.inverse();
-        differentiable([rows], |rows| {
-            Ok(Traced::new([evaluate(self, &rows)?], move |upstream| Ok([evaluate(&inverse, &upstream)?])))
+        let targets = self.targets.clone();
+        differentiable([rows], |[rows]| {
+            let moved = select_rows(&rows, &self.sources)?;
+            Ok(Traced::new([moved], move |[upstream]| Ok([select_rows(&upstream, &targets)?])))
         })
-    }
-}
-
-impl Formula for Permutation {
-    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        inputs[0].clone().select(0, share_indices(&self.sources))
     }
 }
 

@@ -4,11 +4,12 @@ use anyhow::Result;
 use burn::tensor::{FloatDType, Int, Tensor as BurnTensor};
 use flashover_backend::{DType, Tensor};
 
+use super::rows::select_rows;
 use super::{FLOAT, Plain};
 use crate::formula::{
-    Backend, Formula, Matrix, differentiable, differentiate, evaluate, gradient_for, in_compute_format, indices,
-    share_indices,
+    Backend, Formula, Matrix, differentiable, differentiate, evaluate, gradient_for, in_compute_format, share_indices,
 };
+use crate::indices::upload_indices;
 use crate::{
     Feature, Footprint, Hardware, Head, HeadLoss, HeadSizes, HeadWeights, Labels, Linear, Projection, Targets,
 };
@@ -60,15 +61,6 @@ impl Formula for CrossEntropy<'_> {
     }
 }
 
-/// The rows that these name.
-struct Rows(Vec<usize>);
-
-impl Formula for Rows {
-    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        inputs[0].clone().select(0, indices(self.0.iter().copied(), &inputs[0]))
-    }
-}
-
 impl Head for Plain {
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
         weights.assert_fits(&hidden, targets);
@@ -80,7 +72,7 @@ impl Head for Plain {
         let (states, part_size) = (hidden.cast(DType::F32)?, (MOST_LOGITS / weights.weight.shape()[0]).max(1));
         for start in (0..count).step_by(part_size) {
             let part = start..count.min(start + part_size);
-            let labelled = [evaluate(&Rows(targets.rows()[part.clone()].to_vec()), std::slice::from_ref(&states))?];
+            let labelled = [select_rows(&states, &targets.device_rows().rows(part.clone()))?];
             let formula = CrossEntropy { ids: targets.device_ids().rows(part.clone()), weights };
             let output = match targets.weights() {
                 None => evaluate(&formula, &labelled)?,
@@ -96,8 +88,12 @@ impl Head for Plain {
             correct.rows(part).copy_columns(0, &output, 1..2)?;
         }
         let spread = || {
-            let rows = Rows((0..tokens).map(|row| targets.rows().binary_search(&row).unwrap_or(count)).collect());
-            if count == 0 { hidden.zeros_like() } else { evaluate(&rows, &[gradients]) }
+            let rows = (0..tokens).map(|row| targets.rows().binary_search(&row).unwrap_or(count));
+            if count == 0 {
+                hidden.zeros_like()
+            } else {
+                select_rows(&gradients, &upload_indices(hidden.device(), rows)?)
+            }
         };
         let hidden_gradient = targets.weights().is_some().then(spread).transpose()?;
         Ok(HeadLoss::new(losses.reshape(&[count]), correct.reshape(&[count]), hidden_gradient))
