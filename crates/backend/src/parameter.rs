@@ -1,7 +1,7 @@
 //! A model's weights, each with the buffer that its gradient accumulates in.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result};
 
@@ -27,16 +27,19 @@ pub trait Packed: std::fmt::Debug + Send + Sync {
 #[derive(Debug, Clone)]
 enum Stored {
     Dense(Tensor),
-    Packed { packed: Arc<dyn Packed>, device: Device, shape: Vec<usize> },
+    Packed(Arc<dyn Packed>),
 }
 
-/// A weight, frozen unless made [`trainable`](Self::trainable). Clones share the weight and the gradient.
+/// A handle to a weight, frozen unless made [`trainable`](Self::trainable). Clones share the gradient, and the weight
+/// wherever it is kept.
 #[derive(Debug, Clone)]
 pub struct Parameter {
     name: Arc<str>,
     role: Role,
     decays: bool,
-    stored: Stored,
+    device: Device,
+    shape: Vec<usize>,
+    stored: Arc<RwLock<Stored>>,
     low_rank: Option<Arc<LowRank>>,
     master: Option<Tensor>,
     gradient: Option<Arc<Gradient>>,
@@ -46,16 +49,32 @@ impl Parameter {
     /// A frozen parameter. `value` is in its device's compute format.
     pub fn new(name: &str, value: Tensor, role: Role) -> Self {
         assert_eq!(value.dtype(), value.device().compute_dtype(), "{name} is {value:?}");
-        Self::stored(name, Stored::Dense(value), role)
+        Self::kept_as(name, Stored::Dense(value.clone()), value.device(), value.shape(), role)
     }
 
     /// A frozen parameter whose dense weight exists only while it is in use.
     pub fn packed(name: &str, packed: Arc<dyn Packed>, device: Device, shape: &[usize], role: Role) -> Self {
-        Self::stored(name, Stored::Packed { packed, device, shape: shape.to_vec() }, role)
+        Self::kept_as(name, Stored::Packed(packed), device, shape, role)
     }
 
-    fn stored(name: &str, stored: Stored, role: Role) -> Self {
-        Self { name: name.into(), role, decays: true, stored, low_rank: None, master: None, gradient: None }
+    fn kept_as(name: &str, stored: Stored, device: Device, shape: &[usize], role: Role) -> Self {
+        let (name, shape, stored) = (name.into(), shape.to_vec(), Arc::new(RwLock::new(stored)));
+        Self { name, role, decays: true, device, shape, stored, low_rank: None, master: None, gradient: None }
+    }
+
+    fn stored(&self) -> Stored {
+        self.stored.read().expect("nothing panics under this lock").clone()
+    }
+
+    /// Frees the weight for all clones. Until [`Parameter::reinstate`], each use builds it from `elsewhere`.
+    pub fn evict(&self, elsewhere: Arc<dyn Packed>) {
+        *self.stored.write().expect("nothing panics under this lock") = Stored::Packed(elsewhere);
+    }
+
+    /// Gives all clones this dense weight.
+    pub fn reinstate(&self, value: Tensor) {
+        value.assert_is(self.device, &self.shape, self.device.compute_dtype());
+        *self.stored.write().expect("nothing panics under this lock") = Stored::Dense(value);
     }
 
     /// Gives a dense parameter a gradient buffer.
@@ -88,8 +107,8 @@ impl Parameter {
     }
 
     #[track_caller]
-    fn dense(&self) -> &Tensor {
-        let Stored::Dense(value) = &self.stored else { panic!("{} is packed, and so cannot change", self.name) };
+    fn dense(&self) -> Tensor {
+        let Stored::Dense(value) = self.stored() else { panic!("{} is packed, and so cannot change", self.name) };
         value
     }
 
@@ -103,14 +122,15 @@ impl Parameter {
     /// copy. Its gradient is a view too, unless `own_gradient`, which releases the whole one.
     pub fn split_off_shard(&mut self, range: Range<usize>, own_gradient: bool) -> Result<Self> {
         let view = |whole: &Tensor| whole.reshape(&[whole.len()]).rows(range.clone());
-        let value = view(self.dense());
+        let value = view(&self.dense());
         let whole_gradient = if own_gradient { self.take_gradient() } else { self.summed_gradient() }?;
         let whole_gradient = whole_gradient.with_context(|| format!("{} is frozen", self.name))?;
         self.reset_gradient();
         let buffer = if own_gradient { value.empty_like()? } else { view(&whole_gradient) };
         let gradient = self.gradient.as_ref().map(|whole| whole.sibling(Some(buffer)));
         let master = self.master.take().map(|master| view(&master).scaled(1.0)).transpose()?;
-        Ok(Self { stored: Stored::Dense(value), master, gradient, ..self.clone() })
+        let (shape, stored) = (vec![range.len()], Arc::new(RwLock::new(Stored::Dense(value))));
+        Ok(Self { shape, stored, master, gradient, ..self.clone() })
     }
 
     /// Exempts it from weight decay, as norms and biases are.
@@ -132,18 +152,12 @@ impl Parameter {
 
     /// Its sizes, outermost first.
     pub fn shape(&self) -> &[usize] {
-        match &self.stored {
-            Stored::Dense(value) => value.shape(),
-            Stored::Packed { shape, .. } => shape,
-        }
+        &self.shape
     }
 
     /// Where it is.
     pub fn device(&self) -> Device {
-        match &self.stored {
-            Stored::Dense(value) => value.device(),
-            Stored::Packed { device, .. } => *device,
-        }
+        self.device
     }
 
     /// Whether it is shared or an expert's.
@@ -164,7 +178,7 @@ impl Parameter {
     /// The dense weight, in the device's compute format. The storage is free to build it on demand, so ask again in
     /// the backward pass in place of keeping it.
     pub fn value(&self) -> Result<Tensor> {
-        self.at_hand().map_or_else(|| self.build(0..self.shape()[0]), |value| Ok(value.clone()))
+        self.at_hand().map_or_else(|| self.build(0..self.shape()[0]), Ok)
     }
 
     /// One matrix of a stack's [`Parameter::value`]. On the CPU, no other is built.
@@ -177,8 +191,8 @@ impl Parameter {
     }
 
     /// The dense weight, unless it has to be built.
-    fn at_hand(&self) -> Option<&Tensor> {
-        match &self.stored {
+    fn at_hand(&self) -> Option<Tensor> {
+        match self.stored() {
             Stored::Dense(value) if self.low_rank.is_none() => Some(value),
             _ => None,
         }
@@ -188,9 +202,9 @@ impl Parameter {
     fn build(&self, entries: Range<usize>) -> Result<Tensor> {
         let (device, entry_shape) = (self.device(), &self.shape()[1..]);
         let built = Tensor::empty(device, &[&[entries.len()], entry_shape].concat(), device.compute_dtype())?;
-        let base = match &self.stored {
+        let base = match self.stored() {
             Stored::Dense(value) => value.rows(entries.clone()),
-            Stored::Packed { packed, .. } => {
+            Stored::Packed(packed) => {
                 packed.unpack(entries.start * entry_shape.iter().product::<usize>(), &built)?;
                 built.clone()
             }
@@ -261,5 +275,31 @@ impl Parameter {
     /// Forgets the contributions so far.
     pub fn reset_gradient(&self) {
         self.gradient.iter().for_each(|gradient| gradient.reset());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug)]
+    struct Elsewhere(Vec<f32>);
+
+    impl Packed for Elsewhere {
+        fn unpack(&self, first: usize, dense: &Tensor) -> Result<()> {
+            dense.upload(bytemuck::cast_slice(&self.0[first..][..dense.len()]))
+        }
+    }
+
+    #[test]
+    fn every_clone_follows_a_weight_that_moves() -> Result<()> {
+        let pair = |values: [f32; 2]| Tensor::from_slice(Device::Cpu, &[2], &values);
+        let parameter = Parameter::new("weight", pair([1.0, 2.0])?, Role::Shared);
+        let clone = parameter.clone().trainable()?;
+        parameter.evict(Arc::new(Elsewhere(vec![3.0, 4.0])));
+        assert_eq!(clone.value()?.to_vec::<f32>()?, [3.0, 4.0]);
+        parameter.reinstate(pair([5.0, 6.0])?);
+        assert_eq!(clone.value()?.to_vec::<f32>()?, [5.0, 6.0]);
+        Ok(())
     }
 }
