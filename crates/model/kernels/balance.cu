@@ -22,7 +22,8 @@ struct Softmax {
 // Adds to one layer's `counts` [experts], and to this block's row of `probabilities` [blocks, experts].
 // Shared memory holds a float for each warp and expert, then an int for each expert.
 extern "C" __global__ void router_statistics(int* counts, float* probabilities, const float* __restrict__ logits,
-                                             const int* padding, int tokens, int experts, int top_k) {
+                                             const int* chosen, const int* padding, int tokens, int experts,
+                                             int top_k) {
     extern __shared__ float shared[];
     int lane = threadIdx.x % WARP_SIZE, warps = blockDim.x / WARP_SIZE;
     float* warp_sums = shared + threadIdx.x / WARP_SIZE * experts;
@@ -32,16 +33,9 @@ extern "C" __global__ void router_statistics(int* counts, float* probabilities, 
 
     for (i64 token = thread_index() / WARP_SIZE; token < tokens; token += thread_count() / WARP_SIZE) {
         if (padding && padding[token]) continue;
-        const float* row = logits + token * experts;
-        Softmax softmax(row, experts);
-        for (int expert = lane; expert < experts; expert += WARP_SIZE) {
-            warp_sums[expert] += softmax[expert];
-            float own = row[expert];
-            int ahead = 0;
-            for (int other = 0; other < experts; other++)
-                ahead += row[other] > own || (row[other] == own && other < expert);
-            if (ahead < top_k) atomicAdd(&block_counts[expert], 1);
-        }
+        Softmax softmax(logits + token * experts, experts);
+        for (int expert = lane; expert < experts; expert += WARP_SIZE) warp_sums[expert] += softmax[expert];
+        for (int slot = lane; slot < top_k; slot += WARP_SIZE) atomicAdd(&block_counts[chosen[token * top_k + slot]], 1);
     }
     __syncthreads();
 

@@ -1,4 +1,4 @@
-// GPT-NeoX's rotary embedding, between float32 [token, head, part, column] and floatX [token, part, head, column].
+// A rotary embedding between float32 [token, head, part, column] and floatX [token, part, head, column].
 // The parts are the query, the key and the value. A thread takes one value.
 #include "prelude.cuh"
 

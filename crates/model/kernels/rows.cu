@@ -1,4 +1,4 @@
-// Moves between tokens and the rows that are made of them, and each token's best experts.
+// Moves between tokens and the rows that are made of them.
 #include "prelude.cuh"
 
 DEVICE void store(float* target, float value) { *target = value; }
@@ -23,24 +23,4 @@ extern "C" __global__ void sum_listed_bf16(bf16* sums, const bf16* rows, const i
 }
 extern "C" __global__ void sum_listed_f32(float* sums, const float* rows, const int* table, int terms, int width) {
     sum_listed_rows(sums, rows, table, terms, width);
-}
-
-// Orders logits as integers. The addition turns -0 into 0, and any NaN into one that ranks first.
-DEVICE u32 rank_of(float logit) {
-    u32 bits = __float_as_uint(__fadd_rn(logit, 0.0f));
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-// A thread takes one logit, and counts those of its token that beat it. `choices` is [tokens, top_k].
-extern "C" __global__ void best_experts(int* choices, const float* __restrict__ logits, i64 count, int experts,
-                                        int top_k) {
-    i64 at = thread_index(), token = at / experts;
-    if (at >= count) return;
-    int expert = at - token * experts, ahead = 0;
-    u32 own = rank_of(logits[at]);
-    for (int other = 0; other < experts && ahead < top_k; other++) {
-        u32 rank = rank_of(logits[token * experts + other]);
-        ahead += rank > own || (rank == own && other < expert);
-    }
-    if (ahead < top_k) choices[token * top_k + ahead] = expert;
 }

@@ -1,9 +1,10 @@
 //! A model's shape and arithmetic, from its `config.json` as transformers 4 or 5 writes it.
 
+mod adapter;
 mod difference;
-mod keys;
-mod rope;
+mod needs;
 mod saved;
+mod token_changes;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,18 +12,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_files::{read_document, refuse};
-use flashover_slots::Gelu;
 use serde_json::{Map, Value};
 
-use crate::adapter::{Adapter, Target};
-use crate::families::{self, Family};
-use crate::layout::Weights;
-use crate::openmoe::OpenMoe;
-use crate::spec::ParameterSpec;
-use crate::tokens::TokenChange;
-pub(crate) use keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
-use keys::{MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_VOCABULARY};
-pub(crate) use rope::Rope;
+pub use self::adapter::Adapter;
+pub(crate) use self::adapter::{PREFIX, Start, Target};
+pub(crate) use self::token_changes::{Form, TokenChange};
+use crate::blocks::{Balance, ExpertsConfig};
+use crate::blueprint::Blueprint;
+use crate::family::Family;
+use crate::keys::{Keys, MAX_VOCABULARY};
+use crate::spec::{Kind, ParameterSpec};
 
 /// In memory the vocabulary is padded to a multiple of this, so that the head's products are aligned.
 const VOCABULARY_ALIGNMENT: usize = 128;
@@ -41,12 +40,8 @@ pub struct Config {
     pub eos_token_ids: Vec<u32>,
     /// Whether the output head is the embedding matrix.
     pub tied: bool,
-    /// What every layer's attention has in common.
-    pub attention: AttentionConfig,
-    /// The layers, from the bottom.
-    pub layers: Vec<LayerConfig>,
-    /// The width of a dense layer's MLP.
-    pub intermediate: usize,
+    /// Its layers, and what lies around them.
+    pub blueprint: Blueprint,
     /// The experts of each sparse layer; `None` if no layer is sparse.
     pub experts: Option<ExpertsConfig>,
     /// The LoRA adapter on it, if there is one.
@@ -57,77 +52,10 @@ pub struct Config {
     pub(crate) token_changes: BTreeMap<String, TokenChange>,
     /// The ids whose rows this run added to those.
     pub(crate) trained_tokens: Vec<u32>,
-    pub(crate) openmoe: Option<OpenMoe>,
-    pub(crate) gpt_neox: Option<GptNeoX>,
-    pub(crate) mlp_bias: bool,
-    pub(crate) norm_epsilon: f32,
-    pub(crate) rope: Rope,
-    pub(crate) embedding_scale: f32,
-    pub(crate) branch_scale: f32,
-    pub(crate) logit_scale: f32,
     /// As in PyTorch, looking this id up gives its embedding no gradient.
     pub(crate) padding_id: Option<u32>,
-    pub(crate) family: &'static Family,
+    family: &'static Family,
     keys: Keys,
-}
-
-/// The choices within GPT-NeoX's kind of layer, which has LayerNorms and an MLP without a gate.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct GptNeoX {
-    /// Whether the MLP reads the layer's input, and not that plus attention's output.
-    pub(crate) parallel_residual: bool,
-    pub(crate) gelu: Gelu,
-}
-
-/// The shape of attention.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct AttentionConfig {
-    /// The number of query heads.
-    pub query_heads: usize,
-    /// The number of key heads, and of value heads.
-    pub key_value_heads: usize,
-    /// The width of one head.
-    pub head_size: usize,
-    pub(crate) scale: f32,
-    pub(crate) qkv_bias: bool,
-    pub(crate) output_bias: bool,
-    pub(crate) qk_norm: Option<QkNorm>,
-}
-
-/// What an RMS norm of the queries and keys spans.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum QkNorm {
-    EachHead,
-    AllHeads,
-}
-
-/// What sets one layer apart.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct LayerConfig {
-    /// How many positions a token attends to, its own included; `None` for all before it.
-    pub sliding_window: Option<usize>,
-    /// Whether it has experts in place of an MLP.
-    pub sparse: bool,
-}
-
-/// The shape of a mixture of experts.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ExpertsConfig {
-    /// The number of experts in a layer.
-    pub count: usize,
-    /// How many of them each token visits.
-    pub top_k: usize,
-    /// The width of one expert.
-    pub intermediate: usize,
-    /// The width of the expert that every token visits besides, if there is one.
-    pub shared_intermediate: Option<usize>,
-    /// `router_aux_loss_coef`. It counts only if [`Config::balance_coefficient`] says so.
-    pub balance_coefficient: f32,
-    pub(crate) balanced: bool,
-    pub(crate) renormalize: bool,
 }
 
 impl Config {
@@ -140,55 +68,39 @@ impl Config {
     /// Reads the contents of a `config.json`. Errors name `origin`.
     pub fn from_json(json: Value, origin: &str) -> Result<Self> {
         let keys = Keys::new(json, origin)?;
-        let family = families::identify(&keys)?;
+        let family = Family::identify(&keys)?;
         let keys = keys.with_defaults(family.defaults);
-        let mut config = Self::common(keys.clone(), family)?;
-        (family.configure)(&keys, &mut config)?;
-        keys.require("hidden_act", &Vec::from_iter(family.dialect.activations.iter().map(|&name| name.into())))?;
-        Ok(config)
-    }
-
-    /// The values of `architectures` that Flashover trains.
-    pub fn architectures() -> impl Iterator<Item = &'static str> {
-        families::ALL.iter().map(|family| family.architecture)
-    }
-
-    /// Reads the keys that every family has: a dense model without biases, for the family to amend.
-    fn common(keys: Keys, family: &'static Family) -> Result<Self> {
         keys.require("is_causal", &[true.into()])?;
         keys.require("per_layer_config", &[Map::new().into()])?;
-        let vocabulary = keys.size("vocab_size", MAX_VOCABULARY)?;
-        let hidden = keys.size("hidden_size", MAX_HIDDEN)?;
-        let attention = AttentionConfig::read(&keys, hidden)?;
-        let max_positions = keys.size("max_position_embeddings", i32::MAX as usize)?;
+        let (vocabulary, blueprint) = (keys.size("vocab_size", MAX_VOCABULARY)?, (family.describe)(&keys)?);
+        let mut mixtures = Vec::from_iter(blueprint.blocks().filter_map(|block| block.experts()));
+        mixtures.dedup();
+        if mixtures.len() > 1 {
+            refuse!("{origin} gives its layers mixtures of different shapes, which Flashover lacks");
+        }
         // As in PyTorch, a negative id counts from the end.
         let padding_id = keys.get::<i64>("pad_token_id")?.map(|id| if id < 0 { id + vocabulary as i64 } else { id });
         Ok(Self {
             vocabulary,
-            hidden,
-            max_positions,
+            hidden: keys.hidden()?,
+            max_positions: keys.max_positions()?,
             eos_token_ids: keys.get("eos_token_id")?.unwrap_or_default(),
             tied: keys.flag("tie_word_embeddings")?,
-            layers: vec![LayerConfig::default(); keys.size("num_hidden_layers", MAX_LAYERS)?],
-            intermediate: keys.size("intermediate_size", MAX_INTERMEDIATE)?,
-            experts: None,
+            experts: mixtures.pop(),
             adapter: None,
             quantization: keys.get("quantization_config")?,
             token_changes: BTreeMap::new(),
             trained_tokens: Vec::new(),
-            openmoe: None,
-            gpt_neox: None,
-            mlp_bias: false,
-            norm_epsilon: keys.positive(family.dialect.norm_epsilon)? as f32,
-            rope: Rope::read(&keys, family.dialect, attention.head_size, max_positions)?,
-            embedding_scale: 1.0,
-            branch_scale: 1.0,
-            logit_scale: 1.0,
-            padding_id: padding_id.and_then(|id| id.try_into().ok()),
-            attention,
+            padding_id: padding_id.and_then(|id| id.try_into().ok()).filter(|_| blueprint.freezes_padding),
+            blueprint,
             family,
             keys,
         })
+    }
+
+    /// The values of `architectures` that Flashover trains.
+    pub fn architectures() -> impl Iterator<Item = &'static str> {
+        Family::all().into_iter().map(|family| family.architecture)
     }
 
     /// The name of transformers' class for this model, such as `MixtralForCausalLM`.
@@ -198,7 +110,7 @@ impl Config {
 
     /// The weight of the router's load-balancing loss. As in transformers, it needs `output_router_logits`.
     pub fn balance_coefficient(&self) -> Option<f32> {
-        let experts = self.experts.as_ref().filter(|experts| experts.balanced)?;
+        let experts = self.experts.as_ref().filter(|experts| experts.balance == Balance::Pooled)?;
         Some(experts.balance_coefficient).filter(|&coefficient| coefficient > 0.0)
     }
 
@@ -207,18 +119,18 @@ impl Config {
         if !(coefficient >= 0.0 && (coefficient as f32).is_finite()) {
             refuse!("router_aux_loss_coef is {coefficient}; it must be 0 or more");
         }
-        match (&mut self.openmoe, &mut self.experts) {
-            (Some(openmoe), _) => openmoe.balance_factor = coefficient,
-            (None, Some(experts)) => (experts.balance_coefficient, experts.balanced) = (coefficient as f32, true),
-            (None, None) if coefficient == 0.0 => {}
-            (None, None) => refuse!("router_aux_loss_coef is set, but the model has no experts to balance; remove it"),
+        match &mut self.experts {
+            Some(experts) if experts.balance == Balance::Capacity => experts.balance_coefficient = coefficient as f32,
+            Some(experts) => (experts.balance_coefficient, experts.balance) = (coefficient as f32, Balance::Pooled),
+            None if coefficient == 0.0 => {}
+            None => refuse!("router_aux_loss_coef is set, but the model has no experts to balance; remove it"),
         }
         Ok(())
     }
 
     /// Whether experts drop the tokens past a capacity, which makes even an evaluation depend on what shares a batch.
     pub fn has_capacity(&self) -> bool {
-        self.openmoe.is_some()
+        self.experts.is_some_and(|experts| experts.balance == Balance::Capacity)
     }
 
     /// Whether the training loss depends on what shares a batch, so that micro-batches must stay as the job has them.
@@ -239,17 +151,25 @@ impl Config {
 
     /// The parameters, in the order in which a [`Model`](crate::Model) holds them.
     pub fn parameters(&self) -> Vec<ParameterSpec> {
-        let mut specs = Vec::new();
-        let collected = Weights::build(self, &mut |spec| {
+        let with_changes = |spec| {
             let (spec, factors) = self.under_adapter(spec);
             let of_tokens = self.token_parameters(&spec);
-            specs.push(spec);
-            specs.extend(of_tokens);
-            specs.extend(factors.into_iter().flat_map(|(_, pair)| pair));
-            Ok(())
-        });
-        collected.expect("collecting cannot fail");
-        specs
+            [spec].into_iter().chain(of_tokens).chain(factors.into_iter().flat_map(|(_, pair)| pair))
+        };
+        self.base_parameters().flat_map(with_changes).collect()
+    }
+
+    /// Those of the model itself, from its bottom to its top.
+    pub(crate) fn base_parameters(&self) -> impl Iterator<Item = ParameterSpec> {
+        let token_matrix = |name, tensors: &[&str]| ParameterSpec {
+            shape: vec![self.padded_vocabulary(), self.hidden],
+            ..ParameterSpec::single(name, Kind::Tokens, &[self.vocabulary, self.hidden], tensors)
+        };
+        let names = self.blueprint.names;
+        // Some writers keep only the head's name for a tied matrix.
+        let aliases = [&[names.embedding][..], if self.tied { names.head } else { &[] }].concat();
+        let head = (!self.tied).then(|| token_matrix("head", names.head));
+        [token_matrix("embedding", &aliases)].into_iter().chain(self.blueprint.parameters()).chain(head)
     }
 
     pub(crate) fn under_adapter(&self, spec: ParameterSpec) -> (ParameterSpec, Vec<(&Target, [ParameterSpec; 2])>) {
@@ -269,9 +189,14 @@ impl Config {
         self.vocabulary.next_multiple_of(VOCABULARY_ALIGNMENT)
     }
 
+    /// How many layers it has.
+    pub fn layer_count(&self) -> usize {
+        self.blueprint.layers.len()
+    }
+
     /// How many layers have experts.
     pub fn sparse_layer_count(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.sparse).count()
+        self.blueprint.layers.iter().filter(|layer| layer.is_sparse()).count()
     }
 
     /// Makes room for `tokens` ids, rounded up to a multiple of `multiple_of`. Never shrinks.
@@ -292,43 +217,5 @@ impl Config {
         }
         self.vocabulary = rows;
         Ok(())
-    }
-}
-
-impl AttentionConfig {
-    fn read(keys: &Keys, hidden: usize) -> Result<Self> {
-        let query_heads = keys.size("num_attention_heads", MAX_HEADS)?;
-        let key_value_heads = keys.optional_size("num_key_value_heads", MAX_HEADS)?.unwrap_or(query_heads);
-        if !query_heads.is_multiple_of(key_value_heads) {
-            let problem = format!("is {key_value_heads}, which does not divide the {query_heads} attention heads");
-            return Err(keys.fault("num_key_value_heads", &problem));
-        }
-        let head_size = keys.optional_size("head_dim", MAX_HEAD_SIZE)?.unwrap_or(hidden / query_heads);
-        if !(2..=MAX_HEAD_SIZE).contains(&head_size) || !head_size.is_multiple_of(2) {
-            let problem = format!("comes to {head_size}; it must be an even number from 2 to {MAX_HEAD_SIZE}");
-            return Err(keys.fault("head_dim", &problem));
-        }
-        let scale = (head_size as f64).powf(-0.5) as f32;
-        Ok(Self { query_heads, key_value_heads, head_size, scale, qkv_bias: false, output_bias: false, qk_norm: None })
-    }
-
-    pub(crate) fn query_width(&self) -> usize {
-        self.query_heads * self.head_size
-    }
-
-    pub(crate) fn key_width(&self) -> usize {
-        self.key_value_heads * self.head_size
-    }
-
-    pub(crate) fn qkv_width(&self) -> usize {
-        self.query_width() + 2 * self.key_width()
-    }
-
-    /// How many columns one norm spans among the queries, and among the keys.
-    pub(crate) fn qk_norm_widths(&self) -> Option<[usize; 2]> {
-        self.qk_norm.map(|norm| match norm {
-            QkNorm::EachHead => [self.head_size; 2],
-            QkNorm::AllHeads => [self.query_width(), self.key_width()],
-        })
     }
 }

@@ -14,9 +14,9 @@ pub(crate) const MAX_HEADS: usize = 1024;
 pub(crate) const MAX_HEAD_SIZE: usize = 1024;
 pub(crate) const MAX_EXPERTS: usize = 1024;
 
-/// As in transformers, a key that is absent takes the family's default, while `null` means "none".
+/// A `config.json`, or an object within it. As in transformers, a key that is absent takes the family's default, while `null` means "none".
 #[derive(Clone, Debug)]
-pub(crate) struct Keys {
+pub struct Keys {
     written: Map<String, Value>,
     defaults: Map<String, Value>,
     origin: String,
@@ -42,20 +42,24 @@ impl Keys {
         Ok(nested.filter(|nested| !nested.written.is_empty()))
     }
 
-    pub(crate) fn fault(&self, key: &str, problem: &str) -> anyhow::Error {
+    /// The user's mistake that `key` has this `problem`.
+    pub fn fault(&self, key: &str, problem: &str) -> anyhow::Error {
         mistake!("{}: {key} {problem}", self.origin)
     }
 
-    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    /// `None` if it is null, or absent without a default.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.written.get(key).or(self.defaults.get(key)).filter(|value| !value.is_null());
         value.map(|value| from_value(value, &format!("{}: {key}", self.origin))).transpose()
     }
 
-    pub(crate) fn flag(&self, key: &str) -> Result<bool> {
+    /// False unless it is set.
+    pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.get(key)?.unwrap_or(false))
     }
 
-    pub(crate) fn optional_size(&self, key: &str, limit: usize) -> Result<Option<usize>> {
+    /// A count from 1 to `limit`, if it is set.
+    pub fn optional_size(&self, key: &str, limit: usize) -> Result<Option<usize>> {
         match self.get(key)? {
             Some(size) if !(1..=limit).contains(&size) => {
                 Err(self.fault(key, &format!("is {size}; it must be from 1 to {limit}")))
@@ -64,8 +68,31 @@ impl Keys {
         }
     }
 
-    pub(crate) fn size(&self, key: &str, limit: usize) -> Result<usize> {
+    /// A count from 1 to `limit`.
+    pub fn size(&self, key: &str, limit: usize) -> Result<usize> {
         self.optional_size(key, limit)?.ok_or_else(|| self.fault(key, "is missing"))
+    }
+
+    pub(crate) fn hidden(&self) -> Result<usize> {
+        self.size("hidden_size", MAX_HIDDEN)
+    }
+
+    pub(crate) fn layer_count(&self) -> Result<usize> {
+        self.size("num_hidden_layers", MAX_LAYERS)
+    }
+
+    pub(crate) fn max_positions(&self) -> Result<usize> {
+        self.size("max_position_embeddings", i32::MAX as usize)
+    }
+
+    /// `layer_types`, which has an entry for each layer, if it is set.
+    pub(crate) fn layer_types(&self) -> Result<Option<Vec<String>>> {
+        match (self.get::<Vec<String>>("layer_types")?, self.layer_count()?) {
+            (Some(types), count) if types.len() != count => {
+                Err(self.fault("layer_types", &format!("lists {} layers of {count}", types.len())))
+            }
+            (types, _) => Ok(types),
+        }
     }
 
     pub(crate) fn optional_positive(&self, key: &str) -> Result<Option<f64>> {
@@ -77,7 +104,8 @@ impl Keys {
         }
     }
 
-    pub(crate) fn positive(&self, key: &str) -> Result<f64> {
+    /// A number above zero.
+    pub fn positive(&self, key: &str) -> Result<f64> {
         self.optional_positive(key)?.ok_or_else(|| self.fault(key, "is missing"))
     }
 
@@ -87,7 +115,7 @@ impl Keys {
     }
 
     /// Refuses any value of `key` but `null` and the `implemented` ones.
-    pub(crate) fn require(&self, key: &str, implemented: &[Value]) -> Result<()> {
+    pub fn require(&self, key: &str, implemented: &[Value]) -> Result<()> {
         match self.get::<Value>(key)? {
             Some(value) if !implemented.contains(&value) => {
                 let all = implemented.iter().map(Value::to_string).reduce(|all, next| format!("{all} or {next}"));

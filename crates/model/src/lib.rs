@@ -6,36 +6,43 @@
 //! The names that `docs/writing-plugins.md` and its examples show are kept for plugins. The rest is internal.
 
 mod adapter;
-mod compute_format;
+pub mod blocks;
+mod blueprint;
 mod config;
 mod decoder;
-mod expert_exchange;
+mod exchange;
 mod families;
+mod family;
 mod generation;
-mod layout;
+mod keys;
 mod memory;
 mod model;
-mod openmoe;
 mod ops;
+mod options;
 mod pass;
-mod replicas;
 mod sampling;
+mod saving;
 mod source;
 mod spec;
-mod tokens;
 mod uncertainty;
 mod weights;
 
-pub use adapter::{Adapter, LoraOptions, Serving};
-pub use config::{AttentionConfig, Config, ExpertsConfig, LayerConfig};
-pub use generation::GenerationOptions;
+pub use adapter::{LoraOptions, Serving};
+pub use blocks::ExpertsConfig;
+pub use blueprint::{Blueprint, Layer, Names, Sublayer};
+pub use config::{Adapter, Config};
+pub use family::Family;
+#[doc(hidden)]
+pub use inventory;
+pub use keys::Keys;
 pub use memory::ActivationMemory;
-pub use model::{LoadOptions, Model};
+pub use model::Model;
 pub use ops::check_kernels;
-pub use pass::{Batch, PassOptions, PassOutput};
+pub use options::LoadOptions;
+pub use pass::{Batch, PassOutput, StepOptions};
+pub use sampling::GenerationOptions;
+pub use saving::SaveOptions;
 pub use source::ModelSource;
-pub use spec::ParameterSpec;
+pub use spec::{Kind, ParameterSpec};
 pub use uncertainty::Uncertainty;
-pub use weights::{
-    Checkpoint, Precision, RECORD_FILE, RawTensor, SaveOptions, fingerprint, hash_samples, is_weights_file,
-};
+pub use weights::{Checkpoint, Precision, RECORD_FILE, RawTensor, fingerprint, hash_samples, is_weights_file};

@@ -1,72 +1,26 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+mod factors;
+mod replicas;
+mod token_matrix;
+
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use flashover_backend::{DType, Device, LowRank, Parameter, Tensor};
-use flashover_distributed::{Group, Mesh, Sharding};
+use flashover_backend::{DType, Device, LowRank, Parameter};
+use flashover_distributed::Mesh;
 use flashover_files::refuse;
-use flashover_slots::{RotaryTable, Slots};
+use flashover_slots::Slots;
 use serde_json::{Map, Value};
 
-use crate::adapter::Factors;
+pub(crate) use self::factors::{Dropout, Factors, with_factors};
+pub(crate) use self::replicas::Reduction;
+pub(crate) use self::token_matrix::TokenMatrix;
 use crate::config::Config;
-use crate::layout::Weights;
+use crate::options::LoadOptions;
 use crate::spec::ParameterSpec;
-use crate::tokens::TokenMatrix;
 use crate::weights::{Checkpoint, Precision};
-
-/// Where a model goes, and what of it trains.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LoadOptions {
-    /// Where the weights go.
-    pub device: Device,
-    /// The zero-based layers that train, with all else frozen; `None` trains everything.
-    pub trainable_layers: Option<BTreeSet<usize>>,
-    /// Whether trainable weights that the device holds in bf16 also have a float32 master copy.
-    pub master_weights: bool,
-    /// How the model is divided among ranks.
-    pub sharding: Sharding,
-    /// Those ranks. All must load the model, and then make the same calls on it in the same order.
-    pub world: Group,
-}
-
-impl LoadOptions {
-    /// For training every parameter.
-    pub fn new(device: Device) -> Self {
-        Self {
-            device,
-            trainable_layers: None,
-            master_weights: false,
-            sharding: Sharding::default(),
-            world: Group::default(),
-        }
-    }
-
-    /// For evaluation and generation: nothing has a gradient.
-    pub fn frozen(device: Device) -> Self {
-        Self { trainable_layers: Some(BTreeSet::new()), ..Self::new(device) }
-    }
-
-    /// Refuses what cannot be done with this model. Loading checks it too.
-    pub fn check(&self, config: &Config) -> Result<()> {
-        let (experts, degree) = (config.experts.as_ref().map_or(1, |experts| experts.count), self.sharding.ep_degree());
-        if !experts.is_multiple_of(degree) {
-            refuse!("ep_degree is {degree}, which does not divide the model's {experts} experts");
-        }
-        let count = config.layers.len();
-        match self.trainable_layers.as_ref().map(BTreeSet::last) {
-            Some(None) => Ok(()),
-            Some(Some(last)) if *last >= count => {
-                refuse!("trainable_layers has layer {last}, but the model's layers are 0 to {}", count - 1)
-            }
-            _ => config.check_trainable(),
-        }
-    }
-}
 
 /// A decoder with its weights on one device.
 pub struct Model {
@@ -75,7 +29,8 @@ pub struct Model {
     config: Config,
     device: Device,
     mesh: Mesh,
-    pub(crate) weights: Weights<Parameter>,
+    /// What the blocks compute with, by name.
+    pub(crate) weights: HashMap<String, Parameter>,
     /// The same parameters as `weights`, each followed by its factors.
     pub(crate) held: Vec<Held>,
     /// Those of dense projections, by the weight's name. The experts' are part of their `weights`.
@@ -85,7 +40,6 @@ pub struct Model {
     /// Under an adapter.
     pub(crate) base_fingerprint: Option<String>,
     pub(crate) generation_config: Option<Map<String, Value>>,
-    rotary_table: Mutex<Option<RotaryTable>>,
 }
 
 /// A parameter, with what saving it needs.
@@ -143,10 +97,10 @@ impl Model {
             held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
             anyhow::Ok(parameter)
         };
-        let mut token_matrices = BTreeMap::new();
-        let weights = Weights::build(&config, &mut |spec| {
+        let (mut token_matrices, mut weights) = (BTreeMap::new(), HashMap::new());
+        for spec in config.base_parameters() {
             let (spec, pairs) = config.under_adapter(spec);
-            let (is_expert, of_tokens) = (spec.expert, config.token_parameters(&spec));
+            let (is_expert, of_tokens) = (spec.is_expert(), config.token_parameters(&spec));
             let mut parameter = hold(spec)?;
             if let Some(change) = config.token_changes.get(parameter.name()) {
                 let parts = of_tokens.into_iter().map(&mut hold).collect::<Result<Vec<_>>>()?;
@@ -165,8 +119,8 @@ impl Model {
                     }),
                 }
             }
-            Ok(parameter)
-        })?;
+            weights.insert(parameter.name().to_owned(), parameter);
+        }
         let generation_config = checkpoint.generation_config.clone();
         Ok(Self {
             slots: Slots::default(),
@@ -179,7 +133,6 @@ impl Model {
             token_matrices,
             base_fingerprint: checkpoint.base_fingerprint.clone(),
             generation_config,
-            rotary_table: Mutex::default(),
         })
     }
 
@@ -210,16 +163,25 @@ impl Model {
         self.held.iter().map(|held| &held.parameter)
     }
 
-    /// A table of at least `positions`, which is rebuilt only when a sequence doubles the longest so far.
-    pub(crate) fn rotary_table(&self, positions: usize) -> Result<RotaryTable> {
-        let mut cached = self.rotary_table.lock().expect("building a table does not panic");
-        if let Some(table) = cached.as_ref().filter(|table| table.cos.shape()[0] >= positions) {
-            return Ok(table.clone());
+    /// If that parameter only stands in for what trains, such as an adapter's factors, it hands its gradient on to those.
+    pub(crate) fn pass_gradient_on(&self, name: &str) -> Result<()> {
+        self.token_matrices.get(name).map_or(Ok(()), TokenMatrix::pass_gradient_on)?;
+        self.weights.get(name).map_or(Ok(()), Parameter::pass_gradient_to_factors)
+    }
+
+    /// The output head's matrix, which may be the embedding.
+    pub(crate) fn head(&self) -> &Parameter {
+        &self.weights[if self.config.tied { "embedding" } else { "head" }]
+    }
+
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        let vocabulary = self.config().vocabulary;
+        match ids.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => refuse!(
+                "the token id {id} is outside the model's vocabulary of {vocabulary}; is the tokenizer its own?"
+            ),
+            None => Ok(()),
         }
-        let shape = [positions.next_power_of_two(), self.config.rope.pairs()];
-        let (cos, sin) = self.config.rope.tables(shape[0]);
-        let upload = |values: Vec<f32>| Tensor::from_slice(self.device, &shape, &values);
-        Ok(cached.insert(RotaryTable::new(upload(cos)?, upload(sin)?)).clone())
     }
 }
 

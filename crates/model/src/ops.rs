@@ -9,6 +9,7 @@ mod gated_sum;
 mod qk_norm;
 mod rows;
 mod triple_gate;
+mod uncertainty;
 
 pub(crate) use balance::{BalanceGradient, RouterStatistics};
 pub(crate) use cached_attention::attend_cached;
@@ -17,8 +18,9 @@ pub use check::check_kernels;
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
 pub(crate) use qk_norm::qk_norm;
-pub(crate) use rows::{NO_ROW, RowTable, best_experts};
+pub(crate) use rows::{NO_ROW, RowTable, real_choices};
 pub(crate) use triple_gate::triple_gate;
+pub(crate) use uncertainty::uncertainty_of;
 
 use anyhow::Result;
 use flashover_backend::{Device, Tensor, host};

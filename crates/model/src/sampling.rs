@@ -1,9 +1,49 @@
 //! Picks the next token from the logits.
 
+use anyhow::Result;
+use flashover_files::refuse;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-use crate::generation::GenerationOptions;
+/// How to choose tokens, and when to stop. The default is greedy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GenerationOptions {
+    /// The most tokens to add.
+    pub max_new_tokens: usize,
+    /// Divides the logits before sampling; 0 always takes the likeliest token.
+    pub temperature: f64,
+    /// Samples among only this many likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Samples among the fewest likeliest tokens whose probabilities reach this.
+    pub top_p: f64,
+    /// The same seed gives the same text.
+    pub seed: u64,
+    /// Ids that end the text, besides the config's own.
+    pub stop_ids: Vec<u32>,
+}
+
+impl Default for GenerationOptions {
+    fn default() -> Self {
+        Self { max_new_tokens: 128, temperature: 0.0, top_k: None, top_p: 1.0, seed: 0, stop_ids: Vec::new() }
+    }
+}
+
+impl GenerationOptions {
+    /// Refuses values that have no meaning. Generating checks it too.
+    pub fn check(&self) -> Result<()> {
+        if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
+            refuse!("temperature is {}; it must be 0, for the likeliest token, or more", self.temperature);
+        }
+        if !(self.top_p > 0.0 && self.top_p <= 1.0) {
+            refuse!("top_p is {}; it must be above 0 and at most 1", self.top_p);
+        }
+        if self.top_k == Some(0) {
+            refuse!("top_k is 0; it must be 1 or more, or left out");
+        }
+        Ok(())
+    }
+}
 
 pub(crate) struct Sampler<'a> {
     options: &'a GenerationOptions,

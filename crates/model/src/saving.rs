@@ -1,18 +1,25 @@
 //! Saves a model as a Hugging Face folder, and tensors that go with its parameters under the same names.
 
+mod adapter;
+mod average;
+mod companions;
+mod rounding;
+mod together;
+mod writer;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{DType, Device, Parameter, Tensor};
 
-use super::companions::Companions;
-use super::reader::TensorFiles;
-use super::together::{self, Shard};
-use super::writer::{Output, write_file};
-use super::{Checkpoint, INDEX_FILE, Precision, Record, SINGLE_FILE};
-use crate::Config;
-use crate::model::{Held, LoadOptions, Model};
+use self::companions::Companions;
+use self::together::Shard;
+use self::writer::{Output, write_file};
+use crate::config::Config;
+use crate::model::{Held, Model};
+use crate::options::LoadOptions;
+use crate::weights::{Checkpoint, Precision, Record, SINGLE_FILE, TensorFiles, is_weights_file};
 
 /// How to save a model.
 #[derive(Clone, Debug)]
@@ -52,13 +59,6 @@ impl SaveOptions {
     }
 }
 
-/// Whether a file of this name is a model's weights as we write them, one shard of them, or their index.
-pub fn is_weights_file(name: &str) -> bool {
-    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
-    let is_shard = numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok());
-    is_shard || name == SINGLE_FILE || name == INDEX_FILE
-}
-
 impl Model {
     /// Writes the weights, `config.json` and `generation_config.json` into `folder`, which must hold no weights yet.
     /// Of a model with an adapter, it writes only that. Weights that are not finite are refused.
@@ -84,11 +84,11 @@ impl Model {
         world.on_leader(|| companions.write(folder, options))
     }
 
-    pub(super) fn outputs_of(&self, source: usize, held: &Held, options: &SaveOptions) -> Vec<Output> {
+    fn outputs_of(&self, source: usize, held: &Held, options: &SaveOptions) -> Vec<Output> {
         Output::of_weights(source, &held.spec, held.saved_precision(options), self.noise_for(held, options)).collect()
     }
 
-    pub(super) fn exact_part(&self, held: &Held) -> Result<Tensor> {
+    fn exact_part(&self, held: &Held) -> Result<Tensor> {
         let (sharding, world) = (self.mesh().sharding(), self.mesh().world().clone());
         let exact = match &held.unrounded {
             Some(checkpoint) => checkpoint.read(
@@ -179,14 +179,14 @@ impl Model {
 }
 
 impl Held {
-    pub(super) fn saved_precision(&self, options: &SaveOptions) -> Precision {
+    fn saved_precision(&self, options: &SaveOptions) -> Precision {
         options.precision.filter(|_| !self.spec.is_factor()).unwrap_or(self.stored)
     }
 }
 
 impl Checkpoint {
     /// Saves other weights for this model, each `source` of the `outputs` when its turn comes.
-    pub(super) fn save_tensors(
+    fn save_tensors(
         &self,
         config: &Config,
         outputs: Vec<Vec<Output>>,

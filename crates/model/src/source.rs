@@ -9,8 +9,8 @@ use flashover_files::hub::{Hub, Repository, is_tokenizer_file};
 use flashover_files::{from_value, read_document, refuse};
 use serde_json::{Map, Value};
 
-use crate::adapter::{self, Adapter, LoraOptions, Stored};
-use crate::config::Config;
+use crate::adapter::{self, LoraOptions, Stored};
+use crate::config::{Adapter, Config};
 use crate::weights::{Checkpoint, Record, TensorFiles, eos_ids_of, fingerprint, read_generation_config};
 
 /// A model whose config has been read and whose weights have not been touched.

@@ -9,7 +9,38 @@ use std::ops::Range;
 use flashover_backend::Role;
 use flashover_distributed::Sharding;
 
-use crate::adapter::Part;
+/// What a parameter is for. Sharding, packing, weight decay and LoRA's targets all follow from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// The embedding or the head, with a row for each token id.
+    Tokens,
+    /// A projection that LoRA adapts by default: one of attention's.
+    Attention,
+    /// Any other dense projection.
+    Projection,
+    /// A router's matrix.
+    Router,
+    /// A stack of routed experts, one for each index of its first axis.
+    Experts,
+    /// A norm's weight, or a bias.
+    Vector,
+}
+
+/// A parameter's part in an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Frozen,
+    Whole,
+    /// Frozen, but saved with the adapter.
+    Carried,
+    /// `[tokens, hidden]`: what is added to some rows of the embedding or the head.
+    Rows,
+    /// `[rank, inputs]`, or a stack of those.
+    A,
+    /// `[rank, outputs]`, or a stack: the reverse of PEFT's axes, so that one kernel serves both factors.
+    B,
+}
 
 /// What is known of a parameter before any weight is read.
 #[derive(Clone, Debug)]
@@ -21,8 +52,8 @@ pub struct ParameterSpec {
     pub shape: Vec<usize>,
     /// Its layer; `None` for the embedding, the final norm and the head.
     pub layer: Option<usize>,
-    /// Whether it is a stack of routed experts, one for each index of its first axis. All else is shared.
-    pub expert: bool,
+    /// What it is for.
+    pub kind: Kind,
     /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
     pub is_packable: bool,
     /// `None` for a parameter of a model that has no adapter.
@@ -78,6 +109,30 @@ impl Spelling {
 }
 
 impl ParameterSpec {
+    pub(crate) fn new(name: &str, kind: Kind, shape: &[usize], spellings: Vec<Spelling>) -> Self {
+        let is_packable = matches!(kind, Kind::Attention | Kind::Projection | Kind::Experts);
+        Self { name: name.to_owned(), shape: shape.to_vec(), layer: None, kind, is_packable, part: None, spellings }
+    }
+
+    /// One tensor, under any of several names.
+    pub(crate) fn single(name: &str, kind: Kind, shape: &[usize], tensors: &[impl AsRef<str>]) -> Self {
+        let spell = |tensor: &_| Spelling::of([(AsRef::<str>::as_ref(tensor).to_owned(), shape.to_vec())]);
+        Self::new(name, kind, shape, tensors.iter().map(spell).collect())
+    }
+
+    /// From a block's names for it to the model's. `layers` comes before a layer's index in a checkpoint.
+    pub(crate) fn in_layer(mut self, layer: usize, layers: &str) -> Self {
+        for (tensor, _) in self.spellings.iter_mut().flat_map(|spelling| &mut spelling.tensors) {
+            tensor.insert_str(0, &format!("{layers}.{layer}."));
+        }
+        Self { name: name_in_layer(layer, &self.name), layer: Some(layer), ..self }
+    }
+
+    /// Whether it is a stack of routed experts, or of their factors. All else is shared.
+    pub fn is_expert(&self) -> bool {
+        self.kind == Kind::Experts
+    }
+
     /// The number of its weights, without padding.
     pub fn count(&self) -> usize {
         let Spelling { tensors, repeats, .. } = &self.spellings[0];
@@ -91,7 +146,7 @@ impl ParameterSpec {
 
     /// Whether it is shared or the experts'.
     pub fn role(&self) -> Role {
-        if self.expert { Role::Expert } else { Role::Shared }
+        if self.is_expert() { Role::Expert } else { Role::Shared }
     }
 
     /// Its shape on one rank, which has only its own experts.
@@ -101,7 +156,7 @@ impl ParameterSpec {
 
     /// Whether weight decay applies. As in transformers, it spares norms and biases.
     pub fn decayed(&self) -> bool {
-        self.shape.len() > 1
+        self.kind != Kind::Vector
     }
 
     /// Whether it trains when only `trainable_layers` do; `None` stands for the whole model.
@@ -145,6 +200,14 @@ impl ParameterSpec {
     }
 
     pub(crate) fn has_a_row_per_token(&self) -> bool {
-        self.layer.is_none() && self.shape.len() == 2 && !self.is_factor()
+        self.kind == Kind::Tokens
     }
+}
+
+pub(crate) fn name_in_layer(layer: usize, name: &str) -> String {
+    format!("layers.{layer}.{name}")
+}
+
+pub(crate) fn module_of(tensor: &str) -> &str {
+    tensor.strip_suffix(".weight").or(tensor.strip_suffix(".bias")).unwrap_or(tensor)
 }

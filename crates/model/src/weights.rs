@@ -1,36 +1,29 @@
-//! Weights in and out of files.
+//! Reads weight files, and the small files beside them.
 
-mod adapter;
-mod average;
 mod checkpoint;
-mod companions;
+mod generation_config;
 mod pickled;
 mod precision;
 mod reader;
 mod record;
-mod rounding;
-mod save;
-mod together;
-mod writer;
+mod untrained;
 
 pub use checkpoint::Checkpoint;
-pub(crate) use companions::{eos_ids_of, read_generation_config};
+pub(crate) use generation_config::{GENERATION_FILE, eos_ids_of, read_generation_config};
 pub use precision::Precision;
 pub use reader::RawTensor;
 pub(crate) use reader::TensorFiles;
 pub(crate) use record::Record;
 pub use record::{RECORD_FILE, fingerprint, hash_samples};
-pub use save::{SaveOptions, is_weights_file};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
-pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 
 /// How many values move at a time, which bounds the memory that a conversion takes.
 const CHUNK: usize = 1 << 24;
 
 /// Cuts a range of values into chunks.
-fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range<usize>> {
+pub(crate) fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range<usize>> {
     range.clone().step_by(CHUNK).map(move |start| start..range.end.min(start + CHUNK))
 }
 
@@ -39,4 +32,11 @@ pub(crate) fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) ->
     (0..values.len())
         .map(|at| values[(at % first * middle + at / first % middle) * last + at / (first * middle)])
         .collect()
+}
+
+/// Whether a file of this name is a model's weights as we write them, one shard of them, or their index.
+pub fn is_weights_file(name: &str) -> bool {
+    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+    let is_shard = numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok());
+    is_shard || name == SINGLE_FILE || name == INDEX_FILE
 }

@@ -11,7 +11,7 @@ use flashover_backend::{DType, Tensor};
 use crate::{Feature, Footprint, Hardware, Plain, Sequences, Traced};
 
 /// The heads in a row of `qkv`. Query head `h` uses key and value head `h / group()`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
 #[non_exhaustive]
 pub struct Heads {
     /// How many query heads.
@@ -95,7 +95,7 @@ pub trait Rotary: Any + Send + Sync {
 }
 
 /// How attention scores and masks.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct AttentionOptions {
     /// Multiplies the scores before the softmax.

@@ -126,7 +126,7 @@ fn add_then(
 }
 
 /// How GELU finds the normal distribution's `Φ(x)`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub enum Gelu {
     /// `(1 + erf(x / sqrt(2))) / 2`.

@@ -5,7 +5,7 @@ use std::any::Any;
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor};
 
-use crate::{Feature, Footprint, Hardware, Plain, Traced};
+use crate::{Feature, Footprint, Hardware, Plain, Router, Routing, RoutingRule, Traced};
 
 /// One layer's experts. Each computes `down * (silu(gate * x) ⊙ (up * x))`.
 #[derive(Debug, Clone)]
@@ -21,6 +21,8 @@ pub struct ExpertWeights {
     pub renormalize: bool,
     /// Set if only some of the tokens' choices are computed here, as when other ranks hold the other experts.
     pub admitted: Option<Admitted>,
+    /// What the router slot has made of the logits. The model always sets it.
+    pub routing: Option<Routing>,
 }
 
 /// The choices that one call computes. The others add nothing to the output, and still take part in the softmax.
@@ -59,10 +61,20 @@ impl Admitted {
 impl ExpertWeights {
     /// The two shapes must agree, and `top_k` be between one and the number of the router's logits.
     pub fn new(gate_up: Parameter, down: Parameter, top_k: usize, renormalize: bool) -> Self {
-        let weights = Self { gate_up, down, top_k, renormalize, admitted: None };
+        let weights = Self { gate_up, down, top_k, renormalize, admitted: None, routing: None };
         let [experts, hidden, intermediate] = weights.dims();
         assert!(weights.gate_up.shape() == [experts, 2 * intermediate, hidden] && top_k > 0);
         weights
+    }
+
+    /// [`ExpertWeights::routing`], or if there is none, what `router` makes of `logits`.
+    pub fn routing_or(&self, router: &dyn Router, logits: &Tensor) -> Result<Routing> {
+        let rule = RoutingRule::new(self.top_k, self.renormalize);
+        let routing = self.routing.clone().map_or_else(|| router.route(logits, &rule), Ok)?;
+        let [tokens, scored] = rule.dims_of(logits);
+        routing.experts().assert_is(logits.device(), &[tokens, self.top_k], DType::I32);
+        assert_eq!(routing.scored(), scored, "{routing:?} is not of {logits:?}");
+        Ok(routing)
     }
 
     /// `[experts, hidden, intermediate]`.
@@ -94,13 +106,13 @@ impl ExpertSizes {
     }
 }
 
-/// Routing, the experts, and the weighted sum of their outputs.
+/// The routed experts, and the weighted sum of their outputs.
 pub trait Experts: Any + Send + Sync {
     /// `hidden` is `[tokens, hidden]`, and so is the output; `router_logits` is float32 `[tokens, experts]`.
     ///
     /// A token goes to the experts with its `top_k` largest logits, ties to the lower index, weighted by the softmax
     /// over all experts. No choice is dropped, unless [`ExpertWeights::admitted`] leaves it out; then the logits may
-    /// be of more experts than the weights.
+    /// be of more experts than the weights. [`ExpertWeights::routing_or`] has those choices ready made.
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>>;
 
     /// Whether it takes a model with `feature`. By default it takes none that has any.

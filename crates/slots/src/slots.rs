@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::plain::is_plain;
-use crate::{Activation, Attention, Experts, Feature, Head, Linear, Norm, Plain, Rotary};
+use crate::{Activation, Attention, Experts, Feature, Head, Linear, Norm, Plain, Rotary, Router};
 
 macro_rules! slots {
     ($($(#[$doc:meta])* $field:ident: $slot:ident,)*) => {
@@ -69,4 +69,6 @@ slots! {
     norm: Norm,
     /// The rotary position embedding.
     rotary: Rotary,
+    /// The choice of each token's experts.
+    router: Router,
 }

@@ -12,8 +12,8 @@ use serde::Serialize;
 use crate::Rank;
 use crate::console::progress_bar;
 use crate::feed::{passes, scoring_batches};
+use crate::objective::{CrossEntropy, Objective};
 use crate::session::Session;
-use crate::step::{sum, sum_over};
 
 /// What the data of `validation_data_path` is called.
 const UNNAMED: &str = "validation";
@@ -84,12 +84,11 @@ pub(crate) fn score(
                 if world.gather(&should_stop())?.contains(&true) {
                     return Ok(None);
                 }
-                let pass = model.evaluate(&batch)?;
-                (loss, correct) = (loss + sum([&pass.losses])?, correct + sum([&pass.correct])?);
+                let own = CrossEntropy::SUM.measure(world, &[model.evaluate(&batch)?])?;
+                (loss, correct) = (loss + own.loss, correct + own.correct);
                 bar.inc((batch.padding.iter().filter(|&&is_padding| !is_padding).count() * world.size()) as u64);
             }
         }
-        let [loss, correct] = sum_over(world, [loss, correct])?;
         let own = Sums { loss, correct, targets: set.counts().targets };
         ensure!(own.loss.is_finite(), "the loss on the validation data `{}` is not finite", set.name());
         overall.add(own);

@@ -17,6 +17,7 @@ mod listing;
 mod memory;
 mod model_files;
 mod monitor;
+mod objective;
 mod prefetch;
 mod publish;
 mod rank;

@@ -29,6 +29,7 @@ use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
 use crate::memory::MemoryPlan;
 use crate::monitor::Monitors;
+use crate::objective::CrossEntropy;
 use crate::schedule::Schedule;
 use crate::signals::Signals;
 use crate::state::RunState;
@@ -228,10 +229,12 @@ impl<'a> Run<'a> {
     fn step(&mut self, input: &StepInput, recomputed_layers: usize) -> Result<Taken> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
+        let objective =
+            if self.job.enable_reduce_loss_sum { CrossEntropy::SUM } else { CrossEntropy::mean_over(input.targets) };
         let options = StepOptions {
             seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
-            sums_loss: self.job.enable_reduce_loss_sum,
+            objective: &objective,
             recomputed_layers,
             count_expert_load: is_logged || number == total,
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),

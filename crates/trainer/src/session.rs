@@ -56,7 +56,7 @@ impl Session {
 
         let config = source.config();
         let millions = config.parameter_count() as f64 / 1e6;
-        info!("model: {}, {} layers, {millions:.1} million parameters", config.architecture(), config.layers.len());
+        info!("model: {}, {} layers, {millions:.1} million parameters", config.architecture(), config.layer_count());
         let framework = framework_for(job, &source, rank)?;
         Ok(Self {
             source,
@@ -100,7 +100,8 @@ impl Session {
         options.trainable_layers = None;
         options.master_weights = job.torch_dtype == Some(TorchDtype::Float32);
         if let Some(layers) = &job.trainable_layers {
-            options.trainable_layers = Some((0..config.layers.len()).filter(|&layer| layers.contains(layer)).collect());
+            options.trainable_layers =
+                Some((0..config.layer_count()).filter(|&layer| layers.contains(layer)).collect());
         }
         options.check(config)?;
         let specs = config.parameters();

@@ -3,20 +3,20 @@
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_backend::{AdamW, AdamWSettings, Tensor, noise_seed};
+use flashover_backend::{AdamW, AdamWSettings, Tensor};
 use flashover_core::Job;
 use flashover_distributed::Group;
-use flashover_model::{Model, PassOptions, PassOutput};
+use flashover_model::Model;
 
 use crate::feed::{StepInput, passes};
+use crate::objective::{Measures, Objective, sum, sum_over};
 
 /// What one step does, beside reading its batches.
 pub(crate) struct StepOptions<'a> {
     /// The job's seed and the step's number.
     pub(crate) seed: [u64; 2],
     pub(crate) learning_rate: f64,
-    /// Whether the loss is the sum over the step's targets, and not their mean.
-    pub(crate) sums_loss: bool,
+    pub(crate) objective: &'a dyn Objective,
     pub(crate) recomputed_layers: usize,
     pub(crate) count_expert_load: bool,
     pub(crate) dump_gradients: Option<&'a Path>,
@@ -26,7 +26,7 @@ pub(crate) struct StepOptions<'a> {
 pub(crate) struct StepResult {
     /// What was differentiated: the targets' loss, and the weighted balance loss if there is one.
     pub(crate) loss: f64,
-    /// The balance loss by itself and without its coefficient, if there is one; of OpenMoE, both of its routers' losses
+    /// The balance loss by itself and without its coefficient, if there is one; with a capacity, both of the routers' losses
     /// with their factors.
     pub(crate) aux_loss: Option<f64>,
     /// Before clipping. If it is not finite, the weights did not change.
@@ -55,21 +55,14 @@ pub(crate) fn take(
     input: &StepInput,
     options: &StepOptions,
 ) -> Result<StepResult> {
-    // Both weights are the whole step's, so that how it is split does not change the gradient.
-    let target_weight = if options.sums_loss { 1.0 } else { 1.0 / input.targets as f64 };
-    let balance_weight = 1.0 / input.micro_batches as f64;
-    let mut pass = PassOptions::new(target_weight as f32);
-    pass.balance_weight = balance_weight as f32;
-    pass.recomputed_layers = options.recomputed_layers;
-    pass.count_expert_load = options.count_expert_load;
+    let (world, balance_weight) = (model.mesh().world(), 1.0 / input.micro_batches as f64);
+    let mut step = flashover_model::StepOptions::default();
+    (step.balance_weight, step.seed) = (balance_weight as f32, options.seed);
+    (step.recomputed_layers, step.count_expert_load) = (options.recomputed_layers, options.count_expert_load);
 
-    let (world, mut outputs) = (model.mesh().world(), Vec::<PassOutput>::new());
     let batches = passes(&input.batches, world)?;
-    for batch in &batches {
-        pass.ends_step = outputs.len() + 1 == batches.len();
-        pass.dropout_seed = noise_seed(&[options.seed, [world.rank() as u64, outputs.len() as u64]].concat()).into();
-        outputs.push(model.train_pass(batch, &pass)?);
-    }
+    let weights = options.objective.weigh(model, &batches)?;
+    let outputs = model.train_step(&Vec::from_iter(batches.into_iter().zip(weights)), &step)?;
     if let Some(path) = options.dump_gradients {
         dump_gradients(model, path)?;
     }
@@ -79,25 +72,17 @@ pub(crate) fn take(
     let (config, router_loss) = (model.config(), outputs.iter().map(|pass| pass.router_loss).sum::<f64>());
     let balance_loss = sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
     let weighted = f64::from(config.balance_coefficient().unwrap_or(0.0)) * balance_loss + router_loss;
-    let loss = target_weight * sum(outputs.iter().map(|pass| &pass.losses))? + balance_weight * weighted;
-    let (correct, aux_loss) =
-        (sum(outputs.iter().map(|pass| &pass.correct))?, balance_weight * (balance_loss + router_loss));
-    let [loss, correct, aux_loss] = sum_over(world, [loss, correct, aux_loss])?;
+    let [added, aux_loss] = sum_over(world, [weighted, balance_loss + router_loss].map(|it| balance_weight * it))?;
+    let Measures { loss, correct } = options.objective.measure(world, &outputs)?;
     let aux_loss = (config.balance_coefficient().is_some() || config.has_capacity()).then_some(aux_loss);
     let expert_load = total_load(world, outputs.iter().filter_map(|pass| pass.expert_load.as_ref()))?;
-    Ok(StepResult { loss, aux_loss, gradient_norm: sum([&gradient_norm])?, correct: correct as usize, expert_load })
-}
-
-/// Each number's sum over the ranks, to the same bit on all of them.
-pub(crate) fn sum_over<const N: usize>(world: &Group, numbers: [f64; N]) -> Result<[f64; N]> {
-    // As bits, since JSON has no NaN.
-    let all = world.gather(&numbers.map(f64::to_bits).to_vec())?;
-    Ok(std::array::from_fn(|index| all.iter().map(|bits| f64::from_bits(bits[index])).sum()))
-}
-
-/// Of all the values of float32 tensors, in a fixed order.
-pub(crate) fn sum<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<f64> {
-    tensors.into_iter().map(|tensor| Ok(tensor.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>())).sum()
+    Ok(StepResult {
+        loss: loss + added,
+        aux_loss,
+        gradient_norm: sum([&gradient_norm])?,
+        correct: correct as usize,
+        expert_load,
+    })
 }
 
 fn total_load<'a>(world: &Group, passes: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Vec<u64>>> {

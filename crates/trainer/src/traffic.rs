@@ -38,7 +38,7 @@ impl Traffic {
         if let Some(experts) = &config.experts {
             let copies = (sharding.ep_degree() - 1) as f64 * experts.chance_of_visiting(sharding.ep_degree());
             // Hidden states go out and come back in each direction, and logits or their gradient go one way.
-            let per_direction = 2 * value * config.hidden + size_of::<f32>() * experts.count;
+            let per_direction = 2 * value * experts.width + size_of::<f32>() * experts.count;
             let directions = 2 * config.sparse_layer_count() + recomputed_layers.min(config.sparse_layer_count());
             traffic.tokens = copies * (tokens * per_direction * directions) as f64;
         }

@@ -11,7 +11,7 @@ struct alignas(16) Span {
     int expert, first_row, end_row;
 };
 
-// How the rows are shared out. Routing writes it, and the host never reads it.
+// How the rows are shared out. Sorting writes it, and the host never reads it.
 struct Plan {
     int block_count;
     int busy_experts;

@@ -1,77 +1,29 @@
-// Choosing experts, sorting rows by expert, and bringing rows back to their tokens. The only atomics set bits, so the
+// Sorting rows by expert, and bringing rows back to their tokens. The only atomics set bits, so the
 // order of rows, and with it every sum, is the same on every run.
 #include "layer.cuh"
 
-// These two are mirrored in src/cuda/routing.rs.
+// These two are mirrored in src/cuda/sorting.rs.
 constexpr int MAX_EXPERTS = 1024;
-constexpr int GROUP_TOKENS = 64;  // one block of `moe_choose_experts`: a bit of a mask for each
+constexpr int GROUP_TOKENS = 64;  // one block of `moe_place_choices`: a bit of a mask for each
 
-constexpr int ROUTING_THREADS = 1024;
-constexpr int ROUTING_WARPS = ROUTING_THREADS / WARP_SIZE;
+constexpr int SORTING_THREADS = 1024;
 
-// Orders logits as integers.
-// The addition turns -0 into 0, and any NaN into one that ranks first and so reaches the loss.
-DEVICE u32 rank_of(float logit) {
-    const u32 bits = __float_as_uint(__fadd_rn(logit, 0.0f));
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-// The largest key below `limit` in a warp's row. A key is a logit's rank followed by its index counted backwards, so
-// keys are distinct and ties go to the lower index.
-DEVICE u64 best_key_below(u64 limit, const float* logits, int expert_count) {
-    u64 best = 0;
-    for (int expert = threadIdx.x % WARP_SIZE; expert < expert_count; expert += WARP_SIZE) {
-        const u64 key = u64(rank_of(logits[expert])) << 32 | u32(MAX_EXPERTS - expert);
-        if (key < limit && key > best) best = key;
-    }
-    const u32 rank = __reduce_max_sync(ALL_LANES, u32(best >> 32));
-    return u64(rank) << 32 | __reduce_max_sync(ALL_LANES, u32(best >> 32) == rank ? u32(best) : 0u);
-}
-
-DEVICE float softmax_denominator(const float* logits, int expert_count, float largest) {
-    float sum = 0.0f;
-    for (int expert = threadIdx.x % WARP_SIZE; expert < expert_count; expert += WARP_SIZE)
-        sum += expf(logits[expert] - largest);
-    return warp_sum(sum);
-}
-
-// One block for each group of tokens. `experts`, `weights` and `places` are [T, k]; a place counts the earlier tokens
-// of the group that chose the same expert. `counts` is [E, groups]. `held` is each choice's index among the E experts
-// at hand, or -1; when all `scored` experts are at hand, it is `experts` itself.
-extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 2)
-    moe_choose_experts(const float* __restrict__ logits, int* experts, const int* held, float* weights, int* places,
-                       int* counts, int token_count, int scored, int expert_count, int top_k, int renormalize) {
+// One block for each group of tokens. `experts` is [T, k]: each choice's index among the E experts at hand, or -1. Its
+// entry of `places` counts the earlier tokens of the group that chose the same expert. `counts` is [E, groups].
+extern "C" __global__ void __launch_bounds__(SORTING_THREADS, 2)
+    moe_place_choices(const int* __restrict__ experts, int* places, int* counts, int token_count, int expert_count,
+                      int top_k) {
     __shared__ u64 chosen_by[MAX_EXPERTS];
-    const int lane = threadIdx.x % WARP_SIZE, first_token = blockIdx.x * GROUP_TOKENS;
-    const int group_size = min(GROUP_TOKENS, token_count - first_token);
+    const int first_token = blockIdx.x * GROUP_TOKENS, choices = min(GROUP_TOKENS, token_count - first_token) * top_k;
+    experts += first_token * top_k, places += first_token * top_k;
     chosen_by[threadIdx.x] = 0;
     __syncthreads();
-
-    for (int member = threadIdx.x / WARP_SIZE; member < group_size; member += ROUTING_WARPS) {
-        const float* row = logits + i64(first_token + member) * scored;
-        const int first_choice = (first_token + member) * top_k;
-        u64 key = ~0ull;
-        float largest = 0.0f, chosen_sum = 0.0f;
-        for (int slot = 0; slot < top_k; ++slot) {
-            key = best_key_below(key, row, scored);
-            const int expert = MAX_EXPERTS - u32(key);
-            if (slot == 0) largest = row[expert];
-            if (slot % WARP_SIZE == lane) experts[first_choice + slot] = expert;
-        }
-        for (int slot = lane; slot < top_k; slot += WARP_SIZE) {
-            const int expert = experts[first_choice + slot];
-            chosen_sum += expf(row[expert] - largest);
-            if (held[first_choice + slot] >= 0) atomicOr(&chosen_by[held[first_choice + slot]], 1ull << member);
-        }
-        const float sum = renormalize ? warp_sum(chosen_sum) : softmax_denominator(row, scored, largest);
-        for (int slot = lane; slot < top_k; slot += WARP_SIZE)
-            weights[first_choice + slot] = expf(row[experts[first_choice + slot]] - largest) / sum;
-    }
+    for (int choice = threadIdx.x; choice < choices; choice += SORTING_THREADS)
+        if (experts[choice] >= 0) atomicOr(&chosen_by[experts[choice]], 1ull << choice / top_k);
     __syncthreads();
-
-    for (int index = threadIdx.x; index < group_size * top_k; index += ROUTING_THREADS) {
-        const int choice = first_token * top_k + index;
-        places[choice] = held[choice] < 0 ? -1 : __popcll(chosen_by[held[choice]] & ((1ull << index / top_k) - 1));
+    for (int choice = threadIdx.x; choice < choices; choice += SORTING_THREADS) {
+        const int expert = experts[choice];
+        places[choice] = expert < 0 ? -1 : __popcll(chosen_by[expert] & ((1ull << choice / top_k) - 1));
     }
     if (threadIdx.x < expert_count)
         counts[i64(threadIdx.x) * gridDim.x + blockIdx.x] = __popcll(chosen_by[threadIdx.x]);
@@ -95,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE) moe_count_rows(int* coun
 
 // One thread for each choice: turns `places` into rows, and lists each row's token and weight. Every block works out
 // where the experts start, and the blocks share the writing of the plan.
-extern "C" __global__ void __launch_bounds__(ROUTING_THREADS)
+extern "C" __global__ void __launch_bounds__(SORTING_THREADS)
     moe_sort_rows(const int* __restrict__ experts, const float* __restrict__ weights, const int* __restrict__ counts,
                   const int* __restrict__ totals, int* places, int* row_tokens, float* row_weights, Plan* plan,
                   int token_count, int expert_count, int top_k) {
@@ -150,32 +102,14 @@ extern "C" __global__ void __launch_bounds__(256)
     store8(sums + first, sum);
 }
 
-// One warp for each token. With p the softmax that gave the weights w (over the chosen experts alone if renormalized),
-// a logit's gradient is -p * sum(w dw), plus w dw if its expert was chosen.
-extern "C" __global__ void __launch_bounds__(256)
-    moe_router_gradient(const float* __restrict__ logits, const int* __restrict__ experts, const int* __restrict__ rows,
-                        const float* __restrict__ weights, const float* __restrict__ row_weight_gradients,
-                        float* gradients, int token_count, int expert_count, int top_k, int parts, int renormalize) {
-    const i64 token = thread_index() / WARP_SIZE;
-    const int lane = threadIdx.x % WARP_SIZE;
-    if (token >= token_count) return;
-    logits += token * expert_count, gradients += token * expert_count;
-    experts += token * top_k, rows += token * top_k, weights += token * top_k;
-    const auto weight_gradient = [&](int slot) {
-        float sum = 0.0f;
-        for (int part = 0; part < parts && rows[slot] >= 0; ++part)
-            sum += row_weight_gradients[i64(rows[slot]) * parts + part];
-        return sum;
-    };
-
-    float mean = 0.0f;
-    for (int slot = lane; slot < top_k; slot += WARP_SIZE) mean += weights[slot] * weight_gradient(slot);
-    mean = warp_sum(mean);
-    // The first choice has the largest logit, and its weight is one over the softmax's denominator.
-    const float largest = logits[experts[0]], scale = -mean * weights[0];
-    for (int expert = lane; expert < expert_count; expert += WARP_SIZE)
-        gradients[expert] = renormalize ? 0.0f : scale * expf(logits[expert] - largest);
-    __syncwarp();
-    for (int slot = lane; slot < top_k; slot += WARP_SIZE)
-        gradients[experts[slot]] = weights[slot] * (weight_gradient(slot) - mean);
+// One thread for each choice, which adds up the `parts` of its row's gradient.
+extern "C" __global__ void moe_share_gradients(const int* __restrict__ rows,
+                                               const float* __restrict__ row_weight_gradients, float* gradients,
+                                               int choices, int parts) {
+    const i64 choice = thread_index();
+    if (choice >= choices) return;
+    float sum = 0.0f;
+    for (int part = 0; part < parts && rows[choice] >= 0; ++part)
+        sum += row_weight_gradients[i64(rows[choice]) * parts + part];
+    gradients[choice] = sum;
 }

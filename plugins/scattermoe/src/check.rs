@@ -5,7 +5,7 @@ use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{DType, Device, LowRank, Parameter, Role, Tensor};
 use flashover_slots::{ExpertWeights, Experts, Plain, Traced};
 
-use crate::GroupedExperts;
+use crate::{GroupedExperts, TopKRouter};
 
 const RESULTS: [&str; 5] =
     ["output", "gradient of hidden", "gradient of router logits", "gradient of gate_up", "gradient of down"];
@@ -14,6 +14,7 @@ const RESULTS: [&str; 5] =
 /// is selected there.
 pub fn self_test(device: Device) -> Result<Vec<Finding>> {
     let mut findings = flashover_slots::check::experts(&GroupedExperts, device)?;
+    findings.extend(flashover_slots::check::router(&TopKRouter, device)?);
     // Tokens, [experts, hidden, intermediate], top_k, which of the two weights train.
     let cases = [
         (200, [300, 40, 24], 35, [true, true]),

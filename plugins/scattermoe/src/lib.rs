@@ -6,8 +6,9 @@ mod check;
 mod cpu;
 mod cuda;
 mod plugin;
+mod router;
 mod slot;
 
 /// For `flashover-burn` and `examples/experts_speed.rs`.
 #[doc(hidden)]
-pub use {check::self_test, slot::GroupedExperts};
+pub use {check::self_test, router::TopKRouter, slot::GroupedExperts};

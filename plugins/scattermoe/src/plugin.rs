@@ -10,7 +10,7 @@ use flashover_slots::check::Finding;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::GroupedExperts;
+use crate::{GroupedExperts, TopKRouter};
 
 const PATH: &str = "training.moe.scattermoe";
 const KEYS: &[PluginKey] = &[PluginKey::new::<Values>(
@@ -77,6 +77,11 @@ impl AccelerationPlugin for ScatterMoe {
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
         setup.slots.experts = Arc::new(GroupedExperts);
         setup.ep_degree = self.ep_degree;
+        Ok(())
+    }
+
+    fn default_augmentation(&self, setup: &mut Setup) -> Result<()> {
+        setup.slots.router = Arc::new(TopKRouter);
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 use flashover_slots::{Admitted, ExpertSizes, ExpertWeights, Experts, Footprint, Hardware, Plain, Traced, notice_once};
 
-use crate::{cpu, cuda};
+use crate::{TopKRouter, cpu, cuda};
 
 /// Routed experts as grouped products over tokens sorted by expert, on the CPU and on CUDA.
 ///
@@ -29,16 +29,21 @@ impl Experts for GroupedExperts {
                 Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
             }));
         }
-        match device {
-            Device::Cpu => cpu::forward(sizes, hidden, router_logits, weights),
-            Device::Cuda(gpu) => match cuda::obstacle(sizes.of_layer(), sizes.tokens) {
-                None => cuda::forward(gpu, sizes, hidden, router_logits, weights),
-                Some(obstacle) => {
-                    notice_once(format!("ScatterMoE's kernels {obstacle}; using the plain experts, which are slower"));
-                    Plain.forward(hidden, router_logits, weights)
-                }
-            },
+        if let Some(obstacle) = Self::obstacle(device, sizes.of_layer(), sizes.tokens) {
+            notice_once(format!("ScatterMoE's kernels {obstacle}; using the plain experts, which are slower"));
+            return Plain.forward(hidden, router_logits, weights);
         }
+        let routing = weights.routing_or(&TopKRouter, &router_logits)?;
+        let experts = weights.admitted.as_ref().map_or(routing.experts(), Admitted::experts);
+        let inputs = [hidden, routing.shares().clone()];
+        let Traced { outputs, backward } = match device {
+            Device::Cpu => cpu::forward(sizes, inputs, experts, weights),
+            Device::Cuda(gpu) => cuda::forward(gpu, sizes, inputs, experts, weights),
+        }?;
+        Ok(Traced::new(outputs, move |upstream| {
+            let [of_hidden, of_shares] = backward(upstream)?;
+            Ok([of_hidden, routing.logit_gradients(&of_shares)?])
+        }))
     }
 
     fn memory(&self, hardware: Hardware, sizes: ExpertSizes) -> Footprint {

@@ -28,6 +28,8 @@ impl Claims {
         for slot in Slot::ALL.iter().filter(|slot| !slot.is_shared(&before.slots, &after.slots)).collect::<Vec<_>>() {
             if after.config.bypasses(*slot) {
                 report_unused(*slot, plugin, after)?;
+            } else if !after.config.uses(*slot) {
+                // Filling it does nothing, so it has no holder.
             } else if !(takes_the_model(*slot, plugin, after)? && self.claim(slot.name(), plugin)?) {
                 slot.copy(&before.slots, &mut after.slots);
             }

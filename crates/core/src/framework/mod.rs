@@ -170,13 +170,7 @@ impl fmt::Display for ActivePlugin {
 
 /// The plain projections are cuBLASLt's, and so no slower than a plugin's.
 fn warn_of_plain_slots(Setup { slots, config, .. }: &Setup) {
-    let is_felt = |slot: &&Slot| match slot {
-        _ if config.bypasses(**slot) => false,
-        Slot::Linear => false,
-        Slot::Experts => config.experts.is_some(),
-        Slot::Activation => config.experts.is_none(),
-        _ => true,
-    };
+    let is_felt = |slot: &&Slot| **slot != Slot::Linear && config.uses(**slot);
     let names: Vec<_> = Slot::ALL.iter().filter(is_felt).filter(|it| it.is_plain(slots)).map(|it| it.name()).collect();
     if !names.is_empty() {
         tracing::warn!(

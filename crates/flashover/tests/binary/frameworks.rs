@@ -12,7 +12,7 @@ fn log_with(plugins: &str, flags: &str) -> String {
     ran.stderr
 }
 
-const ALL_FUSED: &str = "replaces the plain activation, head, norm, rotary";
+const ALL_FUSED: &str = "replaces the plain head, norm, rotary";
 
 #[test]
 fn a_file_that_names_one_plugin_gets_the_others_unless_it_says_no() {
@@ -35,8 +35,8 @@ fn an_empty_section_turns_all_of_its_plugin_on() {
 #[test]
 fn fused_operations_that_a_section_leaves_out_follow_acceleration() {
     let partial = "{training: {fused_ops_and_kernels: {fast_loss: true, fast_rope_embeddings: false}}}";
-    assert!(log_with(partial, "").contains("the plain activation, head, norm\n"));
-    assert!(log_with(partial, "--acceleration listed").contains("the plain activation, head\n"));
+    assert!(log_with(partial, "").contains("the plain head, norm\n"));
+    assert!(log_with(partial, "--acceleration listed").contains("the plain head\n"));
 }
 
 #[test]

@@ -123,7 +123,7 @@ fn every_quantized_sample_trains() {
     }
     let flags = "--peft_method lora --bnb_qlora nf4 --fused_lora bitsandbytes true --fast_kernels true true true";
     let ran = sandbox().run(&format!("train job.json {flags} --acceleration listed"));
-    assert!(ran.succeeded().is_empty() && ran.stderr.contains("plain activation, head, norm, rotary"), "{ran:?}");
+    assert!(ran.succeeded().is_empty() && ran.stderr.contains("plain head, norm, rotary"), "{ran:?}");
 }
 
 #[test]

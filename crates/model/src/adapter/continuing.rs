@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::fresh::{choose, numbers_of, trained_whole};
 use super::sites::{Site, is_named, sites_of};
 use super::{Adapter, LoraOptions};
-use crate::Config;
+use crate::config::Config;
 
 impl Adapter {
     /// Refuses a key that `is_given` and that differs from the settings of this adapter, which `config` has.

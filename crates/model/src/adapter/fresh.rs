@@ -3,16 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use flashover_backend::noise_seed;
 use flashover_files::{did_you_mean, refuse};
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
 use serde_json::{Map, Value, json};
 
-use super::sites::{Kind, Pattern, Site, is_named, last_parts, module_of, saved_whole, sites_of, within_layer};
-use super::{ALL_LINEAR, Adapter, MAX_RANK, PREFIX, Part, Target, scale_of};
-use crate::Config;
-use crate::spec::{ParameterSpec, Spelling};
+use super::sites::{Pattern, Site, is_named, last_parts, saved_whole, sites_of, within_layer};
+use super::{ALL_LINEAR, Adapter, MAX_RANK, PREFIX, Start, Target, scale_of};
+use crate::config::Config;
+use crate::spec::{Kind, ParameterSpec, Spelling, module_of};
 
 const NEVER_TARGETS: [&str; 4] = ["lm_head", "embed_tokens", "embed_in", "embed_out"];
 
@@ -63,33 +60,6 @@ impl LoraOptions {
     }
 }
 
-/// How `A` starts. `B` starts as zeros.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Start {
-    gaussian: bool,
-    seed: u64,
-}
-
-impl Start {
-    /// For the `matrices` of a factor's stack. They are the same on any number of ranks.
-    pub(crate) fn values(self, spec: &ParameterSpec, matrices: std::ops::Range<usize>) -> Vec<f32> {
-        let &[.., rank, width] = &spec.shape[..] else { unreachable!("a factor is a matrix") };
-        let name = xxhash_rust::xxh3::xxh3_64(spec.name.as_bytes());
-        let of_matrix = |matrix: usize| {
-            let mut random =
-                Xoshiro256PlusPlus::seed_from_u64(name ^ u64::from(noise_seed(&[self.seed, matrix as u64])));
-            (0..rank * width).map(move |_| match (spec.part, random.random::<f32>(), random.random::<f32>()) {
-                (Some(Part::B), ..) => 0.0,
-                (_, size, turn) if self.gaussian => {
-                    (-2.0 * (1.0 - size).ln()).sqrt() * (std::f32::consts::TAU * turn).cos() / rank as f32
-                }
-                (_, place, _) => (2.0 * place - 1.0) / (width as f32).sqrt(),
-            })
-        };
-        matrices.flat_map(of_matrix).collect()
-    }
-}
-
 impl Adapter {
     /// For a model that has none yet, and that `base_name` loads at `revision`.
     pub(crate) fn fresh(
@@ -100,7 +70,7 @@ impl Adapter {
     ) -> Result<Self> {
         let specs = config.parameters();
         let (whole, modules_to_save) = trained_whole(&specs, config.tied, options)?;
-        let count = config.layers.len();
+        let count = config.layer_count();
         if let Some(layer) = options.layers_to_transform.iter().find(|&&layer| layer >= count) {
             refuse!("layers_to_transform has layer {layer}, but the model's layers are 0 to {}", count - 1);
         }
@@ -179,7 +149,7 @@ fn whole_if_it_is(number: f64) -> Value {
 pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Site<'a>>> {
     let LoraOptions { target_modules: modules, target_parameters: parameters, .. } = options;
     let as_module = |site: &Site, name: &str| match name {
-        ALL_LINEAR => site.kind != Kind::Router,
+        ALL_LINEAR => site.spec.kind != Kind::Router,
         _ => site.names().any(|it| is_named(it, name)),
     };
     let as_parameter =
@@ -200,7 +170,7 @@ pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result
         }
     }
     let is_chosen = |site: &&Site| {
-        let by_default = modules.is_empty() && parameters.is_empty() && site.kind == Kind::Attention;
+        let by_default = modules.is_empty() && parameters.is_empty() && site.spec.kind == Kind::Attention;
         let is_target = by_default
             || modules.iter().any(|name| as_module(site, name))
             || parameters.iter().any(|name| as_parameter(site, name));
@@ -223,7 +193,7 @@ fn saved_name(site: &Site, options: &LoraOptions) -> String {
     let is_in_some_layers = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
     let lists = options.target_modules.iter().chain(&options.target_parameters).chain(&options.modules_to_save);
     let has_some_layers = options.layers.is_some() || !options.layers_to_transform.is_empty();
-    match site.kind {
+    match site.spec.kind {
         _ if has_some_layers || lists.chain(&options.exclude_modules).any(is_in_some_layers) => &site.path,
         Kind::Attention => last_parts(&site.path, 1),
         _ => within_layer(&site.path, site.spec),
@@ -238,7 +208,7 @@ pub(super) fn trained_whole(
     options: &LoraOptions,
 ) -> Result<(BTreeMap<String, Spelling>, BTreeSet<String>)> {
     let holds = |spec: &ParameterSpec, name: &str| {
-        let mut spellings = spec.spellings.iter().filter(|_| !spec.expert && !spec.name.ends_with(".router"));
+        let mut spellings = spec.spellings.iter().filter(|_| !matches!(spec.kind, Kind::Experts | Kind::Router));
         spellings.any(|spelling| spelling.tensors.iter().all(|(tensor, _)| is_named(module_of(tensor), name)))
     };
     let (mut whole, mut modules) = (BTreeMap::new(), BTreeSet::new());

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use flashover_files::refuse;
 
-use super::sites::{Site, module_of};
+use super::sites::Site;
 use super::{MAX_RANK, PREFIX};
+use crate::spec::module_of;
 use crate::weights::TensorFiles;
 
 /// With a resized vocabulary, PEFT saves a module of `modules_to_save` twice more: the trained copy again, and the

@@ -1,8 +1,9 @@
 //! What vLLM needs to serve an adapter, as its `lora` package reads one.
 
 use super::PREFIX;
-use super::sites::{Kind, Site, sites_of};
-use crate::Config;
+use super::sites::{Site, sites_of};
+use crate::config::Config;
+use crate::spec::Kind;
 
 /// The values that `--max-lora-rank` takes.
 const RANKS: [usize; 8] = [8, 16, 32, 64, 128, 256, 320, 512];
@@ -29,7 +30,7 @@ impl Config {
         bases.retain(|spec| !spec.is_factor() && !spec.is_whole());
         let sites = sites_of(&bases);
         let adapted = || sites.iter().filter(|site| adapter.adapts(site));
-        let experts: Vec<_> = adapted().filter(|site| site.kind == Kind::Experts).collect();
+        let experts: Vec<_> = adapted().filter(|site| site.spec.kind == Kind::Experts).collect();
         let has_other_name = |site: &Site| {
             !adapter.targets[&site.spec.name][0].saved_key.starts_with(&format!("{PREFIX}{}", site.served_module()))
         };
@@ -38,7 +39,7 @@ impl Config {
         Some(match RANKS.into_iter().find(|&limit| rank <= limit) {
             _ if !adapter.whole.is_empty() => Serving::Merged("whole modules, from modules_to_save or for new tokens"),
             _ if !adapter.carried.is_empty() => Serving::Merged("an embedding of its own"),
-            _ if adapted().any(|site| site.kind == Kind::Router && !site.module().ends_with(".gate")) => {
+            _ if adapted().any(|site| site.spec.kind == Kind::Router && !site.module().ends_with(".gate")) => {
                 Serving::Merged("factors on this family's routers")
             }
             _ if experts.chunk_by(|one, next| one.module() == next.module()).any(|layer| layer.len() == 1) => {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::sites::{Pattern, Site, is_named, last_parts};
 use super::{ALL_LINEAR, CONFIG_FILE, scale_of};
-use crate::config::Keys;
+use crate::keys::Keys;
 
 /// The fields that are read, here or with the tensors.
 const HONOURED: &str = "peft_type task_type base_model_name_or_path revision r lora_alpha use_rslora lora_dropout bias \

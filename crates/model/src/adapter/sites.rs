@@ -9,20 +9,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::PREFIX;
-use crate::spec::{ParameterSpec, Spelling};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
-    Attention,
-    Mlp,
-    /// These two are bare parameters to PEFT, and not modules.
-    Router,
-    Experts,
-}
+use crate::spec::{Kind, ParameterSpec, Spelling, module_of};
 
 pub(super) struct Site<'a> {
     pub(super) spec: &'a ParameterSpec,
-    pub(super) kind: Kind,
     /// A module, or a bare parameter, from the model's root.
     pub(super) path: String,
     /// The modules that hold it in the published checkpoint, of the first expert.
@@ -31,8 +21,9 @@ pub(super) struct Site<'a> {
 }
 
 impl Site<'_> {
+    /// Routers and experts are bare parameters to PEFT, and not modules.
     pub(super) fn is_module(&self) -> bool {
-        matches!(self.kind, Kind::Attention | Kind::Mlp)
+        matches!(self.spec.kind, Kind::Attention | Kind::Projection)
     }
 
     /// The module that it is, or that has it.
@@ -51,7 +42,7 @@ impl Site<'_> {
 
     /// What one of its `published` modules would be called in transformers 5.
     pub(super) fn beside(&self, published: &str) -> String {
-        match self.kind {
+        match self.spec.kind {
             Kind::Experts => format!("{}.{}", self.module(), last_parts(published, 1)),
             _ => self.module().to_owned(),
         }
@@ -78,40 +69,25 @@ pub(super) fn last_parts(path: &str, count: usize) -> &str {
 
 pub(super) fn sites_of(specs: &[ParameterSpec]) -> Vec<Site<'_>> {
     let mut sites = Vec::new();
-    for spec in specs.iter().filter(|spec| spec.layer.is_some() && spec.shape.len() > 1) {
+    for spec in specs {
         let (published, in_memory) = (&spec.spellings[0].tensors, &spec.spellings[spec.spellings.len() - 1].tensors);
-        if spec.expert || spec.name.ends_with(".router") {
-            // OpenMoE's have one spelling, since transformers has no such model.
-            let (kind, rows) =
-                (if spec.expert { Kind::Experts } else { Kind::Router }, 0..spec.shape[spec.shape.len() - 2]);
-            let published = published.iter().map(|(name, _)| module_of(name).replace('*', "0")).collect();
-            sites.extend((spec.spellings.len() > 1).then(|| Site {
-                spec,
-                kind,
-                path: in_memory[0].0.clone(),
-                published,
-                rows,
-            }));
-            continue;
-        }
-        let is_attention = spec.name.contains(".qkv.") || spec.name.contains(".attention_output.");
-        let (kind, mut end) = (if is_attention { Kind::Attention } else { Kind::Mlp }, 0);
-        for (name, shape) in published {
-            end += shape[0];
-            sites.push(Site {
-                spec,
-                kind,
-                path: module_of(name).to_owned(),
-                published: Vec::new(),
-                rows: end - shape[0]..end,
-            });
+        match spec.kind {
+            // With one spelling, transformers has no such model.
+            Kind::Experts | Kind::Router if spec.spellings.len() > 1 => {
+                let published = published.iter().map(|(name, _)| module_of(name).replace('*', "0")).collect();
+                let (path, rows) = (in_memory[0].0.clone(), 0..spec.shape[spec.shape.len() - 2]);
+                sites.push(Site { spec, path, published, rows });
+            }
+            Kind::Attention | Kind::Projection if spec.layer.is_some() => {
+                sites.extend(published.iter().scan(0, |end, (name, shape)| {
+                    let rows = std::mem::replace(end, *end + shape[0])..*end;
+                    Some(Site { spec, path: module_of(name).to_owned(), published: Vec::new(), rows })
+                }));
+            }
+            _ => {}
         }
     }
     sites
-}
-
-pub(crate) fn module_of(tensor: &str) -> &str {
-    tensor.strip_suffix(".weight").or(tensor.strip_suffix(".bias")).unwrap_or(tensor)
 }
 
 /// PEFT's rule for a listed name: whole parts from the end.

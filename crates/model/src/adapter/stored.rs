@@ -12,11 +12,11 @@ use flashover_files::{read_document, refuse};
 use serde_json::json;
 
 use super::settings::{Choice, Settings, refuse_variants};
-use super::sites::{Site, last_parts, module_of, saved_whole, sites_of};
+use super::sites::{Site, last_parts, saved_whole, sites_of};
 use super::{Adapter, CONFIG_FILE, MAX_RANK, PREFIX, Target, WEIGHTS_FILE, older_forms};
-use crate::Config;
-use crate::config::Keys;
-use crate::spec::ParameterSpec;
+use crate::config::Config;
+use crate::keys::Keys;
+use crate::spec::{ParameterSpec, module_of};
 use crate::weights::TensorFiles;
 
 /// Where Flashover 0.1 put the embedding and the head under `lora_post_process_for_vllm`.
@@ -55,7 +55,7 @@ impl Stored {
     /// Puts the adapter on `config`, whose vocabulary and tying follow the saved embedding.
     pub(crate) fn attach(&mut self, config: &mut Config, base_name: &str, revision: Option<&str>) -> Result<()> {
         let mut settings = Settings::read(&self.keys)?;
-        let token_modules = [module_of(config.family.dialect.embedding), &config.head_module()];
+        let token_modules = [module_of(config.blueprint.names.embedding), &config.head_module()];
         settings.resolve_targets(&sites_of(&config.parameters()), &token_modules);
         older_forms::drop_wrapped_copies(&mut self.files);
         let (changes, carried) = self.attach_token_matrices(config, &settings)?;
@@ -125,7 +125,7 @@ impl Stored {
 
     /// Their key and rank. A module's two stacks of experts are told apart by their shapes.
     fn factors_of(&self, site: &Site) -> Option<(String, usize)> {
-        let (&inputs, matrices) = (site.spec.shape.last()?, if site.spec.expert { site.spec.shape[0] } else { 1 });
+        let (&inputs, matrices) = (site.spec.shape.last()?, if site.spec.is_expert() { site.spec.shape[0] } else { 1 });
         let modules = [site.module().to_owned(), site.served_module()];
         let wrapped = modules.clone().map(|module| module + ".base_layer");
         modules.iter().chain(&wrapped).chain(&site.published).map(|module| format!("{PREFIX}{module}")).find_map(

@@ -1,32 +1,57 @@
 //! The rotary embedding's frequencies, rounded at the steps where transformers rounds them.
 
 use std::f64::consts::TAU;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use flashover_backend::{Device, Tensor};
+use flashover_slots::RotaryTable;
+use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Keys;
-use crate::families::Dialect;
+use crate::keys::Keys;
 
 const THETA: &str = "rope_theta";
 const SHARE: &str = "partial_rotary_factor";
 
-#[derive(Clone, Debug, PartialEq)]
+/// A family's own names for the keys that transformers 5 has under `rope_parameters`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RopeKeys {
+    pub(crate) theta: &'static str,
+    /// The share of a head that is rotated, if it can be less than all.
+    pub(crate) share: Option<&'static str>,
+}
+
+impl RopeKeys {
+    pub(crate) const WHOLE_HEADS: Self = Self { theta: THETA, share: None };
+}
+
+/// What is not serialized only says how it was written.
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Rope {
     /// The angle per position of each pair of channels.
+    #[serde(rename = "rotary_frequencies")]
     frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
     amplitude: f32,
+    #[serde(skip)]
     theta: f64,
     /// How much of each head is rotated.
+    #[serde(skip)]
     share: f64,
     /// `rope_scaling` as transformers 4 spells it.
+    #[serde(skip)]
     scaling: Value,
+    #[serde(skip)]
+    names: RopeKeys,
+    /// The layers' clones share it.
+    #[serde(skip)]
+    table: Arc<Mutex<Option<RotaryTable>>>,
 }
 
 impl Rope {
     /// transformers 4 writes `rope_theta` beside `rope_scaling`; 5 writes all of it under `rope_parameters`.
-    pub(crate) fn read(keys: &Keys, dialect: &Dialect, head_size: usize, max_positions: usize) -> Result<Self> {
+    pub(crate) fn read(keys: &Keys, names: RopeKeys, head_size: usize) -> Result<Self> {
         let nested = keys.nested("rope_scaling")?.or(keys.nested("rope_parameters")?);
         // A value under transformers 5's name, or else under the family's own.
         let read = |name: &str, own_name: &str, default: f64| {
@@ -40,11 +65,11 @@ impl Rope {
                 _ => Ok(value),
             }
         };
-        let theta = read(THETA, dialect.rope_theta, 10_000.0)?;
+        let theta = read(THETA, names.theta, 10_000.0)?;
         if theta <= 1.0 {
-            return Err(keys.fault(dialect.rope_theta, &format!("is {theta}; it must be above 1")));
+            return Err(keys.fault(names.theta, &format!("is {theta}; it must be above 1")));
         }
-        let share = match dialect.rotary_share {
+        let share = match names.share {
             Some(key) => read(SHARE, key, 1.0)?,
             None => nested.iter().chain([keys]).try_for_each(require_whole_heads).map(|()| 1.0)?,
         };
@@ -52,20 +77,16 @@ impl Rope {
         if !(2..=head_size).contains(&size) || !size.is_multiple_of(2) {
             let problem =
                 format!("is {share}; it must rotate an even number, from 2 up, of a head's {head_size} values");
-            return Err(keys.fault(dialect.rotary_share.unwrap_or(SHARE), &problem));
+            return Err(keys.fault(names.share.unwrap_or(SHARE), &problem));
         }
         let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / size as f32)) as f32;
         let frequencies = (0..size / 2).map(|pair| 1.0 / power(pair)).collect();
-        let mut rope = Self { frequencies, amplitude: 1.0, theta, share, scaling: Value::Null };
+        let mut rope =
+            Self { frequencies, amplitude: 1.0, theta, share, scaling: Value::Null, names, table: Arc::default() };
         if let Some(nested) = nested {
-            rope.scale(&nested, keys, max_positions as f64)?;
+            rope.scale(&nested, keys, keys.max_positions()? as f64)?;
         }
         Ok(rope)
-    }
-
-    /// Takes over what only says how `other` was written, which leaves what it computes to be compared.
-    pub(super) fn spell_as(&mut self, other: &Self) {
-        (self.theta, self.share, self.scaling) = (other.theta, other.share, other.scaling.clone());
     }
 
     fn scale(&mut self, keys: &Keys, outer: &Keys, max_positions: f64) -> Result<()> {
@@ -143,22 +164,30 @@ impl Rope {
     }
 
     /// Writes transformers 4's spelling, which 5 reads too. Given only 5's, 4 silently uses its default theta.
-    pub(crate) fn write(&self, dialect: &Dialect, json: &mut Map<String, Value>) {
+    pub(crate) fn write(&self, json: &mut Map<String, Value>) {
+        let names = self.names;
         json.shift_remove("rope_parameters");
-        json.extend([THETA, dialect.rope_theta].map(|key| (key.into(), self.theta.into())));
-        if let Some(own_name) = dialect.rotary_share {
+        json.extend([THETA, names.theta].map(|key| (key.into(), self.theta.into())));
+        if let Some(own_name) = names.share {
             json.extend([SHARE, own_name].map(|key| (key.into(), self.share.into())));
         }
         json.insert("rope_scaling".into(), self.scaling.clone());
     }
 
-    /// How many pairs of a head's values are rotated.
-    pub(crate) fn pairs(&self) -> usize {
-        self.frequencies.len()
+    /// A table of at least `positions`, which is rebuilt only when a sequence doubles the longest so far.
+    pub(crate) fn table(&self, device: Device, positions: usize) -> Result<RotaryTable> {
+        let mut cached = self.table.lock().expect("building a table does not panic");
+        if let Some(table) = cached.as_ref().filter(|it| it.cos.device() == device && it.cos.shape()[0] >= positions) {
+            return Ok(table.clone());
+        }
+        let shape = [positions.next_power_of_two(), self.frequencies.len()];
+        let (cos, sin) = self.tables(shape[0]);
+        let upload = |values: Vec<f32>| Tensor::from_slice(device, &shape, &values);
+        Ok(cached.insert(RotaryTable::new(upload(cos)?, upload(sin)?)).clone())
     }
 
     /// The cosines and the sines, each `[positions, pairs]`.
-    pub(crate) fn tables(&self, positions: usize) -> (Vec<f32>, Vec<f32>) {
+    fn tables(&self, positions: usize) -> (Vec<f32>, Vec<f32>) {
         let angles =
             (0..positions).flat_map(|position| self.frequencies.iter().map(move |step| position as f32 * step));
         angles.map(|angle| (angle.cos() * self.amplitude, angle.sin() * self.amplitude)).unzip()
@@ -174,7 +203,6 @@ mod tests {
     use serde::Deserialize;
 
     use super::*;
-    use crate::Config;
 
     #[derive(Deserialize)]
     struct Case {
@@ -182,6 +210,10 @@ mod tests {
         transformers_5: Value,
         frequencies: Vec<f32>,
         amplitude: f32,
+    }
+
+    fn rope_of(json: Value) -> Rope {
+        Rope::read(&Keys::new(json, "").unwrap(), RopeKeys::WHOLE_HEADS, 128).unwrap()
     }
 
     fn cases() -> Vec<Case> {
@@ -192,10 +224,10 @@ mod tests {
     #[test]
     fn both_spellings_and_a_saved_config_give_transformers_frequencies() {
         for case in cases() {
-            let [old, new] =
-                [case.transformers_4, case.transformers_5].map(|json| Config::from_json(json, "").unwrap());
-            let saved = Config::from_json(new.to_json("float32").into(), "").unwrap();
-            for Rope { frequencies, amplitude, scaling, .. } in [old.rope, new.rope, saved.rope] {
+            let mut saved = case.transformers_5.as_object().unwrap().clone();
+            let [old, new] = [case.transformers_4, case.transformers_5].map(rope_of);
+            new.write(&mut saved);
+            for Rope { frequencies, amplitude, scaling, .. } in [old, new, rope_of(saved.into())] {
                 assert_eq!((frequencies.len(), amplitude), (case.frequencies.len(), case.amplitude), "{scaling}");
                 for (ours, theirs) in frequencies.iter().zip(&case.frequencies) {
                     assert!((ours / theirs - 1.0).abs() < 1e-6, "{scaling}: {ours} is not {theirs}");
@@ -206,7 +238,7 @@ mod tests {
 
     #[test]
     fn positions_that_bf16_would_merge_have_their_own_angles() {
-        let (cos, sin) = Config::from_json(cases().remove(0).transformers_4, "").unwrap().rope.tables(258);
+        let (cos, sin) = rope_of(cases().remove(0).transformers_4).tables(258);
         for position in [256, 257] {
             // The first pair turns one radian a position.
             let (angle, at) = (position as f64, position * 64);

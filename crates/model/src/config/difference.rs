@@ -1,35 +1,52 @@
 //! Whether two configs describe the same computation, so that their weights can be merged.
 
+use serde_json::{Value, json};
+
 use super::Config;
+use crate::blueprint::{Blueprint, Sublayer};
 
 impl Config {
     /// The first thing in which `other` has another shape or arithmetic, in words. Special ids, the longest context
     /// and settings of training do not count.
     pub fn difference_from(&self, other: &Self) -> Option<String> {
-        if self.architecture() != other.architecture() {
-            return Some(format!("architecture ({} against {})", self.architecture(), other.architecture()));
+        first_difference("", &self.computation(), &other.computation())
+    }
+
+    fn computation(&self) -> Value {
+        let Blueprint { layers, final_norm, embedding_scale, branch_scale, logit_scale, .. } = &self.blueprint;
+        let of_sublayer =
+            |it: &Sublayer| json!({"norm": it.norm, "block": it.block.settings(), "parallel": it.is_parallel});
+        let blocks: Vec<Vec<_>> = layers.iter().map(|layer| layer.0.iter().map(of_sublayer).collect()).collect();
+        json!({
+            "architecture": self.architecture(), "number_of_layers": layers.len(), "vocabulary": self.vocabulary,
+            "hidden": self.hidden, "tied": self.tied, "quantization": self.quantization, "blocks": blocks,
+            "adapter": self.adapter.as_ref().map(|adapter| adapter.fingerprint()), "final_norm": final_norm,
+            "embedding_scale": embedding_scale, "branch_scale": branch_scale, "logit_scale": logit_scale,
+        })
+    }
+}
+
+/// `name` is that of the innermost key so far.
+fn first_difference(name: &str, own: &Value, theirs: &Value) -> Option<String> {
+    let name_in_words = || name.replace('_', " ");
+    match (own, theirs) {
+        _ if own == theirs => None,
+        (Value::Object(own), Value::Object(theirs)) if own.keys().eq(theirs.keys()) => {
+            own.iter().find_map(|(key, own)| first_difference(key, own, &theirs[key]))
         }
-        if self.layers.len() != other.layers.len() {
-            return Some(format!("number of layers ({} against {})", self.layers.len(), other.layers.len()));
+        (Value::Array(own), Value::Array(theirs)) if own.len() == theirs.len() => {
+            own.iter().zip(theirs).find_map(|(own, theirs)| first_difference(name, own, theirs))
         }
-        let Self { max_positions, padding_id, .. } = *self;
-        let (keys, eos_token_ids) = (self.keys.clone(), self.eos_token_ids.clone());
-        let mut other = Self { keys, eos_token_ids, max_positions, padding_id, ..other.clone() };
-        if let Some((own, theirs)) = self.experts.as_ref().zip(other.experts.as_mut()) {
-            (theirs.balance_coefficient, theirs.balanced) = (own.balance_coefficient, own.balanced);
-        }
-        other.rope.spell_as(&self.rope);
-        // By their listings, so that a field that a new family adds is compared too.
-        let (own, theirs, mut field) = (format!("{self:#?}"), format!("{other:#?}"), "");
-        for (own, theirs) in own.lines().zip(theirs.lines()) {
-            let [own, theirs] = [own, theirs].map(|line| line.trim().trim_end_matches(','));
-            field = own.split_once(": ").map_or(field, |(name, _)| name);
-            if own != theirs {
-                let [own, theirs] = [own, theirs].map(|line| line.split_once(": ").map_or(line, |(_, value)| value));
-                let field = if field == "frequencies" { "rotary frequencies".into() } else { field.replace('_', " ") };
-                return Some(format!("{field} ({own} against {theirs})"));
-            }
-        }
-        None
+        (Value::Object(_) | Value::Array(_), _) | (_, Value::Object(_) | Value::Array(_)) => Some(name_in_words()),
+        _ => Some(format!("{} ({} against {})", name_in_words(), shown(own), shown(theirs))),
+    }
+}
+
+/// Blocks hold float32, whose digits as a double would be noise.
+fn shown(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => format!("{:?}", number.as_f64().unwrap_or_default() as f32),
+        _ => value.to_string(),
     }
 }

@@ -3,16 +3,13 @@
 use flashover_backend::Device;
 use flashover_slots::{Feature, Slot};
 
-use crate::config::Config;
+use super::Config;
+use crate::blocks::Need;
 
 impl Config {
     /// Whether bf16 is too coarse for this model, so that it computes in float32 on a GPU as on the CPU.
-    ///
-    /// Pythia's attention scores are small differences of huge numbers. No part of it can spare the bits: rounding
-    /// only the weights, only the input of the queries and keys, or only the other activations each leaves some gradient
-    /// a cosine below 0.99 with the exact one.
     pub fn needs_float32(&self) -> bool {
-        self.gpt_neox.is_some()
+        self.blueprint.needs_float32
     }
 
     /// What this model asks of its slots beyond what every model does.
@@ -20,10 +17,16 @@ impl Config {
         (is_on_gpu && self.needs_float32()).then_some(Feature::Float32OnGpu).into_iter()
     }
 
-    /// Whether the decoder has an operation of its own in place of that slot's.
+    /// Whether any part of the model calls that slot.
+    #[doc(hidden)]
+    pub fn uses(&self, slot: Slot) -> bool {
+        matches!(slot, Slot::Linear | Slot::Head) || self.blueprint.needs().any(|need| need == Need::Slot(slot))
+    }
+
+    /// Whether a block has an operation of its own in place of that slot's.
     #[doc(hidden)]
     pub fn bypasses(&self, slot: Slot) -> bool {
-        (slot == Slot::Rotary && self.gpt_neox.is_some()) || (slot == Slot::Experts && self.openmoe.is_some())
+        self.blueprint.needs().any(|need| need == Need::Own(slot))
     }
 
     /// `device`, computing in the format that this model needs.

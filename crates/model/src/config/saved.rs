@@ -3,7 +3,6 @@
 use serde_json::{Map, Value};
 
 use super::Config;
-use crate::families;
 
 impl Config {
     /// The `config.json` to save: the one that was read, in the spelling that transformers 4 and 5 share.
@@ -20,11 +19,7 @@ impl Config {
         if let Some(flag) = json.get_mut("output_router_logits") {
             *flag = false.into();
         }
-        self.rope.write(self.family.dialect, &mut json);
-        if let Some((experts, names)) = self.experts.as_ref().zip(self.family.moe) {
-            json.retain(|key, _| !families::EXPERT_COUNT_KEYS.contains(&key.as_str()));
-            json.insert(names.count_key.into(), experts.count.into());
-        }
+        self.blueprint.blocks().for_each(|block| block.respell(&mut json));
         json
     }
 }

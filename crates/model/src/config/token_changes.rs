@@ -3,14 +3,8 @@
 //! An adapter holds both as LoRA, since that is the one form that PEFT, transformers and vLLM all load. For rows, the
 //! factor on the vocabulary's side is constant: it only selects them.
 
-mod matrix;
-mod untrained;
-
-pub(crate) use matrix::TokenMatrix;
-
-use crate::Config;
-use crate::adapter::{PREFIX, Part, module_of};
-use crate::spec::{ParameterSpec, Spelling};
+use super::{Config, PREFIX};
+use crate::spec::{Kind, ParameterSpec, Part, Spelling, module_of};
 
 /// Adds `scale * bᵀ a` to a `[vocabulary, hidden]` matrix.
 #[derive(Clone, Debug)]
@@ -54,7 +48,7 @@ impl TokenChange {
                 name: format!("{table}.lora_{part:?}"),
                 shape: vec![rank, width],
                 layer: None,
-                expert: false,
+                kind: Kind::Projection,
                 is_packable: false,
                 part: Some(part),
                 spellings: vec![spelling.reversing(is_transposed.then_some([1, rank, width]))],
@@ -88,7 +82,7 @@ impl Config {
 
     /// As transformers has it in memory.
     pub(crate) fn head_module(&self) -> String {
-        module_of(self.family.dialect.head.last().expect("the head has a name")).to_owned()
+        module_of(self.blueprint.names.head.last().expect("the head has a name")).to_owned()
     }
 
     /// Those of the embedding and the head that an adapter neither trains whole nor has factors on.
@@ -107,7 +101,11 @@ impl Config {
             let fresh = TokenChange {
                 form: Form::Rows(Vec::new()),
                 scale: self.adapter.as_ref().map_or(1.0, |adapter| adapter.usual_scale),
-                module: if is_embedding { module_of(self.family.dialect.embedding).into() } else { self.head_module() },
+                module: if is_embedding {
+                    module_of(self.blueprint.names.embedding).into()
+                } else {
+                    self.head_module()
+                },
                 is_embedding,
             };
             if let Form::Rows(rows) = &mut self.token_changes.entry(spec.name).or_insert(fresh).form {

@@ -1,28 +1,35 @@
-//! Dense Granite: Llama with four multipliers.
+//! Dense Granite: Llama with multipliers on the embeddings, the scores, each block and the logits.
 
 use anyhow::Result;
 
-use super::{Family, read_attention_bias};
-use crate::config::{Config, Keys};
+use crate::blocks::{Attention, Mlp, shared};
+use crate::blueprint::Blueprint;
+use crate::family::Family;
+use crate::keys::Keys;
+use crate::register_family;
 
-pub(super) static FAMILY: Family = Family {
-    architecture: "GraniteForCausalLM",
-    model_type: "granite",
-    dialect: &super::LLAMA_DIALECT,
-    defaults: r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "eos_token_id": 2}"#,
-    configure: |keys, config| {
-        config.mlp_bias = keys.flag("mlp_bias")?;
-        read_attention_bias(keys, config)?;
-        read_multipliers(keys, config)
-    },
-    moe: None,
-};
+register_family!(
+    Family::new("GraniteForCausalLM", "granite", describe)
+        .with_defaults(r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "eos_token_id": 2}"#)
+);
 
-pub(super) fn read_multipliers(keys: &Keys, config: &mut Config) -> Result<()> {
-    let multiplier = |key| anyhow::Ok(keys.optional_positive(key)?.unwrap_or(1.0) as f32);
-    config.embedding_scale = multiplier("embedding_multiplier")?;
-    config.attention.scale = multiplier("attention_multiplier")?;
-    config.branch_scale = multiplier("residual_multiplier")?;
-    config.logit_scale = multiplier("logits_scaling")?.recip();
-    Ok(())
+fn describe(keys: &Keys) -> Result<Blueprint> {
+    let attention = scaled_attention(keys, Attention::read(keys)?)?;
+    let mlp = Mlp::read(keys, "intermediate_size")?.with_bias(keys.flag("mlp_bias")?);
+    with_multipliers(keys, Blueprint::like_llama(keys, |_| Ok([shared(&attention), shared(&mlp)]))?)
+}
+
+pub(super) fn scaled_attention(keys: &Keys, attention: Attention) -> Result<Attention> {
+    Ok(attention.with_bias(keys.flag("attention_bias")?).with_scale(multiplier(keys, "attention_multiplier")?))
+}
+
+pub(super) fn with_multipliers(keys: &Keys, mut blueprint: Blueprint) -> Result<Blueprint> {
+    blueprint.embedding_scale = multiplier(keys, "embedding_multiplier")?;
+    blueprint.branch_scale = multiplier(keys, "residual_multiplier")?;
+    blueprint.logit_scale = multiplier(keys, "logits_scaling")?.recip();
+    Ok(blueprint)
+}
+
+fn multiplier(keys: &Keys, key: &str) -> Result<f32> {
+    Ok(keys.optional_positive(key)?.unwrap_or(1.0) as f32)
 }

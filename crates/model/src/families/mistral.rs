@@ -1,17 +1,25 @@
 //! Mistral: Llama with a sliding window.
 
-use super::{Family, read_sliding_window};
+use anyhow::Result;
 
-pub(super) static FAMILY: Family = Family {
-    architecture: "MistralForCausalLM",
-    model_type: "mistral",
-    dialect: &super::LLAMA_DIALECT,
-    defaults: r#"{"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "eos_token_id": 2,
-        "num_key_value_heads": 8, "sliding_window": 4096}"#,
-    configure: |keys, config| {
-        // With this key, transformers loads another class, in which only some layers slide.
-        keys.require("layer_types", &[])?;
-        read_sliding_window(keys, config, |_| true)
-    },
-    moe: None,
-};
+use crate::blocks::{Attention, Mlp, shared};
+use crate::blueprint::Blueprint;
+use crate::family::Family;
+use crate::keys::Keys;
+use crate::register_family;
+
+register_family!(Family::new("MistralForCausalLM", "mistral", describe).with_defaults(
+    r#"{"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "eos_token_id": 2, "num_key_value_heads": 8,
+        "sliding_window": 4096}"#
+));
+
+fn describe(keys: &Keys) -> Result<Blueprint> {
+    // With this key, transformers loads another class, in which only some layers slide.
+    keys.require("layer_types", &[])?;
+    let (attention, mlp) = (Attention::read(keys)?.with_window(window(keys)?), Mlp::read(keys, "intermediate_size")?);
+    Blueprint::like_llama(keys, |_| Ok([shared(&attention), shared(&mlp)]))
+}
+
+pub(super) fn window(keys: &Keys) -> Result<Option<usize>> {
+    keys.optional_size("sliding_window", i32::MAX as usize)
+}

@@ -2,38 +2,38 @@
 
 use anyhow::Result;
 
-use super::{Family, read_sliding_window};
-use crate::config::{Config, Keys};
+use super::mistral;
+use crate::blocks::{Attention, Mlp, shared};
+use crate::blueprint::Blueprint;
+use crate::family::Family;
+use crate::keys::Keys;
+use crate::register_family;
 
-pub(super) static FAMILY: Family = Family {
-    architecture: "Qwen2ForCausalLM",
-    model_type: "qwen2",
-    dialect: &super::LLAMA_DIALECT,
-    defaults: r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 32,
-        "sliding_window": 4096, "max_window_layers": 28}"#,
-    configure: |keys, config| {
-        config.attention.qkv_bias = true;
-        read_layer_types(keys, config, |layer, window_layers| layer >= window_layers)
-    },
-    moe: None,
-};
+register_family!(Family::new("Qwen2ForCausalLM", "qwen2", |keys| describe(keys, Attention::read(keys)?.with_qkv_bias(true))).with_defaults(
+    r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "num_key_value_heads": 32, "sliding_window": 4096,
+        "max_window_layers": 28}"#
+));
 
-/// Without `layer_types`, a layer slides if `slides(its index, max_window_layers)`.
-pub(super) fn read_layer_types(keys: &Keys, config: &mut Config, slides: fn(usize, usize) -> bool) -> Result<()> {
-    let enabled = keys.flag("use_sliding_window")?;
-    let Some(types) = keys.get::<Vec<String>>("layer_types")? else {
-        let window_layers = keys.get("max_window_layers")?.unwrap_or(0);
-        return read_sliding_window(keys, config, |layer| enabled && slides(layer, window_layers));
-    };
-    if types.len() != config.layers.len() {
-        return Err(keys.fault("layer_types", &format!("lists {} layers of {}", types.len(), config.layers.len())));
-    }
-    if let Some(other) =
-        types.iter().find(|&kind| kind != "full_attention" && !(enabled && kind == "sliding_attention"))
-    {
+pub(super) fn describe(keys: &Keys, attention: Attention) -> Result<Blueprint> {
+    let (windows, mlp) = (windows(keys, |layer, limit| layer >= limit)?, Mlp::read(keys, "intermediate_size")?);
+    Blueprint::like_llama(keys, |layer| Ok([shared(&attention.clone().with_window(windows[layer])), shared(&mlp)]))
+}
+
+/// Each layer's. Without `layer_types`, a layer slides if `slides(its index, max_window_layers)`.
+pub(super) fn windows(keys: &Keys, slides: fn(usize, usize) -> bool) -> Result<Vec<Option<usize>>> {
+    let (is_on, types) = (keys.flag("use_sliding_window")?, keys.layer_types()?);
+    let is_known = |kind: &String| kind == "full_attention" || (is_on && kind == "sliding_attention");
+    if let Some(other) = types.iter().flatten().find(|kind| !is_known(kind)) {
         let problem =
             format!("has {other}; Flashover has full_attention, and sliding_attention with use_sliding_window");
         return Err(keys.fault("layer_types", &problem));
     }
-    read_sliding_window(keys, config, |layer| types[layer] == "sliding_attention")
+    let window = |layer: usize| {
+        let has_window = match &types {
+            Some(types) => types[layer] == "sliding_attention",
+            None => is_on && slides(layer, keys.get("max_window_layers")?.unwrap_or(0)),
+        };
+        if has_window { mistral::window(keys) } else { Ok(None) }
+    };
+    (0..keys.layer_count()?).map(window).collect()
 }

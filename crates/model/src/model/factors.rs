@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor, product};
 use flashover_slots::Traced;
 
-use super::Target;
+use crate::config::Target;
 
 const NAME: &str = "LoRA";
 /// `R` is padded to a multiple of this, for the products.

@@ -7,8 +7,7 @@ use flashover_backend::{Parameter, Tensor, sum_of_squares};
 use flashover_distributed::moe::{MAX_GROUP_SIZE, ParameterGroup, split_groups};
 use flashover_distributed::{Collective, Pending};
 
-use crate::model::{Held, Model};
-use crate::tokens::TokenMatrix;
+use super::{Held, Model, TokenMatrix};
 
 impl Model {
     /// What this rank's optimizer updates: each parameter, or under ZeRO its flat shard of it.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor, product};
 
-use super::{Form, TokenChange};
+use crate::config::{Form, TokenChange};
 
 pub(crate) struct TokenMatrix {
     /// What passes compute with. If the change trains, it has a gradient from a contribution until

@@ -6,6 +6,7 @@
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, host};
 use flashover_cuda::{Launch, Module, kernel_module};
+use flashover_slots::Routing;
 
 use super::{ROW_THREADS, WARP_SIZE, integers};
 
@@ -23,7 +24,6 @@ pub(crate) struct RouterStatistics {
     probabilities: Tensor,
     /// I32 `[T]`, nonzero for padding, if there is any.
     padding: Option<Tensor>,
-    top_k: usize,
     rows: usize,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct BalanceGradient {
 }
 
 impl RouterStatistics {
-    pub(crate) fn new(device: Device, layers: usize, experts: usize, top_k: usize, padding: &[bool]) -> Result<Self> {
+    pub(crate) fn new(device: Device, layers: usize, experts: usize, padding: &[bool]) -> Result<Self> {
         let blocks = if device == Device::Cpu { 1 } else { BLOCKS };
         Ok(Self {
             counts: Tensor::zeros(device, &[layers, experts], DType::I32)?,
@@ -45,19 +45,19 @@ impl RouterStatistics {
                 .contains(&true)
                 .then(|| integers(device, padding.iter().map(|&is| is.into())))
                 .transpose()?,
-            top_k,
             rows: layers * padding.iter().filter(|&&is| !is).count(),
         })
     }
 
-    /// Adds the float32 `logits` `[T, E]` of the sparse layer numbered `layer`.
-    pub(crate) fn observe(&self, layer: usize, logits: &Tensor) -> Result<()> {
+    /// Adds the float32 `logits` `[T, E]` of the sparse layer numbered `layer`, with their `routing`.
+    pub(crate) fn observe(&self, layer: usize, logits: &Tensor, routing: &Routing) -> Result<()> {
         let ([tokens, experts], counts) = (logits.dims(), self.counts.entry(layer));
+        let (chosen, [routed, top_k]) = (routing.experts(), routing.experts().dims());
+        assert_eq!([routed, routing.scored()], [tokens, experts]);
         assert_fits(logits, counts.len(), self.padding.as_ref());
         if let Device::Cuda(gpu) = logits.device() {
             let launch = Launch::new(BLOCKS, WARPS * WARP_SIZE).shared_bytes((WARPS + 1) * experts * size_of::<f32>());
-            let (launch, sizes) =
-                (launch.bytes(logits.byte_len()), [tokens, experts, self.top_k].map(|size| size as i32));
+            let (launch, sizes) = (launch.bytes(logits.byte_len()), [tokens, experts, top_k].map(|size| size as i32));
             let Self { probabilities, padding, .. } = self;
             // SAFETY: the shapes were asserted, and `probabilities` has a row for each block.
             return unsafe {
@@ -65,19 +65,15 @@ impl RouterStatistics {
                     &BALANCE,
                     "router_statistics",
                     launch,
-                    &[&counts, probabilities, logits, padding, &sizes[0], &sizes[1], &sizes[2]],
+                    &[&counts, probabilities, logits, chosen, padding, &sizes[0], &sizes[1], &sizes[2]],
                 )
             };
         }
         let (mut counts, mut sums) = (counts.write::<i32>(), vec![0.0; experts]);
-        let mut order: Vec<usize> = (0..experts).collect();
-        for_each_real_token(logits, self.padding.as_ref(), |_, logits, probabilities| {
+        let chosen = chosen.read::<i32>();
+        for_each_real_token(logits, self.padding.as_ref(), |token, probabilities| {
             sums.iter_mut().zip(probabilities).for_each(|(sum, &probability)| *sum += f64::from(probability));
-            // Adding zero makes -0 equal to 0.
-            order.select_nth_unstable_by(self.top_k - 1, |&a, &b| {
-                (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)).then(a.cmp(&b))
-            });
-            order[..self.top_k].iter().for_each(|&expert| counts[expert] += 1);
+            chosen[token * top_k..][..top_k].iter().for_each(|&expert| counts[expert as usize] += 1);
         });
         self.probabilities.write::<f32>().iter_mut().zip(sums).for_each(|(total, sum)| *total += sum as f32);
         Ok(())
@@ -123,7 +119,7 @@ impl BalanceGradient {
         match logits.device() {
             Device::Cpu => {
                 let (mut gradient, shares) = (gradient.write::<f32>(), shares.read::<f32>());
-                for_each_real_token(logits, padding.as_ref(), |token, _, probabilities| {
+                for_each_real_token(logits, padding.as_ref(), |token, probabilities| {
                     let mean = host::dot(probabilities, &shares);
                     for (expert, gradient) in gradient[token * experts..][..experts].iter_mut().enumerate() {
                         *gradient += scale * probabilities[expert] * (shares[expert] - mean);
@@ -154,29 +150,31 @@ fn assert_fits(logits: &Tensor, experts: usize, padding: Option<&Tensor>) {
     );
 }
 
-/// Calls `visit` with a token's index, logits and probabilities.
-fn for_each_real_token(logits: &Tensor, padding: Option<&Tensor>, mut visit: impl FnMut(usize, &[f32], &[f32])) {
+/// Calls `visit` with a token's index and probabilities.
+fn for_each_real_token(logits: &Tensor, padding: Option<&Tensor>, mut visit: impl FnMut(usize, &[f32])) {
     let ([_, experts], padding) = (logits.dims(), padding.map(Tensor::read::<i32>));
     let mut probabilities = vec![0.0; experts];
     for (token, logits) in logits.read::<f32>().chunks(experts).enumerate() {
         if padding.as_ref().is_none_or(|padding| padding[token] == 0) {
             probabilities.copy_from_slice(logits);
             super::softmax(&mut probabilities);
-            visit(token, logits, &probabilities);
+            visit(token, &probabilities);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use flashover_slots::{Plain, Router, RoutingRule};
+
     use super::*;
 
     /// The loss and the counts for top-1 of two experts; each layer gives its tokens' logits.
     fn pooled(layers: &[&[[f32; 2]]]) -> (f32, Vec<i32>) {
-        let statistics = RouterStatistics::new(Device::Cpu, layers.len(), 2, 1, &vec![false; layers[0].len()]).unwrap();
+        let statistics = RouterStatistics::new(Device::Cpu, layers.len(), 2, &vec![false; layers[0].len()]).unwrap();
         for (index, logits) in layers.iter().enumerate() {
             let logits = Tensor::from_slice(Device::Cpu, &[logits.len(), 2], logits.as_flattened()).unwrap();
-            statistics.observe(index, &logits).unwrap();
+            statistics.observe(index, &logits, &Plain.route(&logits, &RoutingRule::new(1, true)).unwrap()).unwrap();
         }
         (statistics.loss(1.0).unwrap().0.to_vec().unwrap()[0], statistics.counts.to_vec().unwrap())
     }

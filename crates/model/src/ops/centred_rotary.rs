@@ -1,4 +1,4 @@
-//! GPT-NeoX's rotary embedding, from float32 and with the keys' bias taken off afterwards.
+//! A rotary embedding from float32 and with the keys' bias taken off afterwards.
 //!
 //! Pythia's queries reach 1,000, and its keys are a bias of 60 with a spread of 3, so even in float32 its scores are
 //! coarse. Taking one vector off all keys changes no softmax, and leaves the bits to the part that matters.

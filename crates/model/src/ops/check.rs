@@ -3,12 +3,11 @@
 use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor, tolerance};
 use flashover_backend::{DType, Device, Parameter, Role, Tensor};
-use flashover_slots::{AttentionOptions, Heads, RotaryTable, Sequences};
+use flashover_slots::{AttentionOptions, Heads, Plain, RotaryTable, Router, RoutingRule, Sequences};
 
 use super::{
-    RouterStatistics, RowTable, attend_cached, best_experts, centred_rotary, embed, gated_sum, qk_norm, triple_gate,
+    RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, qk_norm, triple_gate, uncertainty_of,
 };
-use crate::uncertainty::uncertainty_of;
 
 /// A case's results by name.
 type Results = Vec<(&'static str, Tensor)>;
@@ -148,18 +147,13 @@ fn centred_rotary_case(device: Device, [tokens, heads, size, pairs]: [usize; 4])
 fn balance_case(device: Device, [tokens, experts, top_k]: [usize; 3]) -> Result<Results> {
     let random = |deviation, seed| random_tensor(device, &[tokens, experts], deviation, seed)?.cast(DType::F32);
     let padding: Vec<bool> = (0..tokens).map(|token| token % 7 == 3).collect();
-    let statistics = RouterStatistics::new(device, 2, experts, top_k, &padding)?;
+    let statistics = RouterStatistics::new(device, 2, experts, &padding)?;
     let logits = [random(2.0, 1)?, random(1.0, 2)?];
-    logits.iter().enumerate().try_for_each(|(layer, logits)| statistics.observe(layer, logits))?;
+    for (layer, logits) in logits.iter().enumerate() {
+        statistics.observe(layer, logits, &Plain.route(logits, &RoutingRule::new(top_k, true))?)?;
+    }
     let (loss, gradient) = statistics.loss(tokens as f32)?;
     let counts: Vec<f32> = statistics.counts.to_vec::<i32>()?.into_iter().map(|count| count as f32).collect();
     let counts = Tensor::from_slice(Device::Cpu, &[counts.len()], &counts)?;
-    let chosen: Vec<f32> = best_experts(&logits[0], top_k)?.into_iter().map(|expert| expert as f32).collect();
-    let chosen = Tensor::from_slice(Device::Cpu, &[chosen.len()], &chosen)?;
-    Ok(vec![
-        ("loss", loss),
-        ("counts", counts),
-        ("chosen experts", chosen),
-        ("gradient", gradient.add_to(random(0.01, 3)?, &logits[0])?),
-    ])
+    Ok(vec![("loss", loss), ("counts", counts), ("gradient", gradient.add_to(random(0.01, 3)?, &logits[0])?)])
 }

@@ -1,8 +1,9 @@
-//! Moves between tokens and the rows that are made of them, and each token's best experts.
+//! Moves between tokens and the rows that are made of them.
 
 use anyhow::Result;
-use flashover_backend::{DType, Device, Tensor};
+use flashover_backend::{Device, Tensor};
 use flashover_cuda::{Element, Launch, Module, kernel_module};
+use flashover_slots::{Admitted, Routing};
 
 use super::ROW_THREADS;
 
@@ -55,30 +56,10 @@ impl RowTable {
     }
 }
 
-/// `[tokens * top_k]`: each token's experts as the experts slot chooses them, best first. It waits for the device.
-pub(crate) fn best_experts(logits: &Tensor, top_k: usize) -> Result<Vec<i32>> {
-    let [tokens, experts] = logits.dims();
-    assert!(logits.dtype() == DType::F32 && top_k <= experts, "{logits:?} has no top {top_k}");
-    let Device::Cuda(gpu) = logits.device() else {
-        let best = |logits: &[f32]| {
-            let rank = |expert: i32| {
-                if logits[expert as usize].is_nan() { f32::NAN.abs() } else { logits[expert as usize] + 0.0 }
-            };
-            let mut ranked: Vec<i32> = (0..experts as i32).collect();
-            ranked.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
-            ranked.into_iter().take(top_k)
-        };
-        return Ok(logits.read::<f32>().chunks(experts).flat_map(best).collect());
-    };
-    let (choices, count) = (Tensor::empty(logits.device(), &[tokens, top_k], DType::I32)?, logits.len() as i64);
-    // SAFETY: the ranking is a total order, so each of a token's `top_k` places is written once.
-    unsafe {
-        gpu.launch(
-            &ROWS,
-            "best_experts",
-            Launch::over(logits.len()),
-            &[&choices, logits, &count, &(experts as i32), &(top_k as i32)],
-        )
-    }?;
-    choices.to_vec()
+/// `[tokens * top_k]` on the host, with [`Admitted::NONE`] for the choices of padding. It waits for the device.
+pub(crate) fn real_choices(routing: &Routing, padding: &[bool]) -> Result<Vec<i32>> {
+    let mut chosen = routing.experts().to_vec::<i32>()?;
+    let padded = chosen.chunks_mut(routing.experts().shape()[1]).zip(padding).filter(|(_, is_padding)| **is_padding);
+    padded.for_each(|(chosen, _)| chosen.fill(Admitted::NONE));
+    Ok(chosen)
 }

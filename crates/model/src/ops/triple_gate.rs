@@ -1,4 +1,4 @@
-//! OpenMoE's activation, which multiplies three projections.
+//! An activation that multiplies three projections.
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, host};

@@ -5,15 +5,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashover_backend::{Parameter, Tensor, product};
 
+use super::SaveOptions;
 use super::companions::Companions;
 use super::rounding::Noise;
 use super::together::Shard;
 use super::writer::Output;
-use super::{Checkpoint, Precision, SaveOptions};
-use crate::adapter::{Adapter, WEIGHTS_FILE, module_of};
-use crate::model::{Held, Model};
-use crate::spec::ParameterSpec;
-use crate::tokens::{Form, TokenMatrix};
+use crate::adapter::WEIGHTS_FILE;
+use crate::config::{Adapter, Form};
+use crate::model::{Held, Model, TokenMatrix};
+use crate::spec::{ParameterSpec, module_of};
+use crate::weights::{Checkpoint, Precision};
 
 impl Model {
     pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path, options: &SaveOptions) -> Result<()> {
@@ -24,7 +25,7 @@ impl Model {
             // PEFT has a tied matrix under both of its names.
             if config.tied && held.spec.has_a_row_per_token() {
                 let [embedding, head] =
-                    [module_of(config.family.dialect.embedding), &config.head_module()].map(str::to_owned);
+                    [module_of(config.blueprint.names.embedding), &config.head_module()].map(str::to_owned);
                 for mut output in self.outputs_of(index, held, options) {
                     output.piece.name = output.piece.name.replace(&embedding, &head);
                     outputs.push(output);
@@ -89,7 +90,7 @@ impl Checkpoint {
             }
             let sum = parameter.value()?;
             for (target, [a, b]) in factors {
-                let rows = if base.expert { sum.clone() } else { sum.rows(target.rows.clone()) };
+                let rows = if base.is_expert() { sum.clone() } else { sum.rows(target.rows.clone()) };
                 product(load(&b)?.value()?.t(), &load(&a)?.value()?).scaled(target.scale).store(&rows, true)?;
             }
             Ok(sum)

@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 
+use super::SaveOptions;
 use super::rounding::Noise;
 use super::writer::Output;
-use super::{Checkpoint, Precision, SaveOptions};
 use crate::spec::ParameterSpec;
+use crate::weights::{Checkpoint, Precision};
 
 /// Models that started from different random weights have a likeness of about 0, and tunings of one base nearly 1.
 const LEAST_LIKENESS: f64 = 0.1;

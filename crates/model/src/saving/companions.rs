@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use flashover_files::hub::Repository;
-use flashover_files::{from_value, read_document, write_atomically};
+use flashover_files::write_atomically;
 use serde_json::{Map, Value, json};
 
+use super::SaveOptions;
 use super::together::Shard;
 use super::writer::Output;
-use super::{GENERATION_FILE, INDEX_FILE, Precision, SaveOptions};
-use crate::Config;
-use crate::adapter::{Adapter, CONFIG_FILE};
+use crate::adapter::CONFIG_FILE;
+use crate::config::{Adapter, Config};
+use crate::weights::{GENERATION_FILE, INDEX_FILE, Precision};
 
 /// By name, in the order of writing. The config is last, so that a folder that has one is whole.
 pub(super) struct Companions(Vec<(&'static str, Value)>);
@@ -53,16 +53,6 @@ impl Companions {
         }
         self.0.iter().try_for_each(|(name, json)| write_atomically(&folder.join(name), format!("{json:#}\n")))
     }
-}
-
-pub(crate) fn read_generation_config(repository: &Repository) -> Result<Option<Map<String, Value>>> {
-    let path = repository.fetch(|name| name == GENERATION_FILE)?.pop();
-    path.map(|path| from_value(&read_document(&path)?, &path.display().to_string())).transpose()
-}
-
-pub(crate) fn eos_ids_of(generation: &Map<String, Value>) -> Vec<u32> {
-    let ids = generation.get("eos_token_id").and_then(|ids| from_value(ids, GENERATION_FILE).ok());
-    ids.unwrap_or_default()
 }
 
 fn generation_config(config: &Config, source: Option<&Map<String, Value>>, options: &SaveOptions) -> Value {

@@ -8,8 +8,9 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Precision, SaveOptions, chunks};
+use super::SaveOptions;
 use crate::model::{Held, Model};
+use crate::weights::{Precision, chunks};
 
 /// A random number for each value of one parameter, the same in every save and on any number of ranks.
 #[derive(Clone, Copy, Debug)]

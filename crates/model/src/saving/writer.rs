@@ -10,8 +10,8 @@ use flashover_files::write_atomically_with;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::rounding::Noise;
-use super::{Precision, chunks, reverse_axes};
 use crate::spec::{ParameterSpec, Piece};
+use crate::weights::{Precision, chunks, reverse_axes};
 
 /// One tensor to write.
 pub(super) struct Output {

@@ -13,11 +13,9 @@ use serde_json::{Map, Value};
 
 use super::reader::{RawTensor, TensorFiles};
 use super::{INDEX_FILE, Precision, SINGLE_FILE, read_generation_config};
-use crate::LoadOptions;
-use crate::adapter::{PREFIX, Part, module_of};
-use crate::config::Config;
-use crate::spec::{ParameterSpec, Piece};
-use crate::tokens::TokenChange;
+use crate::config::{Config, PREFIX, TokenChange};
+use crate::options::LoadOptions;
+use crate::spec::{ParameterSpec, Part, Piece, module_of};
 
 /// What a GPTQ checkpoint has for a module in place of its weight. Older ones also give every module a bias of zeros.
 const QUANTIZED: [&str; 5] = ["qweight", "qzeros", "scales", "g_idx", "bias"];
@@ -63,7 +61,7 @@ impl Checkpoint {
             }
         }
         specs.retain(|spec| !(spec.is_packable && spec.matrices().iter().all(|(module, _)| is_quantized(module))));
-        let names = stored.family.dialect;
+        let names = stored.blueprint.names;
         let redundant = |name: &str| {
             name.rsplit_once('.').is_some_and(|(module, end)| QUANTIZED.contains(&end) && is_quantized(module))
                 || names.buffers.iter().any(|end| name.ends_with(end))
@@ -84,7 +82,7 @@ impl Checkpoint {
     /// With the tensors of its config's adapter, from `folder`. `stored` is that config as the adapter left it.
     pub(crate) fn with_adapter(mut self, files: &Arc<TensorFiles>, stored: &Config, folder: &Path) -> Result<Self> {
         let specs = stored.parameters().into_iter().filter(ParameterSpec::is_saved).collect();
-        let heads = stored.family.dialect.head.iter().map(|head| format!("{PREFIX}{}.", module_of(head)));
+        let heads = stored.blueprint.names.head.iter().map(|head| format!("{PREFIX}{}.", module_of(head)));
         let tied_heads: Vec<_> = heads.filter(|_| stored.tied).collect();
         // Of tokens' rows, the second factor only says which they are.
         let selects = |name: &str, change: &TokenChange| {
@@ -125,7 +123,7 @@ impl Checkpoint {
             return Tensor::zeros(options.device, &shape, dtype);
         }
         if let Some(adapter) = self.config.adapter.as_ref().filter(|_| spec.is_factor() && !self.is_dense(spec)) {
-            let values = adapter.start.values(spec, if spec.expert { held(spec.shape[0]) } else { 0..1 });
+            let values = adapter.start.values(spec, if spec.is_expert() { held(spec.shape[0]) } else { 0..1 });
             return Tensor::from_slice(options.device, &shape, &values)?.cast(dtype);
         }
         let tensor = Tensor::empty(options.device, &shape, dtype)?;

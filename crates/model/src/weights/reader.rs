@@ -134,7 +134,7 @@ impl TensorFiles {
 
     /// Finds the pieces of each parameter, in whichever spelling the files have. Any tensor that is missing,
     /// misshapen, or left over and not `ignored` is named in the error, after `heading`.
-    pub(super) fn locate<'a>(
+    pub(crate) fn locate<'a>(
         &self,
         specs: impl IntoIterator<Item = &'a ParameterSpec>,
         ignored: impl Fn(&str) -> bool,
@@ -214,7 +214,7 @@ impl TensorFiles {
 
     /// Fills `target` with the values from `first` on of the parameter that located `pieces` make up, and touches no
     /// others. Past the pieces' end they are zeros.
-    pub(super) fn read(&self, pieces: &[Piece], first: usize, target: &Tensor) -> Result<()> {
+    pub(crate) fn read(&self, pieces: &[Piece], first: usize, target: &Tensor) -> Result<()> {
         let (target, end) = (target.reshape(&[target.len()]), first + target.len());
         for piece in pieces {
             let (entry, (stored, precision)) =
@@ -242,7 +242,7 @@ impl TensorFiles {
         target.rows(filled - first..target.len()).clear()
     }
 
-    pub(super) fn precision(&self, located: &Piece) -> Precision {
+    pub(crate) fn precision(&self, located: &Piece) -> Precision {
         self.tensors[&located.name].precision().expect("a located piece has a format that we read")
     }
 }

@@ -32,7 +32,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub(super) fn new(base_fingerprint: Option<String>, packing: Option<String>, trained_tokens: Vec<u32>) -> Self {
+    pub(crate) fn new(base_fingerprint: Option<String>, packing: Option<String>, trained_tokens: Vec<u32>) -> Self {
         Self { version: VERSION, base_fingerprint, packing, trained_tokens }
     }
 
@@ -46,7 +46,7 @@ impl Record {
         from_value(&json, &path.display().to_string())
     }
 
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         write_atomically(&folder.join(RECORD_FILE), serde_json::to_string_pretty(self)? + "\n")
     }
 }

@@ -8,7 +8,8 @@ use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 use rayon::prelude::*;
 
-use crate::{Checkpoint, ParameterSpec};
+use super::Checkpoint;
+use crate::spec::ParameterSpec;
 
 /// A row is untrained if it is this close to zero or to another row, as a share of the rows' usual distance from their
 /// mean. In SmolLM2 135M, the unused chat tokens are within 0.03 of another, and two trained ones of one kind 0.35 apart.

@@ -154,7 +154,7 @@ fn parameters_are_marked_for_decay_and_as_experts() {
 #[test]
 fn a_loader_may_supply_its_own_parameters() {
     let (checkpoint, options) = (open(model_folder("mixtral")).unwrap(), LoadOptions::new(Device::Cpu));
-    let model = Model::load_with(&checkpoint, &options, |spec| match spec.expert {
+    let model = Model::load_with(&checkpoint, &options, |spec| match spec.is_expert() {
         true => {
             Ok(Parameter::new(&spec.name, checkpoint.read(spec, &options, Device::Cpu.compute_dtype())?, Role::Expert))
         }

@@ -42,7 +42,7 @@ fn what_is_wrong_or_not_implemented_is_refused_by_key() {
         (
             "llama",
             json!({"architectures": ["GptOssForCausalLM"]}),
-            "GptOssForCausalLM, which Flashover lacks; it has GraniteForCausalLM, ",
+            "GptOssForCausalLM, which Flashover lacks; it has GPTNeoXForCausalLM, ",
         ),
         ("llama", json!({"architectures": null, "model_type": "gpt2"}), "model_type is gpt2"),
         ("llama", json!({"model_type": "mistral"}), "model_type is mistral"),
@@ -88,19 +88,22 @@ fn noise_and_absent_layers_are_refused_only_for_training() {
 #[test]
 fn an_absent_key_takes_the_familys_default_and_null_does_not() {
     let mut json = json_of("mistral");
-    json["sliding_window"] = Value::Null;
-    assert_eq!(Config::from_json(json.clone(), "").unwrap().layers[0].sliding_window, None);
     json.as_object_mut().unwrap().remove("sliding_window");
-    assert_eq!(Config::from_json(json, "").unwrap().layers[0].sliding_window, Some(4096));
+    let absent = Config::from_json(json, "").unwrap();
+    let difference =
+        |window: Value| absent.difference_from(&changed("mistral", json!({"sliding_window": window})).unwrap());
+    assert_eq!(difference(4096.into()), None);
+    assert_eq!(difference(Value::Null).unwrap(), "sliding window (4096 against null)");
 }
 
 #[test]
 fn without_layer_types_the_windows_fall_where_transformers_puts_them() {
-    let windows =
-        |config: Result<Config>| config.unwrap().layers.iter().map(|layer| layer.sliding_window).collect::<Vec<_>>();
     for name in ["qwen2", "qwen2_moe"] {
-        assert_eq!(windows(changed(name, json!({"layer_types": null}))), windows(changed(name, json!({}))), "{name}");
-        assert_eq!(windows(changed(name, json!({"layer_types": null, "use_sliding_window": false}))), [None, None]);
+        let difference = |one, other| changed(name, one).unwrap().difference_from(&changed(name, other).unwrap());
+        assert_eq!(difference(json!({"layer_types": null}), json!({})), None, "{name}");
+        let off = json!({"layer_types": null, "use_sliding_window": false});
+        assert_eq!(difference(off.clone(), json!({"layer_types": ["full_attention", "full_attention"]})), None);
+        assert_eq!(difference(off, json!({})).unwrap(), "sliding window (null against 6)");
     }
 }
 
@@ -109,7 +112,7 @@ fn every_second_layer_is_sparse_at_a_step_of_two() {
     let config =
         changed("qwen3_moe", json!({"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}));
     assert_eq!(
-        config.unwrap().layers.iter().map(|layer| layer.sparse).collect::<Vec<_>>(),
+        config.unwrap().blueprint.layers.iter().map(|layer| layer.is_sparse()).collect::<Vec<_>>(),
         [false, true, false, false, false, true]
     );
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use flashover_backend::check::{Finding, assert_passed};
 use flashover_backend::{Device, Tensor};
-use flashover_model::{Batch, LoadOptions, Model, ModelSource, PassOptions, PassOutput};
+use flashover_model::{Batch, LoadOptions, Model, ModelSource, PassOutput, StepOptions};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
@@ -137,12 +137,13 @@ pub const WHOLE: Split = Split { rows_per_pass: 4, padded_width: 0, recomputed_l
 /// Replaces the model's gradients with those of the mean loss over `rows`.
 pub fn step(model: &Model, rows: &[Row], split: Split) -> Vec<PassOutput> {
     model.parameters().for_each(|parameter| parameter.reset_gradient());
-    let mut options = PassOptions::new(1.0 / OwnedBatch::new(rows, 0).target_ids.len() as f32);
+    let (mut options, weight) = (StepOptions::default(), 1.0 / OwnedBatch::new(rows, 0).target_ids.len() as f32);
     options.balance_weight = 1.0 / rows.len().div_ceil(split.rows_per_pass) as f32;
     options.recomputed_layers = split.recomputed_layers;
     options.count_expert_load = true;
-    let pass = |rows| model.train_pass(&OwnedBatch::new(rows, split.padded_width).view(), &options).unwrap();
-    rows.chunks(split.rows_per_pass).map(pass).collect()
+    let batches: Vec<_> = rows.chunks(split.rows_per_pass).map(|it| OwnedBatch::new(it, split.padded_width)).collect();
+    let weighted: Vec<_> = batches.iter().map(|batch| (batch.view(), vec![weight; batch.target_ids.len()])).collect();
+    model.train_step(&weighted, &options).unwrap()
 }
 
 pub fn values(tensor: &Tensor) -> Vec<f32> {

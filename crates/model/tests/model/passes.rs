@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::Result;
 use flashover_backend::check::{Finding, assert_passed};
 use flashover_backend::{Device, Tensor};
-use flashover_model::{Config, LoadOptions, PassOptions, PassOutput, check_kernels};
+use flashover_model::{Config, LoadOptions, PassOutput, StepOptions, check_kernels};
 use flashover_slots::{ExpertWeights, Experts, Plain, Traced};
 
 use crate::fixture::*;
@@ -79,8 +79,8 @@ fn a_batch_without_targets_adds_nothing() {
     step(&model, &rows(), WHOLE);
     let before = gradients(&model);
     for rows in [vec![], vec![Row { input_ids: vec![3, 4], labels: vec![-100, -100] }]] {
-        let output = model.train_pass(&OwnedBatch::new(&rows, 0).view(), &PassOptions::new(1.0)).unwrap();
-        assert!(output.losses.is_empty());
+        let batch = OwnedBatch::new(&rows, 0);
+        assert!(model.train_step(&[(batch.view(), Vec::new())], &StepOptions::default()).unwrap()[0].losses.is_empty());
         assert_close("no targets", &gradients(&model), &before, 0.0);
     }
 }

@@ -2,22 +2,20 @@
 //!
 //! In a test: `assert_passed(&check::norm(&MyNorm, Device::Cpu)?)`.
 
+mod experts;
 mod harness;
 mod large;
-
-use std::ops::Range;
-use std::slice::Chunks;
 
 use anyhow::Result;
 pub use flashover_backend::check::{Finding, assert_passed};
 use flashover_backend::{DType, Device, Tensor};
 
+pub use self::experts::{experts, router};
 use self::harness::compare;
 pub use self::large::{LARGE_OFFSETS_BYTES, large_offsets};
-use crate::Admitted;
 use crate::{
-    Activation, Attention, AttentionOptions, ExpertWeights, Experts, Gelu, Head, HeadWeights, Heads, Linear, Norm,
-    NormWeights, Plain, Projection, Rotary, RotaryTable, Sequences, Targets,
+    Activation, Attention, AttentionOptions, Gelu, Head, HeadWeights, Heads, Linear, Norm, NormWeights, Plain,
+    Projection, Rotary, RotaryTable, Sequences, Targets,
 };
 
 fn each<Case>(
@@ -179,70 +177,6 @@ pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
     })
 }
 
-/// Checks experts, with tied logits, idle experts and one that takes every token.
-pub fn experts(slot: &dyn Experts, device: Device) -> Result<Vec<Finding>> {
-    // Tokens, [experts, hidden, intermediate], top_k, renormalize, skewed, and the experts at hand if not all are.
-    let cases = [
-        (0, [4, 128, 128], 2, true, false, None),
-        (1, [8, 128, 64], 2, true, false, None),
-        (301, [5, 256, 128], 2, true, false, None),
-        (523, [6, 384, 256], 3, false, true, None),
-        (130, [40, 128, 64], 8, true, false, None),
-        (97, [130, 64, 32], 1, false, false, None),
-        (129, [3, 200, 72], 3, true, false, None),
-        (17, [4, 37, 19], 2, true, true, None),
-        (301, [8, 128, 64], 3, true, false, Some(4..6)),
-        (523, [6, 72, 40], 4, false, true, Some(0..3)),
-        (40, [6, 72, 40], 1, true, true, Some(0..1)),
-    ];
-    each(cases, |(tokens, [experts, hidden, intermediate], top_k, renormalize, skewed, at_hand)| {
-        let held = at_hand.clone().unwrap_or(0..experts);
-        let label = format!("experts {held:?}, {tokens} tokens, top {top_k} of {experts}, {hidden} by {intermediate}");
-        compare(&label, [slot, &Plain], device, |slot, trial| {
-            let gate_up = trial.parameter("gate_up", &[held.len(), 2 * intermediate, hidden], fan_in(hidden))?;
-            let down = trial.parameter("down", &[held.len(), hidden, intermediate], fan_in(intermediate))?;
-            let mut logits = trial.random(&[tokens, experts], 1.0)?.to_vec::<f32>()?;
-            for (token, row) in logits.chunks_mut(experts).enumerate() {
-                if skewed {
-                    (row[0], row[2]) = (-9.0, 2.0);
-                }
-                match token % 11 {
-                    3 => row[1..].fill(0.5),
-                    // Equal in bf16, but not in float32.
-                    7 => row
-                        .iter_mut()
-                        .zip(0u8..)
-                        .skip(1)
-                        .for_each(|(logit, rank)| *logit = 2.0 + 1e-5 * f32::from(rank)),
-                    _ => {}
-                }
-            }
-            let mut weights = ExpertWeights::new(gate_up, down, top_k, renormalize);
-            if at_hand.is_some() {
-                weights.admitted = Some(admit(trial.device, logits.chunks(experts), top_k, &held)?);
-            }
-            let logits = Tensor::from_slice(trial.device, &[tokens, experts], &logits)?;
-            let traced = slot.forward(trial.random(&[tokens, hidden], 1.0)?, logits, &weights)?;
-            trial.trace(["hidden", "router logits"], traced)
-        })
-    })
-}
-
-/// The choices that fall on the `held` experts.
-fn admit(device: Device, logits: Chunks<f32>, top_k: usize, held: &Range<usize>) -> Result<Admitted> {
-    let tokens = logits.len();
-    let choices = logits.flat_map(|logits| {
-        let mut ranked: Vec<usize> = (0..logits.len()).collect();
-        ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        ranked.into_iter().take(top_k)
-    });
-    let index = |expert| if held.contains(&expert) { (expert - held.start) as i32 } else { Admitted::NONE };
-    let experts: Vec<i32> = choices.map(index).collect();
-    let count = experts.iter().filter(|&&expert| expert != Admitted::NONE).count();
-    // SAFETY: they were just counted, and a token's choices are distinct.
-    Ok(unsafe { Admitted::new(Tensor::from_slice(device, &[tokens, top_k], &experts)?, count) })
-}
-
 /// Checks a head, with unlabelled rows, unequal target weights, scaled logits and a padded vocabulary.
 pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
     // Tokens, of which every how-manyth is unlabelled, hidden, vocabulary, its padded size, logit scale, and the label
@@ -299,6 +233,7 @@ pub fn plain(device: Device) -> Result<Vec<Finding>> {
         activation(&Plain, device),
         rotary(&Plain, device),
         attention(&Plain, device),
+        router(&Plain, device),
         experts(&Plain, device),
         head(&Plain, device),
     ];

@@ -1,24 +1,21 @@
-//! Plain experts: routing on the host, and a product for each expert over the choices sorted by expert.
+//! Plain experts: a product for each expert, over the choices sorted by expert on the host.
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
-use burn::tensor::activation::softmax;
 use flashover_backend::{DType, Parameter, Tensor, product};
 
 use super::dense::swiglu;
 use super::rows::select_rows;
 use super::{FLOAT, Plain};
-use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format, share_indices};
+use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format};
 use crate::indices::upload_indices;
-use crate::{ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Traced};
+use crate::{ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Routing, Traced};
 
-/// Of `[hidden, router_logits]`. Its products add to the weights' gradients themselves.
+/// Of `[hidden, shares]`. Its products add to the weights' gradients themselves.
 struct Mixture {
     weights: ExpertWeights,
-    /// I32 `[tokens, top_k]`: the expert of each choice, among all that the router scores.
-    chosen: Tensor,
     /// Brings the choices into the order of their experts, with those last that are not computed here.
     sorting: Permutation,
     /// Each expert that has tokens, with its sorted choices.
@@ -26,20 +23,10 @@ struct Mixture {
 }
 
 impl Mixture {
-    fn route(router_logits: &Tensor, weights: &ExpertWeights) -> Result<Self> {
-        let ([tokens, scored], [held, ..], device) = (router_logits.dims(), weights.dims(), router_logits.device());
-        let top_k = |logits: &[f32]| {
-            let mut ranked: Vec<usize> = (0..scored).collect();
-            // Adding zero makes the two zeros a tie, and the stable sort gives ties to the lower index.
-            ranked.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
-            ranked.into_iter().take(weights.top_k)
-        };
-        let chosen: Vec<usize> = router_logits.to_vec()?.chunks(scored).flat_map(top_k).collect();
-        let holder = |expert: i32| usize::try_from(expert).unwrap_or(held);
-        let holders = match &weights.admitted {
-            Some(admitted) => admitted.experts().to_vec()?.into_iter().map(holder).collect(),
-            None => chosen.clone(),
-        };
+    fn new(routing: &Routing, weights: &ExpertWeights) -> Result<Self> {
+        let ([held, ..], device) = (weights.dims(), routing.experts().device());
+        let chosen = weights.admitted.as_ref().map_or(routing.experts(), |admitted| admitted.experts());
+        let holders: Vec<usize> = chosen.to_vec::<i32>()?.into_iter().map(|it| it.try_into().unwrap_or(held)).collect();
         let mut sources = Vec::from_iter(0..holders.len());
         sources.sort_by_key(|&choice| holders[choice]);
         let start_of = |expert| sources.partition_point(|&choice| holders[choice] < expert);
@@ -48,7 +35,6 @@ impl Mixture {
         sources.iter().enumerate().for_each(|(row, &choice)| targets[choice] = row);
         Ok(Self {
             weights: weights.clone(),
-            chosen: upload_indices(device, chosen)?.reshape(&[tokens, weights.top_k]),
             groups: groups.filter(|(_, rows)| !rows.is_empty()).collect(),
             sorting: Permutation {
                 sources: upload_indices(device, sources)?,
@@ -90,10 +76,8 @@ impl Mixture {
 
 impl Formula for Mixture {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        let ExpertWeights { gate_up, down, top_k, renormalize, .. } = &self.weights;
-        let ([tokens, width], logits, chosen) = (inputs[0].dims(), inputs[1].clone(), share_indices(&self.chosen));
-        let shares =
-            if *renormalize { softmax(logits.gather(1, chosen), 1) } else { softmax(logits, 1).gather(1, chosen) };
+        let ExpertWeights { gate_up, down, top_k, .. } = &self.weights;
+        let ([tokens, width], shares) = (inputs[0].dims(), inputs[1].clone());
         let by_choice = inputs[0].clone().reshape([tokens, 1, width]).expand([tokens, *top_k, width]);
         let sorted = self.sorting.move_rows(by_choice.reshape([tokens * top_k, width]));
         let results = self.sorting.inverse().move_rows(self.project(swiglu(self.project(sorted, gate_up)), down));
@@ -125,13 +109,18 @@ impl Permutation {
 
 impl Experts for Plain {
     fn forward(&self, hidden: Tensor, router_logits: Tensor, weights: &ExpertWeights) -> Result<Traced<2, 1>> {
-        let mixture = Mixture::route(&router_logits, weights)?;
+        let routing = weights.routing_or(self, &router_logits)?;
+        let mixture = Mixture::new(&routing, weights)?;
         if mixture.groups.is_empty() {
             return Ok(Traced::new([hidden.zeros_like()?], move |_| {
                 Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
             }));
         }
-        mixture.trace([hidden, router_logits], &[])
+        let Traced { outputs, backward } = mixture.trace([hidden, routing.shares().clone()], &[])?;
+        Ok(Traced::new(outputs, move |upstream| {
+            let [of_hidden, of_shares] = backward(upstream)?;
+            Ok([of_hidden, routing.logit_gradients(&of_shares)?])
+        }))
     }
 
     fn supports(&self, _: Feature) -> bool {

@@ -4,6 +4,7 @@ mod attention;
 mod dense;
 mod experts;
 mod head;
+mod router;
 mod rows;
 
 use std::any::Any;

@@ -96,7 +96,7 @@ impl Estimate {
         // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
         let mut built = 0;
         // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
-        let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layers.len()]);
+        let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layer_count()]);
         for spec in config.parameters() {
             let (role, length) = (spec.role(), spec.padded_count());
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
@@ -106,7 +106,7 @@ impl Estimate {
             if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
                 resident += value * config.padded_vocabulary() * config.hidden;
             }
-            if bits.is_some() || (spec.expert && config.adapter.is_some()) {
+            if bits.is_some() || (spec.is_expert() && config.adapter.is_some()) {
                 built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
             }
             if !spec.is_trainable(options.trainable_layers.as_ref()) {

@@ -36,7 +36,7 @@ pub(super) fn fit_vocabulary(
 }
 
 pub(super) fn adapt(job: &Job, source: &mut ModelSource, has_new_tokens: bool) -> Result<()> {
-    let layer_count = source.config().layers.len();
+    let layer_count = source.config().layer_count();
     job.trainable_layers.iter().try_for_each(|layers| layers.check(layer_count))?;
     job.router_aux_loss_coef.into_iter().try_for_each(|weight| source.set_balance_coefficient(weight))?;
     let mut options = job.lora_options(layer_count);

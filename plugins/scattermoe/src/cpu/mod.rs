@@ -1,6 +1,6 @@
 //! The experts on the CPU. Each thread takes a whole expert at a time, so that its rows stay in that core's cache.
 
-mod routing;
+mod sorting;
 mod swiglu;
 mod tasks;
 
@@ -8,7 +8,7 @@ use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 use flashover_slots::{ExpertWeights, Traced};
 
-use self::routing::Routing;
+use self::sorting::Sorting;
 use self::tasks::Tasks;
 use crate::slot::Sizes;
 
@@ -16,29 +16,27 @@ use crate::slot::Sizes;
 struct Saved {
     sizes: Sizes,
     hidden: Tensor,
-    router_logits: Tensor,
     weights: ExpertWeights,
-    routing: Routing,
+    sorting: Sorting,
     /// `[rows, 2 * intermediate]`: gate, then up, before the activation.
     projections: Tensor,
 }
 
 pub(crate) fn forward(
     sizes: Sizes,
-    hidden: Tensor,
-    router_logits: Tensor,
+    [hidden, shares]: [Tensor; 2],
+    experts: &Tensor,
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
-    let admitted = weights.admitted.as_ref().map(|admitted| admitted.experts().to_vec()).transpose()?;
-    let routing = Routing::new(sizes, &router_logits.read(), weights.renormalize, admitted.as_deref());
+    let sorting = Sorting::new(sizes, &experts.read(), &shares.read());
     let projections = Tensor::empty(Device::Cpu, &[sizes.rows, 2 * sizes.intermediate], DType::F32)?;
-    let saved = Saved { sizes, hidden, router_logits, weights: weights.clone(), routing, projections };
+    let saved = Saved { sizes, hidden, weights: weights.clone(), sorting, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }
 
 impl Saved {
     fn forward(&self) -> Result<Tensor> {
-        let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.routing));
+        let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.sorting));
         let (ExpertWeights { gate_up, down, .. }, hidden) = (&self.weights, self.hidden.read());
         // First each row's input, then its output.
         let rows = Tensor::empty(Device::Cpu, &[self.sizes.rows, width], DType::F32)?;
@@ -55,7 +53,7 @@ impl Saved {
     }
 
     fn backward(self, upstream: &Tensor) -> Result<[Tensor; 2]> {
-        let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.routing));
+        let (Sizes { hidden: width, intermediate, .. }, tasks) = (self.sizes, Tasks::new(&self.sorting));
         let (ExpertWeights { gate_up, down, .. }, hidden, upstream) =
             (&self.weights, self.hidden.read(), upstream.read());
         // First the gradient of each row's output, then its input, then the gradient of that.
@@ -81,14 +79,15 @@ impl Saved {
             task.with_weight(gate_up, |weight| task.multiply(rows, projection_gradients, weight))
         })?;
 
-        let logit_gradients = self.router_logits.empty_like()?;
-        self.routing.logit_gradients(&self.router_logits.read(), &weight_gradients, &mut logit_gradients.write());
-        Ok([self.sum_rows(&rows)?, logit_gradients])
+        let share_gradients = self.sorting.by_choice(&weight_gradients);
+        let share_gradients =
+            Tensor::from_slice(Device::Cpu, &[self.sizes.tokens, self.sizes.top_k], &share_gradients)?;
+        Ok([self.sum_rows(&rows)?, share_gradients])
     }
 
     fn sum_rows(&self, rows: &[f32]) -> Result<Tensor> {
         let sums = self.hidden.empty_like()?;
-        self.routing.sum_rows(rows, &mut sums.write());
+        self.sorting.sum_rows(rows, &mut sums.write());
         Ok(sums)
     }
 }

@@ -7,7 +7,7 @@ use flashover_backend::host::{Matrix, MatrixMut};
 use flashover_backend::{GradientWrite, LowRank, Parameter};
 use rayon::prelude::*;
 
-use super::routing::Routing;
+use super::sorting::Sorting;
 
 /// One expert with at least one row. Its methods take its own rows of an array, and infer their width.
 pub(super) struct Task<'a> {
@@ -106,12 +106,12 @@ impl Task<'_> {
     }
 }
 
-/// All the experts of a routing.
-pub(super) struct Tasks<'a>(&'a Routing);
+/// All the experts of a sorting.
+pub(super) struct Tasks<'a>(&'a Sorting);
 
 impl<'a> Tasks<'a> {
-    pub(super) fn new(routing: &'a Routing) -> Self {
-        Self(routing)
+    pub(super) fn new(sorting: &'a Sorting) -> Self {
+        Self(sorting)
     }
 
     /// Each expert's part of an array that has the sorted rows.
@@ -126,7 +126,7 @@ impl<'a> Tasks<'a> {
         shares: impl Iterator<Item = Share>,
         body: impl Fn(&Task, Share) -> Result<()> + Sync,
     ) -> Result<()> {
-        let Routing { spans, row_tokens, row_weights, .. } = self.0;
+        let Sorting { spans, row_tokens, row_weights, .. } = self.0;
         let mut busy: Vec<_> = shares.enumerate().filter(|(expert, _)| !spans[*expert].is_empty()).collect();
         busy.sort_by_key(|(expert, _)| Reverse(spans[*expert].len()));
         // If the busiest expert alone would outlast a fair share by much, all threads work on each product instead.

@@ -5,7 +5,7 @@ use flashover_backend::{DType, GradientWrite, LowRank, Parameter, Tensor};
 use flashover_cuda::{Launch, Module, kernel_module};
 
 use super::HEADERS;
-use super::routing::{Routing, most_blocks};
+use super::sorting::{Sorting, most_blocks};
 
 kernel_module!(static ADAPTERS = Module::new("expert adapters", include_str!("../../kernels/adapters.cu")).with_headers(HEADERS));
 
@@ -20,22 +20,22 @@ pub(super) enum States<'a> {
 }
 
 /// With `y = x (W + scale * bᵀa)ᵀ`, the gradient of `a` is `scale * (dy bᵀ)ᵀ x`, and that of `b` is `scale * (x aᵀ)ᵀ dy`.
-pub(super) fn add_gradients(routing: &Routing, factors: &LowRank, inputs: States, upstream: States) -> Result<()> {
-    add_gradient(routing, factors, (&factors.a, inputs), (&factors.b, upstream))?;
-    add_gradient(routing, factors, (&factors.b, upstream), (&factors.a, inputs))
+pub(super) fn add_gradients(sorting: &Sorting, factors: &LowRank, inputs: States, upstream: States) -> Result<()> {
+    add_gradient(sorting, factors, (&factors.a, inputs), (&factors.b, upstream))?;
+    add_gradient(sorting, factors, (&factors.b, upstream), (&factors.a, inputs))
 }
 
 /// Each factor comes with the states that are as wide as it is.
 fn add_gradient(
-    routing: &Routing,
+    sorting: &Sorting,
     factors: &LowRank,
     own: (&Parameter, States),
     other: (&Parameter, States),
 ) -> Result<()> {
     let Some(GradientWrite { tensor: gradient, accumulate, seed, .. }) = own.0.gradient()? else { return Ok(()) };
-    let (Routing { gpu, sizes, plan, .. }, factor) = (routing, other.0.value()?);
-    let (states, tokens, width) = arguments(routing, own);
-    let (other_states, other_tokens, other_width) = arguments(routing, other);
+    let (Sorting { gpu, sizes, plan, .. }, factor) = (sorting, other.0.value()?);
+    let (states, tokens, width) = arguments(sorting, own);
+    let (other_states, other_tokens, other_width) = arguments(sorting, other);
     let thin = Tensor::empty(gradient.device(), &[sizes.rows, RANKS_AT_ONCE], DType::BF16)?;
     let (rank, experts, accumulate) = (factors.rank() as i32, sizes.experts as i32, i32::from(accumulate));
     let over_rows = Launch::new(most_blocks(*sizes), 128).bytes(2 * sizes.rows * other_width as usize);
@@ -62,13 +62,13 @@ fn add_gradient(
 
 /// The states, each row's place in them unless that is its own, and their width.
 fn arguments<'a>(
-    routing: &'a Routing,
+    sorting: &'a Sorting,
     (factor, states): (&Parameter, States<'a>),
 ) -> (&'a Tensor, Option<&'a Tensor>, i32) {
     let (states, tokens, rows) = match states {
-        States::ByToken(states) => (states, Some(&routing.row_tokens), routing.sizes.tokens),
-        States::ByRow(states) => (states, None, routing.sizes.rows),
+        States::ByToken(states) => (states, Some(&sorting.row_tokens), sorting.sizes.tokens),
+        States::ByRow(states) => (states, None, sorting.sizes.rows),
     };
-    assert!(states.shape() == [rows, factor.shape()[2]] && factor.shape()[0] == routing.sizes.experts, "{states:?}");
+    assert!(states.shape() == [rows, factor.shape()[2]] && factor.shape()[0] == sorting.sizes.experts, "{states:?}");
     (states, tokens, factor.shape()[2] as i32)
 }

@@ -2,7 +2,7 @@
 
 mod adapters;
 mod products;
-mod routing;
+mod sorting;
 
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor};
@@ -11,7 +11,7 @@ use flashover_slots::{ExpertSizes, ExpertWeights, Traced};
 
 use self::adapters::States;
 use self::products::{Product, STRIP_COLUMNS};
-use self::routing::{MAX_EXPERTS, Routing};
+use self::sorting::{MAX_EXPERTS, Sorting};
 use crate::slot::Sizes;
 
 const HEADERS: &[(&str, &str)] = &[
@@ -42,7 +42,7 @@ pub(crate) fn obstacle(sizes: ExpertSizes, tokens: usize) -> Option<String> {
 struct Saved {
     hidden: Tensor,
     weights: ExpertWeights,
-    routing: Routing,
+    sorting: Sorting,
     /// `[rows, 2 * intermediate]`: gate, then up, before the activation.
     projections: Tensor,
 }
@@ -51,66 +51,66 @@ struct Saved {
 pub(crate) fn forward(
     gpu: &'static Gpu,
     sizes: Sizes,
-    hidden: Tensor,
-    router_logits: Tensor,
+    [hidden, shares]: [Tensor; 2],
+    experts: &Tensor,
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
-    let routing = Routing::new(gpu, sizes, router_logits, weights)?;
+    let sorting = Sorting::new(gpu, sizes, experts, &shares)?;
     let projections = Tensor::empty(hidden.device(), &[sizes.rows, 2 * sizes.intermediate], DType::BF16)?;
-    let saved = Saved { hidden, weights: weights.clone(), routing, projections };
+    let saved = Saved { hidden, weights: weights.clone(), sorting, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }
 
 impl Saved {
     fn forward(&self) -> Result<Tensor> {
-        let (Self { hidden, weights, routing, .. }, sizes) = (self, self.routing.sizes);
+        let (Self { hidden, weights, sorting, .. }, sizes) = (self, self.sorting.sizes);
         let activations = self.rows_of(sizes.intermediate, DType::BF16)?;
         self.launch(Product::GateUp { hidden, gate_up: &weights.gate_up.value()?, activations: &activations })?;
         let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
         self.launch(Product::Down { activations: &activations, down: &weights.down.value()?, row_results })?;
         drop(activations);
-        routing.sum_rows(row_results)
+        sorting.sum_rows(row_results)
     }
 
     fn backward(self, upstream: &Tensor) -> Result<[Tensor; 2]> {
-        let (Self { hidden, weights, routing, .. }, sizes) = (&self, self.routing.sizes);
+        let (Self { hidden, weights, sorting, .. }, sizes) = (&self, self.sorting.sizes);
         let kind = |tensor: &Tensor| (tensor.dims::<2>(), tensor.dtype(), tensor.device());
         assert!(kind(upstream) == kind(hidden), "{upstream:?} is no gradient of {hidden:?}");
-        let logit_gradients = self.gradients_of_parameters(upstream)?;
+        let share_gradients = self.gradients_of_parameters(upstream)?;
         let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
         self.launch(Product::HiddenGradient { gate_up: &weights.gate_up.value()?, row_results })?;
-        Ok([routing.sum_rows(row_results)?, logit_gradients])
+        Ok([sorting.sum_rows(row_results)?, share_gradients])
     }
 
-    /// Turns the projections into their gradients, adds the weights' gradients, and returns those of the logits.
+    /// Turns the projections into their gradients, adds the weights' gradients, and returns those of the shares.
     fn gradients_of_parameters(&self, upstream: &Tensor) -> Result<Tensor> {
-        let (Self { hidden, weights, routing, .. }, sizes) = (self, self.routing.sizes);
+        let (Self { hidden, weights, sorting, .. }, sizes) = (self, self.sorting.sizes);
         let activations =
             weights.down.is_trainable().then(|| self.rows_of(sizes.intermediate, DType::BF16)).transpose()?;
         let (activations, down) = (activations.as_ref(), &weights.down.value()?);
         let row_weight_gradients = &self.rows_of(sizes.intermediate.div_ceil(STRIP_COLUMNS), DType::F32)?;
         self.launch(Product::ProjectionGradient { upstream, down, activations, row_weight_gradients })?;
-        let logit_gradients = routing.logit_gradients(row_weight_gradients)?;
+        let share_gradients = sorting.share_gradients(row_weight_gradients)?;
         if let Some(factors) = weights.gate_up.low_rank() {
-            adapters::add_gradients(routing, factors, States::ByToken(hidden), States::ByRow(&self.projections))?;
+            adapters::add_gradients(sorting, factors, States::ByToken(hidden), States::ByRow(&self.projections))?;
         }
         if let Some((factors, activations)) = weights.down.low_rank().zip(activations) {
-            adapters::add_gradients(routing, factors, States::ByRow(activations), States::ByToken(upstream))?;
+            adapters::add_gradients(sorting, factors, States::ByRow(activations), States::ByToken(upstream))?;
         }
         // With both weights frozen or adapted there are no tiles, and nothing is launched.
         let write = |weight: &Parameter| if weight.low_rank().is_some() { Ok(None) } else { weight.gradient() };
         let writes = &[write(&weights.gate_up)?, write(&weights.down)?];
         self.launch(Product::WeightGradients { hidden, upstream, activations, writes })?;
-        Ok(logit_gradients)
+        Ok(share_gradients)
     }
 
     fn rows_of(&self, width: usize, dtype: DType) -> Result<Tensor> {
-        Tensor::empty(self.hidden.device(), &[self.routing.sizes.rows, width], dtype)
+        Tensor::empty(self.hidden.device(), &[self.sorting.sizes.rows, width], dtype)
     }
 
     fn launch(&self, product: Product) -> Result<()> {
         // SAFETY: the slot has checked the inputs and weights against the sizes, `backward` checks the gradient, and
         // every other tensor is allocated here from the same sizes.
-        unsafe { product.launch(&self.routing, &self.projections) }
+        unsafe { product.launch(&self.sorting, &self.projections) }
     }
 }

@@ -6,7 +6,7 @@ use flashover_backend::{GradientWrite, Tensor};
 use flashover_cuda::{Argument, DevicePointer, Element, Launch, Module, Swizzle, TensorMap, kernel_module};
 
 use super::HEADERS;
-use super::routing::{Routing, most_blocks};
+use super::sorting::{Sorting, most_blocks};
 use crate::slot::Sizes;
 
 kernel_module!(static PORTABLE = Module::new("expert products", include_str!("../../kernels/portable.cu")).with_headers(HEADERS));
@@ -25,7 +25,7 @@ const HOPPER_THREADS: usize = 384;
 const HOPPER_SHARED_BYTES: usize = 227 << 10;
 const PANEL: [usize; 2] = [64, 64];
 
-/// A grouped product, with the tensors that it needs besides the routing and the projections. `layer.cuh` has their
+/// A grouped product, with the tensors that it needs besides the sorting and the projections. `layer.cuh` has their
 /// shapes.
 pub(super) enum Product<'a> {
     GateUp {
@@ -108,13 +108,13 @@ impl<'a> Product<'a> {
     /// Queues it.
     ///
     /// # Safety
-    /// Every tensor is on the routing's GPU, with the shape and format that `layer.cuh` gives it.
-    pub(super) unsafe fn launch(self, routing: &Routing, projections: &'a Tensor) -> Result<()> {
-        let Routing { gpu, sizes, .. } = *routing;
+    /// Every tensor is on the sorting's GPU, with the shape and format that `layer.cuh` gives it.
+    pub(super) unsafe fn launch(self, sorting: &Sorting, projections: &'a Tensor) -> Result<()> {
+        let Sorting { gpu, sizes, .. } = *sorting;
         let mut layer = Layer {
-            plan: routing.plan.pointer(),
-            row_tokens: routing.row_tokens.pointer(),
-            row_weights: routing.row_weights.pointer(),
+            plan: sorting.plan.pointer(),
+            row_tokens: sorting.row_tokens.pointer(),
+            row_weights: sorting.row_weights.pointer(),
             projections: projections.pointer(),
             expert_count: sizes.experts as i32,
             hidden_size: sizes.hidden as i32,
@@ -127,7 +127,7 @@ impl<'a> Product<'a> {
             let launch =
                 Launch::new(gpu.multiprocessors().min(tiles), HOPPER_THREADS).shared_bytes(HOPPER_SHARED_BYTES);
             let [left, right] = mapped.map(panels);
-            // SAFETY: the caller vouches for the tensors, and the routing's indices lie within them.
+            // SAFETY: the caller vouches for the tensors, and the sorting's indices lie within them.
             unsafe { gpu.launch(&HOPPER, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
         } else {
             let launch = Launch::new(tiles, PORTABLE_THREADS).shared_bytes(PORTABLE_SHARED_BYTES);

@@ -1,32 +1,27 @@
-//! Launches the kernels of `routing.cu`.
+//! Launches the kernels of `sorting.cu`.
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
-use flashover_slots::{Admitted, ExpertWeights};
 
 use super::HEADERS;
 use super::products::TILE_ROWS;
 use crate::slot::Sizes;
 
-kernel_module!(static ROUTING = Module::new("expert routing", include_str!("../../kernels/routing.cu")).with_headers(HEADERS));
+kernel_module!(static SORTING = Module::new("expert sorting", include_str!("../../kernels/sorting.cu")).with_headers(HEADERS));
 
 pub(super) const MAX_EXPERTS: usize = 1024;
 const GROUP_TOKENS: usize = 64;
-const ROUTING_THREADS: usize = 1024;
+const SORTING_THREADS: usize = 1024;
 const WARP_SIZE: usize = 32;
 /// In a `Span`, and in the head of a `Plan`.
 const SPAN_WORDS: usize = 4;
 
 /// Every choice of a token is a row. Rows are sorted by expert, and then by token.
-pub(super) struct Routing {
+pub(super) struct Sorting {
     pub(super) gpu: &'static Gpu,
     pub(super) sizes: Sizes,
-    logits: Tensor,
-    renormalize: i32,
-    /// These three are `[tokens, top_k]`, each token's best choice first. A choice that is left out has no row: -1.
-    experts: Tensor,
-    weights: Tensor,
+    /// `[tokens, top_k]`: each choice's row, or -1 if it is left out.
     rows: Tensor,
     pub(super) row_tokens: Tensor,
     pub(super) row_weights: Tensor,
@@ -39,50 +34,46 @@ pub(super) fn most_blocks(sizes: Sizes) -> usize {
     sizes.rows / TILE_ROWS + sizes.experts.min(sizes.rows)
 }
 
-impl Routing {
-    pub(super) fn new(gpu: &'static Gpu, sizes: Sizes, logits: Tensor, of: &ExpertWeights) -> Result<Self> {
+impl Sorting {
+    /// `experts` and `weights` are `[tokens, top_k]`: each choice's expert among those at hand, or -1, and its share.
+    pub(super) fn new(gpu: &'static Gpu, sizes: Sizes, experts: &Tensor, weights: &Tensor) -> Result<Self> {
         let empty = |count, dtype| Tensor::empty(Device::Cuda(gpu), &[count], dtype);
-        let routing = Self {
+        let sorting = Self {
             gpu,
             sizes,
-            logits,
-            renormalize: of.renormalize.into(),
-            experts: empty(sizes.choices(), DType::I32)?,
-            weights: empty(sizes.choices(), DType::F32)?,
             rows: empty(sizes.choices(), DType::I32)?,
             row_tokens: empty(sizes.rows, DType::I32)?,
             row_weights: empty(sizes.rows, DType::F32)?,
             plan: empty(SPAN_WORDS * (1 + sizes.experts + most_blocks(sizes)), DType::I32)?,
         };
-        let Self { logits, renormalize, experts, weights, rows, row_tokens, row_weights, plan, .. } = &routing;
+        let Self { rows, row_tokens, row_weights, plan, .. } = &sorting;
         let groups = sizes.tokens.div_ceil(GROUP_TOKENS);
         let (counts, totals) = (&empty(sizes.experts * groups, DType::I32)?, &empty(sizes.experts, DType::I32)?);
-        let sorted_by = of.admitted.as_ref().map_or(experts, Admitted::experts);
-        let [tokens, scored, expert_count, top_k, group_count] =
-            &[sizes.tokens, sizes.scored, sizes.experts, sizes.top_k, groups].map(|size| size as i32);
-        // SAFETY: the tensors have the sizes that the kernels name, and `obstacle` has bounded those. Whatever the
-        // logits hold, a token's choices are distinct experts.
+        let [tokens, expert_count, top_k, group_count] =
+            &[sizes.tokens, sizes.experts, sizes.top_k, groups].map(|size| size as i32);
+        // SAFETY: the tensors have the sizes that the kernels name, and `obstacle` has bounded those. Whoever made the
+        // choices vouches that a token's are distinct experts.
         unsafe {
             gpu.launch(
-                &ROUTING,
-                "moe_choose_experts",
-                Launch::new(groups, ROUTING_THREADS),
-                &[logits, experts, sorted_by, weights, rows, counts, tokens, scored, expert_count, top_k, renormalize],
+                &SORTING,
+                "moe_place_choices",
+                Launch::new(groups, SORTING_THREADS),
+                &[experts, rows, counts, tokens, expert_count, top_k],
             )?;
             gpu.launch(
-                &ROUTING,
+                &SORTING,
                 "moe_count_rows",
                 Launch::new(sizes.experts, WARP_SIZE),
                 &[counts, totals, group_count],
             )?;
             gpu.launch(
-                &ROUTING,
+                &SORTING,
                 "moe_sort_rows",
-                Launch::new(sizes.choices().div_ceil(ROUTING_THREADS), ROUTING_THREADS),
-                &[sorted_by, weights, counts, totals, rows, row_tokens, row_weights, plan, tokens, expert_count, top_k],
+                Launch::new(sizes.choices().div_ceil(SORTING_THREADS), SORTING_THREADS),
+                &[experts, weights, counts, totals, rows, row_tokens, row_weights, plan, tokens, expert_count, top_k],
             )?;
         }
-        Ok(routing)
+        Ok(sorting)
     }
 
     /// Adds up each token's rows: `[rows, hidden]` to `[tokens, hidden]`.
@@ -94,38 +85,26 @@ impl Routing {
         let [tokens, hidden, top_k] = &[tokens, hidden, top_k].map(|size| size as i32);
         // SAFETY: `rows` holds indices into `row_results`, whose shape is asserted.
         unsafe {
-            self.gpu.launch(&ROUTING, "moe_sum_rows", launch, &[row_results, &self.rows, &sums, tokens, hidden, top_k])
+            self.gpu.launch(&SORTING, "moe_sum_rows", launch, &[row_results, &self.rows, &sums, tokens, hidden, top_k])
         }?;
         Ok(sums)
     }
 
-    /// `row_weight_gradients` is `[rows, parts]`, yet to be summed along each row.
-    pub(super) fn logit_gradients(&self, row_weight_gradients: &Tensor) -> Result<Tensor> {
-        let Self { gpu, sizes, logits, renormalize, experts, weights, rows, .. } = self;
-        let (gradients, parts) = (logits.empty_like()?, row_weight_gradients.len() / sizes.rows);
-        let [tokens, expert_count, top_k, parts] =
-            &[sizes.tokens, sizes.scored, sizes.top_k, parts].map(|size| size as i32);
-        // SAFETY: `experts` and `rows` hold indices into the logits and the row gradients.
+    /// `[tokens, top_k]`, from `row_weight_gradients`, `[rows, parts]`, which are yet to be summed along each row.
+    pub(super) fn share_gradients(&self, row_weight_gradients: &Tensor) -> Result<Tensor> {
+        let Self { gpu, sizes, rows, .. } = self;
+        let gradients = Tensor::empty(rows.device(), &[sizes.tokens, sizes.top_k], DType::F32)?;
+        let [choices, parts] = &[sizes.choices(), row_weight_gradients.len() / sizes.rows].map(|size| size as i32);
+        let launch = Launch::over(sizes.choices());
+        // SAFETY: `rows` holds indices into the row gradients.
         unsafe {
             gpu.launch(
-                &ROUTING,
-                "moe_router_gradient",
-                Launch::over(sizes.tokens * WARP_SIZE),
-                &[
-                    logits,
-                    experts,
-                    rows,
-                    weights,
-                    row_weight_gradients,
-                    &gradients,
-                    tokens,
-                    expert_count,
-                    top_k,
-                    parts,
-                    renormalize,
-                ],
-            )?;
-        }
+                &SORTING,
+                "moe_share_gradients",
+                launch,
+                &[rows, row_weight_gradients, &gradients, choices, parts],
+            )
+        }?;
         Ok(gradients)
     }
 }

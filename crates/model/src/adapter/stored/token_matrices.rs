@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use super::Stored;
-use crate::Config;
 use crate::adapter::settings::Settings;
-use crate::adapter::{MAX_RANK, PREFIX, module_of};
-use crate::spec::Spelling;
-use crate::tokens::{Form, TokenChange};
+use crate::adapter::{MAX_RANK, PREFIX};
+use crate::config::Config;
+use crate::config::{Form, TokenChange};
+use crate::spec::{Spelling, module_of};
 use crate::weights::reverse_axes;
 
 /// By the names of the parameters: their changes, and how those that are saved though frozen are.
@@ -21,7 +21,7 @@ type Factors = (TokenChange, [Vec<f32>; 2]);
 impl Stored {
     /// Settles the vocabulary and the tying of `config`.
     pub(super) fn attach_token_matrices(&mut self, config: &mut Config, settings: &Settings) -> Result<TokenMatrices> {
-        let (names, tensors) = (config.family.dialect, self.files.names());
+        let (names, tensors) = (config.blueprint.names, self.files.names());
         let is_present = |module: &&str| tensors.iter().any(|name| name.starts_with(&format!("{PREFIX}{module}.")));
         let head = names.head.iter().copied().map(module_of).find(is_present);
         let modules = [module_of(names.embedding).to_owned(), head.map_or(config.head_module(), str::to_owned)];

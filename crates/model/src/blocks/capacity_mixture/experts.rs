@@ -4,21 +4,20 @@
 
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor, product};
-use flashover_slots::{Admitted, Traced};
+use flashover_slots::{Admitted, Routing, Traced};
 
-use crate::layout::TripleMlp;
-use crate::ops::{NO_ROW, RowTable, best_experts, softmax, triple_gate};
+use crate::ops::{NO_ROW, RowTable, triple_gate};
 
 /// The sum of each token's admitted experts, each weighted by its probability among all. `weights` are `[E, H, 2I]`,
 /// `[E, H, I]` and `[E, I, H]`.
-pub(crate) fn experts(
+pub(super) fn experts(
     hidden: Tensor,
-    logits: Tensor,
+    routing: Routing,
     admitted: &Admitted,
-    weights: &TripleMlp<Parameter>,
+    weights: &[Parameter; 3],
 ) -> Result<Traced<2, 1>> {
-    let TripleMlp { gates, up, down } = weights.clone();
-    let seating = Seating::new(&logits, admitted, down.shape()[0])?;
+    let [gates, up, down] = weights.clone();
+    let seating = Seating::new(routing, admitted, down.shape()[0])?;
     let (count, capacity) = (down.shape()[0], seating.capacity);
     let stacked = move |rows: &Tensor| rows.reshape(&[count, capacity, rows.shape()[1]]);
     let flat = move |stack: Tensor| stack.reshape(&[count * capacity, stack.shape()[2]]);
@@ -49,17 +48,15 @@ struct Seating {
     capacity: usize,
     to_rows: RowTable,
     to_tokens: RowTable,
-    logits: Tensor,
-    /// `[tokens, scored experts]`.
-    probabilities: Vec<f32>,
-    /// For each row that is taken, its token and its expert among those scored.
-    seats: Vec<Option<[usize; 2]>>,
+    routing: Routing,
+    /// For each row that is taken, its place among all tokens' choices.
+    seats: Vec<Option<usize>>,
 }
 
 impl Seating {
-    fn new(logits: &Tensor, admitted: &Admitted, experts: usize) -> Result<Self> {
-        let ([tokens, top_k], device) = (admitted.experts().dims(), logits.device());
-        let (held, chosen) = (admitted.experts().to_vec::<i32>()?, best_experts(logits, top_k)?);
+    fn new(routing: Routing, admitted: &Admitted, experts: usize) -> Result<Self> {
+        let ([tokens, top_k], device) = (admitted.experts().dims(), admitted.experts().device());
+        let held = admitted.experts().to_vec::<i32>()?;
         let mut queues = vec![Vec::new(); experts];
         for (choice, &expert) in held.iter().enumerate().filter(|(_, expert)| **expert != Admitted::NONE) {
             queues[expert as usize].push(choice);
@@ -69,38 +66,32 @@ impl Seating {
         let (mut seats, mut token_rows) = (vec![None; experts * capacity], vec![NO_ROW; held.len()]);
         for (expert, queue) in queues.iter().enumerate() {
             for (row, &choice) in (expert * capacity..).zip(queue) {
-                (seats[row], token_rows[choice]) = (Some([choice / top_k, chosen[choice] as usize]), row as i32);
+                (seats[row], token_rows[choice]) = (Some(choice), row as i32);
             }
         }
-        let row_tokens: Vec<_> = seats.iter().map(|seat| seat.map_or(NO_ROW, |[token, _]| token as i32)).collect();
-        let mut probabilities = logits.to_vec::<f32>()?;
-        probabilities.chunks_mut(logits.shape()[1]).for_each(|row| _ = softmax(row));
+        let row_tokens: Vec<_> =
+            seats.iter().map(|seat| seat.map_or(NO_ROW, |choice| (choice / top_k) as i32)).collect();
         Ok(Self {
             capacity,
             to_rows: RowTable::new(device, &row_tokens, 1, tokens)?,
             to_tokens: RowTable::new(device, &token_rows, top_k, seats.len())?,
-            logits: logits.clone(),
-            probabilities,
+            routing,
             seats,
         })
     }
 
     fn row_shares(&self) -> Result<Tensor> {
-        let share = |[token, expert]: [usize; 2]| self.probabilities[token * self.logits.shape()[1] + expert];
-        let shares: Vec<_> = self.seats.iter().map(|seat| seat.map_or(0.0, share)).collect();
-        Tensor::from_slice(self.logits.device(), &[shares.len()], &shares)
+        let by_choice = self.routing.shares().to_vec::<f32>()?;
+        let shares: Vec<_> = self.seats.iter().map(|seat| seat.map_or(0.0, |choice| by_choice[choice])).collect();
+        Tensor::from_slice(self.routing.shares().device(), &[shares.len()], &shares)
     }
 
-    fn logit_gradients(&self, to_shares: &Tensor) -> Result<Tensor> {
-        let (scored, mut gradients) = (self.logits.shape()[1], vec![0f32; self.logits.len()]);
-        for (seat, to_share) in self.seats.iter().zip(to_shares.to_vec::<f32>()?) {
-            let Some([token, expert]) = *seat else { continue };
-            let (row, probabilities) =
-                (&mut gradients[token * scored..][..scored], &self.probabilities[token * scored..]);
-            let along = to_share * probabilities[expert];
-            row.iter_mut().zip(probabilities).for_each(|(gradient, probability)| *gradient -= along * probability);
-            row[expert] += along;
+    fn logit_gradients(&self, to_row_shares: &Tensor) -> Result<Tensor> {
+        let shares = self.routing.shares();
+        let mut gradients = vec![0f32; shares.len()];
+        for (seat, gradient) in self.seats.iter().zip(to_row_shares.to_vec::<f32>()?) {
+            seat.iter().for_each(|&choice| gradients[choice] = gradient);
         }
-        Tensor::from_slice(self.logits.device(), self.logits.shape(), &gradients)
+        self.routing.logit_gradients(&Tensor::from_slice(shares.device(), shares.shape(), &gradients)?)
     }
 }

@@ -4,23 +4,22 @@ use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::Admitted;
 
-use super::OpenMoe;
 use crate::ops::softmax;
 
 /// One layer's routing of one batch. Padding has no choices, and counts for nothing.
-pub(crate) struct Router<'a> {
-    pub(crate) settings: &'a OpenMoe,
-    pub(crate) experts: usize,
-    pub(crate) top_k: usize,
+pub(super) struct Router {
+    pub(super) experts: usize,
+    pub(super) top_k: usize,
+    pub(super) least_capacity: usize,
 }
 
-impl Router<'_> {
+impl Router {
     /// Drops the choices that find their expert full. All first choices go before any second one, each in the order of
     /// the tokens.
-    pub(crate) fn apply_capacity(&self, chosen: &mut [i32], factor: f64) {
+    pub(super) fn apply_capacity(&self, chosen: &mut [i32], factor: f64) {
         let tokens = self.real_tokens(chosen).count();
         let capacity = (self.top_k as f64 * factor * tokens as f64 / self.experts as f64) as usize;
-        let capacity = capacity.saturating_add(capacity % 2).max(self.settings.least_capacity);
+        let capacity = capacity.saturating_add(capacity % 2).max(self.least_capacity);
         let mut asked = vec![0; self.experts];
         for slot in 0..self.top_k {
             for choice in chosen.iter_mut().skip(slot).step_by(self.top_k).filter(|choice| **choice != Admitted::NONE) {
@@ -34,8 +33,14 @@ impl Router<'_> {
 
     /// The balance loss and the z-loss with their factors, before any choice is dropped; and the gradient of `weight`
     /// times that for the float32 `logits`, `[T, E]`.
-    pub(crate) fn losses(&self, logits: &Tensor, chosen: &[i32], weight: f64) -> Result<(f64, Tensor)> {
-        let OpenMoe { balance_factor, router_z_factor, .. } = *self.settings;
+    pub(super) fn losses(
+        &self,
+        logits: &Tensor,
+        chosen: &[i32],
+        factors: [f64; 2],
+        weight: f64,
+    ) -> Result<(f64, Tensor)> {
+        let [balance_factor, router_z_factor] = factors;
         let tokens = self.real_tokens(chosen).count().max(1) as f64;
         // What a unit of one token's probability for each expert adds to the balance loss.
         let mut costs = vec![0.0; self.experts];

@@ -1,0 +1,211 @@
+//! A mixture of experts (MoE): a router, the routed experts, and perhaps one that every token visits.
+
+use anyhow::Result;
+use flashover_slots::{ExpertSizes, ExpertWeights, Footprint, Projection, Routing, RoutingRule, Slot, Var};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::block::{Block, FLOAT, Need, Sizing, beside};
+use super::mlp::Mlp;
+use super::router_log::{Balance, ExpertsConfig};
+use super::scope::{Scope, add};
+use crate::keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
+use crate::ops;
+use crate::spec::{Kind, ParameterSpec, Spelling};
+
+/// transformers 5 takes either for the number of experts; transformers 4 and vLLM take only the family's own.
+const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
+const ROUTER: &str = "router";
+const STACKS: [&str; 2] = ["experts.gate_up", "experts.down"];
+const SHARED_GATE: &str = "shared_expert_gate";
+
+/// How a family spells the parts of a mixture. Tensor names count from the layer.
+///
+/// Of each pair, the first is the published spelling, which every reader knows and which we write; the second is what
+/// transformers 5 holds in memory, and writes when told not to convert. `*` stands for an expert's index; without it
+/// the experts are stacked.
+#[derive(Debug, Serialize)]
+pub(crate) struct MixtureNames {
+    pub(crate) count_key: &'static str,
+    pub(crate) router: [&'static str; 2],
+    /// The gate and the up projection, or one tensor that holds both in that order.
+    pub(crate) gate_up: [&'static [&'static str]; 2],
+    pub(crate) down: [&'static str; 2],
+}
+
+impl MixtureNames {
+    pub(crate) const USUAL: Self = Self {
+        count_key: "num_experts",
+        router: ["mlp.gate.weight"; 2],
+        gate_up: [&["mlp.experts.*.gate_proj.weight", "mlp.experts.*.up_proj.weight"], &["mlp.experts.gate_up_proj"]],
+        down: ["mlp.experts.*.down_proj.weight", "mlp.experts.down_proj"],
+    };
+}
+
+/// Routed SwiGLU experts.
+#[derive(Clone, Debug, Serialize)]
+pub struct Mixture {
+    hidden: usize,
+    intermediate: usize,
+    #[serde(rename = "number_of_experts")]
+    count: usize,
+    rule: RoutingRule,
+    shared_expert: Option<Mlp>,
+    /// The tensor of a sigmoid gate on that.
+    shared_gate: Option<&'static str>,
+    names: &'static MixtureNames,
+    #[serde(skip)]
+    balance: (Balance, f32),
+}
+
+impl Mixture {
+    /// Experts of the width under `width_key`, stored as in Qwen3-MoE, with shares that add up to one.
+    pub fn read(keys: &Keys, width_key: &str) -> Result<Self> {
+        Self::read_as(keys, width_key, &MixtureNames::USUAL)
+    }
+
+    pub(crate) fn read_as(keys: &Keys, width_key: &str, names: &'static MixtureNames) -> Result<Self> {
+        let count = keys.size(count_key(keys, names), MAX_EXPERTS)?;
+        let balance = if keys.flag("output_router_logits")? { Balance::Pooled } else { Balance::Off };
+        Ok(Self {
+            hidden: keys.hidden()?,
+            intermediate: keys.size(width_key, MAX_INTERMEDIATE)?,
+            count,
+            rule: RoutingRule::new(keys.size("num_experts_per_tok", count)?, true),
+            shared_expert: None,
+            shared_gate: None,
+            names,
+            balance: (balance, keys.positive_unless_zero("router_aux_loss_coef")?.unwrap_or(0.0) as f32),
+        })
+    }
+
+    /// Whether the chosen experts' scores are divided by their sum.
+    pub fn renormalizing(mut self, renormalize: bool) -> Self {
+        self.rule.renormalize = renormalize;
+        self
+    }
+
+    /// Adds an expert that every token visits.
+    pub fn with_shared_expert(self, expert: Mlp) -> Self {
+        Self { shared_expert: Some(expert.named("shared_expert")), ..self }
+    }
+
+    pub(crate) fn with_shared_gate(self, tensor: &'static str) -> Self {
+        Self { shared_gate: Some(tensor), ..self }
+    }
+
+    fn stack(&self, name: &str, spellings: [&[&str]; 2], [rows, columns]: [usize; 2]) -> ParameterSpec {
+        let spell = |tensors: &[&str]| {
+            let of_shape = |shape: &[usize]| Spelling::of(tensors.iter().map(|&it| (it.to_owned(), shape.to_vec())));
+            match tensors[0].contains('*') {
+                true => of_shape(&[rows / tensors.len(), columns]).repeated(self.count),
+                false => of_shape(&[self.count, rows, columns]),
+            }
+        };
+        ParameterSpec::new(name, Kind::Experts, &[self.count, rows, columns], spellings.map(spell).into())
+    }
+
+    fn routed(&self, scope: &mut Scope, x: Var) -> Result<Var> {
+        let (logits, routing) = route(scope, x.clone(), &self.rule)?;
+        let ([gate_up, down], host) = (STACKS.map(|name| scope.parameter(name)), scope.host);
+        let weights = ExpertWeights::new(gate_up, down, self.rule.top_k, self.rule.renormalize);
+        scope.apply([x, logits], |slots, _, inputs| {
+            host.dispatch(inputs, (&self.rule, routing), None, &|[x, logits], routing, admitted| {
+                let mut weights = weights.clone();
+                (weights.routing, weights.admitted) = (Some(routing), admitted);
+                slots.experts.forward(x, logits, &weights)
+            })
+        })
+    }
+
+    /// With room for a rank whose experts are popular. One expert may get twice its share of the tokens; that evens out
+    /// over a rank's experts, and for what is kept over the layers too.
+    fn routed_memory(&self, sizing: &Sizing) -> Footprint {
+        let (Sizing { slots, hardware, value, ep_degree, sparse_layers }, experts) = (*sizing, self.shape());
+        let mut sizes = ExpertSizes::new(self.count, self.rule.top_k, experts.width, self.intermediate);
+        sizes.held /= ep_degree;
+        let mut routed = slots.experts.memory(hardware, sizes);
+        if ep_degree > 1 {
+            let copies = ep_degree as f64 * experts.chance_of_visiting(ep_degree);
+            let travelling = (copies * (value * experts.width + FLOAT * self.count) as f64) as usize;
+            let with_excess = |bytes: usize, experts: usize| bytes + (bytes as f64 / (experts as f64).sqrt()) as usize;
+            routed.scratch = with_excess(routed.scratch + 2 * travelling, sizes.held);
+            routed.kept = with_excess(routed.kept + travelling, sizes.held * sparse_layers);
+        }
+        beside(routed, FLOAT * self.count, 0, 0)
+    }
+
+    fn shape(&self) -> ExpertsConfig {
+        let (balance, balance_coefficient) = self.balance;
+        ExpertsConfig { count: self.count, top_k: self.rule.top_k, width: self.hidden, balance_coefficient, balance }
+    }
+}
+
+impl Block for Mixture {
+    fn parameters(&self) -> Vec<ParameterSpec> {
+        let (&Self { hidden, intermediate, names, .. }, [published, stacked]) = (self, self.names.down);
+        let mut specs = vec![
+            ParameterSpec::single(ROUTER, Kind::Router, &[self.count, hidden], &names.router),
+            self.stack(STACKS[0], names.gate_up, [2 * intermediate, hidden]),
+            self.stack(STACKS[1], [&[published], &[stacked]], [hidden, intermediate]),
+        ];
+        specs.extend(self.shared_expert.iter().flat_map(Mlp::parameters));
+        let gate = |tensor| ParameterSpec::single(SHARED_GATE, Kind::Projection, &[1, hidden], &[tensor]);
+        specs.extend(self.shared_gate.map(|tensor| ParameterSpec { is_packable: false, ..gate(tensor) }));
+        specs
+    }
+
+    fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
+        let routed = self.routed(scope, x.clone())?;
+        let Some(expert) = &self.shared_expert else { return Ok(routed) };
+        let shared = expert.forward(scope, x.clone())?;
+        if self.shared_gate.is_none() {
+            return scope.apply([routed, shared], |_, _, terms| add(terms));
+        }
+        let gates = score(scope, SHARED_GATE, x)?; // [T, 1]
+        scope.apply([routed, shared, gates], |_, _, [routed, shared, gates]| ops::gated_sum(routed, shared, gates))
+    }
+
+    fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
+        let (mut routed, output) = (self.routed_memory(sizing), sizing.value * self.hidden);
+        let Some(shared) = self.shared_expert.as_ref().map(|expert| expert.footprint(sizing)) else {
+            return vec![routed];
+        };
+        // The shared expert's backward pass comes first, and frees what it kept.
+        routed.scratch = routed.scratch.saturating_sub(shared.kept);
+        vec![beside(routed, 0, output, 0), beside(shared, usize::from(self.shared_gate.is_some()) * output, output, 0)]
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        let mut needs = vec![Need::Slot(Slot::Router), Need::Slot(Slot::Experts)];
+        needs.extend(self.shared_expert.iter().flat_map(Mlp::needs));
+        needs
+    }
+
+    fn experts(&self) -> Option<ExpertsConfig> {
+        Some(self.shape())
+    }
+
+    fn respell(&self, config: &mut Map<String, Value>) {
+        config.retain(|key, _| !COUNT_KEYS.contains(&key.as_str()));
+        config.insert(self.names.count_key.into(), self.count.into());
+    }
+}
+
+/// The key under which this config counts its experts.
+pub(crate) fn count_key(keys: &Keys, names: &MixtureNames) -> &'static str {
+    let written = keys.as_written();
+    [names.count_key].into_iter().chain(COUNT_KEYS).find(|&key| written.contains_key(key)).unwrap_or(names.count_key)
+}
+
+/// The router's logits, `[T, E]`, and what `rule` makes of them.
+pub(super) fn route(scope: &mut Scope, x: Var, rule: &RoutingRule) -> Result<(Var, Routing)> {
+    let logits = score(scope, ROUTER, x)?;
+    let (routing, layer) = (scope.slots.router.route(logits.value(), rule)?, scope.layer.expect("a block has a layer"));
+    Ok((scope.routers.watch(scope.tape, layer, logits, &routing)?, routing))
+}
+
+/// In float32, since bf16 would merge scores that differ.
+fn score(scope: &mut Scope, weight: &str, x: Var) -> Result<Var> {
+    scope.project(&Projection::new(scope.parameter(weight), None).with_float32_output(), x)
+}

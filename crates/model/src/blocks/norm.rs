@@ -1,0 +1,83 @@
+//! The norm before a block, or before the head.
+
+use anyhow::Result;
+use flashover_slots::{Footprint, NormWeights, Slot, Var};
+use serde::Serialize;
+
+use super::block::{Need, Sizing, beside};
+use super::scope::Scope;
+use crate::keys::Keys;
+use crate::spec::{Kind, ParameterSpec};
+
+/// An RMSNorm or a LayerNorm of the residual stream.
+#[derive(Clone, Debug, Serialize)]
+pub struct Norm {
+    name: &'static str,
+    module: &'static str,
+    hidden: usize,
+    #[serde(rename = "norm_epsilon")]
+    epsilon: f32,
+    /// Whether it is a LayerNorm, which has a bias too.
+    is_centred: bool,
+}
+
+impl Norm {
+    /// An RMSNorm whose epsilon is under that key.
+    pub(crate) fn read(keys: &Keys, epsilon_key: &str) -> Result<Self> {
+        let (hidden, epsilon) = (keys.hidden()?, keys.positive(epsilon_key)? as f32);
+        Ok(Self { name: "", module: "", hidden, epsilon, is_centred: false })
+    }
+
+    pub(crate) fn centred(self) -> Self {
+        Self { is_centred: true, ..self }
+    }
+
+    /// A copy with this name in memory, and this module in the checkpoint.
+    pub(crate) fn named(&self, name: &'static str, module: &'static str) -> Self {
+        Self { name, module, ..self.clone() }
+    }
+
+    pub(crate) fn parameters(&self) -> Vec<ParameterSpec> {
+        let spec = |name: &str, end| {
+            ParameterSpec::single(name, Kind::Vector, &[self.hidden], &[format!("{}.{end}", self.module)])
+        };
+        let bias = self.is_centred.then(|| spec(&self.bias_name(), "bias"));
+        [spec(self.name, "weight")].into_iter().chain(bias).collect()
+    }
+
+    fn bias_name(&self) -> String {
+        format!("{}.bias", self.name)
+    }
+
+    fn weights(&self, scope: &Scope) -> NormWeights {
+        let mut weights = NormWeights::new(scope.parameter(self.name), self.epsilon);
+        weights.bias = self.is_centred.then(|| scope.parameter(&self.bias_name()));
+        weights
+    }
+
+    pub(crate) fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
+        let weights = self.weights(scope);
+        scope.apply([x], |slots, _, [x]| match self.is_centred {
+            true => slots.norm.layer(x, &weights),
+            false => slots.norm.rms(x, &weights),
+        })
+    }
+
+    /// `[sum, norm(sum)]`, where `sum = residual + scale * branch`.
+    pub(crate) fn after_adding(&self, scope: &mut Scope, inputs: [Var; 2], scale: f32) -> Result<[Var; 2]> {
+        let (weights, slot) = (self.weights(scope), &scope.slots.norm);
+        scope.tape.apply(inputs, |[residual, branch]| match self.is_centred {
+            true => slot.add_layer(residual, branch, scale, &weights),
+            false => slot.add_rms(residual, branch, scale, &weights),
+        })
+    }
+
+    /// It keeps its input, and the projection after it keeps its output.
+    pub(crate) fn memory(&self, sizing: &Sizing) -> Footprint {
+        beside(sizing.slots.norm.memory(sizing.hardware, self.hidden), 2 * sizing.value * self.hidden, 0, 0)
+    }
+
+    pub(crate) fn needs(&self) -> Vec<Need> {
+        vec![Need::Slot(Slot::Norm)]
+    }
+}

@@ -1,0 +1,135 @@
+//! What a family makes of a config: the list of blocks, and the names of the tensors around them.
+
+use anyhow::Result;
+
+use crate::blocks::{Need, Norm, SharedBlock};
+use crate::keys::Keys;
+use crate::spec::ParameterSpec;
+
+/// A decoder, apart from its vocabulary.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Blueprint {
+    /// From the bottom.
+    pub layers: Vec<Layer>,
+    pub(crate) final_norm: Norm,
+    /// The tensors that belong to no block.
+    pub names: Names,
+    /// Multiplies the embeddings.
+    pub embedding_scale: f32,
+    /// Multiplies each block's output before it joins the residual stream.
+    pub branch_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+    /// These two are part of the training loss, as `HeadWeights` has them.
+    pub(crate) label_smoothing: f32,
+    pub(crate) z_loss: f32,
+    /// Whether looking up `pad_token_id` gives the embedding no gradient, as with PyTorch's `padding_idx`.
+    pub(crate) freezes_padding: bool,
+    /// Whether bf16 is too coarse for it, so that it computes in float32 on a GPU too.
+    pub(crate) needs_float32: bool,
+}
+
+/// What shares an index in the checkpoint, and is recomputed or frozen as one.
+#[derive(Clone, Debug)]
+pub struct Layer(pub(crate) Vec<Sublayer>);
+
+/// `residual += block(norm(residual))`.
+#[derive(Clone, Debug)]
+pub struct Sublayer {
+    pub(crate) norm: Norm,
+    pub(crate) block: SharedBlock,
+    /// Whether its norm reads the stream as it was before the previous block's output was added.
+    pub(crate) is_parallel: bool,
+}
+
+/// How a checkpoint spells what every model has.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Names {
+    /// The embedding's tensor.
+    pub embedding: &'static str,
+    /// What comes before a layer's index.
+    pub layers: &'static str,
+    /// The head's tensor as it is published, then any name that transformers 5 has for it in memory.
+    pub head: &'static [&'static str],
+    /// The ends of the names of tensors that older checkpoints hold, and that follow from the config.
+    pub buffers: &'static [&'static str],
+}
+
+impl Names {
+    pub(crate) const LLAMA: Self = Self {
+        embedding: "model.embed_tokens.weight",
+        layers: "model.layers",
+        head: &["lm_head.weight"],
+        buffers: &[".rotary_emb.inv_freq", ".self_attn.sin", ".self_attn.cos"],
+    };
+}
+
+impl Blueprint {
+    /// Llama's layout, norms and names. `blocks` gives a layer's attention and its feed-forward block, by its index.
+    pub fn like_llama(keys: &Keys, blocks: impl FnMut(usize) -> Result<[SharedBlock; 2]>) -> Result<Self> {
+        keys.require("hidden_act", &["silu".into(), "swish".into()])?;
+        let modules = ["input_layernorm", "post_attention_layernorm", "model.norm"];
+        Self::of_pairs(keys, &Norm::read(keys, "rms_norm_eps")?, modules, blocks)
+    }
+
+    /// Two blocks in each layer. `modules` are those of their two norms, and of the final one.
+    pub(crate) fn of_pairs(
+        keys: &Keys,
+        norm: &Norm,
+        modules: [&'static str; 3],
+        mut blocks: impl FnMut(usize) -> Result<[SharedBlock; 2]>,
+    ) -> Result<Self> {
+        let norms = [norm.named("attention_norm", modules[0]), norm.named("mlp_norm", modules[1])];
+        let layer = |index| Ok(Layer(norms.iter().cloned().zip(blocks(index)?).map(Sublayer::from).collect()));
+        Ok(Self::new((0..keys.layer_count()?).map(layer).collect::<Result<_>>()?, norm, modules[2]))
+    }
+
+    /// The final norm is like `norm`, in that module.
+    pub(crate) fn new(layers: Vec<Layer>, norm: &Norm, module: &'static str) -> Self {
+        Self {
+            layers,
+            final_norm: norm.named("final_norm", module),
+            names: Names::LLAMA,
+            embedding_scale: 1.0,
+            branch_scale: 1.0,
+            logit_scale: 1.0,
+            label_smoothing: 0.0,
+            z_loss: 0.0,
+            freezes_padding: true,
+            needs_float32: false,
+        }
+    }
+
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &SharedBlock> {
+        self.layers.iter().flat_map(|layer| &layer.0).map(|sublayer| &sublayer.block)
+    }
+
+    /// All between the embedding and the head, from the bottom.
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = ParameterSpec> {
+        let of_layers = self.layers.iter().enumerate().flat_map(move |(index, layer)| {
+            let own = layer.0.iter().flat_map(|it| [it.norm.parameters(), it.block.parameters()].concat());
+            own.map(move |spec| spec.in_layer(index, self.names.layers))
+        });
+        of_layers.chain(self.final_norm.parameters())
+    }
+
+    pub(crate) fn needs(&self) -> impl Iterator<Item = Need> {
+        let sublayers = self.layers.iter().flat_map(|layer| &layer.0);
+        sublayers.flat_map(|it| [it.norm.needs(), it.block.needs()].concat()).chain(self.final_norm.needs())
+    }
+}
+
+impl Layer {
+    /// Whether it has experts.
+    pub fn is_sparse(&self) -> bool {
+        self.0.iter().any(|sublayer| sublayer.block.experts().is_some())
+    }
+}
+
+impl From<(Norm, SharedBlock)> for Sublayer {
+    fn from((norm, block): (Norm, SharedBlock)) -> Self {
+        Self { norm, block, is_parallel: false }
+    }
+}

@@ -1,0 +1,132 @@
+//! The slot that chooses each token's experts. Its [`Routing`] is made once in a layer, and the experts, the statistics,
+//! the balance loss and the exchange among ranks all read it.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashover_backend::{DType, Tensor};
+
+use crate::Feature;
+
+/// How a router's logits become choices and their shares.
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct RoutingRule {
+    /// How many experts a token goes to.
+    pub top_k: usize,
+    /// Whether the chosen experts' scores are divided by their sum.
+    pub renormalize: bool,
+}
+
+impl RoutingRule {
+    /// The experts with the largest logits, weighted by the softmax over all.
+    pub fn new(top_k: usize, renormalize: bool) -> Self {
+        Self { top_k, renormalize }
+    }
+
+    /// `[tokens, experts]`. Panics unless `logits` are a float32 matrix with enough experts.
+    pub fn dims_of(&self, logits: &Tensor) -> [usize; 2] {
+        let dims @ [_, experts] = logits.dims();
+        assert!(logits.dtype() == DType::F32 && (1..=experts).contains(&self.top_k), "{logits:?} do not fit {self:?}");
+        dims
+    }
+
+    /// `[tokens * top_k]`: each token's experts, best first, from logits on the host. The two zeros tie, ties go to the
+    /// lower index, and a NaN ranks first, so that it reaches the loss.
+    pub fn choose(&self, logits: &[f32], experts: usize) -> Vec<i32> {
+        let mut chosen = Vec::with_capacity(logits.len() / experts * self.top_k);
+        let mut ranked = Vec::with_capacity(experts);
+        for logits in logits.chunks(experts) {
+            ranked.clear();
+            ranked.extend(logits.iter().map(|&it| if it.is_nan() { f32::NAN.abs() } else { it + 0.0 }).zip(0..));
+            let better = |a: &(f32, i32), b: &(f32, i32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+            ranked.select_nth_unstable_by(self.top_k - 1, better);
+            ranked[..self.top_k].sort_unstable_by(better);
+            chosen.extend(ranked[..self.top_k].iter().map(|(_, expert)| expert));
+        }
+        chosen
+    }
+}
+
+type Pullback = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+
+/// Each token's experts, best first, with the weights of their outputs.
+#[derive(Clone)]
+pub struct Routing {
+    experts: Tensor,
+    shares: Tensor,
+    scored: usize,
+    pullback: Pullback,
+}
+
+impl Routing {
+    /// `experts` is I32 and `shares` float32, both `[tokens, top_k]`. `pullback` is [`Routing::logit_gradients`].
+    ///
+    /// # Safety
+    /// Every index is below `scored`, and no token has one twice. Kernels address their buffers by them, so no other
+    /// view of `experts` is written to afterwards.
+    pub unsafe fn new(
+        experts: Tensor,
+        shares: Tensor,
+        scored: usize,
+        pullback: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        experts.assert_is(shares.device(), &shares.dims::<2>(), DType::I32);
+        shares.assert_is(shares.device(), experts.shape(), DType::F32);
+        Self { experts: experts.read_only(), shares, scored, pullback: Arc::new(pullback) }
+    }
+
+    /// I32 `[tokens, top_k]`.
+    pub fn experts(&self) -> &Tensor {
+        &self.experts
+    }
+
+    /// Float32 `[tokens, top_k]`.
+    pub fn shares(&self) -> &Tensor {
+        &self.shares
+    }
+
+    /// How many experts there were to choose from.
+    pub fn scored(&self) -> usize {
+        self.scored
+    }
+
+    /// Float32 `[tokens, scored]`, from the gradients of the shares.
+    pub fn logit_gradients(&self, share_gradients: &Tensor) -> Result<Tensor> {
+        share_gradients.assert_like(&self.shares);
+        (self.pullback)(share_gradients)
+    }
+}
+
+impl fmt::Debug for Routing {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "the routing {:?} among {} experts", self.experts, self.scored)
+    }
+}
+
+/// Top-k routing.
+pub trait Router: Any + Send + Sync {
+    /// `logits` is float32 `[tokens, experts]`.
+    fn route(&self, logits: &Tensor, rule: &RoutingRule) -> Result<Routing>;
+
+    /// Whether it takes a model with `feature`. By default it takes none that has any.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logits_are_compared_in_float32_and_ties_go_to_the_lower_index() {
+        let chosen = |logits: &[f32], top_k| RoutingRule::new(top_k, true).choose(logits, logits.len());
+        assert_eq!(chosen(&[1.000, 1.002], 1), [1]);
+        assert_eq!(chosen(&[0.5, 2.0, 0.5, 0.5], 3), [1, 0, 2]);
+        assert_eq!(chosen(&[-0.0, 0.0], 1), [0]);
+        assert_eq!(chosen(&[9.0, -f32::NAN], 1), [1]);
+    }
+}
