@@ -11,7 +11,8 @@ fms       fms-acceleration's ScatterMoE kernels, padding-free, Liger's norm, RoP
 liger     Liger's fused MoE, padding-free, Liger's norm, RoPE and loss
 compiled  grouped_mm experts, padding-free, each layer under torch.compile, Liger's loss
 
-`fms` and `liger` take GraniteMoe only. TIMED_STEPS in the environment shortens a run.
+On the hybrid shapes, `compiled` has the scan kernels of peer_scans.py. `fms` and `liger` take GraniteMoe only.
+TIMED_STEPS in the environment shortens a run.
 """
 
 import gc
@@ -31,6 +32,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.granitemoe import modeling_granitemoe as granite
 
+from peer_scans import SCANS
 from shapes import EXAMPLES_PER_STEP, LEARNING_RATE, LORA, STEPS, WARM_STEPS
 
 TIMED_STEPS = int(os.environ.get("TIMED_STEPS", STEPS - WARM_STEPS))
@@ -146,12 +148,15 @@ def flat_loss(model: Any, rows: list[Row]) -> torch.Tensor:
     if len(set(lengths)) == 1:
         inputs = dict(input_ids=ids.view(len(rows), -1))
     else:
+        places = torch.cat([torch.arange(n) for n in lengths])[None].to(DEVICE)
         inputs = dict(
             input_ids=ids[None],
             longest=1024,
-            position_ids=torch.cat([torch.arange(n) for n in lengths])[None].to(DEVICE),
+            position_ids=places,
             bounds=torch.tensor([0] + lengths).cumsum(0).int().to(DEVICE),
         )
+        if model.config.model_type in SCANS:
+            inputs.update(places=places, sequence_ids=((places == 0).cumsum(1) - 1).int())
     targets, kept = targets[kept].to(DEVICE), kept.to(DEVICE)
     hidden = model.model(**inputs).last_hidden_state.flatten(0, 1)[kept]
     if hasattr(model.config, "logits_scaling"):
@@ -219,6 +224,11 @@ def main(root: Path, stack: str, cases: list[str]) -> None:
     if stack in ("fms", "liger"):
         use_liger_norm_and_rope()
         (use_fms_experts if stack == "fms" else use_liger_experts)()
+    model_type = json.loads((root / "model/config.json").read_text())["model_type"]
+    if stack == "compiled" and model_type in SCANS:
+        SCANS[model_type]()
+        # A hybrid has two kinds of layer, each in several graphs.
+        torch._dynamo.config.recompile_limit = 64
     for case in cases:
         began = time.perf_counter()
         try:

@@ -16,13 +16,13 @@ from typing import Any
 
 import product
 from report import draw_chart, print_profile, print_table
-from shapes import EXAMPLES_PER_STEP, HEADLINE, LORA, SHAPES, STEPS, WARM_STEPS
+from shapes import EXAMPLES_PER_STEP, HEADLINE, HYBRIDS, LORA, SHAPES, STEPS, WARM_STEPS
 
 # The losses of fp32 master weights (`peer.py DIR compiled DATA:MICRO:ckpt:exact`), by step, and the distance allowed.
 EXACT_LOSSES = {"instruct": {1: 10.7746, 12: 10.1484, 24: 10.0346}, "long": {1: 10.7687, 12: 10.1573, 24: 10.0070}}
 LOSS_TOLERANCES = {1: 0.002, 12: 0.01, 24: 0.01}
-# The micro-batches at which the peer is fastest on the headline shape; the other shapes leave it room for larger ones.
-PEER_CASES = {HEADLINE: ["long:2", "instruct:64"]}
+# The micro-batches at which the peer is fastest; the other shapes leave it room for larger ones.
+PEER_CASES = {HEADLINE: ["long:2", "instruct:64"], HYBRIDS[1]: ["long:2", "instruct:64"]}
 ROOMY_PEER_CASES = ["long:4", "instruct:128"]
 SHORT_RUN = 10
 # Keys with which a run does not follow those losses.
@@ -30,7 +30,7 @@ OTHER_CURVES = {"peft_method", "trainable_layers", "optim"}
 SMALL_CARD_GIB = 23
 # The median step may differ by this share from the mean that a clock outside the process sees.
 CLOCK_TOLERANCE = 0.05
-OTHER_SHAPES = [shape for shape in SHAPES if shape not in (HEADLINE, "tiny")]
+OTHER_SHAPES = [shape for shape in SHAPES if shape not in (HEADLINE, "tiny", *HYBRIDS)]
 ACCUMULATED: dict[str, Any] = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=SHORT_RUN)
 SAMPLES = Path(os.environ.get("FRAMEWORK_FILES", Path(__file__).parent.parent / "sample-configs" / "frameworks"))
 
@@ -245,6 +245,20 @@ def shapes(benchmark: Benchmark) -> None:
         benchmark.peer(shape, SHORT_RUN)
 
 
+def hybrids(benchmark: Benchmark) -> None:
+    """The hybrid shapes, beside the peer with its scan kernels."""
+    for shape in HYBRIDS:
+        for data in EXAMPLES_PER_STEP:
+            benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
+        benchmark.peer(shape, SHORT_RUN)
+        for data in EXAMPLES_PER_STEP:
+            ours, theirs = (row for row in benchmark.rows[-4:] if row["data"] == data)
+            is_ahead = ours["tokens_per_s"] >= 1.3 * theirs["tokens_per_s"]
+            benchmark.require(is_ahead, f"{shape}, {data}: under 1.3 times the peer's speed")
+            distance = abs(ours["loss"][0] - theirs["loss"][0])
+            benchmark.require(distance <= LOSS_TOLERANCES[1], f"{shape}, {data}: the first loss is not the peer's")
+
+
 def kernels(benchmark: Benchmark) -> None:
     """Each kernel's time in a step, against its ceiling."""
     for data in EXAMPLES_PER_STEP:
@@ -288,7 +302,7 @@ SUITES: dict[str, Callable[[Benchmark], None]] = {
             startup,
             endurance,
         ),
-        (lora, lora_peer, eight_bit, deep, frozen),
+        (lora, lora_peer, eight_bit, deep, frozen, hybrids),
     )
     for suite in suites
 }

@@ -8,6 +8,7 @@ LEARNING_RATE = 5e-5
 EXAMPLES_PER_STEP = {"instruct": 128, "long": 8}
 
 HEADLINE = "granite-3b"
+HYBRIDS = ["qwen3.5-35b-8-layers", "granite-4-h-tiny"]
 # In the keys that PEFT and Flashover share.
 LORA: dict[str, Any] = dict(
     r=16,
@@ -54,6 +55,37 @@ SHAPES: dict[str, dict[str, Any]] = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
         vocab_size=151936,
+    ),
+    "qwen3.5-35b-8-layers": dict(
+        model_type="qwen3_5_moe_text",
+        hidden_size=2048,
+        num_hidden_layers=8,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        vocab_size=248320,
+    ),
+    "granite-4-h-tiny": dict(
+        GRANITE,
+        model_type="granitemoehybrid",
+        hidden_size=1536,
+        num_hidden_layers=40,
+        layer_types=["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        attention_multiplier=0.0078125,
+        num_local_experts=64,
+        num_experts_per_tok=6,
+        shared_intermediate_size=1024,
+        mamba_n_heads=48,
+        mamba_d_state=128,
+        vocab_size=100352,
     ),
     "llama-1b": dict(
         model_type="llama",

@@ -25,9 +25,12 @@ def write_model(folder: Path, shape: dict[str, Any]) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Freshly initialised attention is almost uniform, which would hide a wrong kernel: sharpen it.
-    for layer in model.model.layers:
-        layer.self_attn.q_proj.weight.data *= 4
-        layer.self_attn.k_proj.weight.data *= 4
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight.data *= 4
+        # A fresh scan forgets within a token or two. These steps are Mamba-2's own, from 0.001 to 0.1.
+        if name.endswith("dt_bias"):
+            weight.data.uniform_(-6.9, -2.3)
     model.save_pretrained(folder)
 
 

@@ -1,4 +1,4 @@
-"""Write tests/adapters by running PEFT on the models of tests/fixtures: python tests/make_adapter_fixtures.py
+"""Write tests/adapters by running PEFT on the models of tests/fixtures: python tests/make_adapter_fixtures.py [NAME ...]
 
 NAME/adapter                an adapter with random factors, as PEFT saves it
 NAME/gradients.safetensors  its raw gradients on the first step's rows
@@ -7,15 +7,17 @@ NAME/expected.json          the base model's name, the loss, and the Flashover k
 """
 
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from make_fixtures import FIXTURES, ROWS_PER_STEP, Json, backward, make_rows, save_tensors, write_json
+from make_fixtures import FIXTURES, ROWS_PER_STEP, Json, backward, make_rows, save_tensors, unfloor_steps, write_json
+from make_fixtures import VARIANTS as BASES
 
 FOLDER = Path(__file__).parent / "adapters"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -43,19 +45,40 @@ VARIANTS: dict[str, tuple[str, Json]] = {
         "gpt_neox",
         {"r": 2, "lora_alpha": 4, "target_modules": "all-linear", "modules_to_save": ["final_layer_norm"]},
     ),
+    "delta_net": (
+        "qwen3_5_moe",
+        {
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": ["q_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj"],
+            "target_parameters": EXPERTS,
+        },
+    ),
+    # AutoModelForCausalLM leaves the vision tower out, and names the decoder otherwise.
+    "text_only": ("qwen3_5", {"r": 2, "lora_alpha": 4, "target_modules": r"model\.layers\..*\.(in_proj_b|o_proj)"}),
+    "mamba": (
+        "nemotron_h_moe",
+        {
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": ["in_proj", "fc1_latent_proj"],
+            "target_parameters": ["experts.up_proj", "experts.down_proj"],
+        },
+    ),
 }
 
 
-def load_base(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
+def load_base(folder: Path, text_only: bool = False) -> Any:
+    has_tower = (folder / "config.json").exists() and "vision_config" in (folder / "config.json").read_text()
+    auto = AutoModelForImageTextToText if has_tower and not text_only else AutoModelForCausalLM
+    options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+    return unfloor_steps(auto.from_pretrained(folder, **options))
 
 
 def write_variant(folder: Path, base: str, keys: Json) -> None:
     torch.manual_seed(0)
     config = LoraConfig(task_type="CAUSAL_LM", ensure_weight_tying=folder.name == "tied", **keys)
-    model = get_peft_model(load_base(FIXTURES / base / "model"), config)
+    model = get_peft_model(load_base(FIXTURES / base / "model", folder.name == "text_only"), config)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -72,15 +95,15 @@ def write_variant(folder: Path, base: str, keys: Json) -> None:
     write_json(folder / "expected.json", {"base": base, "loss": loss, "keys": keys})
     if folder.name == "experts":
         model.zero_grad()
-        save_tensors(model.merge_and_unload(), folder / "merged.safetensors", gradients=False)
+        save_tensors(model.merge_and_unload(), BASES[base], folder / "merged.safetensors", gradients=False)
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     torch.set_num_threads(1)
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    for name, (base, keys) in VARIANTS.items():
-        write_variant(FOLDER / name, base, keys)
+    for name in names:
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
+        write_variant(FOLDER / name, *VARIANTS[name])
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or list(VARIANTS))

@@ -3,8 +3,9 @@
 rows.jsonl    ragged pretokenized examples, which every model trains on in order
 job.json      the training job, in Flashover's keys
 rope.json     rotary frequencies for full-size configurations
+bf16_errors.json  for each model, the largest relative error of transformers' own gradients in bf16
 NAME/model    a tiny model with random weights
-NAME/stacked  the same with its experts as transformers 5 holds them in memory (some models)
+NAME/stacked  the same in transformers 5's other layout, with its experts stacked or not (some models)
 NAME/gradients.safetensors  the first step's raw gradients
 NAME/trained.safetensors    the weights after the last step
 NAME/expected.json          each step's loss and gradient norm, the job's batch keys, and a greedy continuation
@@ -14,16 +15,18 @@ import copy
 import json
 import math
 import random
+import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, get_scheduler
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 Json = dict[str, Any]
@@ -46,6 +49,7 @@ JOB: Json = {
 PROMPT, NEW_TOKENS = [5, 17, 3, 42, 9], 12
 # Two correct implementations may break a closer contest differently, between experts or between next tokens.
 MIN_MARGIN = 2e-4
+UNTRAINED = re.compile(r"^mtp\.|\.visual\.|correction_bias$|expert_bias$")
 
 SHAPE: Json = {
     "vocab_size": VOCABULARY,
@@ -75,6 +79,57 @@ WINDOW: Json = {"use_sliding_window": True, "sliding_window": 6, "max_window_lay
 LINEAR: Json = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
 YARN: Json = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3: Json = YARN | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+DELTA_NET: Json = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    # A first token's output can be close to zero, and with the usual epsilon its norm then magnifies every rounding.
+    "rms_norm_eps": 0.01,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 16,
+}
+MULTIMODAL_ROPE: Json = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+QWEN3_5: Json = DELTA_NET | {
+    "rope_parameters": MULTIMODAL_ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+}
+QWEN_SHARED: Json = QWEN_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+TOWER: Json = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+GRANITE_HYBRID: Json = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 16,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+}
+NEMOTRON: Json = {
+    "head_dim": 8,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "pad_token_id": 0,
+}
+NEMOTRON_EXPERTS: Json = {
+    "hybrid_override_pattern": "ME*E",
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 8,
+    "moe_shared_expert_intermediate_size": 16,
+    "moe_latent_size": 16,
+    "routed_scaling_factor": 2.5,
+}
+LFM2: Json = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": 0}
 
 
 @dataclass
@@ -86,6 +141,21 @@ class Variant:
     stacked_too: bool = False
     with_uncertainty: bool = False
     shard_size: str = "1GB"
+    # transformers lets a recurrent layer's state cross from one packed row to the next, so each row runs alone.
+    is_recurrent: bool = False
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.model_type in ("qwen3_5", "qwen3_5_moe")
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it is published in another layout than transformers 5 has in memory."""
+        return not self.model_type.startswith("qwen3_5")
+
+
+def hybrid(model_type: str, config: Json, stacked_too: bool = False) -> Variant:
+    return Variant(model_type, config, stacked_too=stacked_too, is_recurrent=True)
 
 
 VARIANTS = {
@@ -126,6 +196,21 @@ VARIANTS = {
             "rope_parameters": LINEAR | {"partial_rotary_factor": 0.75},
         },
     ),
+    "qwen3_5": hybrid("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_text": hybrid("qwen3_5_text", QWEN3_5 | {"linear_num_key_heads": 4, "attention_bias": True}),
+    "qwen3_5_moe": hybrid("qwen3_5_moe", QWEN3_5 | QWEN_SHARED),
+    "qwen3_5_moe_text": hybrid("qwen3_5_moe_text", QWEN3_5 | QWEN_SHARED, stacked_too=True),
+    "qwen3_next_moe": hybrid("qwen3_next", DELTA_NET | QWEN_SHARED | {"mlp_only_layers": [1]}),
+    "granite_hybrid": hybrid(
+        "granitemoehybrid",
+        GRANITE_HYBRID
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_proj_bias": True},
+    ),
+    "granite_hybrid_moe": hybrid("granitemoehybrid", GRANITE_HYBRID | EXPERTS),
+    "nemotron_h": hybrid("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*M", "use_conv_bias": False}),
+    "nemotron_h_moe": hybrid("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS, stacked_too=True),
+    "lfm2": hybrid("lfm2", LFM2 | {"conv_bias": True, "intermediate_size": 30, "block_multiple_of": 8}),
+    "lfm2_moe": hybrid("lfm2_moe", LFM2 | QWEN_EXPERTS | {"num_experts": 4, "num_dense_layers": 1}, stacked_too=True),
 }
 
 FULL_SIZE_ROPES: list[Json] = [
@@ -182,20 +267,55 @@ def make_rows() -> list[Json]:
 
 def make_model(variant: Variant, seed: int) -> Any:
     """Fresh weights are so small that attention is uniform and routing a toss-up; these keep activations near 1."""
-    config = AutoConfig.for_model(variant.model_type, **copy.deepcopy(SHAPE | variant.config))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    settings = copy.deepcopy(SHAPE | variant.config)
+    if variant.is_multimodal:
+        tied = settings.get("tie_word_embeddings", False)
+        settings = {"text_config": settings, "vision_config": dict(TOWER), "tie_word_embeddings": tied}
+    config = AutoConfig.for_model(variant.model_type, **settings)
+    auto = AutoModelForImageTextToText if variant.is_multimodal else AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn_like(parameter)
         if parameter.ndim == 1:
-            value = 0.3 * noise + (0 if name.endswith("bias") else 1)
+            # Some norms add the one themselves, and start from zeros.
+            value = 0.3 * noise + (0 if name.endswith(("bias", "A_log")) or not parameter.any() else 1)
         else:
             value = 1.5 * noise / parameter.shape[-1] ** 0.5
         parameter.data.copy_(value.to(variant.dtype))
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer.copy_(0.1 * torch.randn_like(buffer))
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
-            module.register_forward_pre_hook(lambda router, x: check_margin(x[0] @ router.weight.T, router.top_k))
+            module.register_forward_pre_hook(check_router)
+    return unfloor_steps(model)
+
+
+def unfloor_steps(model: Any) -> Any:
+    """transformers floors Nemotron's step at time_step_min, which the published models do not."""
+    for module in model.modules():
+        if type(module).__name__ == "NemotronHMamba2Mixer":
+            module.time_step_limit = (0.0, math.inf)
     return model
+
+
+def check_router(router: Any, inputs: tuple[Any, ...]) -> None:
+    scores = inputs[0] @ router.weight.T
+    bias = getattr(router, "e_score_correction_bias", inputs[1] if len(inputs) > 1 else None)
+    check_margin(scores if bias is None else scores.sigmoid() + bias, router.top_k)
+
+
+def save_model(model: Any, variant: Variant, folder: Path, dtype: torch.dtype, other_layout: bool = False) -> None:
+    """As it is published: a router's bias stays float32, and Qwen3.5 has layers that transformers does not load."""
+    stored = copy.deepcopy(model)
+    for parameter in stored.parameters():
+        parameter.data = parameter.data.to(dtype)
+    original = variant.is_converted != other_layout
+    stored.save_pretrained(folder, max_shard_size=variant.shard_size, save_original_format=original)
+    if variant.is_multimodal:
+        tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.arange(6.0).view(2, 3).to(dtype)}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def pad(rows: list[Json]) -> dict[str, torch.Tensor]:
@@ -225,18 +345,20 @@ def backward(model: Any, rows: list[Json], micro_batches: int) -> Json:
     return {"loss": total, "targets": targets, "balance_losses": balance_losses}
 
 
-def save_tensors(model: Any, path: Path, gradients: bool) -> None:
+def save_tensors(model: Any, variant: Variant, path: Path, gradients: bool) -> None:
     """Go through save_pretrained, so that the names and layouts are transformers' own."""
     twin = copy.deepcopy(model)
     if gradients:
         for target, source in zip(twin.parameters(), model.parameters(), strict=True):
-            target.data.copy_(source.grad)
+            target.data.copy_(source.data if source.grad is None else source.grad)
     with tempfile.TemporaryDirectory() as folder:
-        twin.save_pretrained(folder)
-        shutil.copyfile(Path(folder) / "model.safetensors", path)
+        save_model(twin, replace(variant, shard_size="1GB"), Path(folder), torch.float32)
+        tensors = load_file(Path(folder) / "model.safetensors")
+        kept = {name: tensor for name, tensor in tensors.items() if not (gradients and UNTRAINED.search(name))}
+        save_file(kept, path, {"format": "pt"})
 
 
-def train(model: Any, rows: list[Json], micro_batches: int, folder: Path) -> list[Json]:
+def train(model: Any, rows: list[Json], variant: Variant, folder: Path) -> list[Json]:
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)  # type: ignore[arg-type]
     groups = [
         {"params": [parameter], "weight_decay": JOB["weight_decay"] * (name in decayed)}
@@ -248,15 +370,16 @@ def train(model: Any, rows: list[Json], micro_batches: int, folder: Path) -> lis
     schedule = get_scheduler(JOB["lr_scheduler_type"], optimizer, JOB["warmup_steps"], JOB["max_steps"])
     steps: list[Json] = []
     for start in range(0, len(rows), ROWS_PER_STEP):
+        micro_batches = ROWS_PER_STEP if variant.is_recurrent else variant.micro_batches
         step = backward(model, rows[start : start + ROWS_PER_STEP], micro_batches)
         if not steps:
-            save_tensors(model, folder / "gradients.safetensors", gradients=True)
+            save_tensors(model, variant, folder / "gradients.safetensors", gradients=True)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), JOB["max_grad_norm"])
         steps.append(step | {"grad_norm": norm.item(), "learning_rate": schedule.get_last_lr()[0]})
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    save_tensors(model, folder / "trained.safetensors", gradients=False)
+    save_tensors(model, variant, folder / "trained.safetensors", gradients=False)
     return steps
 
 
@@ -285,20 +408,29 @@ def uncertainty(model: Any, rows: list[Json]) -> Json:
 
 def write_variant(folder: Path, variant: Variant, rows: list[Json], seed: int) -> None:
     model = make_model(variant, seed)
-    stored = copy.deepcopy(model).to(variant.dtype)
-    stored.save_pretrained(folder / "model", max_shard_size=variant.shard_size)
+    save_model(model, variant, folder / "model", variant.dtype)
     if variant.stacked_too:
-        stored.save_pretrained(folder / "stacked", save_original_format=False)
+        save_model(model, variant, folder / "stacked", variant.dtype, other_layout=True)
     expected = {
-        "parameter_count": model.num_parameters(),
+        "parameter_count": sum(it.numel() for name, it in model.named_parameters() if not UNTRAINED.search(name)),
         "per_device_train_batch_size": ROWS_PER_STEP // variant.micro_batches,
         "gradient_accumulation_steps": variant.micro_batches,
         "prompt": PROMPT,
         "continuation": continue_greedily(model),
         **({"uncertainty": uncertainty(model, rows)} if variant.with_uncertainty else {}),
-        "steps": train(model, rows, variant.micro_batches, folder),
+        "steps": train(model, rows, variant, folder),
     }
     write_json(folder / "expected.json", expected)
+
+
+def bf16_error(name: str, rows: list[Json]) -> float:
+    variant, gradients = VARIANTS[name], []
+    auto = AutoModelForImageTextToText if variant.is_multimodal else AutoModelForCausalLM
+    for dtype in (torch.float32, torch.bfloat16):
+        model = auto.from_pretrained(FIXTURES / name / "model", dtype=dtype, experts_implementation="eager")
+        backward(unfloor_steps(model), rows, ROWS_PER_STEP if variant.is_recurrent else variant.micro_batches)
+        gradients.append([it.grad.float() for it in model.parameters() if it.grad is not None])
+    return round(max(float((low - exact).norm() / exact.norm()) for exact, low in zip(*gradients, strict=True)), 3)
 
 
 def describe_rope(rope: Json) -> Json:
@@ -336,6 +468,7 @@ def main(names: list[str]) -> None:
         else:
             raise SystemExit(f"{name}: every seed has a close contest")
         print(f"{name}: seed {seed}")
+    write_json(FIXTURES / "bf16_errors.json", {name: bf16_error(name, rows[:ROWS_PER_STEP]) for name in VARIANTS})
 
 
 if __name__ == "__main__":

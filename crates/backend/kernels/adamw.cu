@@ -13,7 +13,12 @@ struct Entry {
     const floatX* gradient;
     i64 count;
     int first_block;
-    int decays;
+    short decays;
+    short is_float32;  // where others are bf16: then `master` is the weight itself, and the gradient is float32 too
+
+    DEVICE float gradient_at(i64 at) const {
+        return is_float32 ? reinterpret_cast<const float*>(gradient)[at] : to_float(gradient[at]);
+    }
 };
 
 struct Step {
@@ -36,7 +41,7 @@ DEVICE Stretch find_stretch(const Entry* table, int entries) {
     }
     Entry entry = table[low];
     i64 start = (i64)(blockIdx.x - entry.first_block) * BLOCK_VALUES, end = min(start + BLOCK_VALUES, entry.count);
-    bool aligned = ((u64)entry.weight | (u64)entry.master | (u64)entry.gradient) % 16 == 0;
+    bool aligned = ((u64)entry.weight | (u64)entry.master | (u64)entry.gradient) % 16 == 0 && !entry.is_float32;
     return {entry, start, aligned ? end / 8 * 8 : start, end};
 }
 
@@ -52,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         for (int i = 0; i < 8; i++) sum += values[i] * values[i];
     }
     for (i64 at = stretch.vector_end + threadIdx.x; at < stretch.end; at += THREADS)
-        sum += to_float(gradient[at]) * to_float(gradient[at]);
+        sum += stretch.entry.gradient_at(at) * stretch.entry.gradient_at(at);
     sum = block_sum(sum);
     if (threadIdx.x == 0) squares[blockIdx.x] = sum;
 }
@@ -102,11 +107,11 @@ DEVICE void update_stretch(const Stretch& stretch, Exact* weights, float clip, c
     }
     for (i64 at = stretch.vector_end + threadIdx.x; at < stretch.end; at += THREADS) {
         float weight = to_float(weights[at]), first = to_float(firsts[at]), second = to_float(seconds[at]);
-        update(weight, first, second, to_float(entry.gradient[at]) * clip, step);
+        update(weight, first, second, entry.gradient_at(at) * clip, step);
         store(weights + at, weight, seed, at);
         store(firsts + at, first, first_seed, at);
         store(seconds + at, second, second_seed, at);
-        if (HAS_MASTER) entry.weight[at] = to_floatX(weight);
+        if (HAS_MASTER && !entry.is_float32) entry.weight[at] = to_floatX(weight);
     }
 }
 
@@ -202,9 +207,9 @@ DEVICE void update_stretch_8bit(const Stretch& stretch, Exact* weights, float cl
             for (int i = 0; i < 8; i++) {
                 if (at + i >= stretch.end) continue;
                 float weight = to_float(weights[at + i]);
-                update(weight, first[i], second[i], to_float(entry.gradient[at + i]) * clip, step);
+                update(weight, first[i], second[i], entry.gradient_at(at + i) * clip, step);
                 store(weights + at + i, weight, seed, at + i);
-                if (HAS_MASTER) entry.weight[at + i] = to_floatX(weight);
+                if (HAS_MASTER && !entry.is_float32) entry.weight[at + i] = to_floatX(weight);
             }
         }
         firsts.store(first, first_seed, at);

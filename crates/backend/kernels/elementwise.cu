@@ -39,3 +39,19 @@ ADD_SCALED(add_bf16_to_bf16, bf16, bf16)
 ADD_SCALED(add_f32_to_bf16, bf16, float)
 ADD_SCALED(add_bf16_to_f32, float, bf16)
 ADD_SCALED(add_f32_to_f32, float, float)
+
+// Adds up the rows of `matrix` in a fixed order. A block of 1024 threads takes 32 columns, a warp for every 32nd row.
+extern "C" __global__ void sum_rows(float* sums, const float* __restrict__ matrix, i64 rows, i64 columns) {
+    __shared__ float parts[WARP_SIZE][WARP_SIZE + 1];
+    const int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE;
+    const i64 first = i64(blockIdx.x) * WARP_SIZE;
+    float sum = 0.0f;
+    if (first + lane < columns) {
+#pragma unroll 8
+        for (i64 row = warp; row < rows; row += WARP_SIZE) sum += matrix[row * columns + first + lane];
+    }
+    parts[warp][lane] = sum;
+    __syncthreads();
+    sum = warp_sum(parts[lane][warp]);
+    if (lane == 0 && first + warp < columns) sums[first + warp] = sum;
+}

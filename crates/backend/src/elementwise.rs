@@ -28,6 +28,27 @@ impl Tensor {
         combine(self, Base::Zero, source, 1.0, None)
     }
 
+    /// `[columns]`: the sum of a float32 matrix's rows, in a fixed order.
+    pub fn sum_rows(&self) -> Result<Self> {
+        let [rows, columns] = self.dims();
+        assert_eq!(self.dtype(), DType::F32, "{self:?}");
+        let sums = Self::empty(self.device(), &[columns], DType::F32)?;
+        match self.device() {
+            Device::Cpu => {
+                let (mut sums, values) = (sums.write::<f32>(), self.read::<f32>());
+                sums.fill(0.0);
+                (0..rows)
+                    .for_each(|row| sums.iter_mut().zip(&values[row * columns..]).for_each(|(sum, term)| *sum += term));
+            }
+            // SAFETY: the sizes are the tensors' own.
+            Device::Cuda(gpu) => unsafe {
+                let launch = Launch::new(columns.div_ceil(32), 1024).bytes(self.byte_len());
+                gpu.launch(&ELEMENTWISE, "sum_rows", launch, &[&sums, self, &(rows as i64), &(columns as i64)])?
+            },
+        }
+        Ok(sums)
+    }
+
     /// `scale * self`.
     pub fn scaled(&self, scale: f32) -> Result<Self> {
         let output = self.empty_like()?;

@@ -38,6 +38,8 @@ pub struct Parameter {
     role: Role,
     decays: bool,
     device: Device,
+    /// Of the weight and its gradient.
+    dtype: DType,
     shape: Vec<usize>,
     stored: Arc<RwLock<Stored>>,
     low_rank: Option<Arc<LowRank>>,
@@ -52,6 +54,13 @@ impl Parameter {
         Self::kept_as(name, Stored::Dense(value.clone()), value.device(), value.shape(), role)
     }
 
+    /// A frozen, shared parameter that stays float32 on any device, as do its gradient and its optimizer state.
+    pub fn in_float32(name: &str, value: Tensor) -> Self {
+        assert_eq!(value.dtype(), DType::F32, "{name} is {value:?}");
+        let stored = Stored::Dense(value.clone());
+        Self { dtype: DType::F32, ..Self::kept_as(name, stored, value.device(), value.shape(), Role::Shared) }
+    }
+
     /// A frozen parameter whose dense weight exists only while it is in use.
     pub fn packed(name: &str, packed: Arc<dyn Packed>, device: Device, shape: &[usize], role: Role) -> Self {
         Self::kept_as(name, Stored::Packed(packed), device, shape, role)
@@ -59,7 +68,8 @@ impl Parameter {
 
     fn kept_as(name: &str, stored: Stored, device: Device, shape: &[usize], role: Role) -> Self {
         let (name, shape, stored) = (name.into(), shape.to_vec(), Arc::new(RwLock::new(stored)));
-        Self { name, role, decays: true, device, shape, stored, low_rank: None, master: None, gradient: None }
+        let dtype = device.compute_dtype();
+        Self { name, role, decays: true, device, dtype, shape, stored, low_rank: None, master: None, gradient: None }
     }
 
     fn stored(&self) -> Stored {
@@ -73,7 +83,7 @@ impl Parameter {
 
     /// Gives all clones this dense weight.
     pub fn reinstate(&self, value: Tensor) {
-        value.assert_is(self.device, &self.shape, self.device.compute_dtype());
+        value.assert_is(self.device, &self.shape, self.dtype);
         *self.stored.write().expect("nothing panics under this lock") = Stored::Dense(value);
     }
 
@@ -113,7 +123,7 @@ impl Parameter {
     }
 
     fn empty(&self) -> Result<Tensor> {
-        Tensor::empty(self.device(), self.shape(), self.device().compute_dtype())
+        Tensor::empty(self.device(), self.shape(), self.dtype)
     }
 
     /// Splits off the flat `range` of a trainable parameter for an optimizer that updates only those values.
@@ -160,6 +170,11 @@ impl Parameter {
         self.device
     }
 
+    /// The format of its weight and its gradient.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     /// Whether it is shared or an expert's.
     pub fn role(&self) -> Role {
         self.role
@@ -175,7 +190,7 @@ impl Parameter {
         self.gradient.is_some()
     }
 
-    /// The dense weight, in the device's compute format. The storage is free to build it on demand, so ask again in
+    /// The dense weight, in the device's compute format unless it was made in float32. The storage is free to build it on demand, so ask again in
     /// the backward pass in place of keeping it.
     pub fn value(&self) -> Result<Tensor> {
         self.at_hand().map_or_else(|| self.build(0..self.shape()[0]), Ok)
@@ -201,7 +216,7 @@ impl Parameter {
     /// Those `entries` of the first axis of a packed or adapted weight.
     fn build(&self, entries: Range<usize>) -> Result<Tensor> {
         let (device, entry_shape) = (self.device(), &self.shape()[1..]);
-        let built = Tensor::empty(device, &[&[entries.len()], entry_shape].concat(), device.compute_dtype())?;
+        let built = Tensor::empty(device, &[&[entries.len()], entry_shape].concat(), self.dtype)?;
         let base = match self.stored() {
             Stored::Dense(value) => value.rows(entries.clone()),
             Stored::Packed(packed) => {

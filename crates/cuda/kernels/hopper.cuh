@@ -159,7 +159,8 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
 #define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
 #define BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
-#define BIND_N64 BIND_16(0), BIND_16(16)
+#define BIND_N32 BIND_16(0)
+#define BIND_N64 BIND_N32, BIND_16(16)
 #define BIND_N128 BIND_N64, BIND_16(32), BIND_16(48)
 #define BIND_N256 BIND_N128, BIND_16(64), BIND_16(80), BIND_16(96), BIND_16(112)
 
@@ -184,6 +185,7 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
                      : "r"(u32(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B)));   \
     }
 
+DEFINE_WGMMA(32, TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, NAMES_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, NAMES_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(256, NAMES_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134)

@@ -32,6 +32,17 @@ pub(crate) enum Command {
         /// The study's YAML or JSON file
         plan: PathBuf,
     },
+    /// Prints the `trainable_parameters` that train only the experts that a job's data is routed to most (ESFT)
+    PickExperts {
+        /// In each layer, the fewest experts are picked that take this share of the router's choices
+        #[arg(long, default_value_t = 0.2)]
+        share: f64,
+        /// How many tokens of the training data are routed
+        #[arg(long, default_value_t = 1 << 17)]
+        tokens: usize,
+        #[command(flatten)]
+        job: JobArguments,
+    },
     /// Merges experts into one model, or an adapter into its base
     Merge(merge::Arguments),
     /// Uploads a saved model to the Hugging Face Hub, with the token in HF_TOKEN or the stored one
@@ -93,6 +104,7 @@ impl Command {
             |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration" | "bnb_qlora");
         Self::command()
             .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
+            .mut_subcommand("pick-experts", |pick| JobArguments::show_only(pick, for_eval))
             .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate))
     }
 }

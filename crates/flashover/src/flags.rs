@@ -38,7 +38,8 @@ impl JobArguments {
         if trains && !job.is_flag("model_name_or_path") {
             use_trained_model(&mut job)?;
         }
-        Job::lora_keys().chain(["peft_method", "lora_post_process_for_vllm"]).for_each(|key| job.unset(key));
+        let others = ["peft_method", "lora_post_process_for_vllm", "trainable_parameters", "frozen_parameters"];
+        Job::lora_keys().chain(others).for_each(|key| job.unset(key));
         Ok(job)
     }
 

@@ -23,7 +23,7 @@ use flashover_trainer::{Outcome, Upload};
 // A plugin's crate is linked only if some code mentions it.
 use {
     flashover_controller as _, flashover_data_mixing as _, flashover_fused_ops as _, flashover_padding_free as _,
-    flashover_quantization as _, flashover_scattermoe as _,
+    flashover_quantization as _, flashover_scans as _, flashover_scattermoe as _,
 };
 
 use crate::command::Command;
@@ -53,6 +53,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Eval(job) => return evaluate(job.into_inference_job()?),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
+        Command::PickExperts { share, tokens, job } => return pick_experts(job.into_job()?, share, tokens),
         Command::Merge(arguments) => merge::run(arguments),
         Command::Upload { dir, repo, hub_revision, public, private } => {
             console::start_log(LogLevel::Passive);
@@ -83,6 +84,18 @@ fn evaluate(job: Job) -> Result<ExitCode> {
         };
         if rank.leads() {
             console::print_line(evaluation?)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn pick_experts(mut job: Job, share: f64, tokens: usize) -> Result<ExitCode> {
+    (job.dry_run, job.do_dataprocessing_only) = (false, false);
+    job.unset("trainable_parameters");
+    ranks::on_every_rank(&job, |rank| {
+        let patterns = flashover_trainer::pick_experts(&job, rank, share, tokens)?;
+        if rank.leads() {
+            console::print_line(format!("trainable_parameters:\n  - {}", patterns.join("\n  - ")))?;
         }
         Ok(ExitCode::SUCCESS)
     })

@@ -6,6 +6,7 @@
 
 struct Layout {
     int row_width, query_spans, query_width, key_spans, key_width;
+    float offset;  // added to the weights
 };
 
 struct Span {
@@ -42,7 +43,7 @@ extern "C" __global__ void qk_norm(bf16* __restrict__ output, const bf16* __rest
     float inverse_rms = rsqrtf(warp_sum(squares) / span.width + epsilon);
 #pragma unroll 4
     for (int i = lane; i < span.width; i += WARP_SIZE)
-        y[i] = to_bf16(to_float(x[i]) * inverse_rms * to_float(weight[i]));
+        y[i] = to_bf16(to_float(x[i]) * inverse_rms * (to_float(weight[i]) + layout.offset));
 }
 
 // Turns the output's gradient into the input's in place. A warp takes one span (y) of every `groups`-th token, and
@@ -65,7 +66,7 @@ extern "C" __global__ void qk_norm_backward(bf16* __restrict__ gradient, float* 
 #pragma unroll 4
         for (int i = lane; i < span.width; i += WARP_SIZE) {
             squares += to_float(x[i]) * to_float(x[i]);
-            along += to_float(dy[i]) * to_float(weight[i]) * to_float(x[i]);
+            along += to_float(dy[i]) * (to_float(weight[i]) + layout.offset) * to_float(x[i]);
         }
         float inverse_rms = rsqrtf(warp_sum(squares) / span.width + epsilon);
         along = warp_sum(along) * inverse_rms / span.width;
@@ -73,7 +74,7 @@ extern "C" __global__ void qk_norm_backward(bf16* __restrict__ gradient, float* 
         for (int i = lane; i < span.width; i += WARP_SIZE) {
             float normed = to_float(x[i]) * inverse_rms, upstream = to_float(dy[i]);
             sums[i] += upstream * normed;
-            dy[i] = to_bf16(inverse_rms * (upstream * to_float(weight[i]) - normed * along));
+            dy[i] = to_bf16(inverse_rms * (upstream * (to_float(weight[i]) + layout.offset) - normed * along));
         }
     }
     float* row = partial + (i64)group * span_of(layout, layout.query_spans + layout.key_spans).start + span.start;

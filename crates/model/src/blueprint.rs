@@ -28,6 +28,8 @@ pub struct Blueprint {
     pub(crate) freezes_padding: bool,
     /// Whether bf16 is too coarse for it, so that it computes in float32 on a GPU too.
     pub(crate) needs_float32: bool,
+    /// Keys that would be wrong in a saved config.
+    pub(crate) unsaved_keys: &'static [&'static str],
 }
 
 /// What shares an index in the checkpoint, and is recomputed or frozen as one.
@@ -55,6 +57,13 @@ pub struct Names {
     pub head: &'static [&'static str],
     /// The ends of the names of tensors that older checkpoints hold, and that follow from the config.
     pub buffers: &'static [&'static str],
+    /// The starts of the names of tensors that training does not use, and that are saved as they were read.
+    pub carried: &'static [&'static str],
+    /// What may stand for the `model.` that starts the names above. The first is published, and we write it. The last
+    /// is what transformers 5 has in memory, and new adapters have it.
+    pub(crate) roots: &'static [&'static str],
+    /// The one of those in use.
+    pub(crate) root: &'static str,
 }
 
 impl Names {
@@ -63,15 +72,44 @@ impl Names {
         layers: "model.layers",
         head: &["lm_head.weight"],
         buffers: &[".rotary_emb.inv_freq", ".self_attn.sin", ".self_attn.cos"],
+        carried: &[],
+        roots: &[Self::USUAL_ROOT],
+        root: Self::USUAL_ROOT,
     };
+    const USUAL_ROOT: &str = "model.";
+
+    pub(crate) fn under(self, roots: &'static [&'static str]) -> Self {
+        Self { roots, root: roots[0], ..self }
+    }
+
+    pub(crate) fn rooted(&self, name: &str) -> String {
+        name.strip_prefix(Self::USUAL_ROOT).map_or(name.to_owned(), |rest| format!("{}{rest}", self.root))
+    }
+
+    /// The root that a tensor of the decoder has in some file.
+    pub(crate) fn root_of(&self, tensor: &str) -> Option<&'static str> {
+        let roots = self.roots.iter().copied().filter(|root| tensor.starts_with(root) && !self.carries(tensor));
+        roots.max_by_key(|root| root.len())
+    }
+
+    pub(crate) fn carries(&self, tensor: &str) -> bool {
+        self.carried.iter().any(|start| tensor.starts_with(start))
+    }
 }
 
 impl Blueprint {
     /// Llama's layout, norms and names. `blocks` gives a layer's attention and its feed-forward block, by its index.
     pub fn like_llama(keys: &Keys, blocks: impl FnMut(usize) -> Result<[SharedBlock; 2]>) -> Result<Self> {
-        keys.require("hidden_act", &["silu".into(), "swish".into()])?;
-        let modules = ["input_layernorm", "post_attention_layernorm", "model.norm"];
-        Self::of_pairs(keys, &Norm::read(keys, "rms_norm_eps")?, modules, blocks)
+        Self::like_llama_with(keys, &Norm::read(keys, "rms_norm_eps")?, blocks)
+    }
+
+    pub(crate) fn like_llama_with(
+        keys: &Keys,
+        norm: &Norm,
+        blocks: impl FnMut(usize) -> Result<[SharedBlock; 2]>,
+    ) -> Result<Self> {
+        keys.require_silu("hidden_act")?;
+        Self::of_pairs(keys, norm, ["input_layernorm", "post_attention_layernorm", "model.norm"], blocks)
     }
 
     /// Two blocks in each layer. `modules` are those of their two norms, and of the final one.
@@ -99,6 +137,7 @@ impl Blueprint {
             z_loss: 0.0,
             freezes_padding: true,
             needs_float32: false,
+            unsaved_keys: &[],
         }
     }
 

@@ -4,6 +4,7 @@ mod adapter;
 mod difference;
 mod needs;
 mod saved;
+mod selection;
 mod token_changes;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use serde_json::{Map, Value};
 
 pub use self::adapter::Adapter;
 pub(crate) use self::adapter::{PREFIX, Start, Target};
+pub(crate) use self::selection::{ChosenPart, Selection};
 pub(crate) use self::token_changes::{Form, TokenChange};
 use crate::blocks::{Balance, ExpertsConfig};
 use crate::blueprint::Blueprint;
@@ -25,6 +27,9 @@ use crate::spec::{Kind, ParameterSpec};
 
 /// In memory the vocabulary is padded to a multiple of this, so that the head's products are aligned.
 const VOCABULARY_ALIGNMENT: usize = 128;
+const TEXT_CONFIG: &str = "text_config";
+const TIE_KEY: &str = "tie_word_embeddings";
+const OLDER_TIE_KEY: &str = "tie_embedding";
 
 /// Everything about a model but its weights.
 #[derive(Clone, Debug)]
@@ -54,8 +59,13 @@ pub struct Config {
     pub(crate) trained_tokens: Vec<u32>,
     /// As in PyTorch, looking this id up gives its embedding no gradient.
     pub(crate) padding_id: Option<u32>,
+    /// What the job has chosen to train by name, if it has.
+    pub(crate) selection: Option<Arc<Selection>>,
     family: &'static Family,
+    /// The decoder's.
     keys: Keys,
+    /// Of a multimodal model, the whole file's.
+    outer_keys: Option<Keys>,
 }
 
 impl Config {
@@ -67,9 +77,11 @@ impl Config {
 
     /// Reads the contents of a `config.json`. Errors name `origin`.
     pub fn from_json(json: Value, origin: &str) -> Result<Self> {
-        let keys = Keys::new(json, origin)?;
-        let family = Family::identify(&keys)?;
-        let keys = keys.with_defaults(family.defaults);
+        let file = Keys::new(json, origin)?;
+        let family = Family::identify(&file)?;
+        let keys = if family.is_multimodal { file.nested(TEXT_CONFIG)? } else { Some(file.clone()) };
+        let keys = keys.ok_or_else(|| file.fault(TEXT_CONFIG, "is missing"))?.with_defaults(family.defaults);
+        let tied = file.get(file.first_written([OLDER_TIE_KEY, TIE_KEY]))?.or(keys.get(TIE_KEY)?).unwrap_or(false);
         keys.require("is_causal", &[true.into()])?;
         keys.require("per_layer_config", &[Map::new().into()])?;
         let (vocabulary, blueprint) = (keys.size("vocab_size", MAX_VOCABULARY)?, (family.describe)(&keys)?);
@@ -85,16 +97,18 @@ impl Config {
             hidden: keys.hidden()?,
             max_positions: keys.max_positions()?,
             eos_token_ids: keys.get("eos_token_id")?.unwrap_or_default(),
-            tied: keys.flag("tie_word_embeddings")?,
+            tied,
             experts: mixtures.pop(),
             adapter: None,
-            quantization: keys.get("quantization_config")?,
+            quantization: file.get("quantization_config")?,
             token_changes: BTreeMap::new(),
             trained_tokens: Vec::new(),
             padding_id: padding_id.and_then(|id| id.try_into().ok()).filter(|_| blueprint.freezes_padding),
             blueprint,
+            selection: None,
             family,
             keys,
+            outer_keys: family.is_multimodal.then_some(file),
         })
     }
 
@@ -121,6 +135,10 @@ impl Config {
         }
         match &mut self.experts {
             Some(experts) if experts.balance == Balance::Capacity => experts.balance_coefficient = coefficient as f32,
+            Some(experts) if experts.balance == Balance::ByBias && coefficient == 0.0 => {}
+            Some(experts) if experts.balance == Balance::ByBias => {
+                refuse!("router_aux_loss_coef is set, but this model's sigmoid routers have no balance loss; remove it")
+            }
             Some(experts) => (experts.balance_coefficient, experts.balance) = (coefficient as f32, Balance::Pooled),
             None if coefficient == 0.0 => {}
             None => refuse!("router_aux_loss_coef is set, but the model has no experts to balance; remove it"),
@@ -154,7 +172,8 @@ impl Config {
         let with_changes = |spec| {
             let (spec, factors) = self.under_adapter(spec);
             let of_tokens = self.token_parameters(&spec);
-            [spec].into_iter().chain(of_tokens).chain(factors.into_iter().flat_map(|(_, pair)| pair))
+            let chosen = self.chosen_part(&spec.name).map(|part| part.spec.clone());
+            [spec].into_iter().chain(of_tokens).chain(chosen).chain(factors.into_iter().flat_map(|(_, pair)| pair))
         };
         self.base_parameters().flat_map(with_changes).collect()
     }
@@ -169,7 +188,22 @@ impl Config {
         // Some writers keep only the head's name for a tied matrix.
         let aliases = [&[names.embedding][..], if self.tied { names.head } else { &[] }].concat();
         let head = (!self.tied).then(|| token_matrix("head", names.head));
-        [token_matrix("embedding", &aliases)].into_iter().chain(self.blueprint.parameters()).chain(head)
+        let all = [token_matrix("embedding", &aliases)].into_iter().chain(self.blueprint.parameters()).chain(head);
+        all.map(move |mut spec| {
+            spec.is_frozen |= self.selection.as_ref().is_some_and(|selection| selection.freezes(&spec.name));
+            spec.renaming(|tensor| names.rooted(tensor))
+        })
+    }
+
+    /// A copy whose tensors are named under another of its roots.
+    pub(crate) fn rooted(&self, root: &'static str) -> Self {
+        let mut copy = self.clone();
+        copy.blueprint.names.root = root;
+        copy
+    }
+
+    pub(crate) fn is_multimodal(&self) -> bool {
+        self.family.is_multimodal
     }
 
     pub(crate) fn under_adapter(&self, spec: ParameterSpec) -> (ParameterSpec, Vec<(&Target, [ParameterSpec; 2])>) {
@@ -181,7 +215,7 @@ impl Config {
 
     /// The number of weights, as transformers counts them.
     pub fn parameter_count(&self) -> usize {
-        self.parameters().iter().map(ParameterSpec::count).sum()
+        self.parameters().iter().map(ParameterSpec::listed_count).sum()
     }
 
     /// The rows of the embedding and the head in memory, of which those past the vocabulary only align the products.

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor, noise_seed};
-use flashover_slots::{Projection, Routing, RoutingRule, Sequences, Tape, Traced, Var};
+use flashover_slots::{Projection, Routing, Sequences, Tape, Traced, Var};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::blocks::{Cache, Host, LocalExperts, Mode, Norm, RouterLog, Scope, add};
+use crate::blocks::{Cache, Host, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
 use crate::blueprint::Blueprint;
 use crate::model::{Dropout, Model, with_factors};
 use crate::{exchange, ops};
@@ -106,7 +106,7 @@ impl Host for Decoder<'_> {
     fn dispatch(
         &self,
         inputs: [Tensor; 2],
-        (rule, routing): (&RoutingRule, Routing),
+        (routing, reroute): (Routing, Reroute),
         kept: Option<Vec<i32>>,
         local: LocalExperts,
     ) -> Result<Traced<2, 1>> {
@@ -115,9 +115,9 @@ impl Host for Decoder<'_> {
             return local(inputs, routing, None);
         }
         let chosen = kept.map_or_else(|| ops::real_choices(&routing, self.padding), Ok)?;
-        let choices = exchange::Choices { chosen, top_k: rule.top_k, experts: routing.scored() };
+        let choices = exchange::Choices { chosen, top_k: routing.experts().shape()[1], experts: routing.scored() };
         exchange::run_experts(peers, inputs, &choices, |x, logits, admitted| {
-            let routing = self.model.slots.router.route(&logits, rule)?;
+            let routing = reroute(&logits)?;
             local([x, logits], routing, Some(admitted))
         })
     }

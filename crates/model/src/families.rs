@@ -2,13 +2,18 @@
 
 mod gpt_neox;
 mod granite;
+mod granite_hybrid;
 mod granite_moe;
+mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod nemotron_h;
 mod olmoe;
 mod openmoe;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;

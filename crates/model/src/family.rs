@@ -13,6 +13,8 @@ pub struct Family {
     pub(crate) model_type: &'static str,
     pub(crate) describe: fn(&Keys) -> Result<Blueprint>,
     pub(crate) defaults: &'static str,
+    /// Whether its decoder's settings are under `text_config`, beside those of a vision tower.
+    pub(crate) is_multimodal: bool,
     /// False if a config with only that `model_type` means another family.
     owns_model_type: bool,
 }
@@ -34,12 +36,16 @@ impl Family {
         model_type: &'static str,
         describe: fn(&Keys) -> Result<Blueprint>,
     ) -> Self {
-        Self { architecture, model_type, describe, defaults: "{}", owns_model_type: true }
+        Self { architecture, model_type, describe, defaults: "{}", is_multimodal: false, owns_model_type: true }
     }
 
     /// A JSON object: what transformers assumes for a key that `config.json` lacks, where that is not null or false.
     pub const fn with_defaults(self, defaults: &'static str) -> Self {
         Self { defaults, ..self }
+    }
+
+    pub(crate) const fn multimodal(self) -> Self {
+        Self { is_multimodal: true, ..self }
     }
 
     pub(crate) const fn borrowing_its_model_type(self) -> Self {

@@ -56,7 +56,7 @@ impl Model {
     ) -> Result<Vec<u32>> {
         self.check_ids(prompt)?;
         let mut options = options.clone();
-        options.stop_ids.extend(self.generation_config.iter().flat_map(eos_ids_of));
+        options.stop_ids.extend(self.carried.generation_config.iter().flat_map(eos_ids_of));
         options.continue_with(self.config(), prompt, self.predictor(), on_token)
     }
 
@@ -64,7 +64,7 @@ impl Model {
     /// of the one before, since only the new tokens are run.
     pub fn predictor(&self) -> impl FnMut(&[u32]) -> Result<Vec<f32>> {
         let layers = self.config().blueprint.layers.iter();
-        let mut caches: Vec<_> = layers.map(|layer| layer.0.iter().map(|_| None).collect()).collect();
+        let mut caches: Vec<_> = layers.map(|layer| layer.0.iter().map(|_| Cache::new()).collect()).collect();
         let mut past = 0;
         move |ids| {
             ensure!(ids.len() > past, "the text has not grown since the last prediction");

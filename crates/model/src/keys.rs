@@ -12,9 +12,11 @@ pub(crate) const MAX_INTERMEDIATE: usize = 1 << 18;
 pub(crate) const MAX_LAYERS: usize = 1024;
 pub(crate) const MAX_HEADS: usize = 1024;
 pub(crate) const MAX_HEAD_SIZE: usize = 1024;
+pub(crate) const MAX_TAPS: usize = 64;
 pub(crate) const MAX_EXPERTS: usize = 1024;
 
-/// A `config.json`, or an object within it. As in transformers, a key that is absent takes the family's default, while `null` means "none".
+/// A `config.json`, or an object within it. As in transformers, a key that is absent takes the family's default, while
+/// `null` means "none".
 #[derive(Clone, Debug)]
 pub struct Keys {
     written: Map<String, Value>,
@@ -87,9 +89,9 @@ impl Keys {
 
     /// `layer_types`, which has an entry for each layer, if it is set.
     pub(crate) fn layer_types(&self) -> Result<Option<Vec<String>>> {
-        match (self.get::<Vec<String>>("layer_types")?, self.layer_count()?) {
+        match (self.get::<Vec<String>>(self.layer_types_key())?, self.layer_count()?) {
             (Some(types), count) if types.len() != count => {
-                Err(self.fault("layer_types", &format!("lists {} layers of {count}", types.len())))
+                Err(self.fault(self.layer_types_key(), &format!("lists {} layers of {count}", types.len())))
             }
             (types, _) => Ok(types),
         }
@@ -112,6 +114,37 @@ impl Keys {
     /// As [`Keys::optional_positive`], for a key where 0 means "none".
     pub(crate) fn positive_unless_zero(&self, key: &str) -> Result<Option<f64>> {
         if self.get(key)? == Some(0.0) { Ok(None) } else { self.optional_positive(key) }
+    }
+
+    pub(crate) fn require_silu(&self, key: &str) -> Result<()> {
+        self.require(key, &["silu".into(), "swish".into()])
+    }
+
+    /// The first of some spellings of one key that the file has, or else the last.
+    pub(crate) fn first_written<const N: usize>(&self, spellings: [&'static str; N]) -> &'static str {
+        spellings.into_iter().find(|&key| self.written.contains_key(key)).unwrap_or(spellings[N - 1])
+    }
+
+    /// The place in `known` of each layer's type in the list under `key`. An entry of `known` has one type's spellings.
+    pub(crate) fn kinds_of_layers(&self, key: &str, types: &[String], known: &[&[&str]]) -> Result<Vec<usize>> {
+        let kind = |name: &String| {
+            known.iter().position(|spellings| spellings.contains(&name.as_str())).ok_or_else(|| {
+                self.fault(key, &format!("has `{name:.50}`; this family's layers are {}", known.concat().join(", ")))
+            })
+        };
+        types.iter().map(kind).collect()
+    }
+
+    /// Whether each layer has attention, and not the block that goes by the names in `other`. Without `layer_types`,
+    /// `by_default` says.
+    pub(crate) fn attention_layers(&self, other: &[&str], by_default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(types) = self.layer_types()? else { return Ok((0..self.layer_count()?).map(by_default).collect()) };
+        let kinds = self.kinds_of_layers(self.layer_types_key(), &types, &[&["full_attention", "attention"], other])?;
+        Ok(kinds.into_iter().map(|kind| kind == 0).collect())
+    }
+
+    fn layer_types_key(&self) -> &'static str {
+        self.first_written(["layer_types", "layers_block_type"])
     }
 
     /// Refuses any value of `key` but `null` and the `implemented` ones.

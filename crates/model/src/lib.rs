@@ -45,4 +45,6 @@ pub use saving::SaveOptions;
 pub use source::ModelSource;
 pub use spec::{Kind, ParameterSpec};
 pub use uncertainty::Uncertainty;
-pub use weights::{Checkpoint, Precision, RECORD_FILE, RawTensor, fingerprint, hash_samples, is_weights_file};
+pub use weights::{
+    Checkpoint, PROCESSOR_FILES, Precision, RECORD_FILE, RawTensor, fingerprint, hash_samples, is_weights_file,
+};

@@ -1,5 +1,6 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
+mod chosen;
 mod factors;
 mod replicas;
 mod token_matrix;
@@ -12,15 +13,15 @@ use flashover_backend::{DType, Device, LowRank, Parameter};
 use flashover_distributed::Mesh;
 use flashover_files::refuse;
 use flashover_slots::Slots;
-use serde_json::{Map, Value};
 
+use self::chosen::PartlyTrained;
 pub(crate) use self::factors::{Dropout, Factors, with_factors};
 pub(crate) use self::replicas::Reduction;
 pub(crate) use self::token_matrix::TokenMatrix;
 use crate::config::Config;
 use crate::options::LoadOptions;
 use crate::spec::ParameterSpec;
-use crate::weights::{Checkpoint, Precision};
+use crate::weights::{Carried, Checkpoint, Precision};
 
 /// A decoder with its weights on one device.
 pub struct Model {
@@ -37,9 +38,11 @@ pub struct Model {
     pub(crate) factors: HashMap<String, Vec<Factors>>,
     /// Those of the embedding and the head that are frozen but changed, by name.
     pub(crate) token_matrices: BTreeMap<String, TokenMatrix>,
+    /// Those of which only some tensors train, by name.
+    pub(crate) partly_trained: BTreeMap<String, PartlyTrained>,
     /// Under an adapter.
     pub(crate) base_fingerprint: Option<String>,
-    pub(crate) generation_config: Option<Map<String, Value>>,
+    pub(crate) carried: Carried,
 }
 
 /// A parameter, with what saving it needs.
@@ -70,7 +73,6 @@ impl Model {
     ) -> Result<Self> {
         let (config, device) = (checkpoint.config().clone(), options.device);
         options.check(&config)?;
-        let computed = if device.compute_dtype() == DType::F32 { Precision::F32 } else { Precision::BF16 };
         let (mesh, sharding, rank) =
             (Mesh::new(&options.world, options.sharding)?, options.sharding, options.world.rank());
         let (mut held, mut factors) = (Vec::new(), HashMap::<_, Vec<_>>::new());
@@ -81,7 +83,8 @@ impl Model {
                 "{parameter:?} is not {}",
                 spec.name
             );
-            let differs = !computed.holds(stored) || config.token_changes.contains_key(&spec.name);
+            let differs =
+                !Precision::holding(parameter.dtype()).holds(stored) || config.token_changes.contains_key(&spec.name);
             let unrounded =
                 (!parameter.is_trainable() && differs).then(|| checkpoint.holder_of(&spec, options).clone());
             let (role, held_start) = (spec.role(), sharding.held(spec.role(), spec.padded_count(), rank).start);
@@ -97,16 +100,22 @@ impl Model {
             held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
             anyhow::Ok(parameter)
         };
-        let (mut token_matrices, mut weights) = (BTreeMap::new(), HashMap::new());
+        let (mut token_matrices, mut partly_trained, mut weights) = (BTreeMap::new(), BTreeMap::new(), HashMap::new());
         for spec in config.base_parameters() {
             let (spec, pairs) = config.under_adapter(spec);
             let (is_expert, of_tokens) = (spec.is_expert(), config.token_parameters(&spec));
+            let first_held = sharding.held(spec.role(), spec.padded_count(), rank).start;
             let mut parameter = hold(spec)?;
             if let Some(change) = config.token_changes.get(parameter.name()) {
                 let parts = of_tokens.into_iter().map(&mut hold).collect::<Result<Vec<_>>>()?;
                 let matrix = TokenMatrix::new(&parameter, change, &parts)?;
                 parameter = matrix.changed.clone();
                 token_matrices.insert(parameter.name().to_owned(), matrix);
+            }
+            if let Some(chosen) = config.chosen_part(parameter.name()) {
+                let partly = PartlyTrained::new(&parameter, first_held, hold(chosen.spec.clone())?, chosen)?;
+                parameter = partly.whole.clone();
+                partly_trained.insert(parameter.name().to_owned(), partly);
             }
             for (target, [a, b]) in pairs {
                 let (a, b) = (hold(a)?, hold(b)?);
@@ -121,7 +130,6 @@ impl Model {
             }
             weights.insert(parameter.name().to_owned(), parameter);
         }
-        let generation_config = checkpoint.generation_config.clone();
         Ok(Self {
             slots: Slots::default(),
             config,
@@ -132,7 +140,8 @@ impl Model {
             factors,
             token_matrices,
             base_fingerprint: checkpoint.base_fingerprint.clone(),
-            generation_config,
+            partly_trained,
+            carried: checkpoint.carried.clone(),
         })
     }
 
@@ -166,6 +175,7 @@ impl Model {
     /// If that parameter only stands in for what trains, such as an adapter's factors, it hands its gradient on to those.
     pub(crate) fn pass_gradient_on(&self, name: &str) -> Result<()> {
         self.token_matrices.get(name).map_or(Ok(()), TokenMatrix::pass_gradient_on)?;
+        self.partly_trained.get(name).map_or(Ok(()), PartlyTrained::pass_gradient_on)?;
         self.weights.get(name).map_or(Ok(()), Parameter::pass_gradient_to_factors)
     }
 
@@ -188,12 +198,14 @@ impl Model {
 impl Checkpoint {
     /// Loads one of [`Config::parameters`] as [`Model::load`] does.
     pub fn parameter(&self, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
-        let dtype = options.device.compute_dtype();
+        let dtype = spec.dtype(options.device.compute_dtype());
         let (role, read) = (spec.role(), |dtype| self.holder_of(spec, options).read(spec, options, dtype));
         let trainable = spec.is_trainable(options.trainable_layers.as_ref());
         let mut parameter = if trainable && options.master_weights && dtype != DType::F32 {
             let master = read(DType::F32)?;
             Parameter::new(&spec.name, master.cast(dtype)?, role).with_master(master)
+        } else if spec.stays_float32() {
+            Parameter::in_float32(&spec.name, read(dtype)?)
         } else {
             Parameter::new(&spec.name, read(dtype)?, role)
         };

@@ -8,6 +8,7 @@ mod embedding;
 mod gated_sum;
 mod qk_norm;
 mod rows;
+mod split;
 mod triple_gate;
 mod uncertainty;
 
@@ -19,6 +20,7 @@ pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
 pub(crate) use qk_norm::qk_norm;
 pub(crate) use rows::{NO_ROW, RowTable, real_choices};
+pub(crate) use split::split_columns;
 pub(crate) use triple_gate::triple_gate;
 pub(crate) use uncertainty::uncertainty_of;
 

@@ -79,6 +79,14 @@ impl Model {
         Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
     }
 
+    /// I32 `[sparse layers, experts]`: how many of a batch's tokens, padding aside, each expert takes.
+    pub fn expert_load(&self, batch: &Batch) -> Result<Tensor> {
+        let (mut decoder, _) = self.prepare(batch, Mode::Scoring)?;
+        decoder.routers = self.router_log(batch, &StepOptions { count_expert_load: true, ..StepOptions::default() })?;
+        decoder.infer(batch.ids, self.config().layer_count(), &mut [])?;
+        decoder.routers.expert_load().context("the model has no experts")
+    }
+
     /// Takes a whole step: each batch with a weight for each of its targets. It adds the gradient of the weighted sum
     /// of their losses to every trainable parameter, and adds up the ranks' gradients. All ranks have as many batches.
     pub fn train_step(&self, batches: &[(Batch, Vec<f32>)], options: &StepOptions) -> Result<Vec<PassOutput>> {

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{DType, Device, Parameter, Tensor};
+use flashover_distributed::Collective;
 
 use self::companions::Companions;
 use self::together::Shard;
@@ -19,13 +20,14 @@ use self::writer::{Output, write_file};
 use crate::config::Config;
 use crate::model::{Held, Model};
 use crate::options::LoadOptions;
+use crate::spec::ParameterSpec;
 use crate::weights::{Checkpoint, Precision, Record, SINGLE_FILE, TensorFiles, is_weights_file};
 
 /// How to save a model.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SaveOptions {
-    /// The format of every tensor; `None` keeps the one that each was read in.
+    /// The format of every tensor that is not kept in float32; `None` keeps the one that each was read in.
     pub precision: Option<Precision>,
     /// A shard holds at most this much, or one tensor.
     pub max_shard_bytes: usize,
@@ -53,6 +55,10 @@ impl Default for SaveOptions {
 }
 
 impl SaveOptions {
+    fn precision_of(&self, spec: &ParameterSpec, stored: Precision) -> Precision {
+        self.precision.filter(|_| !spec.is_factor() && !spec.stays_float32()).unwrap_or(stored)
+    }
+
     /// Carries over the SentencePiece model in a tokenizer's `folder`, if there is one. Converters to GGUF need it.
     pub fn carry_tokenizer_model(&mut self, folder: &Path) {
         self.carried_files.extend(Some(folder.join("tokenizer.model")).filter(|path| path.is_file()));
@@ -77,9 +83,9 @@ impl Model {
         }
         let sources: Vec<_> = self.held.iter().filter(|held| !held.spec.is_factor()).collect();
         let outputs = sources.iter().enumerate().map(|(index, held)| self.outputs_of(index, held, options));
-        let shards =
-            named(&folder.join(SINGLE_FILE), together::plan(outputs.collect(), world.size(), options.max_shard_bytes));
-        let companions = Companions::new(config, self.generation_config.as_ref(), &shards, options);
+        let outputs = outputs.chain(Output::of_carried(&self.carried)).collect();
+        let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, world.size(), options.max_shard_bytes));
+        let companions = Companions::new(config, &self.carried, &shards, options);
         self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
         world.on_leader(|| companions.write(folder, options))
     }
@@ -90,7 +96,7 @@ impl Model {
 
     fn exact_part(&self, held: &Held) -> Result<Tensor> {
         let (sharding, world) = (self.mesh().sharding(), self.mesh().world().clone());
-        let exact = match &held.unrounded {
+        let mut exact = match &held.unrounded {
             Some(checkpoint) => checkpoint.read(
                 &held.spec,
                 &LoadOptions { sharding, world, ..LoadOptions::frozen(Device::Cpu) },
@@ -102,7 +108,20 @@ impl Model {
         if let Some(matrix) = self.token_matrices.get(&held.spec.name).filter(|_| self.config().adapter.is_none()) {
             matrix.copy_rows_into(&exact)?;
         }
+        if let Some(partly) = self.partly_trained.get(&held.spec.name) {
+            exact = exact.cast(DType::F32)?.into_unique()?;
+            partly.copy_part(&self.exact_whole(partly.part.name())?.to_device(exact.device())?, &exact)?;
+        }
         Ok(self.owned_part(held, &exact))
+    }
+
+    /// A flat, shared parameter in float32, from the ranks that answer for its values.
+    fn exact_whole(&self, name: &str) -> Result<Tensor> {
+        let (held, world) = (self.held_named(name)?, self.mesh().world());
+        let whole = Tensor::zeros(self.device(), &held.spec.shape, DType::F32)?;
+        whole.rows(self.owned_by(held, world.rank())).assign(&self.owned_part(held, &held.updated.exact()?))?;
+        world.run(Collective::Sum(whole.clone()))?;
+        Ok(whole)
     }
 
     /// Those of the [`Model::updated_parameters`] that loading a save made with `options` would not restore bit for bit.
@@ -111,7 +130,7 @@ impl Model {
         for held @ Held { updated, stored, .. } in self.held.iter().filter(|held| held.spec.is_saved()) {
             let saved = held.saved_precision(options);
             let as_it_was_read = !updated.is_trainable() && saved.holds(*stored);
-            // A whole model has tokens' rows only as a sum.
+            // A whole model has tokens' rows only as a sum, and a chosen part in the format of its parameter.
             let is_lost = held.spec.is_factor() && self.config().adapter.is_none();
             if is_lost || (!as_it_was_read && !saved.holds(Precision::of(&updated.exact()?))) {
                 rounded.push(updated);
@@ -180,7 +199,9 @@ impl Model {
 
 impl Held {
     fn saved_precision(&self, options: &SaveOptions) -> Precision {
-        options.precision.filter(|_| !self.spec.is_factor()).unwrap_or(self.stored)
+        // A rate of decay is an exponential of its parameter, so bf16 would undo what training did to it.
+        let is_fragile = self.spec.stays_float32() && self.updated.is_trainable();
+        if is_fragile { Precision::F32 } else { options.precision_of(&self.spec, self.stored) }
     }
 }
 
@@ -189,14 +210,15 @@ impl Checkpoint {
     fn save_tensors(
         &self,
         config: &Config,
-        outputs: Vec<Vec<Output>>,
+        mut outputs: Vec<Vec<Output>>,
         folder: &Path,
         options: &SaveOptions,
         mut source: impl FnMut(usize) -> Result<Tensor>,
     ) -> Result<()> {
         prepare_folder(folder)?;
+        outputs.extend(Output::of_carried(&self.carried));
         let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, 1, options.max_shard_bytes));
-        let companions = Companions::new(config, self.generation_config.as_ref(), &shards, options);
+        let companions = Companions::new(config, &self.carried, &shards, options);
         shards.into_iter().try_for_each(|(path, mut shard)| write_file(&path, &mut shard.outputs, &mut source))?;
         companions.write(folder, options)
     }

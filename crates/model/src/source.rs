@@ -1,6 +1,7 @@
 //! A model or an adapter by folder or Hub name, opened in two stages so that a job is checked before the base model's
 //! weights are downloaded.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -165,6 +166,13 @@ impl ModelSource {
             self.config.adapter.iter_mut().for_each(|it| Arc::make_mut(it).dropout = options.lora_dropout as f32);
         }
         Ok(())
+    }
+
+    /// Trains only the tensors that match one of the `trainable` patterns (if there are any) and none of the `frozen`,
+    /// within `layers` (if they are given). The model has no adapter.
+    pub fn select(&mut self, trainable: &[String], frozen: &[String], layers: Option<&BTreeSet<usize>>) -> Result<()> {
+        assert!(self.config.adapter.is_none(), "the model has an adapter");
+        self.config.select([trainable, frozen], layers)
     }
 
     /// Weighs the routers' balance loss by `coefficient`, whatever the model's config says.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use flashover_backend::Role;
+use flashover_backend::{DType, Role};
 use flashover_distributed::Sharding;
 
 /// What a parameter is for. Sharding, packing, weight decay and LoRA's targets all follow from it.
@@ -15,7 +15,7 @@ use flashover_distributed::Sharding;
 pub enum Kind {
     /// The embedding or the head, with a row for each token id.
     Tokens,
-    /// A projection that LoRA adapts by default: one of attention's.
+    /// A projection that LoRA adapts by default: one of attention's, or of a recurrent block's.
     Attention,
     /// Any other dense projection.
     Projection,
@@ -25,9 +25,15 @@ pub enum Kind {
     Experts,
     /// A norm's weight, or a bias.
     Vector,
+    /// A convolution's taps.
+    Filter,
+    /// What sets a scan's rates of decay, such as `A_log`. It stays float32.
+    Dynamics,
+    /// A router's correction bias, which stays float32 and never trains.
+    RouterBias,
 }
 
-/// A parameter's part in an adapter.
+/// A parameter's part in an adapter, or in training a frozen one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
     Frozen,
@@ -40,6 +46,8 @@ pub(crate) enum Part {
     A,
     /// `[rank, outputs]`, or a stack: the reverse of PEFT's axes, so that one kernel serves both factors.
     B,
+    /// Flat: a copy of those tensors of a frozen parameter that the job has chosen to train.
+    Chosen,
 }
 
 /// What is known of a parameter before any weight is read.
@@ -56,6 +64,10 @@ pub struct ParameterSpec {
     pub kind: Kind,
     /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
     pub is_packable: bool,
+    /// Whether LoRA may have factors on it, if it is a matrix.
+    pub(crate) is_adaptable: bool,
+    /// Whether it stays as it is, whichever layers train.
+    pub(crate) is_frozen: bool,
     /// `None` for a parameter of a model that has no adapter.
     pub(crate) part: Option<Part>,
     /// The ways in which a checkpoint may hold it. We write the first.
@@ -111,7 +123,8 @@ impl Spelling {
 impl ParameterSpec {
     pub(crate) fn new(name: &str, kind: Kind, shape: &[usize], spellings: Vec<Spelling>) -> Self {
         let is_packable = matches!(kind, Kind::Attention | Kind::Projection | Kind::Experts);
-        Self { name: name.to_owned(), shape: shape.to_vec(), layer: None, kind, is_packable, part: None, spellings }
+        let (name, shape, is_frozen) = (name.to_owned(), shape.to_vec(), kind == Kind::RouterBias);
+        Self { name, shape, layer: None, kind, is_packable, is_adaptable: true, is_frozen, part: None, spellings }
     }
 
     /// One tensor, under any of several names.
@@ -121,11 +134,24 @@ impl ParameterSpec {
     }
 
     /// From a block's names for it to the model's. `layers` comes before a layer's index in a checkpoint.
-    pub(crate) fn in_layer(mut self, layer: usize, layers: &str) -> Self {
-        for (tensor, _) in self.spellings.iter_mut().flat_map(|spelling| &mut spelling.tensors) {
-            tensor.insert_str(0, &format!("{layers}.{layer}."));
-        }
-        Self { name: name_in_layer(layer, &self.name), layer: Some(layer), ..self }
+    pub(crate) fn in_layer(self, layer: usize, layers: &str) -> Self {
+        let name = name_in_layer(layer, &self.name);
+        Self { name, layer: Some(layer), ..self.renaming(|tensor| format!("{layers}.{layer}.{tensor}")) }
+    }
+
+    /// With other names for its tensors.
+    pub(crate) fn renaming(mut self, rename: impl Fn(&str) -> String) -> Self {
+        self.spellings.iter_mut().flat_map(|it| &mut it.tensors).for_each(|(tensor, _)| *tensor = rename(tensor));
+        self
+    }
+
+    /// Its format on a device that computes in `compute`.
+    pub fn dtype(&self, compute: DType) -> DType {
+        if self.stays_float32() { DType::F32 } else { compute }
+    }
+
+    pub(crate) fn stays_float32(&self) -> bool {
+        matches!(self.kind, Kind::Dynamics | Kind::RouterBias)
     }
 
     /// Whether it is a stack of routed experts, or of their factors. All else is shared.
@@ -137,6 +163,11 @@ impl ParameterSpec {
     pub fn count(&self) -> usize {
         let Spelling { tensors, repeats, .. } = &self.spellings[0];
         repeats * tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>()
+    }
+
+    /// The same, if transformers counts it among a model's parameters.
+    pub(crate) fn listed_count(&self) -> usize {
+        if self.kind == Kind::RouterBias || self.is_chosen_part() { 0 } else { self.count() }
     }
 
     /// The number of its values in memory, with any padding.
@@ -154,9 +185,10 @@ impl ParameterSpec {
         [&[sharding.held(self.role(), self.shape[0], 0).len()], &self.shape[1..]].concat()
     }
 
-    /// Whether weight decay applies. As in transformers, it spares norms and biases.
+    /// Whether weight decay applies. As in transformers, it spares what is named like a norm or a bias.
     pub fn decayed(&self) -> bool {
-        self.kind != Kind::Vector
+        let spares = |part: &str| part.ends_with("norm") || part.ends_with("bias");
+        !self.spellings[0].tensors[0].0.split('.').any(spares)
     }
 
     /// Whether it trains when only `trainable_layers` do; `None` stands for the whole model.
@@ -165,7 +197,8 @@ impl ParameterSpec {
             Some(layer) => layers.contains(&layer),
             None => self.part.is_some() && !layers.is_empty(),
         };
-        self.is_saved() && self.part != Some(Part::Carried) && trainable_layers.is_none_or(is_among)
+        let may_train = !self.is_frozen && self.is_saved() && self.part != Some(Part::Carried);
+        may_train && trainable_layers.is_none_or(is_among)
     }
 
     /// The matrices that a published checkpoint has of it, in order: each one's module and `[outputs, inputs]`.
@@ -182,8 +215,14 @@ impl ParameterSpec {
         self.part != Some(Part::Frozen)
     }
 
+    /// Whether it only changes another parameter, and so is no tensor of the model's own.
     pub(crate) fn is_factor(&self) -> bool {
-        matches!(self.part, Some(Part::A | Part::B | Part::Rows))
+        matches!(self.part, Some(Part::A | Part::B | Part::Rows | Part::Chosen))
+    }
+
+    /// Whether it is the trained part of a frozen parameter, which then has a gradient for a moment in each pass.
+    pub fn is_chosen_part(&self) -> bool {
+        self.part == Some(Part::Chosen)
     }
 
     pub(crate) fn is_whole(&self) -> bool {

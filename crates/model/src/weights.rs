@@ -1,5 +1,6 @@
 //! Reads weight files, and the small files beside them.
 
+mod carried;
 mod checkpoint;
 mod generation_config;
 mod pickled;
@@ -8,6 +9,8 @@ mod reader;
 mod record;
 mod untrained;
 
+pub(crate) use carried::Carried;
+pub use carried::PROCESSOR_FILES;
 pub use checkpoint::Checkpoint;
 pub(crate) use generation_config::{GENERATION_FILE, eos_ids_of, read_generation_config};
 pub use precision::Precision;

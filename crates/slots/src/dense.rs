@@ -52,12 +52,14 @@ pub struct NormWeights {
     pub bias: Option<Parameter>,
     /// Added to the mean square, or to the variance.
     pub epsilon: f32,
+    /// Added to the weight, in float32. It is zero unless the model has [`Feature::OffsetNorm`].
+    pub offset: f32,
 }
 
 impl NormWeights {
     /// A norm without a bias.
     pub fn new(weight: Parameter, epsilon: f32) -> Self {
-        Self { weight, bias: None, epsilon }
+        Self { weight, bias: None, epsilon, offset: 0.0 }
     }
 
     /// Makes them a LayerNorm's.
@@ -143,6 +145,11 @@ pub trait Activation: Any + Send + Sync {
     /// `input * Φ(input)`, of `[tokens, intermediate]`.
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         Plain.gelu(input, form)
+    }
+
+    /// `max(input, 0)²`, of `[tokens, intermediate]`.
+    fn squared_relu(&self, input: Tensor) -> Result<Traced<1, 1>> {
+        Plain.squared_relu(input)
     }
 
     /// Whether it takes a model with `feature`. By default it takes none that has any.

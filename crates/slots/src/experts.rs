@@ -7,11 +7,28 @@ use flashover_backend::{DType, Parameter, Tensor};
 
 use crate::{Feature, Footprint, Hardware, Plain, Router, Routing, RoutingRule, Traced};
 
-/// One layer's experts. Each computes `down * (silu(gate * x) ⊙ (up * x))`.
+/// What lies between an expert's two matrices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub enum ExpertActivation {
+    /// `silu(gate * x) ⊙ (up * x)`.
+    SwiGlu,
+    /// `max(up * x, 0)²`, with no gate.
+    SquaredRelu,
+}
+
+impl ExpertActivation {
+    /// How many projections of the input it takes.
+    pub fn projections(self) -> usize {
+        if self == Self::SwiGlu { 2 } else { 1 }
+    }
+}
+
+/// One layer's experts. Each computes `down * (silu(gate * x) ⊙ (up * x))`, unless `activation` says otherwise.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ExpertWeights {
-    /// `[experts, 2 * intermediate, hidden]`: each expert's gate rows, then its up rows.
+    /// `[experts, 2 * intermediate, hidden]`: each expert's gate rows, then its up rows. Without a gate it has only those.
     pub gate_up: Parameter,
     /// `[experts, hidden, intermediate]`.
     pub down: Parameter,
@@ -23,6 +40,8 @@ pub struct ExpertWeights {
     pub admitted: Option<Admitted>,
     /// What the router slot has made of the logits. The model always sets it.
     pub routing: Option<Routing>,
+    /// SwiGLU, unless the model has [`Feature::UngatedExperts`].
+    pub activation: ExpertActivation,
 }
 
 /// The choices that one call computes. The others add nothing to the output, and still take part in the softmax.
@@ -61,16 +80,22 @@ impl Admitted {
 impl ExpertWeights {
     /// The two shapes must agree, and `top_k` be between one and the number of the router's logits.
     pub fn new(gate_up: Parameter, down: Parameter, top_k: usize, renormalize: bool) -> Self {
-        let weights = Self { gate_up, down, top_k, renormalize, admitted: None, routing: None };
+        Self::with_activation(ExpertActivation::SwiGlu, [gate_up, down], &RoutingRule::new(top_k, renormalize))
+    }
+
+    /// The same for any activation.
+    pub fn with_activation(activation: ExpertActivation, [gate_up, down]: [Parameter; 2], rule: &RoutingRule) -> Self {
+        let RoutingRule { top_k, renormalize, .. } = *rule;
+        let weights = Self { gate_up, down, top_k, renormalize, admitted: None, routing: None, activation };
         let [experts, hidden, intermediate] = weights.dims();
-        assert!(weights.gate_up.shape() == [experts, 2 * intermediate, hidden] && top_k > 0);
+        assert!(weights.gate_up.shape() == [experts, activation.projections() * intermediate, hidden] && top_k > 0);
         weights
     }
 
     /// [`ExpertWeights::routing`], or if there is none, what `router` makes of `logits`.
     pub fn routing_or(&self, router: &dyn Router, logits: &Tensor) -> Result<Routing> {
         let rule = RoutingRule::new(self.top_k, self.renormalize);
-        let routing = self.routing.clone().map_or_else(|| router.route(logits, &rule), Ok)?;
+        let routing = self.routing.clone().map_or_else(|| router.route(logits, None, &rule), Ok)?;
         let [tokens, scored] = rule.dims_of(logits);
         routing.experts().assert_is(logits.device(), &[tokens, self.top_k], DType::I32);
         assert_eq!(routing.scored(), scored, "{routing:?} is not of {logits:?}");
@@ -97,12 +122,14 @@ pub struct ExpertSizes {
     pub hidden: usize,
     /// The width of an expert's activations.
     pub intermediate: usize,
+    /// What those are.
+    pub activation: ExpertActivation,
 }
 
 impl ExpertSizes {
     /// With all experts on this rank.
     pub fn new(experts: usize, top_k: usize, hidden: usize, intermediate: usize) -> Self {
-        Self { scored: experts, held: experts, top_k, hidden, intermediate }
+        Self { scored: experts, held: experts, top_k, hidden, intermediate, activation: ExpertActivation::SwiGlu }
     }
 }
 

@@ -10,12 +10,22 @@ use flashover_backend::DType;
 pub enum Feature {
     /// Float32 tensors on a GPU, where others have bf16. A formula takes them as it is.
     Float32OnGpu,
+    /// A norm with a [`NormWeights::offset`](crate::NormWeights::offset).
+    OffsetNorm,
+    /// [`Scoring::Sigmoid`](crate::Scoring::Sigmoid). Experts support it if they take their choices from
+    /// [`ExpertWeights::routing`](crate::ExpertWeights::routing).
+    SigmoidRouter,
+    /// Experts with [`ExpertActivation::SquaredRelu`](crate::ExpertActivation::SquaredRelu).
+    UngatedExperts,
 }
 
 impl fmt::Display for Feature {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
             Self::Float32OnGpu => "float32 on a GPU",
+            Self::OffsetNorm => "norms that multiply by one plus their weight",
+            Self::SigmoidRouter => "sigmoid routing",
+            Self::UngatedExperts => "experts without a gate",
         })
     }
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_backend::{DType, Tensor};
+use flashover_backend::{DType, Tensor, host};
 
 use crate::Feature;
 
@@ -18,12 +18,29 @@ pub struct RoutingRule {
     pub top_k: usize,
     /// Whether the chosen experts' scores are divided by their sum.
     pub renormalize: bool,
+    /// The softmax, unless the model has [`Feature::SigmoidRouter`].
+    pub scoring: Scoring,
+}
+
+/// How a logit becomes a score.
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub enum Scoring {
+    /// The softmax over all experts.
+    Softmax,
+    /// Each logit's sigmoid. The experts are chosen by that plus any correction bias, which is no part of their shares.
+    Sigmoid {
+        /// Multiplies the shares.
+        scale: f32,
+        /// Added to the sum that renormalizes them.
+        epsilon: f32,
+    },
 }
 
 impl RoutingRule {
     /// The experts with the largest logits, weighted by the softmax over all.
     pub fn new(top_k: usize, renormalize: bool) -> Self {
-        Self { top_k, renormalize }
+        Self { top_k, renormalize, scoring: Scoring::Softmax }
     }
 
     /// `[tokens, experts]`. Panics unless `logits` are a float32 matrix with enough experts.
@@ -33,14 +50,30 @@ impl RoutingRule {
         dims
     }
 
+    /// The same with a correction bias, which must be float32 `[experts]`, and which only sigmoid scores take.
+    pub fn dims_with(&self, logits: &Tensor, bias: Option<&Tensor>) -> [usize; 2] {
+        assert!(bias.is_none() || self.scoring != Scoring::Softmax, "{self:?} takes no bias");
+        bias.iter().for_each(|bias| bias.assert_is(logits.device(), &logits.shape()[1..], DType::F32));
+        self.dims_of(logits)
+    }
+
     /// `[tokens * top_k]`: each token's experts, best first, from logits on the host. The two zeros tie, ties go to the
     /// lower index, and a NaN ranks first, so that it reaches the loss.
-    pub fn choose(&self, logits: &[f32], experts: usize) -> Vec<i32> {
+    pub fn choose(&self, logits: &[f32], bias: Option<&[f32]>, experts: usize) -> Vec<i32> {
         let mut chosen = Vec::with_capacity(logits.len() / experts * self.top_k);
         let mut ranked = Vec::with_capacity(experts);
         for logits in logits.chunks(experts) {
             ranked.clear();
-            ranked.extend(logits.iter().map(|&it| if it.is_nan() { f32::NAN.abs() } else { it + 0.0 }).zip(0..));
+            let merit =
+                |(expert, &logit): (usize, &f32)| bias.map_or(logit, |bias| host::sigmoid(logit) + bias[expert]);
+            ranked.extend(
+                logits
+                    .iter()
+                    .enumerate()
+                    .map(merit)
+                    .map(|it| if it.is_nan() { f32::NAN.abs() } else { it + 0.0 })
+                    .zip(0..),
+            );
             let better = |a: &(f32, i32), b: &(f32, i32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
             ranked.select_nth_unstable_by(self.top_k - 1, better);
             ranked[..self.top_k].sort_unstable_by(better);
@@ -108,8 +141,8 @@ impl fmt::Debug for Routing {
 
 /// Top-k routing.
 pub trait Router: Any + Send + Sync {
-    /// `logits` is float32 `[tokens, experts]`.
-    fn route(&self, logits: &Tensor, rule: &RoutingRule) -> Result<Routing>;
+    /// `logits` is float32 `[tokens, experts]`, and any correction `bias` float32 `[experts]`.
+    fn route(&self, logits: &Tensor, bias: Option<&Tensor>, rule: &RoutingRule) -> Result<Routing>;
 
     /// Whether it takes a model with `feature`. By default it takes none that has any.
     fn supports(&self, _feature: Feature) -> bool {
@@ -123,7 +156,7 @@ mod tests {
 
     #[test]
     fn logits_are_compared_in_float32_and_ties_go_to_the_lower_index() {
-        let chosen = |logits: &[f32], top_k| RoutingRule::new(top_k, true).choose(logits, logits.len());
+        let chosen = |logits: &[f32], top_k| RoutingRule::new(top_k, true).choose(logits, None, logits.len());
         assert_eq!(chosen(&[1.000, 1.002], 1), [1]);
         assert_eq!(chosen(&[0.5, 2.0, 0.5, 0.5], 3), [1, 0, 2]);
         assert_eq!(chosen(&[-0.0, 0.0], 1), [0]);

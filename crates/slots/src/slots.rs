@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use crate::plain::is_plain;
-use crate::{Activation, Attention, Experts, Feature, Head, Linear, Norm, Plain, Rotary, Router};
+use crate::{
+    Activation, Attention, Convolution, Experts, Feature, Gate, Head, Linear, Norm, Plain, Rotary, Router, Scan,
+};
 
 macro_rules! slots {
-    ($($(#[$doc:meta])* $field:ident: $slot:ident,)*) => {
+    ($($(#[$doc:meta])* $slot:ident($field:ident): $kind:ident,)*) => {
         /// The implementation in each slot. The default has [`Plain`] in all.
         #[derive(Clone)]
         #[non_exhaustive]
         pub struct Slots {
-            $($(#[$doc])* pub $field: Arc<dyn $slot>,)*
+            $($(#[$doc])* pub $field: Arc<dyn $kind>,)*
         }
 
         impl Default for Slots {
@@ -56,19 +58,27 @@ macro_rules! slots {
 
 slots! {
     /// The activation of dense feed-forward blocks.
-    activation: Activation,
+    Activation(activation): Activation,
     /// Causal attention.
-    attention: Attention,
+    Attention(attention): Attention,
+    /// The short causal convolution of recurrent layers.
+    Convolution(convolution): Convolution,
+    /// The scan of gated DeltaNet.
+    DeltaNet(delta_net): Scan,
     /// Routed experts.
-    experts: Experts,
+    Experts(experts): Experts,
+    /// Gates that multiply, alone or with a norm.
+    Gate(gate): Gate,
     /// The output head with its loss.
-    head: Head,
+    Head(head): Head,
     /// Dense projections.
-    linear: Linear,
+    Linear(linear): Linear,
+    /// The scan of Mamba-2.
+    Mamba(mamba): Scan,
     /// Normalization, with the residual add before it.
-    norm: Norm,
+    Norm(norm): Norm,
     /// The rotary position embedding.
-    rotary: Rotary,
+    Rotary(rotary): Rotary,
     /// The choice of each token's experts.
-    router: Router,
+    Router(router): Router,
 }

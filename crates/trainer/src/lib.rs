@@ -9,6 +9,7 @@ mod checkpoint;
 mod console;
 mod dry_run;
 mod evaluation;
+mod expert_choice;
 mod export;
 mod feed;
 mod folder;
@@ -36,6 +37,7 @@ mod trained;
 
 pub use console::{log_writer, print};
 pub use evaluation::{Evaluation, Score, evaluate};
+pub use expert_choice::pick_experts;
 pub use export::OutputFolder;
 pub use launch::{Outcome, train};
 pub use publish::Upload;

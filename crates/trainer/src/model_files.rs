@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_data::Tokenizer;
-use flashover_model::{RECORD_FILE, hash_samples, is_weights_file};
+use flashover_model::{PROCESSOR_FILES, RECORD_FILE, hash_samples, is_weights_file};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::listing::file_names;
@@ -31,7 +31,7 @@ pub(crate) fn is_weights(name: &str) -> bool {
 
 /// Whether a file or folder of this name is part of a model, its tokenizer and card aside.
 pub(crate) fn is_model_file(name: &str) -> bool {
-    is_weights(name) || CONFIG_FILES.contains(&name) || OTHER_FILES.contains(&name)
+    is_weights(name) || CONFIG_FILES.contains(&name) || OTHER_FILES.contains(&name) || PROCESSOR_FILES.contains(&name)
 }
 
 /// Whether it is one of the tokenizer's files that are saved with a model.

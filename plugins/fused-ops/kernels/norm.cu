@@ -6,7 +6,7 @@ DEVICE int column_of(int vector) { return (vector * blockDim.x + threadIdx.x) * 
 
 // `branch` and `sum` are null without the add.
 template <int VECTORS, bool CENTRED>
-DEVICE void forward(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight,
+DEVICE void forward(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight, float offset,
                     const floatX* bias, float epsilon, int hidden, floatX* sum, floatX* normed, float* means,
                     float* inverse_roots) {
     i64 row = (i64)blockIdx.x * hidden;
@@ -52,7 +52,7 @@ DEVICE void forward(const floatX* input, const floatX* branch, float branch_scal
         if (column >= hidden) continue;
         Float8 scale = load8(weight + column);
 #pragma unroll
-        for (int i = 0; i < 8; i++) values[v][i] *= inverse_root * scale[i];
+        for (int i = 0; i < 8; i++) values[v][i] *= inverse_root * (offset + scale[i]);
         if (CENTRED) {
             Float8 shift = load8(bias + column);
 #pragma unroll
@@ -69,7 +69,7 @@ DEVICE PackedX8 load_or_zero(const floatX* source, i64 at, bool wanted) {
 // A block takes every gridDim.x-th row, and leaves its share of the parameters' gradients in a row of their partials.
 // `sum_gradient`, `branch_gradient` and the partials may each be null.
 template <int VECTORS, bool CENTRED>
-DEVICE void backward(const floatX* input, const float* means, const float* inverse_roots, const floatX* weight,
+DEVICE void backward(const floatX* input, const float* means, const float* inverse_roots, const floatX* weight, float offset,
                      const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale, int tokens,
                      int hidden, floatX* input_gradient, floatX* branch_gradient, float* weight_partials,
                      float* bias_partials) {
@@ -94,8 +94,8 @@ DEVICE void backward(const floatX* input, const float* means, const float* inver
             for (int i = 0; i < 8; i++) {
                 float term = upstream[i] * (x[i] - mean) * inverse_root;
                 weight_gradient[v][i] += term;
-                projection += term * scale[i];
-                if (CENTRED) bias_gradient[v][i] += upstream[i], drift += upstream[i] * scale[i];
+                projection += term * (offset + scale[i]);
+                if (CENTRED) bias_gradient[v][i] += upstream[i], drift += upstream[i] * (offset + scale[i]);
             }
         }
         projection = block_sum(projection) / hidden * inverse_root;
@@ -108,7 +108,7 @@ DEVICE void backward(const floatX* input, const float* means, const float* inver
             Float8 gradient = unpack8(passed[v]);
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                gradient[i] += inverse_root * (upstream[i] * scale[i] - (x[i] - mean) * projection - drift);
+                gradient[i] += inverse_root * (upstream[i] * (offset + scale[i]) - (x[i] - mean) * projection - drift);
             store8(input_gradient + row + column, gradient);
             if (!branch_gradient) continue;
 #pragma unroll
@@ -127,17 +127,19 @@ DEVICE void backward(const floatX* input, const float* means, const float* inver
 
 #define NORM_KERNELS(name, CENTRED, VECTORS, MOST_THREADS)                                                            \
     extern "C" __global__ void __launch_bounds__(MOST_THREADS)                                                        \
-        name(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight, const floatX* bias, \
+        name(const floatX* input, const floatX* branch, float branch_scale, const floatX* weight, float offset,       \
+             const floatX* bias,                                                                                      \
              float epsilon, int hidden, floatX* sum, floatX* normed, float* means, float* inverse_roots) {            \
-        forward<VECTORS, CENTRED>(input, branch, branch_scale, weight, bias, epsilon, hidden, sum, normed, means,     \
-                                  inverse_roots);                                                                     \
+        forward<VECTORS, CENTRED>(input, branch, branch_scale, weight, offset, bias, epsilon, hidden, sum, normed,    \
+                                  means, inverse_roots);                                                              \
     }                                                                                                                 \
     extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) name##_backward(                                    \
-        const floatX* input, const float* means, const float* inverse_roots, const floatX* weight,                    \
+        const floatX* input, const float* means, const float* inverse_roots, const floatX* weight, float offset,      \
         const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale, int tokens, int hidden,        \
         floatX* input_gradient, floatX* branch_gradient, float* weight_partials, float* bias_partials) {              \
-        backward<VECTORS, CENTRED>(input, means, inverse_roots, weight, normed_gradient, sum_gradient, branch_scale,  \
-                                   tokens, hidden, input_gradient, branch_gradient, weight_partials, bias_partials);  \
+        backward<VECTORS, CENTRED>(input, means, inverse_roots, weight, offset, normed_gradient, sum_gradient,        \
+                                   branch_scale, tokens, hidden, input_gradient, branch_gradient, weight_partials,    \
+                                   bias_partials);                                                                    \
     }
 
 NORM_KERNELS(rms_norm, false, 1, 1024)

@@ -1,10 +1,11 @@
 //! Flashover plugin: norms with the residual add, the rotary embedding, activations, and the output head with its loss,
 //! each in one pass over memory.
 
-mod gelu;
+mod gate;
 mod head;
 mod norm;
 mod plugin;
+mod pointwise;
 mod rotary;
 mod swiglu;
 
@@ -12,7 +13,7 @@ use anyhow::Result;
 use flashover_backend::{Device, Tensor};
 use flashover_slots::{Activation, Feature, Footprint, Gelu, Hardware, Plain, Traced, notice_once};
 
-/// Fills the norm, rotary, activation and head slots.
+/// Fills the norm, rotary, activation, gate and head slots.
 struct Fused;
 
 impl Activation for Fused {
@@ -21,7 +22,11 @@ impl Activation for Fused {
     }
 
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
-        gelu::gelu(input, form)
+        pointwise::gelu(input, form)
+    }
+
+    fn squared_relu(&self, input: Tensor) -> Result<Traced<1, 1>> {
+        pointwise::squared_relu(input)
     }
 
     fn supports(&self, feature: Feature) -> bool {

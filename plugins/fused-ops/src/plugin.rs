@@ -35,7 +35,9 @@ const KEYS: &[PluginKey] = &[
 
 register_plugin!(
     Registration::new::<FusedOps>("fused_ops_and_kernels")
-        .described_as("norms with the residual add, RoPE, activations, and the output head with its loss in chunks")
+        .described_as(
+            "norms with the residual add, RoPE, activations, gates, and the output head with its loss in chunks"
+        )
         .any_of(&[PATH, QUANTIZED_PATH])
         .on_by_default("{}")
         .with_keys(KEYS)
@@ -124,6 +126,7 @@ impl AccelerationPlugin for FusedOps {
         let takes_more = setup.job.acceleration == Acceleration::Auto || self.switches() == [None; 3];
         let open = self.switches().map(|switch| switch.is_none() && takes_more);
         fill(&mut setup.slots, open, self.fast_swiglu.is_none());
+        setup.slots.gate = Arc::new(Fused);
         Ok(())
     }
 
@@ -132,6 +135,7 @@ impl AccelerationPlugin for FusedOps {
             check::norm(&Fused, device)?,
             check::rotary(&Fused, device)?,
             check::activation(&Fused, device)?,
+            check::gate(&Fused, device)?,
             check::head(&Fused, device)?,
         ];
         Ok(findings.concat())

@@ -6,11 +6,12 @@
 constexpr int SHARED_BYTES = 227 << 10;
 
 // A block's shared memory and its program. A task has SLABS slabs, and tiles of TILE tokens stream by through a ring
-// of STAGES. Unless IN_REGISTERS, the held rows stay in shared memory, where the next task's need a second buffer.
+// of STAGES. Unless IN_REGISTERS, the held rows stay in shared memory, where the next task's get a second buffer if
+// there is room.
 template <typename Pass, int SLABS, bool IN_REGISTERS, int TILE, int STAGES>
 struct Block {
     static constexpr int THREADS = (SLABS + 1) * WARPGROUP_THREADS;
-    static constexpr int BUFFERS = IN_REGISTERS ? 1 : 2;
+    static constexpr int BUFFERS = IN_REGISTERS || HEAD_SIZE == 256 ? 1 : 2;
     static constexpr int STREAMED_STATISTICS = Pass::STREAMS_STATISTICS ? TILE : 4;
 
     Tile<SLAB_TOKENS> held[BUFFERS][SLABS][Pass::HELD];
@@ -125,9 +126,11 @@ struct Block {
 #pragma unroll
             for (int index = 0; index < Pass::HELD; ++index)
                 held[buffer][slab][index].read(fragments[index], first_row);
-            if constexpr (Pass::HOLDS_STATISTICS) {
-                pass.prepare(problem, place.head, held_log_sum_exp[buffer][slab] + row, fragments);
-            }
+        }
+        if constexpr (Pass::HOLDS_STATISTICS) {
+            pass.prepare(problem, place.head, held_log_sum_exp[buffer][slab] + row, fragments);
+        }
+        if constexpr (IN_REGISTERS) {
             fence_async_proxy();
             held_gates.release(buffer);
         }
@@ -226,10 +229,16 @@ struct Block {
 
 #if HEAD_SIZE == 64
 KERNEL(attention_forward, Forward, 3, false, 128, 4)
-KERNEL(attention_query_gradient, QueryGradient, 3, true, 64, 6)
-KERNEL(attention_key_gradient, KeyGradient, 3, false, 64, 6)
-#else
+KERNEL(attention_query_gradient, QueryGradient<64, true>, 3, true, 64, 6)
+KERNEL(attention_key_gradient, KeyGradient<64>, 3, false, 64, 6)
+#elif HEAD_SIZE == 128
 KERNEL(attention_forward, Forward, 2, true, 128, 3)
-KERNEL(attention_query_gradient, QueryGradient, 2, true, 64, 4)
-KERNEL(attention_key_gradient, KeyGradient, 2, false, 64, 3)
+KERNEL(attention_query_gradient, QueryGradient<128, true>, 2, true, 64, 4)
+KERNEL(attention_key_gradient, KeyGradient<128>, 2, false, 64, 3)
+#else
+// One result fills half of a thread's registers, so the keys' gradients and the values' are made apart.
+KERNEL(attention_forward, Forward, 2, false, 32, 5)
+KERNEL(attention_query_gradient, QueryGradient<256, false>, 2, false, 32, 3)
+KERNEL(attention_key_gradient, KeyGradient<256, true, false>, 2, false, 32, 3)
+KERNEL(attention_value_gradient, KeyGradient<256, false, true>, 2, false, 32, 5)
 #endif

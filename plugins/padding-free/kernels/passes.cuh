@@ -13,13 +13,13 @@
 // state for 16 rows.
 #pragma once
 #include "problem.cuh"
-#include "rows.cuh"
+#include "visibility.cuh"
 
 // A warp's rows of an operand, as the left side of a product.
 using Fragments = u32[HEAD_SIZE / 16][4];
 
-// A pass makes COLUMNS columns of its results. With heads of 256 the backward passes lack the registers for all of
-// them, so blockIdx.y chooses which, and each such block makes the scores for itself.
+// A pass makes COLUMNS columns of its results. With heads of 256 the portable backward passes lack the registers for
+// all of them, so blockIdx.y chooses which, and each such block makes the scores for itself.
 template <int COLUMNS>
 DEVICE int first_result_column() {
     return COLUMNS == HEAD_SIZE ? 0 : blockIdx.y * COLUMNS;
@@ -120,9 +120,10 @@ struct Forward : HoldsQueries {
     }
 };
 
-// Runs before KeyGradient, for which it leaves `delta`. It holds the output too, but only to find that.
+// Runs before KeyGradient, for which it leaves `delta`. If it holds the output too, that is only to find those.
+template <int RESULT_COLUMNS, bool HOLDS_OUTPUT>
 struct QueryGradient : HoldsQueries {
-    static constexpr int HELD = 3, SCORES = 2, RESULTS = 1, COLUMNS = HEAD_SIZE == 256 ? 128 : HEAD_SIZE;
+    static constexpr int HELD = 2 + HOLDS_OUTPUT, SCORES = 2, RESULTS = 1, COLUMNS = RESULT_COLUMNS;
     static constexpr bool HOLDS_STATISTICS = true;
     static DEVICE constexpr int tile_of_result(int) { return 0; }
 
@@ -130,13 +131,36 @@ struct QueryGradient : HoldsQueries {
     float log_sum_exp[2];
     float delta[2] = {};
 
+    DEVICE void add_to_delta(int half, u32 a, u32 b) {
+        delta[half] = fmaf(unpack_low(a), unpack_low(b), fmaf(unpack_high(a), unpack_high(b), delta[half]));
+    }
+
+    // The lane's quarter of its two rows, from global memory.
+    DEVICE void read_delta(const Problem& problem, int head) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int token = visibility.token + 8 * half;
+            if (token >= problem.tokens) continue;
+            const i64 first = (i64)token * problem.output_width() + head * HEAD_SIZE + 4 * column_of_lane();
+#pragma unroll
+            for (int column = 0; column < HEAD_SIZE; column += 32) {
+                const uint4 a = *reinterpret_cast<const uint4*>(problem.output_gradient + first + column);
+                const uint4 b = *reinterpret_cast<const uint4*>(problem.output + first + column);
+                add_to_delta(half, a.x, b.x), add_to_delta(half, a.y, b.y);
+                add_to_delta(half, a.z, b.z), add_to_delta(half, a.w, b.w);
+            }
+        }
+    }
+
     // `first_log_sum_exp` points to that of the lane's first row.
     DEVICE void prepare(const Problem& problem, int head, const float* first_log_sum_exp,
                         const Fragments (&held)[HELD]) {
+        if constexpr (HOLDS_OUTPUT) {
 #pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 4; ++i) {
-            const u32 a = held[OUTPUT_GRADIENT][i / 4][i % 4], b = held[OUTPUT][i / 4][i % 4];
-            delta[i % 2] = fmaf(unpack_low(a), unpack_low(b), fmaf(unpack_high(a), unpack_high(b), delta[i % 2]));
+            for (int i = 0; i < HEAD_SIZE / 4; ++i)
+                add_to_delta(i % 2, held[OUTPUT_GRADIENT][i / 4][i % 4], held[OUTPUT][i / 4][i % 4]);
+        } else {
+            read_delta(problem, head);
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -171,11 +195,13 @@ struct QueryGradient : HoldsQueries {
     }
 };
 
-// Walks from the diagonal on to the last query that sees its keys, once for each head of the group.
+// Walks from the diagonal on to the last query that sees its keys, once for each head of the group. It makes
+// the gradients OF_KEYS, OF_VALUES or both; those of the values need neither V nor the second scores.
+template <int RESULT_COLUMNS, bool OF_KEYS = true, bool OF_VALUES = true>
 struct KeyGradient {
-    static constexpr int HELD = 2, SCORES = 2, RESULTS = 2, COLUMNS = HEAD_SIZE == 256 ? 64 : HEAD_SIZE;
+    static constexpr int HELD = 1 + OF_KEYS, SCORES = HELD, RESULTS = OF_KEYS + OF_VALUES, COLUMNS = RESULT_COLUMNS;
     static constexpr bool HOLDS_STATISTICS = false, STREAMS_STATISTICS = true;
-    static DEVICE constexpr int tile_of_result(int result) { return result; }
+    static DEVICE constexpr int tile_of_result(int result) { return result + !OF_KEYS; }
 
     Visibility<true> visibility;
     float results[RESULTS][COLUMNS / 2] = {};
@@ -209,11 +235,11 @@ struct KeyGradient {
 #pragma unroll
             for (int i = at; i < at + 4; ++i) {
                 scores[0][i] = fast_exp2(fmaf(scores[0][i], scale, i % 2 ? -shifts.y : -shifts.x));
-                scores[1][i] = (scores[1][i] - (i % 2 ? deltas.y : deltas.x)) * scores[0][i];
+                if constexpr (OF_KEYS) scores[1][i] = (scores[1][i] - (i % 2 ? deltas.y : deltas.x)) * scores[0][i];
             }
         }
-        pack_operand(weights[0], scores[1]);
-        pack_operand(weights[1], scores[0]);
+        if constexpr (OF_KEYS) pack_operand(weights[0], scores[1]);
+        if constexpr (OF_VALUES) pack_operand(weights[RESULTS - 1], scores[0]);
     }
 
     DEVICE void finish(const Problem& problem, int head) {
@@ -221,8 +247,9 @@ struct KeyGradient {
         for (int half = 0; half < 2; ++half) {
             const int token = visibility.token + 8 * half;
             bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width() + first_result_column<COLUMNS>();
-            store_row(row + problem.key_column(head), token < problem.tokens, results[0], half, problem.scale);
-            store_row(row + problem.value_column(head), token < problem.tokens, results[1], half, 1.0f);
+            const bool exists = token < problem.tokens;
+            if (OF_KEYS) store_row(row + problem.key_column(head), exists, results[0], half, problem.scale);
+            if (OF_VALUES) store_row(row + problem.value_column(head), exists, results[RESULTS - 1], half, 1.0f);
         }
     }
 };

@@ -148,5 +148,7 @@ DEVICE constexpr int by_head_size(int of_64, int of_128, int of_256) {
 }
 
 KERNEL(attention_forward, by_head_size(4, 3, 2)) { run<Forward, by_head_size(64, 64, 32)>(problem); }
-KERNEL(attention_query_gradient, by_head_size(3, 2, 2)) { run<QueryGradient, by_head_size(64, 32, 16)>(problem); }
-KERNEL(attention_key_gradient, 2) { run<KeyGradient, by_head_size(64, 16, 16)>(problem); }
+KERNEL(attention_query_gradient, by_head_size(3, 2, 2)) {
+    run<QueryGradient<by_head_size(64, 128, 128), true>, by_head_size(64, 32, 16)>(problem);
+}
+KERNEL(attention_key_gradient, 2) { run<KeyGradient<by_head_size(64, 128, 64)>, by_head_size(64, 16, 16)>(problem); }

@@ -8,7 +8,9 @@ using namespace hopper;
 constexpr int PANELS = HEAD_SIZE / PANEL_COLUMNS;
 constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_SIZE;
 
-// Boxes of SLAB_TOKENS rows by one panel, in the order of `Matrix`.
+constexpr int BOX_TOKENS = HEAD_SIZE == 256 ? 32 : SLAB_TOKENS;
+
+// Boxes of BOX_TOKENS rows by one panel, in the order of `Matrix`.
 struct Maps {
     TensorMap of[3];
 };
@@ -23,7 +25,7 @@ struct Tile {
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
 #pragma unroll
-            for (int row = 0; row < TOKENS; row += SLAB_TOKENS) {
+            for (int row = 0; row < TOKENS; row += BOX_TOKENS) {
                 tma_load(shared_address(panels[panel] + row * PANEL_ROW_BYTES), maps.of[operand.matrix], barrier,
                          operand.column + panel * PANEL_COLUMNS, token + row);
             }

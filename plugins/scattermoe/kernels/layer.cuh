@@ -43,7 +43,8 @@ struct Layer {
     bf16* row_results;            // [R, H]: summed over a token's rows, the output or the gradient of `hidden`
     float* row_weight_gradients;  // [R, ceil(I / 128)], to be summed along the row
     Gradient gradients[2];        // of `gate_up` and `down`
-    int expert_count, hidden_size, intermediate_size, padding;
+    int expert_count, hidden_size, intermediate_size;
+    int projection_size;  // 2I, or I for experts without a gate, whose `gate_up` and `projections` have only the up half
 };
 
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }

@@ -136,7 +136,9 @@ DEVICE void run(const Layer& layer) {
     }
 
 KERNEL(moe_gate_up, GateUp)
+KERNEL(moe_up, Up)
 KERNEL(moe_down, Down)
-KERNEL(moe_projection_gradient, ProjectionGradient)
+KERNEL(moe_projection_gradient, ProjectionGradient<true>)
+KERNEL(moe_up_gradient, ProjectionGradient<false>)
 KERNEL(moe_hidden_gradient, HiddenGradient)
 KERNEL(moe_weight_gradients, WeightGradients)

@@ -119,6 +119,35 @@ struct GateUp : RowProduct<GateUp> {
     }
 };
 
+// Unlike fmaxf, it keeps a NaN.
+DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
+
+// The same for experts without a gate: activations = weight * relu(up)^2.
+struct Up : RowProduct<Up> {
+    static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = false, WEIGHTED = true;
+
+    static DEVICE int width(const Layer& layer) { return layer.intermediate_size; }
+    static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
+    static DEVICE const bf16* input(const Layer& layer) { return layer.hidden; }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        return expert_matrix(layer.gate_up, layer, tile);
+    }
+
+    static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
+                            const Fetched& fetched) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            if (row >= tile.span.end_row || column + half * HALF_STRIP >= layer.intermediate_size) continue;
+            const i64 at = i64(row) * layer.intermediate_size + column + half * HALF_STRIP;
+            store_streaming(layer.projections + at, half ? high : low);
+            Float8 values = unpack8(half ? high : low);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) values[i] = fetched.weight * relu(values[i]) * relu(values[i]);
+            store_streaming(layer.activations + at, pack8(values));
+        }
+    }
+};
+
 // A product that is stored as it is, in `row_results`.
 template <class Self>
 struct StoredProduct : RowProduct<Self> {
@@ -148,7 +177,7 @@ struct Down : StoredProduct<Down> {
 struct HiddenGradient : StoredProduct<HiddenGradient> {
     static constexpr bool RIGHT_DEPTH_IN_ROWS = true;
 
-    static DEVICE int depth(const Layer& layer) { return 2 * layer.intermediate_size; }
+    static DEVICE int depth(const Layer& layer) { return layer.projection_size; }
     static DEVICE const bf16* input(const Layer& layer) { return layer.projections; }
     static DEVICE Operand right(const Layer& layer, const Tile& tile) {
         return expert_matrix(layer.gate_up, layer, tile);
@@ -158,19 +187,22 @@ struct HiddenGradient : StoredProduct<HiddenGradient> {
 // G = output_gradient[token] * down is never stored. With the projections it gives their gradients, which replace
 // them, the activations again, and the gradient of the row's weight, which is the sum of G * silu(gate) * up: the
 // output is not needed for it.
-struct ProjectionGradient : RowProduct<ProjectionGradient> {
+template <bool GATED>
+struct ProjectionGradient : RowProduct<ProjectionGradient<GATED>> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = true, WEIGHTED = true;
-    static constexpr int SOURCES = 4;
+    static constexpr int PARTS = GATED ? 2 : 1, SOURCES = 2 * PARTS;
 
     static DEVICE int width(const Layer& layer) { return layer.intermediate_size; }
     static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
     static DEVICE const bf16* input(const Layer& layer) { return layer.output_gradient; }
-    static DEVICE Operand right(const Layer& layer, const Tile& tile) { return expert_matrix(layer.down, layer, tile); }
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        return ProjectionGradient::expert_matrix(layer.down, layer, tile);
+    }
 
-    // Gate and up for `low`, then for `high`.
+    // Any gate and up for `low`, then for `high`.
     static DEVICE Source source(const Layer& layer, const Tile& tile, int row, int column, int chunk) {
-        const int size = layer.intermediate_size, offset = chunk / 2 * HALF_STRIP;
-        return {layer.projections + i64(row) * (2 * size) + column + chunk % 2 * size + offset,
+        const int size = layer.intermediate_size, offset = chunk / PARTS * HALF_STRIP;
+        return {layer.projections + i64(row) * (PARTS * size) + column + chunk % PARTS * size + offset,
                 row < tile.span.end_row && column + offset < size};
     }
 
@@ -178,26 +210,28 @@ struct ProjectionGradient : RowProduct<ProjectionGradient> {
                             const Fetched& fetched) {
         const int size = layer.intermediate_size;
         const bool inside = row < tile.span.end_row;
-        bf16* gradients = layer.projections + i64(row) * (2 * size) + column;
+        bf16* gradients = layer.projections + i64(row) * (PARTS * size) + column;
         bf16* activations = layer.activations + i64(row) * size + column;
         float weight_gradient = 0.0f;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             if (!inside || column + half * HALF_STRIP >= size) continue;
             const Float8 incoming = unpack8(half ? high : low);
-            const Float8 gate = unpack8(fetched.chunks[2 * half]), up = unpack8(fetched.chunks[2 * half + 1]);
+            const Float8 gate = unpack8(fetched.chunks[PARTS * half]);
+            const Float8 up = unpack8(fetched.chunks[PARTS * half + PARTS - 1]);
             Float8 gate_gradient, up_gradient, weighted;
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                const float open = sigmoid(gate[i]), silu = gate[i] * open, activation = silu * up[i];
+                const float open = sigmoid(gate[i]), silu = gate[i] * open;
+                const float activation = GATED ? silu * up[i] : relu(up[i]) * relu(up[i]);
                 const float scaled = fetched.weight * incoming[i];
                 weight_gradient += incoming[i] * activation;
                 gate_gradient[i] = scaled * fmaf(open, up[i] - activation, activation);
-                up_gradient[i] = scaled * silu;
+                up_gradient[i] = scaled * (GATED ? silu : 2.0f * relu(up[i]));
                 weighted[i] = fetched.weight * activation;
             }
-            store_streaming(gradients + half * HALF_STRIP, pack8(gate_gradient));
-            store_streaming(gradients + half * HALF_STRIP + size, pack8(up_gradient));
+            if (GATED) store_streaming(gradients + half * HALF_STRIP, pack8(gate_gradient));
+            store_streaming(gradients + half * HALF_STRIP + (PARTS - 1) * size, pack8(up_gradient));
             // Only the gradient of `down` reads them.
             if (layer.activations) store_streaming(activations + half * HALF_STRIP, pack8(weighted));
         }
@@ -219,7 +253,7 @@ struct WeightGradients {
 
     // Rows and columns of one expert's matrix.
     static DEVICE int2 shape(const Layer& layer, int weight) {
-        return weight == GATE_UP ? make_int2(2 * layer.intermediate_size, layer.hidden_size)
+        return weight == GATE_UP ? make_int2(layer.projection_size, layer.hidden_size)
                                  : make_int2(layer.hidden_size, layer.intermediate_size);
     }
 

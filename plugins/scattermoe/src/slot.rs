@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor};
-use flashover_slots::{Admitted, ExpertSizes, ExpertWeights, Experts, Footprint, Hardware, Plain, Traced, notice_once};
+use flashover_slots::{
+    Admitted, ExpertActivation, ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Plain, Traced,
+    notice_once,
+};
 
 use crate::{TopKRouter, cpu, cuda};
 
@@ -46,13 +49,20 @@ impl Experts for GroupedExperts {
         }))
     }
 
+    fn supports(&self, feature: Feature) -> bool {
+        matches!(feature, Feature::SigmoidRouter | Feature::UngatedExperts)
+    }
+
     fn memory(&self, hardware: Hardware, sizes: ExpertSizes) -> Footprint {
         if hardware.is_gpu && cuda::obstacle(sizes, 1).is_some() {
             return Plain.memory(hardware, sizes);
         }
         let (ExpertSizes { top_k, hidden, intermediate, .. }, value) = (sizes, hardware.compute.bytes());
         let routing = 4 * size_of::<f32>() * top_k;
-        Footprint::per_token(value * top_k * 2 * intermediate + routing, value * top_k * (hidden + 3 * intermediate))
+        Footprint::per_token(
+            value * top_k * sizes.activation.projections() * intermediate + routing,
+            value * top_k * (hidden + 3 * intermediate),
+        )
     }
 }
 
@@ -69,6 +79,8 @@ pub(crate) struct Sizes {
     pub(crate) top_k: usize,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
+    /// SwiGLU, or else the squared ReLU.
+    pub(crate) is_gated: bool,
 }
 
 impl Sizes {
@@ -83,16 +95,30 @@ impl Sizes {
                 && (router_logits.shape(), router_logits.dtype()) == (&[tokens, scored], DType::F32)
                 && admitted.map_or(scored == experts, |admitted| scored >= experts && fits(admitted.experts()))
                 && router_logits.device() == device
-                && weights.gate_up.shape() == [experts, 2 * intermediate, hidden]
+                && weights.gate_up.shape() == [experts, weights.activation.projections() * intermediate, hidden]
                 && (1..=scored).contains(&top_k),
             "{states:?} and {router_logits:?} do not fit {weights:?}"
         );
         let rows = admitted.map_or(tokens * top_k, Admitted::count);
-        Self { tokens, experts, scored, rows, top_k, hidden, intermediate }
+        Self {
+            tokens,
+            experts,
+            scored,
+            rows,
+            top_k,
+            hidden,
+            intermediate,
+            is_gated: weights.activation == ExpertActivation::SwiGlu,
+        }
     }
 
     fn of_layer(self) -> ExpertSizes {
         ExpertSizes::new(self.scored, self.top_k, self.hidden, self.intermediate)
+    }
+
+    /// The columns before the activation.
+    pub(crate) fn projections(self) -> usize {
+        self.intermediate * if self.is_gated { 2 } else { 1 }
     }
 
     /// Those of all tokens, computed here or not.

@@ -23,7 +23,8 @@ struct Entry {
     gradient: DevicePointer,
     count: i64,
     first_block: i32,
-    decays: i32,
+    decays: i16,
+    is_float32: i16,
 }
 
 impl Argument for Step {
@@ -56,7 +57,8 @@ impl Table {
 }
 
 fn entry_of(gradient: &Tensor) -> Entry {
-    Entry { gradient: gradient.pointer(), count: gradient.len() as i64, ..Entry::default() }
+    let is_float32 = (gradient.dtype() != gradient.device().compute_dtype()).into();
+    Entry { is_float32, gradient: gradient.pointer(), count: gradient.len() as i64, ..Entry::default() }
 }
 
 pub(super) fn sum_of_squares(gpu: &'static Gpu, gradients: &[Tensor]) -> Result<Tensor> {
@@ -85,7 +87,7 @@ pub(super) fn update(
         let has_master = exact.dtype() != weight.dtype();
         entries.push(Entry {
             weight: weight.pointer(),
-            master: if has_master { exact.pointer() } else { 0 },
+            master: if exact.dtype() != weight.device().compute_dtype() { exact.pointer() } else { 0 },
             first: first.pointer(),
             second: second.pointer(),
             decays: parameter.decays().into(),

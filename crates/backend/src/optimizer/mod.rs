@@ -132,9 +132,10 @@ impl AdamW {
     }
 }
 
-/// Of all the values of `gradients`, which are in the device's compute format, as one float32. The order is fixed.
+/// Of all the values of `gradients`, which are in the device's compute format or float32, as one float32. The order is fixed.
 pub fn sum_of_squares(device: Device, gradients: &[Tensor]) -> Result<Tensor> {
-    assert!(gradients.iter().all(|it| (it.device(), it.dtype()) == (device, device.compute_dtype())), "{gradients:?}");
+    let fits = |it: &Tensor| it.device() == device && [device.compute_dtype(), DType::F32].contains(&it.dtype());
+    assert!(gradients.iter().all(fits), "{gradients:?}");
     match device {
         Device::Cpu => {
             Tensor::from_slice(device, &[1], &[gradients.iter().map(cpu::sum_of_squares).sum::<f64>() as f32])

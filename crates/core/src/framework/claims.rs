@@ -82,7 +82,7 @@ fn report_unused(slot: Slot, plugin: Claimant, setup: &Setup) -> Result<()> {
 
 /// Whether what `plugin` has put in `slot` supports all of the model's features. One that the job names must.
 fn takes_the_model(slot: Slot, plugin: Claimant, setup: &Setup) -> Result<bool> {
-    let mut features = setup.config.features(setup.is_for_a_gpu());
+    let mut features = setup.config.features(slot, setup.is_for_a_gpu());
     let Some(feature) = features.find(|&feature| !slot.supports(&setup.slots, feature)) else { return Ok(true) };
     let (name, slot, model) = (plugin.name, slot.name(), setup.config.architecture());
     if plugin.named {

@@ -83,6 +83,11 @@ job! {
         /// Decoder layers to train, such as `9`, `9-13` or `4-8,14-16`: zero-based and inclusive. Everything else is
         /// then frozen, but for the rows of new or untrained tokens.
         trainable_layers: Option<LayerSet>,
+        /// Only the tensors that match one of these patterns train. A pattern is some whole parts of a checkpoint's
+        /// name, with `*` for any text and `(a|b)` for either, such as `experts` or `layers.3.*.experts.(5|17)`.
+        trainable_parameters: Vec<String>,
+        /// The tensors that match one of these patterns do not train, such as `mlp.gate` for Qwen's routers.
+        frozen_parameters: Vec<String>,
         /// The optimizer: AdamW, under any of transformers' names for it. `adamw_8bit` keeps each moment in one byte.
         optim: String = "adamw_torch".to_owned(),
         /// The peak learning rate.
@@ -131,7 +136,7 @@ job! {
         /// The chance of dropping an input of the adapter. Those on experts and routers take none.
         lora_dropout: f64 = 0.05,
         /// The modules to adapt, by the ends of their names. `all-linear` is all but the routers, experts included.
-        /// Without this and `target_parameters`, attention is adapted.
+        /// Without this and `target_parameters`, attention and the recurrent blocks are adapted.
         target_modules: Vec<String>,
         /// Modules to leave out of `target_modules`, by the ends of their names.
         exclude_modules: Vec<String>,

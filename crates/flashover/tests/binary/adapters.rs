@@ -10,7 +10,7 @@ use crate::cli;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
-const VARIANTS: [&str; 5] = ["experts", "one_stack", "tied", "untied", "all_linear"];
+const VARIANTS: [&str; 8] = ["experts", "one_stack", "tied", "untied", "all_linear", "delta_net", "text_only", "mamba"];
 const EVERYWHERE: &str = "--peft_method lora --r 3 --target_modules all-linear router --modules_to_save embed_tokens";
 
 fn of_peft(name: &str, file: &str) -> PathBuf {
@@ -56,7 +56,7 @@ fn pefts_adapters_give_its_loss_and_gradients_and_are_saved_as_they_came() {
 
 #[test]
 fn a_new_adapter_has_pefts_tensors_and_scales_and_changes_nothing_at_first() {
-    for name in VARIANTS.into_iter().filter(|&name| name != "untied") {
+    for name in VARIANTS.into_iter().filter(|&name| name != "untied" && name != "text_only") {
         let (sandbox, expected) = sandbox(name);
         let mut keys = sandbox.read_json("job.json");
         keys.as_object_mut().unwrap().extend(expected["keys"].as_object().unwrap().clone());

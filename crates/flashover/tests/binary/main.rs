@@ -5,10 +5,12 @@ mod adapters;
 mod best;
 mod cards;
 mod checkpoints;
+mod chosen;
 mod cli;
 mod controller;
 mod experts;
 mod frameworks;
+mod hybrids;
 #[cfg(unix)]
 mod interruptions;
 mod long_runs;

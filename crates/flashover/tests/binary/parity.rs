@@ -1,5 +1,7 @@
 //! Whole runs against transformers and PyTorch's AdamW, for each family, plugin combination and split of the step.
 
+use flashover_backend::check::{Finding, assert_passed};
+
 use crate::sandbox::{Ran, Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
@@ -119,20 +121,30 @@ fn eval_gives_the_loss_of_transformers() {
     }
 }
 
-/// Tensor by tensor, in bf16, with the default plugins and with none.
+/// Tensor by tensor, in bf16, with the default plugins and with none. Each may be twice as far from float32 as the
+/// worst of transformers' own bf16 gradients is, and never further than 0.4.
 #[test]
 #[ignore = "needs a GPU"]
 fn every_family_follows_transformers_on_a_gpu() {
-    for ((name, _), plugins) in families().iter().flat_map(|family| [(family, "auto"), (family, "none")]) {
+    let findings_of = |name: &str, plugins: &str| {
         let sandbox = Sandbox::with_fixture(name);
         let flags = "--device cuda --max_steps 1 --dump_gradients gradients.safetensors";
         let mut command = sandbox.command(&format!("train job.json {flags} --acceleration {plugins}"));
         Ran::of(command.env_remove("CUDA_VISIBLE_DEVICES")).succeeded();
-        let expected = Tensors::read(&fixture(name).join("gradients.safetensors"));
-        Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(
-            &expected,
-            0.05,
-            &format!("{name}, {plugins}"),
-        );
-    }
+        let (ours, errors) = (Tensors::read(&sandbox.path("gradients.safetensors")), fixture_json("bf16_errors.json"));
+        let compare = |(tensor, expected): (&String, &Vec<f32>)| {
+            let tolerance = (2.0 * errors[name].as_f64().unwrap()).min(0.4);
+            Finding::of_values(format!("{name}, {plugins}: {tensor}"), &ours.0[tensor], expected, tolerance)
+        };
+        Vec::from_iter(Tensors::read(&fixture(name).join("gradients.safetensors")).0.iter().map(compare))
+    };
+    let families = families();
+    let findings = std::thread::scope(|scope| {
+        let of_family =
+            |(name, _): &(String, bool)| ["auto", "none"].map(|plugins| findings_of(name, plugins)).concat();
+        let threads =
+            families.chunks(3).map(|some| scope.spawn(move || Vec::from_iter(some.iter().flat_map(of_family))));
+        Vec::from_iter(Vec::from_iter(threads).into_iter().flat_map(|thread| thread.join().unwrap()))
+    });
+    assert_passed(&findings);
 }

@@ -73,12 +73,30 @@ fn other_families_and_settings_match_their_oracle_on_several_ranks() {
         ("olmoe", "--fast_moe 2 --gradient_checkpointing true"),
         ("qwen3_moe_balanced", "--padding_free huggingface --multipack true"),
         ("granite_moe", "--fast_moe 2 --padding_free huggingface --multipack 16 --token_budget 20"),
+        ("qwen3_5_moe", "--fast_moe 2 --zero_stage 2"),
+        ("qwen3_next_moe", "--zero_stage 1"),
+        ("granite_hybrid_moe", "--fast_moe 2 --zero_stage 0"),
+        ("nemotron_h_moe", "--fast_moe 2 --gradient_checkpointing true"),
+        ("nemotron_h_moe", "--fast_moe 2 --acceleration listed"),
+        ("lfm2_moe", "--fast_moe 2"),
         ("../openmoe/top_1", ""),
         ("../openmoe/top_2", ""),
         ("../openmoe/top_1", "--fast_moe 2"),
         ("../openmoe/top_2", "--fast_moe 2 --gradient_checkpointing true"),
     ] {
         assert_matches_transformers(fixture, &format!("{halves} {flags}"));
+    }
+}
+
+/// One expert of each rank, none of the second rank's, and a third of a joined matrix.
+#[test]
+fn chosen_experts_train_as_in_one_process() {
+    let chosen = "--trainable_parameters layers.0.*.experts.(1|2) layers.2.*.experts.0 k_proj";
+    let alone = trained("qwen3_5_moe", |_| {}, &format!("{} {chosen}", on(1)));
+    for flags in ["--fast_moe 2 --zero_stage 0", "--fast_moe 2 --zero_stage 2", "--fast_moe 1 --zero_stage 1"] {
+        let together = trained("qwen3_5_moe", |_| {}, &format!("{} {chosen} {flags}", on(2)));
+        assert_same_gradients(&together, &alone, flags);
+        assert_same_training(&together, &alone, flags);
     }
 }
 

@@ -29,7 +29,7 @@ impl Adapter {
             entries(self.json.get(key).and_then(Value::as_object).cloned().unwrap_or_default())
                 == entries(numbers_of(pattern))
         };
-        let mut plain = config.clone();
+        let mut plain = config.rooted(self.root);
         (plain.adapter, plain.token_changes) = Default::default();
         let specs = plain.parameters();
         let sites = sites_of(&specs);

@@ -25,7 +25,7 @@ pub struct LoraOptions {
     pub use_rslora: bool,
     /// The chance of dropping an input of a module's factors.
     pub lora_dropout: f64,
-    /// Without these and `target_parameters`, attention is adapted.
+    /// Without these and `target_parameters`, attention and the recurrent blocks are adapted.
     pub target_modules: Vec<String>,
     /// Modules that `target_modules` leaves out.
     pub exclude_modules: Vec<String>,
@@ -68,7 +68,8 @@ impl Adapter {
         revision: Option<&str>,
         options: &LoraOptions,
     ) -> Result<Self> {
-        let specs = config.parameters();
+        let root = *config.blueprint.names.roots.last().expect("there is a root");
+        let specs = config.rooted(root).parameters();
         let (whole, modules_to_save) = trained_whole(&specs, config.tied, options)?;
         let count = config.layer_count();
         if let Some(layer) = options.layers_to_transform.iter().find(|&&layer| layer >= count) {
@@ -115,7 +116,7 @@ impl Adapter {
         }
         let [modules, parameters] = [true, false].map(|is_module| {
             let own = chosen.iter().filter(|site| site.is_module() == is_module);
-            Vec::from_iter(own.map(|site| saved_name(site, options)).collect::<BTreeSet<_>>())
+            Vec::from_iter(own.map(|site| saved_name(site, &sites, options)).collect::<BTreeSet<_>>())
         });
         let json = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name,
@@ -131,7 +132,7 @@ impl Adapter {
         let (dropout, start) = (options.lora_dropout as f32, Start { gaussian: options.gaussian, seed: options.seed });
         let (carried, usual_scale) =
             (BTreeMap::new(), scale_of(options.lora_alpha, options.r.max(1), options.use_rslora));
-        Ok(Self { targets, whole, carried, dropout, usual_scale, start, json: serde_json::from_value(json)? })
+        Ok(Self { targets, whole, carried, dropout, usual_scale, start, root, json: serde_json::from_value(json)? })
     }
 }
 
@@ -149,7 +150,7 @@ fn whole_if_it_is(number: f64) -> Value {
 pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result<Vec<&'a Site<'a>>> {
     let LoraOptions { target_modules: modules, target_parameters: parameters, .. } = options;
     let as_module = |site: &Site, name: &str| match name {
-        ALL_LINEAR => site.spec.kind != Kind::Router,
+        ALL_LINEAR => site.spec.kind != Kind::Router && site.spec.is_adaptable,
         _ => site.names().any(|it| is_named(it, name)),
     };
     let as_parameter =
@@ -176,6 +177,9 @@ pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result
             || parameters.iter().any(|name| as_parameter(site, name));
         is_target && options.has_layer(site.spec.layer) && !options.excludes(site)
     };
+    if let Some(Site { path, .. }) = sites.iter().filter(is_chosen).find(|site| !site.spec.is_adaptable) {
+        refuse!("PEFT would not load an adapter with factors on {path}; remove that from target_modules");
+    }
     let lists = [("target_modules", modules), ("exclude_modules", &options.exclude_modules)];
     for (site, (key, names)) in sites.iter().flat_map(|site| lists.map(|list| (site, list))) {
         let (named, others): (Vec<_>, Vec<_>) =
@@ -189,14 +193,16 @@ pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result
 }
 
 /// As short as selects nothing else, since servers know only the usual names.
-fn saved_name(site: &Site, options: &LoraOptions) -> String {
+fn saved_name(site: &Site, all: &[Site], options: &LoraOptions) -> String {
     let is_in_some_layers = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
     let lists = options.target_modules.iter().chain(&options.target_parameters).chain(&options.modules_to_save);
     let has_some_layers = options.layers.is_some() || !options.layers_to_transform.is_empty();
+    let (short, within) = (last_parts(&site.path, 1), within_layer(&site.path, site.spec));
+    let is_namesake = |other: &Site| is_named(&other.path, short) && !is_named(&other.path, within);
     match site.spec.kind {
         _ if has_some_layers || lists.chain(&options.exclude_modules).any(is_in_some_layers) => &site.path,
-        Kind::Attention => last_parts(&site.path, 1),
-        _ => within_layer(&site.path, site.spec),
+        Kind::Attention if !all.iter().any(is_namesake) => short,
+        _ => within,
     }
     .to_owned()
 }
@@ -208,7 +214,10 @@ pub(super) fn trained_whole(
     options: &LoraOptions,
 ) -> Result<(BTreeMap<String, Spelling>, BTreeSet<String>)> {
     let holds = |spec: &ParameterSpec, name: &str| {
-        let mut spellings = spec.spellings.iter().filter(|_| !matches!(spec.kind, Kind::Experts | Kind::Router));
+        let mut spellings = spec
+            .spellings
+            .iter()
+            .filter(|_| !matches!(spec.kind, Kind::Experts | Kind::Router) && !spec.stays_float32());
         spellings.any(|spelling| spelling.tensors.iter().all(|(tensor, _)| is_named(module_of(tensor), name)))
     };
     let (mut whole, mut modules) = (BTreeMap::new(), BTreeSet::new());

@@ -25,8 +25,8 @@ pub enum Serving {
 impl Config {
     /// `None` without an adapter.
     pub fn serving(&self) -> Option<Serving> {
-        let (adapter, specs) = (self.adapter.as_ref()?, self.parameters());
-        let mut bases = specs.clone();
+        let (adapter, roots) = (self.adapter.as_ref()?, self.blueprint.names.roots);
+        let mut bases = self.rooted(adapter.root).parameters();
         bases.retain(|spec| !spec.is_factor() && !spec.is_whole());
         let sites = sites_of(&bases);
         let adapted = || sites.iter().filter(|site| adapter.adapts(site));
@@ -38,6 +38,9 @@ impl Config {
         let rank = ranks.chain(self.token_changes.values().map(|change| change.rank())).max().unwrap_or(1);
         Some(match RANKS.into_iter().find(|&limit| rank <= limit) {
             _ if !adapter.whole.is_empty() => Serving::Merged("whole modules, from modules_to_save or for new tokens"),
+            _ if ![roots[0], roots[roots.len() - 1]].contains(&adapter.root) => {
+                Serving::Merged("the names of the text model alone")
+            }
             _ if !adapter.carried.is_empty() => Serving::Merged("an embedding of its own"),
             _ if adapted().any(|site| site.spec.kind == Kind::Router && !site.module().ends_with(".gate")) => {
                 Serving::Merged("factors on this family's routers")

@@ -16,7 +16,7 @@ use super::sites::{Site, last_parts, saved_whole, sites_of};
 use super::{Adapter, CONFIG_FILE, MAX_RANK, PREFIX, Target, WEIGHTS_FILE, older_forms};
 use crate::config::Config;
 use crate::keys::Keys;
-use crate::spec::{ParameterSpec, module_of};
+use crate::spec::ParameterSpec;
 use crate::weights::TensorFiles;
 
 /// Where Flashover 0.1 put the embedding and the head under `lora_post_process_for_vllm`.
@@ -54,13 +54,16 @@ impl Stored {
 
     /// Puts the adapter on `config`, whose vocabulary and tying follow the saved embedding.
     pub(crate) fn attach(&mut self, config: &mut Config, base_name: &str, revision: Option<&str>) -> Result<()> {
-        let mut settings = Settings::read(&self.keys)?;
-        let token_modules = [module_of(config.blueprint.names.embedding), &config.head_module()];
-        settings.resolve_targets(&sites_of(&config.parameters()), &token_modules);
+        let (mut settings, names) = (Settings::read(&self.keys)?, config.blueprint.names);
+        let root = self.files.names().iter().find_map(|name| names.root_of(name.strip_prefix(PREFIX)?));
+        let root = root.unwrap_or(names.root);
+        let token_modules = [config.rooted(root).embedding_module(), config.head_module()];
+        let sites = config.rooted(root).parameters();
+        settings.resolve_targets(&sites_of(&sites), &token_modules.each_ref().map(String::as_str));
         older_forms::drop_wrapped_copies(&mut self.files);
-        let (changes, carried) = self.attach_token_matrices(config, &settings)?;
+        let (changes, carried) = self.attach_token_matrices(config, &token_modules[0], &settings)?;
 
-        let specs = config.parameters();
+        let specs = config.rooted(root).parameters();
         let mut whole = BTreeMap::new();
         for spec in specs.iter().filter(|spec| !carried.contains_key(&spec.name)) {
             let mut spellings = (0..spec.spellings.len()).map(|spelling| saved_whole(spec, spelling));
@@ -84,7 +87,7 @@ impl Stored {
         if targets.is_empty() && changes.is_empty() && self.files.names().is_empty() {
             return Err(self.keys.fault("target_modules", "selects none of the adapter's factors"));
         }
-        let adapter = Adapter { targets, whole, carried, dropout, usual_scale, start: Default::default(), json };
+        let adapter = Adapter { targets, whole, carried, dropout, usual_scale, start: Default::default(), root, json };
         (config.adapter, config.token_changes) = (Some(Arc::new(adapter)), changes);
         Ok(())
     }
@@ -128,13 +131,13 @@ impl Stored {
         let (&inputs, matrices) = (site.spec.shape.last()?, if site.spec.is_expert() { site.spec.shape[0] } else { 1 });
         let modules = [site.module().to_owned(), site.served_module()];
         let wrapped = modules.clone().map(|module| module + ".base_layer");
-        modules.iter().chain(&wrapped).chain(&site.published).map(|module| format!("{PREFIX}{module}")).find_map(
-            |key| {
-                let shape = |factor: &str| self.files.shape(&format!("{key}.lora_{factor}.weight"));
-                let (&[rows, width], &[outputs, _]) = (shape("A")?, shape("B")?) else { return None };
-                let fits = (width, outputs) == (inputs, site.rows.len()) && (1..=MAX_RANK).contains(&(rows / matrices));
-                fits.then_some((key, rows / matrices))
-            },
-        )
+        // PEFT wraps the first of two stacks innermost, which tells even square ones apart.
+        let (first, second) = if site.path.ends_with("up_proj") { (&wrapped, &modules) } else { (&modules, &wrapped) };
+        first.iter().chain(second).chain(&site.published).map(|module| format!("{PREFIX}{module}")).find_map(|key| {
+            let shape = |factor: &str| self.files.shape(&format!("{key}.lora_{factor}.weight"));
+            let (&[rows, width], &[outputs, _]) = (shape("A")?, shape("B")?) else { return None };
+            let fits = (width, outputs) == (inputs, site.rows.len()) && (1..=MAX_RANK).contains(&(rows / matrices));
+            fits.then_some((key, rows / matrices))
+        })
     }
 }

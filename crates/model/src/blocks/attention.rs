@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use flashover_backend::Tensor;
-use flashover_slots::{AttentionOptions, Footprint, Heads, Slot, Var};
+use flashover_slots::{AttentionOptions, Footprint, Gating, Heads, Slot, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -20,11 +20,26 @@ pub struct Attention {
     hidden: usize,
     heads: Heads,
     options: AttentionOptions,
-    rope: Rope,
+    rope: Option<Rope>,
+    /// Whether each head of `q_proj` is followed by a gate, whose sigmoid multiplies that head's output.
+    is_gated: bool,
     qkv_bias: bool,
     output_bias: bool,
-    /// With its epsilon.
-    qk_norm: Option<(QkNorm, f32)>,
+    /// With its epsilon, and what is added to its weights.
+    qk_norm: Option<(QkNorm, [f32; 2])>,
+    names: AttentionNames,
+}
+
+/// The modules whose names differ among families.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct AttentionNames {
+    pub(crate) parent: &'static str,
+    pub(crate) output: &'static str,
+    pub(crate) qk_norms: [&'static str; 2],
+}
+
+impl AttentionNames {
+    pub(crate) const USUAL: Self = Self { parent: "self_attn", output: "o_proj", qk_norms: ["q_norm", "k_norm"] };
 }
 
 /// What an RMSNorm of the queries and keys spans.
@@ -40,8 +55,13 @@ pub enum QkNorm {
 impl Attention {
     /// From Llama's keys for the heads and the rotary embedding, with no bias.
     pub fn read(keys: &Keys) -> Result<Self> {
+        Self::read_with(keys, Some(RopeKeys::WHOLE_HEADS))
+    }
+
+    /// With other keys for the rotary embedding, or with none.
+    pub(crate) fn read_with(keys: &Keys, rope: Option<RopeKeys>) -> Result<Self> {
         let (hidden, heads) = (keys.hidden()?, read_heads(keys)?);
-        let rope = Rope::read(keys, RopeKeys::WHOLE_HEADS, heads.size)?;
+        let rope = rope.map(|names| Rope::read(keys, names, heads.size)).transpose()?;
         Ok(Self {
             hidden,
             heads,
@@ -50,6 +70,8 @@ impl Attention {
             qkv_bias: false,
             output_bias: false,
             qk_norm: None,
+            is_gated: false,
+            names: AttentionNames::USUAL,
         })
     }
 
@@ -65,7 +87,20 @@ impl Attention {
 
     /// Norms the queries and the keys before they are rotated.
     pub fn with_qk_norm(self, span: QkNorm, epsilon: f64) -> Self {
-        Self { qk_norm: Some((span, epsilon as f32)), ..self }
+        Self { qk_norm: Some((span, [epsilon as f32, 0.0])), ..self }
+    }
+
+    /// Norms each head of those by one plus the weight.
+    pub(crate) fn with_offset_qk_norm(self, epsilon: f64) -> Self {
+        Self { qk_norm: Some((QkNorm::EachHead, [epsilon as f32, 1.0])), ..self }
+    }
+
+    pub(crate) fn with_output_gate(self) -> Self {
+        Self { is_gated: true, ..self }
+    }
+
+    pub(crate) fn stored_as(self, names: AttentionNames) -> Self {
+        Self { names, ..self }
     }
 
     /// Multiplies the scores by `scale`, in place of one over the root of a head's size.
@@ -82,10 +117,29 @@ impl Attention {
 
     fn projections(&self) -> [Dense; 2] {
         let (queries, keys) = (self.heads.query_width(), self.heads.key_width());
-        let qkv =
-            Dense::new("qkv", "self_attn", &[("q_proj", queries), ("k_proj", keys), ("v_proj", keys)], self.hidden);
-        let output = Dense::new("attention_output", "self_attn", &[("o_proj", self.hidden)], queries);
+        let (modules, parent) =
+            ([("q_proj", queries + self.gate_width()), ("k_proj", keys), ("v_proj", keys)], self.names.parent);
+        let qkv = Dense::new("qkv", parent, &modules, self.hidden);
+        let output = Dense::new("attention_output", parent, &[(self.names.output, self.hidden)], queries);
         [qkv.with_bias(self.qkv_bias), output.with_bias(self.output_bias)].map(Dense::of_attention)
+    }
+
+    fn gate_width(&self) -> usize {
+        usize::from(self.is_gated) * self.heads.query_width()
+    }
+
+    /// Takes any gates out from among the queries.
+    fn without_gates(&self, scope: &mut Scope, projected: Var) -> Result<(Var, Option<Var>)> {
+        if !self.is_gated {
+            return Ok((projected, None));
+        }
+        let (heads, size) = (self.heads, self.heads.size);
+        let halves =
+            |half: usize| (0..heads.query).map(move |head| (2 * head + half) * size..(2 * head + half + 1) * size);
+        let keys_and_values = 2 * heads.query_width()..heads.query_width() + heads.qkv_width();
+        let [qkv, gates] =
+            scope.split(projected, [halves(0).chain([keys_and_values]).collect(), halves(1).collect()])?;
+        Ok((qkv, Some(gates)))
     }
 }
 
@@ -98,37 +152,49 @@ impl Block for Attention {
             QkNorm::EachHead => [self.heads.size; 2],
             QkNorm::AllHeads => [self.heads.query_width(), self.heads.key_width()],
         });
-        let norms = QK_NORMS.into_iter().zip(["q_norm", "k_norm"]).zip(widths).map(|((name, module), width)| {
-            ParameterSpec::single(name, Kind::Vector, &[width], &[format!("self_attn.{module}.weight")])
+        let norms = QK_NORMS.into_iter().zip(self.names.qk_norms).zip(widths).map(|((name, module), width)| {
+            ParameterSpec::single(name, Kind::Vector, &[width], &[format!("{}.{module}.weight", self.names.parent)])
         });
         [qkv.parameters(), norms.collect(), output.parameters()].concat()
     }
 
     fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
         let (heads, [to_qkv, to_output]) = (&self.heads, self.projections());
-        let mut qkv = to_qkv.forward(scope, x)?; // [T, (query heads + 2 * key-value heads) * head size]
-        if let Some((_, epsilon)) = self.qk_norm {
+        let projected = to_qkv.forward(scope, x)?;
+        let (mut qkv, gates) = self.without_gates(scope, projected)?; // [T, (query heads + 2 * key-value heads) * size]
+        if let Some((_, constants)) = self.qk_norm {
             let weights = QK_NORMS.map(|name| scope.parameter(name));
-            qkv = scope.apply([qkv], |_, _, [qkv]| ops::qk_norm(qkv, heads.query_width(), &weights, epsilon))?;
+            qkv = scope.apply([qkv], |_, _, [qkv]| ops::qk_norm(qkv, heads.query_width(), &weights, constants))?;
         }
-        qkv = scope.apply([qkv], |slots, sequences, [qkv]| {
-            let table = self.rope.table(qkv.device(), sequences.position_count())?;
-            slots.rotary.forward(qkv, heads, &table, sequences)
-        })?;
-        let attended = attend(scope, qkv, heads, &self.options)?;
+        if let Some(rope) = &self.rope {
+            qkv = scope.apply([qkv], |slots, sequences, [qkv]| {
+                let table = rope.table(qkv.device(), sequences.position_count())?;
+                slots.rotary.forward(qkv, heads, &table, sequences)
+            })?;
+        }
+        let mut attended = attend(scope, qkv, heads, &self.options)?;
+        if let Some(gates) = gates {
+            attended = scope
+                .apply([attended, gates], |slots, _, [x, gates]| slots.gate.multiply(x, gates, Gating::Sigmoid))?;
+        }
         to_output.forward(scope, attended)
     }
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
-        attention_memory(sizing, self.hidden, &self.heads, usize::from(self.qk_norm.is_some()) * self.heads.qkv_width())
+        let (normed, gates) = (usize::from(self.qk_norm.is_some()) * self.heads.qkv_width(), self.gate_width());
+        let mut parts = attention_memory(sizing, self.hidden, &self.heads, normed + 2 * gates);
+        let gate = || sizing.slots.gate.memory(sizing.hardware, gates, gates);
+        parts.extend(self.is_gated.then(|| beside(gate(), 0, 3 * sizing.value * gates, 0)));
+        parts
     }
 
     fn needs(&self) -> Vec<Need> {
-        vec![Need::Slot(Slot::Rotary), Need::Slot(Slot::Attention)]
+        let slots = [(Slot::Attention, true), (Slot::Rotary, self.rope.is_some()), (Slot::Gate, self.is_gated)];
+        slots.into_iter().filter(|(_, is_used)| *is_used).map(|(slot, _)| Need::Slot(slot)).collect()
     }
 
     fn respell(&self, config: &mut Map<String, Value>) {
-        self.rope.write(config);
+        self.rope.iter().for_each(|rope| rope.write(config));
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_slots::{Footprint, Hardware, Slot, Slots, Var};
+use flashover_slots::{Feature, Footprint, Hardware, Slot, Slots, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -59,6 +59,7 @@ pub enum Need {
     Slot(Slot),
     /// It has an operation of its own in place of that slot's.
     Own(Slot),
+    Feature(Slot, Feature),
 }
 
 /// What an estimate of memory depends on.

@@ -78,7 +78,7 @@ impl Block for CapacityMixture {
 
     fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
         let router = Router { experts: self.count, top_k: self.rule.top_k, least_capacity: self.least_capacity };
-        let (mut logits, routing) = route(scope, x.clone(), &self.rule)?;
+        let (mut logits, routing) = route(scope, x.clone(), None, &self.rule)?;
         let mut chosen = real_choices(&routing, scope.padding)?;
         let capacity = match scope.mode {
             Mode::Training => {
@@ -90,8 +90,9 @@ impl Block for CapacityMixture {
         };
         capacity.into_iter().for_each(|factor| router.apply_capacity(&mut chosen, factor));
         let (weights, host) = (STACKS.map(|name| scope.parameter(name)), scope.host);
-        scope.apply([x, logits], |_, _, inputs| {
-            host.dispatch(inputs, (&self.rule, routing), Some(chosen), &|[x, _], routing, admitted| {
+        scope.apply([x, logits], |slots, _, inputs| {
+            let reroute = |logits: &_| slots.router.route(logits, None, &self.rule);
+            host.dispatch(inputs, (routing, &reroute), Some(chosen), &|[x, _], routing, admitted| {
                 experts::experts(x, routing, &admitted.expect("some choices may be dropped"), &weights)
             })
         })

@@ -17,19 +17,22 @@ pub(super) struct Dense {
     pub(super) bias: bool,
     #[serde(skip)]
     kind: Kind,
+    #[serde(skip)]
+    pub(super) is_adaptable: bool,
 }
 
 impl Dense {
     /// The `modules` lie within `parent`.
     pub(super) fn new(name: &str, parent: &str, modules: &[(&str, usize)], inputs: usize) -> Self {
         let modules = modules.iter().map(|(module, outputs)| (format!("{parent}.{module}"), *outputs)).collect();
-        Self { name: name.to_owned(), modules, inputs, bias: false, kind: Kind::Projection }
+        Self { name: name.to_owned(), modules, inputs, bias: false, kind: Kind::Projection, is_adaptable: true }
     }
 
     pub(super) fn with_bias(self, bias: bool) -> Self {
         Self { bias, ..self }
     }
 
+    /// LoRA adapts it by default.
     pub(super) fn of_attention(self) -> Self {
         Self { kind: Kind::Attention, ..self }
     }
@@ -50,7 +53,8 @@ impl Dense {
             )
         };
         let bias = self.bias.then(|| spec("bias", Kind::Vector, &[]));
-        [spec("weight", self.kind, &[self.inputs])].into_iter().chain(bias).collect()
+        let weight = ParameterSpec { is_adaptable: self.is_adaptable, ..spec("weight", self.kind, &[self.inputs]) };
+        [weight].into_iter().chain(bias).collect()
     }
 
     pub(super) fn projection(&self, scope: &Scope) -> Projection {

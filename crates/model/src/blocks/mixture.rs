@@ -1,11 +1,16 @@
 //! A mixture of experts (MoE): a router, the routed experts, and perhaps one that every token visits.
 
 use anyhow::Result;
-use flashover_slots::{ExpertSizes, ExpertWeights, Footprint, Projection, Routing, RoutingRule, Slot, Var};
+use flashover_backend::Tensor;
+use flashover_slots::{
+    ExpertActivation, ExpertSizes, ExpertWeights, Feature, Footprint, Projection, Routing, RoutingRule, Scoring, Slot,
+    Var,
+};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::block::{Block, FLOAT, Need, Sizing, beside};
+use super::dense::Dense;
 use super::mlp::Mlp;
 use super::router_log::{Balance, ExpertsConfig};
 use super::scope::{Scope, add};
@@ -16,12 +21,13 @@ use crate::spec::{Kind, ParameterSpec, Spelling};
 /// transformers 5 takes either for the number of experts; transformers 4 and vLLM take only the family's own.
 const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
 const ROUTER: &str = "router";
+const ROUTER_BIAS: &str = "router.bias";
 const STACKS: [&str; 2] = ["experts.gate_up", "experts.down"];
 const SHARED_GATE: &str = "shared_expert_gate";
 
 /// How a family spells the parts of a mixture. Tensor names count from the layer.
 ///
-/// Of each pair, the first is the published spelling, which every reader knows and which we write; the second is what
+/// Of each list, the first is the published spelling, which every reader knows and which we write; the last is what
 /// transformers 5 holds in memory, and writes when told not to convert. `*` stands for an expert's index; without it
 /// the experts are stacked.
 #[derive(Debug, Serialize)]
@@ -29,20 +35,20 @@ pub(crate) struct MixtureNames {
     pub(crate) count_key: &'static str,
     pub(crate) router: [&'static str; 2],
     /// The gate and the up projection, or one tensor that holds both in that order.
-    pub(crate) gate_up: [&'static [&'static str]; 2],
-    pub(crate) down: [&'static str; 2],
+    pub(crate) gate_up: &'static [&'static [&'static str]],
+    pub(crate) down: &'static [&'static str],
 }
 
 impl MixtureNames {
     pub(crate) const USUAL: Self = Self {
         count_key: "num_experts",
         router: ["mlp.gate.weight"; 2],
-        gate_up: [&["mlp.experts.*.gate_proj.weight", "mlp.experts.*.up_proj.weight"], &["mlp.experts.gate_up_proj"]],
-        down: ["mlp.experts.*.down_proj.weight", "mlp.experts.down_proj"],
+        gate_up: &[&["mlp.experts.*.gate_proj.weight", "mlp.experts.*.up_proj.weight"], &["mlp.experts.gate_up_proj"]],
+        down: &["mlp.experts.*.down_proj.weight", "mlp.experts.down_proj"],
     };
 }
 
-/// Routed SwiGLU experts.
+/// Routed experts, gated by SwiGLU unless they are made otherwise.
 #[derive(Clone, Debug, Serialize)]
 pub struct Mixture {
     hidden: usize,
@@ -50,6 +56,11 @@ pub struct Mixture {
     #[serde(rename = "number_of_experts")]
     count: usize,
     rule: RoutingRule,
+    /// The tensor of the router's correction bias.
+    router_bias: Option<&'static str>,
+    activation: ExpertActivation,
+    /// The projections to and from the experts' own width, if that is not the model's.
+    latent: Option<[Dense; 2]>,
     shared_expert: Option<Mlp>,
     /// The tensor of a sigmoid gate on that.
     shared_gate: Option<&'static str>,
@@ -72,6 +83,9 @@ impl Mixture {
             intermediate: keys.size(width_key, MAX_INTERMEDIATE)?,
             count,
             rule: RoutingRule::new(keys.size("num_experts_per_tok", count)?, true),
+            router_bias: None,
+            activation: ExpertActivation::SwiGlu,
+            latent: None,
             shared_expert: None,
             shared_gate: None,
             names,
@@ -94,7 +108,37 @@ impl Mixture {
         Self { shared_gate: Some(tensor), ..self }
     }
 
-    fn stack(&self, name: &str, spellings: [&[&str]; 2], [rows, columns]: [usize; 2]) -> ParameterSpec {
+    /// Scores by the sigmoid, with the usual keys. `epsilon` is added to the sum that renormalizes the shares.
+    pub(crate) fn with_sigmoid_router(mut self, keys: &Keys, epsilon: f32, bias: Option<&'static str>) -> Result<Self> {
+        let scale = keys.optional_positive("routed_scaling_factor")?.unwrap_or(1.0) as f32;
+        (self.rule.scoring, self.rule.renormalize) =
+            (Scoring::Sigmoid { scale, epsilon }, keys.flag("norm_topk_prob")?);
+        Ok(Self { router_bias: bias, balance: (Balance::ByBias, 0.0), ..self })
+    }
+
+    /// With `max(x, 0)²` and no gate.
+    pub(crate) fn with_squared_relu(self) -> Self {
+        Self { activation: ExpertActivation::SquaredRelu, ..self }
+    }
+
+    /// The routed experts work at this `width`, between two `modules` of `parent`.
+    pub(crate) fn with_latent(self, width: usize, parent: &str, modules: [&str; 2], bias: bool) -> Self {
+        let down = Dense::new("latent.down", parent, &[(modules[0], width)], self.hidden);
+        let up = Dense::new("latent.up", parent, &[(modules[1], self.hidden)], width);
+        Self { latent: Some([down, up].map(|dense| dense.with_bias(bias))), ..self }
+    }
+
+    /// Of what the routed experts take and give.
+    fn width(&self) -> usize {
+        self.latent.as_ref().map_or(self.hidden, |[down, _]| down.outputs())
+    }
+
+    fn stack<'a>(
+        &self,
+        name: &str,
+        spellings: impl Iterator<Item = &'a [&'a str]>,
+        [rows, columns]: [usize; 2],
+    ) -> ParameterSpec {
         let spell = |tensors: &[&str]| {
             let of_shape = |shape: &[usize]| Spelling::of(tensors.iter().map(|&it| (it.to_owned(), shape.to_vec())));
             match tensors[0].contains('*') {
@@ -102,20 +146,32 @@ impl Mixture {
                 false => of_shape(&[self.count, rows, columns]),
             }
         };
-        ParameterSpec::new(name, Kind::Experts, &[self.count, rows, columns], spellings.map(spell).into())
+        ParameterSpec::new(name, Kind::Experts, &[self.count, rows, columns], spellings.map(spell).collect())
     }
 
     fn routed(&self, scope: &mut Scope, x: Var) -> Result<Var> {
-        let (logits, routing) = route(scope, x.clone(), &self.rule)?;
-        let ([gate_up, down], host) = (STACKS.map(|name| scope.parameter(name)), scope.host);
-        let weights = ExpertWeights::new(gate_up, down, self.rule.top_k, self.rule.renormalize);
-        scope.apply([x, logits], |slots, _, inputs| {
-            host.dispatch(inputs, (&self.rule, routing), None, &|[x, logits], routing, admitted| {
+        let bias = self.router_bias.map(|_| scope.parameter(ROUTER_BIAS).value()).transpose()?;
+        let (logits, routing) = route(scope, x.clone(), bias.as_ref(), &self.rule)?;
+        let x = self.through_latent(scope, 0, x)?;
+        let weights =
+            ExpertWeights::with_activation(self.activation, STACKS.map(|name| scope.parameter(name)), &self.rule);
+        let host = scope.host;
+        let sum = scope.apply([x, logits], |slots, _, inputs| {
+            let reroute = |logits: &Tensor| slots.router.route(logits, bias.as_ref(), &self.rule);
+            host.dispatch(inputs, (routing, &reroute), None, &|[x, logits], routing, admitted| {
                 let mut weights = weights.clone();
                 (weights.routing, weights.admitted) = (Some(routing), admitted);
                 slots.experts.forward(x, logits, &weights)
             })
-        })
+        })?;
+        self.through_latent(scope, 1, sum)
+    }
+
+    fn through_latent(&self, scope: &mut Scope, index: usize, x: Var) -> Result<Var> {
+        match &self.latent {
+            Some(projections) => projections[index].forward(scope, x),
+            None => Ok(x),
+        }
     }
 
     /// With room for a rank whose experts are popular. One expert may get twice its share of the tokens; that evens out
@@ -123,7 +179,7 @@ impl Mixture {
     fn routed_memory(&self, sizing: &Sizing) -> Footprint {
         let (Sizing { slots, hardware, value, ep_degree, sparse_layers }, experts) = (*sizing, self.shape());
         let mut sizes = ExpertSizes::new(self.count, self.rule.top_k, experts.width, self.intermediate);
-        sizes.held /= ep_degree;
+        (sizes.held, sizes.activation) = (self.count / ep_degree, self.activation);
         let mut routed = slots.experts.memory(hardware, sizes);
         if ep_degree > 1 {
             let copies = ep_degree as f64 * experts.chance_of_visiting(ep_degree);
@@ -132,23 +188,24 @@ impl Mixture {
             routed.scratch = with_excess(routed.scratch + 2 * travelling, sizes.held);
             routed.kept = with_excess(routed.kept + travelling, sizes.held * sparse_layers);
         }
-        beside(routed, FLOAT * self.count, 0, 0)
+        beside(routed, FLOAT * self.count + usize::from(self.latent.is_some()) * 2 * value * experts.width, 0, 0)
     }
 
     fn shape(&self) -> ExpertsConfig {
         let (balance, balance_coefficient) = self.balance;
-        ExpertsConfig { count: self.count, top_k: self.rule.top_k, width: self.hidden, balance_coefficient, balance }
+        ExpertsConfig { count: self.count, top_k: self.rule.top_k, width: self.width(), balance_coefficient, balance }
     }
 }
 
 impl Block for Mixture {
     fn parameters(&self) -> Vec<ParameterSpec> {
-        let (&Self { hidden, intermediate, names, .. }, [published, stacked]) = (self, self.names.down);
-        let mut specs = vec![
-            ParameterSpec::single(ROUTER, Kind::Router, &[self.count, hidden], &names.router),
-            self.stack(STACKS[0], names.gate_up, [2 * intermediate, hidden]),
-            self.stack(STACKS[1], [&[published], &[stacked]], [hidden, intermediate]),
-        ];
+        let (&Self { hidden, intermediate, count, names, .. }, width) = (self, self.width());
+        let mut specs = vec![ParameterSpec::single(ROUTER, Kind::Router, &[count, hidden], &names.router)];
+        specs.extend(self.router_bias.map(|it| ParameterSpec::single(ROUTER_BIAS, Kind::RouterBias, &[count], &[it])));
+        let rows = self.activation.projections() * intermediate;
+        specs.push(self.stack(STACKS[0], names.gate_up.iter().copied(), [rows, width]));
+        specs.push(self.stack(STACKS[1], names.down.chunks(1), [width, intermediate]));
+        specs.extend(self.latent.iter().flatten().flat_map(Dense::parameters));
         specs.extend(self.shared_expert.iter().flat_map(Mlp::parameters));
         let gate = |tensor| ParameterSpec::single(SHARED_GATE, Kind::Projection, &[1, hidden], &[tensor]);
         specs.extend(self.shared_gate.map(|tensor| ParameterSpec { is_packable: false, ..gate(tensor) }));
@@ -178,6 +235,12 @@ impl Block for Mixture {
 
     fn needs(&self) -> Vec<Need> {
         let mut needs = vec![Need::Slot(Slot::Router), Need::Slot(Slot::Experts)];
+        if self.rule.scoring != Scoring::Softmax {
+            needs.extend([Slot::Router, Slot::Experts].map(|slot| Need::Feature(slot, Feature::SigmoidRouter)));
+        }
+        if self.activation != ExpertActivation::SwiGlu {
+            needs.push(Need::Feature(Slot::Experts, Feature::UngatedExperts));
+        }
         needs.extend(self.shared_expert.iter().flat_map(Mlp::needs));
         needs
     }
@@ -194,14 +257,14 @@ impl Block for Mixture {
 
 /// The key under which this config counts its experts.
 pub(crate) fn count_key(keys: &Keys, names: &MixtureNames) -> &'static str {
-    let written = keys.as_written();
-    [names.count_key].into_iter().chain(COUNT_KEYS).find(|&key| written.contains_key(key)).unwrap_or(names.count_key)
+    keys.first_written([names.count_key, COUNT_KEYS[0], COUNT_KEYS[1], names.count_key])
 }
 
 /// The router's logits, `[T, E]`, and what `rule` makes of them.
-pub(super) fn route(scope: &mut Scope, x: Var, rule: &RoutingRule) -> Result<(Var, Routing)> {
+pub(super) fn route(scope: &mut Scope, x: Var, bias: Option<&Tensor>, rule: &RoutingRule) -> Result<(Var, Routing)> {
     let logits = score(scope, ROUTER, x)?;
-    let (routing, layer) = (scope.slots.router.route(logits.value(), rule)?, scope.layer.expect("a block has a layer"));
+    let (routing, layer) =
+        (scope.slots.router.route(logits.value(), bias, rule)?, scope.layer.expect("a block has a layer"));
     Ok((scope.routers.watch(scope.tape, layer, logits, &routing)?, routing))
 }
 

@@ -29,6 +29,7 @@ pub struct Mlp {
 enum Activation {
     SwiGlu,
     Gelu(Gelu),
+    SquaredRelu,
 }
 
 impl Mlp {
@@ -55,6 +56,11 @@ impl Mlp {
     /// With GELU and no gate.
     pub(crate) fn with_gelu(self, form: Gelu) -> Self {
         Self { activation: Activation::Gelu(form), ..self }
+    }
+
+    /// With `max(x, 0)²` and no gate.
+    pub(crate) fn with_squared_relu(self) -> Self {
+        Self { activation: Activation::SquaredRelu, ..self }
     }
 
     pub(super) fn named(self, name: &'static str) -> Self {
@@ -91,6 +97,7 @@ impl Block for Mlp {
         let activated = scope.apply([widened], |slots, _, [widened]| match self.activation {
             Activation::SwiGlu => slots.activation.swiglu(widened),
             Activation::Gelu(form) => slots.activation.gelu(widened, form),
+            Activation::SquaredRelu => slots.activation.squared_relu(widened),
         })?;
         down.forward(scope, activated)
     }

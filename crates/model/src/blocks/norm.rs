@@ -1,7 +1,7 @@
 //! The norm before a block, or before the head.
 
 use anyhow::Result;
-use flashover_slots::{Footprint, NormWeights, Slot, Var};
+use flashover_slots::{Feature, Footprint, NormWeights, Slot, Var};
 use serde::Serialize;
 
 use super::block::{Need, Sizing, beside};
@@ -19,17 +19,24 @@ pub struct Norm {
     epsilon: f32,
     /// Whether it is a LayerNorm, which has a bias too.
     is_centred: bool,
+    /// Added to its weight.
+    offset: f32,
 }
 
 impl Norm {
     /// An RMSNorm whose epsilon is under that key.
     pub(crate) fn read(keys: &Keys, epsilon_key: &str) -> Result<Self> {
         let (hidden, epsilon) = (keys.hidden()?, keys.positive(epsilon_key)? as f32);
-        Ok(Self { name: "", module: "", hidden, epsilon, is_centred: false })
+        Ok(Self { name: "", module: "", hidden, epsilon, is_centred: false, offset: 0.0 })
     }
 
     pub(crate) fn centred(self) -> Self {
         Self { is_centred: true, ..self }
+    }
+
+    /// It multiplies by one plus its weight.
+    pub(crate) fn offset_by_one(self) -> Self {
+        Self { offset: 1.0, ..self }
     }
 
     /// A copy with this name in memory, and this module in the checkpoint.
@@ -52,6 +59,7 @@ impl Norm {
     fn weights(&self, scope: &Scope) -> NormWeights {
         let mut weights = NormWeights::new(scope.parameter(self.name), self.epsilon);
         weights.bias = self.is_centred.then(|| scope.parameter(&self.bias_name()));
+        weights.offset = self.offset;
         weights
     }
 
@@ -78,6 +86,7 @@ impl Norm {
     }
 
     pub(crate) fn needs(&self) -> Vec<Need> {
-        vec![Need::Slot(Slot::Norm)]
+        let offset = (self.offset != 0.0).then_some(Need::Feature(Slot::Norm, Feature::OffsetNorm));
+        [Need::Slot(Slot::Norm)].into_iter().chain(offset).collect()
     }
 }

@@ -20,10 +20,13 @@ pub(crate) struct RopeKeys {
     pub(crate) theta: &'static str,
     /// The share of a head that is rotated, if it can be less than all.
     pub(crate) share: Option<&'static str>,
+    /// Whether transformers 4 has the family, so that a saved config needs its spelling.
+    pub(crate) is_respelled: bool,
 }
 
 impl RopeKeys {
-    pub(crate) const WHOLE_HEADS: Self = Self { theta: THETA, share: None };
+    pub(crate) const WHOLE_HEADS: Self = Self { theta: THETA, share: None, is_respelled: true };
+    pub(crate) const PARTIAL: Self = Self { share: Some(SHARE), ..Self::WHOLE_HEADS };
 }
 
 /// What is not serialized only says how it was written.
@@ -166,6 +169,9 @@ impl Rope {
     /// Writes transformers 4's spelling, which 5 reads too. Given only 5's, 4 silently uses its default theta.
     pub(crate) fn write(&self, json: &mut Map<String, Value>) {
         let names = self.names;
+        if !names.is_respelled {
+            return;
+        }
         json.shift_remove("rope_parameters");
         json.extend([THETA, names.theta].map(|key| (key.into(), self.theta.into())));
         if let Some(own_name) = names.share {

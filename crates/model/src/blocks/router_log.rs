@@ -34,6 +34,8 @@ pub(crate) enum Balance {
     Pooled,
     /// Each layer has losses of its own, and drops the tokens past a capacity.
     Capacity,
+    /// Pretraining did it with a bias in each router, and there is no loss.
+    ByBias,
 }
 
 impl ExpertsConfig {

@@ -1,16 +1,22 @@
 //! What a block sees while it runs.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
-use flashover_slots::{Admitted, Projection, Routing, RoutingRule, Sequences, Slots, Tape, Traced, Var};
+use flashover_slots::{Admitted, Projection, Routing, Sequences, Slots, Tape, Traced, Var};
 
 use super::router_log::RouterLog;
+use crate::ops;
 use crate::spec::name_in_layer;
 
 /// Computes the experts at hand, from hidden states and logits with their routing, and any limit on its choices.
 pub(crate) type LocalExperts<'a> = &'a dyn Fn([Tensor; 2], Routing, Option<Admitted>) -> Result<Traced<2, 1>>;
+
+/// Routes float32 logits as their layer does.
+pub(crate) type Reroute<'a> = &'a dyn Fn(&Tensor) -> Result<Routing>;
 
 /// The model around a block. It keeps adapters and other ranks out of the block's sight.
 pub(crate) trait Host {
@@ -25,7 +31,7 @@ pub(crate) trait Host {
     fn dispatch(
         &self,
         inputs: [Tensor; 2],
-        routed: (&RoutingRule, Routing),
+        routed: (Routing, Reroute),
         kept: Option<Vec<i32>>,
         local: LocalExperts,
     ) -> Result<Traced<2, 1>>;
@@ -39,8 +45,8 @@ pub(crate) enum Mode {
     Generating,
 }
 
-/// What one block remembers of a text's earlier tokens, such as its KV cache.
-pub(crate) type Cache = Option<Box<dyn Any>>;
+/// What the parts of one block remember of a text's earlier tokens, such as a KV cache. Each has a type of its own.
+pub(crate) type Cache = HashMap<TypeId, Box<dyn Any>>;
 
 /// One block's view of one batch.
 pub struct Scope<'a> {
@@ -75,6 +81,17 @@ impl Scope<'_> {
         Ok(output)
     }
 
+    /// Each output has its runs of the columns of `x`, end to end.
+    pub(super) fn split<const N: usize>(&mut self, x: Var, runs: [Vec<Range<usize>>; N]) -> Result<[Var; N]> {
+        self.tape.apply([x], |[x]| ops::split_columns(x, runs))
+    }
+
+    /// Into neighbouring runs of these widths.
+    pub(super) fn split_into<const N: usize>(&mut self, x: Var, widths: [usize; N]) -> Result<[Var; N]> {
+        let run = |at: usize| widths[..at].iter().sum()..widths[..=at].iter().sum();
+        self.split(x, std::array::from_fn(|at| Vec::from([run(at)])))
+    }
+
     pub(super) fn project(&mut self, projection: &Projection, x: Var) -> Result<Var> {
         let host = self.host;
         self.apply([x], |_, _, [x]| host.project(x, projection))
@@ -82,8 +99,7 @@ impl Scope<'_> {
 
     /// The block's cache, while generating.
     pub(super) fn cache<T: Any + Default>(&mut self) -> Option<&mut T> {
-        let cache = self.cache.as_mut()?.get_or_insert_with(|| Box::new(T::default()));
-        Some(cache.downcast_mut().expect("a block has one kind of cache"))
+        self.cache.as_mut()?.entry(TypeId::of::<T>()).or_insert_with(|| Box::new(T::default())).downcast_mut()
     }
 }
 

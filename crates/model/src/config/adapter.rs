@@ -26,6 +26,8 @@ pub struct Adapter {
     /// Of a target that no pattern sets apart.
     pub(crate) usual_scale: f32,
     pub(crate) start: Start,
+    /// Which of the model's roots its names have.
+    pub(crate) root: &'static str,
     /// `adapter_config.json`.
     pub(crate) json: Map<String, Value>,
 }

@@ -12,9 +12,14 @@ impl Config {
         self.blueprint.needs_float32
     }
 
-    /// What this model asks of its slots beyond what every model does.
-    pub fn features(&self, is_on_gpu: bool) -> impl Iterator<Item = Feature> + use<> {
-        (is_on_gpu && self.needs_float32()).then_some(Feature::Float32OnGpu).into_iter()
+    /// What this model asks of `slot` beyond what every model does.
+    #[doc(hidden)]
+    pub fn features(&self, slot: Slot, is_on_gpu: bool) -> impl Iterator<Item = Feature> {
+        let of_blocks = self.blueprint.needs().filter_map(move |need| match need {
+            Need::Feature(asked, feature) if asked == slot => Some(feature),
+            _ => None,
+        });
+        (is_on_gpu && self.needs_float32()).then_some(Feature::Float32OnGpu).into_iter().chain(of_blocks)
     }
 
     /// Whether any part of the model calls that slot.

@@ -2,24 +2,37 @@
 
 use serde_json::{Map, Value};
 
-use super::Config;
+use super::{Config, OLDER_TIE_KEY, TEXT_CONFIG, TIE_KEY};
 
 impl Config {
-    /// The `config.json` to save: the one that was read, in the spelling that transformers 4 and 5 share.
-    pub(crate) fn to_json(&self, dtype: &str) -> Map<String, Value> {
+    /// The decoder's settings: those that were read, in the spelling that transformers 4 and 5 share.
+    pub(crate) fn decoder_json(&self) -> Map<String, Value> {
         let mut json = self.keys.as_written();
-        json.insert("architectures".into(), [self.family.architecture].into());
-        json.insert("model_type".into(), self.family.model_type.into());
         json.insert("vocab_size".into(), self.vocabulary.into());
-        json.insert("tie_word_embeddings".into(), self.tied.into());
-        json.remove("quantization_config");
-        json.insert("dtype".into(), dtype.into());
-        json.insert("torch_dtype".into(), dtype.into());
         // With it, transformers computes the balance loss while it generates too, and fails on a padded batch.
         if let Some(flag) = json.get_mut("output_router_logits") {
             *flag = false.into();
         }
+        json.retain(|key, _| key != OLDER_TIE_KEY && !self.blueprint.unsaved_keys.contains(&key.as_str()));
         self.blueprint.blocks().for_each(|block| block.respell(&mut json));
+        json
+    }
+
+    /// The `config.json` to save, around the `decoder`'s settings.
+    pub(crate) fn to_json(&self, decoder: Map<String, Value>, dtype: &str) -> Map<String, Value> {
+        let with_shared_keys = |mut json: Map<String, Value>| {
+            json.remove("quantization_config");
+            json.insert(TIE_KEY.into(), self.tied.into());
+            json.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+            json
+        };
+        let mut json = with_shared_keys(decoder);
+        if let Some(outer) = &self.outer_keys {
+            let decoder = std::mem::replace(&mut json, with_shared_keys(outer.as_written()));
+            json.insert(TEXT_CONFIG.into(), decoder.into());
+        }
+        json.insert("architectures".into(), [self.family.architecture].into());
+        json.insert("model_type".into(), self.family.model_type.into());
         json
     }
 }

@@ -4,6 +4,7 @@
 //! factor on the vocabulary's side is constant: it only selects them.
 
 use super::{Config, PREFIX};
+use crate::blueprint::Names;
 use crate::spec::{Kind, ParameterSpec, Part, Spelling, module_of};
 
 /// Adds `scale * bᵀ a` to a `[vocabulary, hidden]` matrix.
@@ -44,15 +45,10 @@ impl TokenChange {
         let ([a, b], rank) = (Self::tensor_names(&self.module, self.is_embedding), self.rank());
         let factor = |part: Part, tensor: String, width: usize, is_transposed: bool| {
             let spelling = Spelling::of([(tensor, if is_transposed { vec![width, rank] } else { vec![rank, width] })]);
-            ParameterSpec {
-                name: format!("{table}.lora_{part:?}"),
-                shape: vec![rank, width],
-                layer: None,
-                kind: Kind::Projection,
-                is_packable: false,
-                part: Some(part),
-                spellings: vec![spelling.reversing(is_transposed.then_some([1, rank, width]))],
-            }
+            let spellings = vec![spelling.reversing(is_transposed.then_some([1, rank, width]))];
+            let spec =
+                ParameterSpec::new(&format!("{table}.lora_{part:?}"), Kind::Projection, &[rank, width], spellings);
+            ParameterSpec { is_packable: false, part: Some(part), ..spec }
         };
         let first = if matches!(self.form, Form::Rows(_)) { Part::Rows } else { Part::A };
         [factor(first, a, config.hidden, self.is_embedding), factor(Part::B, b, config.vocabulary, !self.is_embedding)]
@@ -80,17 +76,26 @@ impl Config {
         own.clone().chain(own.filter(|_| self.tied).map(of_head)).collect()
     }
 
+    /// As any adapter names it.
+    pub(crate) fn embedding_module(&self) -> String {
+        let names = self.blueprint.names;
+        let root = self.adapter.as_ref().map_or(names.root, |adapter| adapter.root);
+        Names { root, ..names }.rooted(module_of(names.embedding))
+    }
+
     /// As transformers has it in memory.
     pub(crate) fn head_module(&self) -> String {
         module_of(self.blueprint.names.head.last().expect("the head has a name")).to_owned()
     }
 
-    /// Those of the embedding and the head that an adapter neither trains whole nor has factors on.
+    /// Those of the embedding and the head that an adapter neither trains whole nor has factors on, and that were not
+    /// chosen to train.
     pub(crate) fn fixed_token_matrices(&self) -> Vec<ParameterSpec> {
         let has_factors =
             |name| matches!(self.token_changes.get(name), Some(TokenChange { form: Form::Factors(_), .. }));
         let specs = self.parameters();
-        let is_fixed = |spec: &&ParameterSpec| spec.has_a_row_per_token() && !spec.is_whole();
+        let is_chosen = |spec: &ParameterSpec| self.selection.is_some() && !spec.is_frozen;
+        let is_fixed = |spec: &&ParameterSpec| spec.has_a_row_per_token() && !spec.is_whole() && !is_chosen(spec);
         specs.iter().filter(is_fixed).filter(|spec| !has_factors(&spec.name)).cloned().collect()
     }
 
@@ -101,11 +106,7 @@ impl Config {
             let fresh = TokenChange {
                 form: Form::Rows(Vec::new()),
                 scale: self.adapter.as_ref().map_or(1.0, |adapter| adapter.usual_scale),
-                module: if is_embedding {
-                    module_of(self.blueprint.names.embedding).into()
-                } else {
-                    self.head_module()
-                },
+                module: if is_embedding { self.embedding_module() } else { self.head_module() },
                 is_embedding,
             };
             if let Form::Rows(rows) = &mut self.token_changes.entry(spec.name).or_insert(fresh).form {

@@ -20,12 +20,16 @@ const NAMES: Names = Names {
     layers: "gpt_neox.layers",
     head: &["embed_out.weight", "lm_head.weight"],
     buffers: &[".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias"],
+    ..Names::LLAMA
 };
 
 fn describe(keys: &Keys) -> Result<Blueprint> {
     keys.require("hidden_act", &["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh"].map(Into::into))?;
     let is_exact = keys.get::<String>("hidden_act")?.is_none_or(|name| name == "gelu");
-    let attention = CentredAttention::read(keys, RopeKeys { theta: "rotary_emb_base", share: Some("rotary_pct") })?;
+    let attention = CentredAttention::read(
+        keys,
+        RopeKeys { theta: "rotary_emb_base", share: Some("rotary_pct"), is_respelled: true },
+    )?;
     let mlp = Mlp::read(keys, "intermediate_size")?.stored_as("mlp", &["dense_h_to_4h"], "dense_4h_to_h");
     let mlp = mlp.with_bias(true).with_gelu(if is_exact { Gelu::Exact } else { Gelu::Tanh });
     let norm = Norm::read(keys, "layer_norm_eps")?.centred();

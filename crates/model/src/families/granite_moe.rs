@@ -23,8 +23,8 @@ const SHARED_WIDTH: &str = "shared_intermediate_size";
 pub(super) const NAMES: MixtureNames = MixtureNames {
     count_key: "num_local_experts",
     router: ["block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
-    gate_up: [&["block_sparse_moe.input_linear.weight"], &["block_sparse_moe.experts.gate_up_proj"]],
-    down: ["block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"],
+    gate_up: &[&["block_sparse_moe.input_linear.weight"], &["block_sparse_moe.experts.gate_up_proj"]],
+    down: &["block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"],
 };
 
 fn describe(keys: &Keys, may_share: bool) -> Result<Blueprint> {

@@ -17,11 +17,11 @@ register_family!(Family::new("MixtralForCausalLM", "mixtral", describe).with_def
 const NAMES: MixtureNames = MixtureNames {
     count_key: "num_local_experts",
     router: ["block_sparse_moe.gate.weight", "mlp.gate.weight"],
-    gate_up: [
+    gate_up: &[
         &["block_sparse_moe.experts.*.w1.weight", "block_sparse_moe.experts.*.w3.weight"],
         &["mlp.experts.gate_up_proj"],
     ],
-    down: ["block_sparse_moe.experts.*.w2.weight", "mlp.experts.down_proj"],
+    down: &["block_sparse_moe.experts.*.w2.weight", "mlp.experts.down_proj"],
 };
 
 fn describe(keys: &Keys) -> Result<Blueprint> {

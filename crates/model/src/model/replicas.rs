@@ -7,7 +7,7 @@ use flashover_backend::{Parameter, Tensor, sum_of_squares};
 use flashover_distributed::moe::{MAX_GROUP_SIZE, ParameterGroup, split_groups};
 use flashover_distributed::{Collective, Pending};
 
-use super::{Held, Model, TokenMatrix};
+use super::{Held, Model, PartlyTrained, TokenMatrix};
 
 impl Model {
     /// What this rank's optimizer updates: each parameter, or under ZeRO its flat shard of it.
@@ -27,7 +27,7 @@ impl Model {
     }
 
     /// After the [`Model::updated_parameters`] have changed, gives each rank the shards that the others updated, and
-    /// adds any change of tokens to the embedding and the head.
+    /// brings the frozen parameters that have a trained part up to date.
     pub fn share_updates(&self) -> Result<()> {
         let is_divided = |held: &&Held| self.mesh().sharding().divides_state(held.parameter.role());
         for group in self.trainable_groups(self.held.iter().filter(is_divided)) {
@@ -35,6 +35,7 @@ impl Model {
             let shares = group.parameters.iter().map(|parameter| parameter.value().map(Collective::ShareParts));
             self.mesh().replicas(group.role()).start(shares.collect::<Result<_>>()?)?.finish()?;
         }
+        self.partly_trained.values().try_for_each(PartlyTrained::refresh)?;
         self.token_matrices.values().try_for_each(TokenMatrix::refresh)
     }
 

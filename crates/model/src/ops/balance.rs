@@ -174,7 +174,9 @@ mod tests {
         let statistics = RouterStatistics::new(Device::Cpu, layers.len(), 2, &vec![false; layers[0].len()]).unwrap();
         for (index, logits) in layers.iter().enumerate() {
             let logits = Tensor::from_slice(Device::Cpu, &[logits.len(), 2], logits.as_flattened()).unwrap();
-            statistics.observe(index, &logits, &Plain.route(&logits, &RoutingRule::new(1, true)).unwrap()).unwrap();
+            statistics
+                .observe(index, &logits, &Plain.route(&logits, None, &RoutingRule::new(1, true)).unwrap())
+                .unwrap();
         }
         (statistics.loss(1.0).unwrap().0.to_vec().unwrap()[0], statistics.counts.to_vec().unwrap())
     }

@@ -6,7 +6,8 @@ use flashover_backend::{DType, Device, Parameter, Role, Tensor};
 use flashover_slots::{AttentionOptions, Heads, Plain, RotaryTable, Router, RoutingRule, Sequences};
 
 use super::{
-    RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, qk_norm, triple_gate, uncertainty_of,
+    RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, qk_norm, split_columns, triple_gate,
+    uncertainty_of,
 };
 
 /// A case's results by name.
@@ -64,6 +65,10 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
     for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
         compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
     }
+    // Tokens, and the width of each of four runs.
+    for shape in [[0, 8], [3, 5], [777, 136], [300, 1030]] {
+        compare(format!("split columns, {shape:?}"), 0.0, &|device| split_case(device, shape))?;
+    }
     // Tokens, experts, and how many each token takes. All of this is float32.
     for shape in [[1, 2, 1], [37, 5, 4], [5000, 40, 8], [300, 1024, 3]] {
         compare(format!("balance loss, {shape:?}"), 1e-4, &|device| balance_case(device, shape))?;
@@ -119,10 +124,18 @@ fn rows_case(device: Device, rows: usize, width: usize) -> Result<Results> {
     Ok(vec![("sums", table.apply(&source)?), ("float32 sums", table.apply(&source.cast(DType::F32)?)?)])
 }
 
+fn split_case(device: Device, [tokens, width]: [usize; 2]) -> Result<Results> {
+    let random = |runs: usize, seed| random_tensor(device, &[tokens, runs * width], 1.0, seed);
+    let run = |index: usize| index * width..(index + 1) * width;
+    let traced = split_columns(random(4, 1)?, [vec![run(3), run(0), run(2)], vec![run(1)]])?;
+    let ([first, second], [gradient]) = (traced.outputs, (traced.backward)([random(3, 2)?, random(1, 3)?])?);
+    Ok(vec![("first output", first), ("second output", second), ("gradient", gradient)])
+}
+
 fn qk_norm_case(device: Device, [tokens, queries, keys, query_width, key_width]: [usize; 5]) -> Result<Results> {
     let random = |seed| random_tensor(device, &[tokens, queries + 2 * keys], 3.0, seed);
     let weights = [parameter(device, &[query_width], 1)?, parameter(device, &[key_width], 2)?];
-    let traced = qk_norm(random(3)?, queries, &weights, 0.5)?;
+    let traced = qk_norm(random(3)?, queries, &weights, [0.5, 0.25])?;
     let ([output], [input]) = (traced.outputs, (traced.backward)([random(4)?])?);
     let (query, key) = (gradient_of(&weights[0])?, gradient_of(&weights[1])?);
     Ok(vec![
@@ -150,7 +163,7 @@ fn balance_case(device: Device, [tokens, experts, top_k]: [usize; 3]) -> Result<
     let statistics = RouterStatistics::new(device, 2, experts, &padding)?;
     let logits = [random(2.0, 1)?, random(1.0, 2)?];
     for (layer, logits) in logits.iter().enumerate() {
-        statistics.observe(layer, logits, &Plain.route(logits, &RoutingRule::new(top_k, true))?)?;
+        statistics.observe(layer, logits, &Plain.route(logits, None, &RoutingRule::new(top_k, true))?)?;
     }
     let (loss, gradient) = statistics.loss(tokens as f32)?;
     let counts: Vec<f32> = statistics.counts.to_vec::<i32>()?.into_iter().map(|count| count as f32).collect();

@@ -26,6 +26,8 @@ struct Layout {
     query_width: u32,
     key_spans: u32,
     key_width: u32,
+    /// Added to the weights.
+    offset: f32,
 }
 
 impl Argument for Layout {
@@ -52,7 +54,7 @@ pub(crate) fn qk_norm(
     qkv: Tensor,
     query_columns: usize,
     weights: &[Parameter; 2],
-    epsilon: f32,
+    [epsilon, offset]: [f32; 2],
 ) -> Result<Traced<1, 1>> {
     let [tokens, row_width] = qkv.dims();
     let [query_width, key_width] = weights.each_ref().map(|weight| weight.shape()[0]);
@@ -64,10 +66,13 @@ pub(crate) fn qk_norm(
         query_width: query_width as u32,
         key_spans: key_spans as u32,
         key_width: key_width as u32,
+        offset,
     };
     let (output, [query, key]) = (qkv.empty_like()?, values(weights)?);
     match qkv.device() {
-        Device::Cpu => forward_on_host(&mut output.write(), &qkv.read(), &joined(&query, &key), layout, epsilon),
+        Device::Cpu => {
+            forward_on_host(&mut output.write(), &qkv.read(), &joined(&query, &key, offset), layout, epsilon)
+        }
         Device::Cuda(gpu) => {
             let launch = Launch::over(tokens * (query_spans + 2 * key_spans) * WARP_SIZE).bytes(2 * qkv.byte_len());
             // SAFETY: the spans tile each row, as asserted, and are as wide as their weights.
@@ -86,7 +91,13 @@ pub(crate) fn qk_norm(
         let (gradient, [query, key]) = (upstream.into_unique()?, values(&weights)?);
         let sums = match qkv.device() {
             Device::Cpu => {
-                let sums = backward_on_host(&mut gradient.write(), &qkv.read(), &joined(&query, &key), layout, epsilon);
+                let sums = backward_on_host(
+                    &mut gradient.write(),
+                    &qkv.read(),
+                    &joined(&query, &key, offset),
+                    layout,
+                    epsilon,
+                );
                 Tensor::from_slice(Device::Cpu, &[sums.len()], &sums)?
             }
             Device::Cuda(gpu) => backward_on_gpu(gpu, &gradient, &qkv, [&query, &key], layout, epsilon)?,
@@ -101,8 +112,8 @@ fn values([query, key]: &[Parameter; 2]) -> Result<[Tensor; 2]> {
     Ok([query.value()?, key.value()?])
 }
 
-fn joined(query: &Tensor, key: &Tensor) -> Vec<f32> {
-    [&*query.read::<f32>(), &*key.read::<f32>()].concat()
+fn joined(query: &Tensor, key: &Tensor, offset: f32) -> Vec<f32> {
+    query.read::<f32>().iter().chain(&*key.read::<f32>()).map(|weight| weight + offset).collect()
 }
 
 fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {

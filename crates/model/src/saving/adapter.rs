@@ -13,7 +13,7 @@ use super::writer::Output;
 use crate::adapter::WEIGHTS_FILE;
 use crate::config::{Adapter, Form};
 use crate::model::{Held, Model, TokenMatrix};
-use crate::spec::{ParameterSpec, module_of};
+use crate::spec::ParameterSpec;
 use crate::weights::{Checkpoint, Precision};
 
 impl Model {
@@ -24,8 +24,7 @@ impl Model {
             outputs.extend(self.outputs_of(index, held, options));
             // PEFT has a tied matrix under both of its names.
             if config.tied && held.spec.has_a_row_per_token() {
-                let [embedding, head] =
-                    [module_of(config.blueprint.names.embedding), &config.head_module()].map(str::to_owned);
+                let [embedding, head] = [config.embedding_module(), config.head_module()];
                 for mut output in self.outputs_of(index, held, options) {
                     output.piece.name = output.piece.name.replace(&embedding, &head);
                     outputs.push(output);
@@ -35,7 +34,7 @@ impl Model {
         outputs.extend(self.token_outputs(&sources));
         let shards = vec![(folder.join(WEIGHTS_FILE), Shard { writer: 0, outputs })];
         self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
-        let companions = Companions::of_adapter(config, adapter, self.generation_config.as_ref(), options);
+        let companions = Companions::of_adapter(config, adapter, self.carried.generation_config.as_ref(), options);
         self.mesh().world().on_leader(|| companions.write(folder, options))
     }
 
@@ -78,7 +77,7 @@ impl Checkpoint {
         let outputs = specs.iter().enumerate().map(|(at, spec)| {
             let (base, factors) = adapter.apply(spec.clone());
             let has_moved = base.is_whole() || !factors.is_empty() || changes.contains_key(&spec.name);
-            let precision = options.precision.unwrap_or(self.precision(spec));
+            let precision = options.precision_of(spec, self.precision(spec));
             Output::of_weights(at, spec, precision, has_moved.then(|| Noise::new(options, &spec.name))).collect()
         });
         let merged = |source: usize| -> Result<Tensor> {

@@ -48,11 +48,11 @@ impl Checkpoint {
         let (mut outputs, mut places) = (Vec::new(), Vec::new());
         for spec in &specs {
             let stored = models.iter().map(|(model, _)| model.precision(spec)).reduce(Precision::holding_both);
-            let precision = options.precision.or(stored).expect("there is a model");
+            let precision = options.precision_of(spec, stored.expect("there is a model"));
             for mut output in Output::of_weights(0, spec, precision, None) {
                 let length = output.piece.elements.len();
                 let start = std::mem::replace(&mut output.piece.elements, 0..length).start;
-                outputs.push(vec![output.with_source(places.len())]);
+                outputs.push(vec![output.with_source(places.len(), precision)]);
                 places.push((spec, start, length, precision));
             }
         }

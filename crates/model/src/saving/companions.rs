@@ -11,28 +11,28 @@ use super::together::Shard;
 use super::writer::Output;
 use crate::adapter::CONFIG_FILE;
 use crate::config::{Adapter, Config};
-use crate::weights::{GENERATION_FILE, INDEX_FILE, Precision};
+use crate::weights::{Carried, GENERATION_FILE, INDEX_FILE, Precision};
 
 /// By name, in the order of writing. The config is last, so that a folder that has one is whole.
 pub(super) struct Companions(Vec<(&'static str, Value)>);
 
 impl Companions {
-    pub(super) fn new(
-        config: &Config,
-        generation: Option<&Map<String, Value>>,
-        shards: &[(PathBuf, Shard)],
-        options: &SaveOptions,
-    ) -> Self {
+    pub(super) fn new(config: &Config, carried: &Carried, shards: &[(PathBuf, Shard)], options: &SaveOptions) -> Self {
         let share = |precision: &Precision| -> usize {
             let outputs = shards.iter().flat_map(|(_, shard)| &shard.outputs);
-            outputs.filter(|output| output.precision == *precision).map(|output| output.piece.elements.len()).sum()
+            outputs
+                .filter(|output| output.file_type() == precision.file_type())
+                .map(|output| output.piece.elements.len())
+                .sum()
         };
         let main_precision = Precision::ALL.into_iter().max_by_key(share).expect("there are formats");
-        let mut json = config.to_json(main_precision.name());
-        options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut json, id));
-        let generation = generation_config(config, generation, options);
-        let index = (shards.len() > 1).then(|| (INDEX_FILE, index_of(config, shards)));
-        Self(index.into_iter().chain([(GENERATION_FILE, generation), ("config.json", json.into())]).collect())
+        let mut decoder = config.decoder_json();
+        options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut decoder, id));
+        let mut files = carried.processor_files.clone();
+        files.extend((shards.len() > 1).then(|| (INDEX_FILE, index_of(config, shards))));
+        files.push((GENERATION_FILE, generation_config(config, carried.generation_config.as_ref(), options)));
+        files.push(("config.json", config.to_json(decoder, main_precision.name()).into()));
+        Self(files)
     }
 
     /// An adapter's folder has no `config.json`, which transformers would take for a whole model's.
@@ -56,7 +56,7 @@ impl Companions {
 }
 
 fn generation_config(config: &Config, source: Option<&Map<String, Value>>, options: &SaveOptions) -> Value {
-    let mut generation = source.cloned().unwrap_or_else(|| special_ids(&config.to_json(Precision::F32.name())));
+    let mut generation = source.cloned().unwrap_or_else(|| special_ids(&config.decoder_json()));
     options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut generation, id));
     generation.into()
 }
@@ -68,7 +68,8 @@ fn index_of(config: &Config, shards: &[(PathBuf, Shard)]) -> Value {
         weight_map.extend(shard.outputs.iter().map(|output| (output.piece.name.clone(), name.clone().into())));
         total_size += shard.outputs.iter().map(Output::bytes).sum::<usize>();
     }
-    let count: usize = config.parameters().iter().filter(|spec| !spec.is_factor()).map(|spec| spec.count()).sum();
+    let count: usize =
+        config.parameters().iter().filter(|spec| !spec.is_factor()).map(|spec| spec.listed_count()).sum();
     let metadata = json!({"total_parameters": count, "total_size": total_size});
     json!({"metadata": metadata, "weight_map": weight_map})
 }

@@ -116,7 +116,7 @@ impl Model {
     /// Whether what is saved of it is no longer what was loaded. An adapter saves tokens' changes apart.
     fn has_moved(&self, held: &Held) -> bool {
         let has_trained_rows = self.config().adapter.is_none() && self.token_matrices.contains_key(&held.spec.name);
-        held.updated.is_trainable() || has_trained_rows
+        held.updated.is_trainable() || has_trained_rows || self.partly_trained.contains_key(&held.spec.name)
     }
 }
 

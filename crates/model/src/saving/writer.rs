@@ -3,22 +3,22 @@
 use std::cmp::Reverse;
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use flashover_backend::{DType, Device, Tensor};
 use flashover_files::write_atomically_with;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::rounding::Noise;
 use crate::spec::{ParameterSpec, Piece};
-use crate::weights::{Precision, chunks, reverse_axes};
+use crate::weights::{Carried, Precision, TensorFiles, chunks, reverse_axes};
 
 /// One tensor to write.
 pub(super) struct Output {
-    /// Which of the caller's tensors it is a piece of.
-    source: usize,
+    source: Source,
     pub(super) piece: Piece,
-    pub(super) precision: Precision,
     /// Weights must be finite. A gradient or a moment is written as it is.
     is_weight: bool,
     /// Without it, values are rounded to nearest.
@@ -27,9 +27,32 @@ pub(super) struct Output {
     ones: Option<Vec<usize>>,
 }
 
+enum Source {
+    /// Which of the caller's tensors it is a piece of, and the format to write that in.
+    Given(usize, Precision),
+    /// Its bytes are copied from these, under the same name.
+    Files(Arc<TensorFiles>),
+}
+
 impl Output {
+    /// Each by itself.
+    pub(super) fn of_carried(carried: &Carried) -> impl Iterator<Item = Vec<Self>> {
+        carried.tensors.iter().map(|name| {
+            let shape = carried.files.shape(name).expect("it was listed").to_vec();
+            let piece = Piece { name: name.clone(), elements: 0..shape.iter().product(), shape, reversed: None };
+            vec![Self {
+                source: Source::Files(carried.files.clone()),
+                piece,
+                is_weight: false,
+                noise: None,
+                ones: None,
+            }]
+        })
+    }
+
     pub(super) fn of(source: usize, spec: &ParameterSpec, precision: Precision) -> impl Iterator<Item = Self> {
-        spec.pieces().map(move |piece| Self { source, piece, precision, is_weight: false, noise: None, ones: None })
+        let source = move || Source::Given(source, precision);
+        spec.pieces().map(move |piece| Self { source: source(), piece, is_weight: false, noise: None, ones: None })
     }
 
     pub(super) fn of_weights(
@@ -41,8 +64,8 @@ impl Output {
         Self::of(source, spec, precision).map(move |output| Self { is_weight: true, noise, ..output })
     }
 
-    pub(super) fn with_source(self, source: usize) -> Self {
-        Self { source, ..self }
+    pub(super) fn with_source(self, source: usize, precision: Precision) -> Self {
+        Self { source: Source::Given(source, precision), ..self }
     }
 
     pub(super) fn with_ones_at(self, places: Vec<usize>) -> Self {
@@ -50,7 +73,18 @@ impl Output {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.piece.elements.len() * self.precision.bytes()
+        self.piece.elements.len() * self.file_type().bitsize() / 8
+    }
+
+    pub(super) fn file_type(&self) -> Dtype {
+        match &self.source {
+            Source::Given(_, precision) => precision.file_type(),
+            Source::Files(files) => files.raw(&self.piece.name).expect("it was listed").dtype,
+        }
+    }
+
+    fn given(&self) -> Option<(usize, Precision)> {
+        if let Source::Given(source, precision) = self.source { Some((source, precision)) } else { None }
     }
 
     /// Flat, and in the file's order.
@@ -66,20 +100,20 @@ impl Output {
     }
 
     /// Replaces `bytes` with `values`, which are its parameter's from number `first` on.
-    fn encode(&self, values: &Tensor, first: usize, bytes: &mut Vec<u8>) -> Result<()> {
-        if self.noise.is_some() && !self.precision.holds(Precision::of(values)) {
-            bytes.resize(values.len() * self.precision.bytes(), 0);
-            self.precision.encode(&self.precision.rounded(values, first, self.noise)?, bytes);
+    fn encode(&self, values: &Tensor, first: usize, precision: Precision, bytes: &mut Vec<u8>) -> Result<()> {
+        if self.noise.is_some() && !precision.holds(Precision::of(values)) {
+            bytes.resize(values.len() * precision.bytes(), 0);
+            precision.encode(&precision.rounded(values, first, self.noise)?, bytes);
         } else {
-            self.precision.download(values, bytes)?;
+            precision.download(values, bytes)?;
         }
-        if self.is_weight && !self.precision.is_finite(bytes) {
-            let range = if self.precision == Precision::F16 { ", or set torch_dtype to bfloat16" } else { "" };
+        if self.is_weight && !precision.is_finite(bytes) {
+            let range = if precision == Precision::F16 { ", or set torch_dtype to bfloat16" } else { "" };
             bail!(
                 "{} has values that are not finite in {}, so the model is not saved; if training made them, check \
                  learning_rate, weight_decay and adam_epsilon{range}",
                 self.piece.name,
-                self.precision.name()
+                precision.name()
             );
         }
         Ok(())
@@ -89,8 +123,8 @@ impl Output {
 /// Puts `outputs` in their order in the file, and returns the sources that [`write_file`] will ask for.
 pub(super) fn sources_of(outputs: &mut [Output]) -> Vec<usize> {
     // With the widest format first, every tensor is aligned.
-    outputs.sort_by_key(|output| Reverse(output.precision.bytes()));
-    outputs.chunk_by(|a, b| a.source == b.source).map(|outputs| outputs[0].source).collect()
+    outputs.sort_by_key(|output| Reverse(output.file_type().bitsize()));
+    outputs.chunk_by(|a, b| a.given() == b.given()).filter_map(|outputs| Some(outputs[0].given()?.0)).collect()
 }
 
 /// Asks for each `source` tensor when its turn comes, so that only one is alive at a time.
@@ -105,12 +139,19 @@ pub(super) fn write_file(
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
         let mut bytes = Vec::new();
-        for of_one_source in outputs.chunk_by(|a, b| a.source == b.source) {
-            let tensor = source(of_one_source[0].source)?;
+        for of_one_source in outputs.chunk_by(|a, b| a.given() == b.given()) {
+            let (tensor, precision) = match &of_one_source[0].source {
+                Source::Given(index, precision) => (source(*index)?, *precision),
+                Source::Files(files) => {
+                    let mut stored = of_one_source.iter().flat_map(|output| files.raw(&output.piece.name));
+                    stored.try_for_each(|tensor| file.write_all(tensor.bytes))?;
+                    continue;
+                }
+            };
             for output in of_one_source {
                 let values = output.values(&tensor)?;
                 for chunk in chunks(output.piece.elements.clone()) {
-                    output.encode(&values.rows(chunk.clone()), chunk.start, &mut bytes)?;
+                    output.encode(&values.rows(chunk.clone()), chunk.start, precision, &mut bytes)?;
                     file.write_all(&bytes)?;
                 }
             }
@@ -123,7 +164,7 @@ fn header(outputs: &[Output]) -> Result<Vec<u8>> {
     let tensors = outputs.iter().scan(0, |end, output| {
         let data_offsets = (*end, *end + output.bytes());
         *end = data_offsets.1;
-        let info = TensorInfo { dtype: output.precision.file_type(), shape: output.piece.shape.clone(), data_offsets };
+        let info = TensorInfo { dtype: output.file_type(), shape: output.piece.shape.clone(), data_offsets };
         Some((output.piece.name.clone(), info))
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();

@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_backend::{DType, Tensor};
+use flashover_backend::{DType, Device, Tensor};
 use flashover_files::hub::Repository;
 use flashover_files::{from_value, read_document, refuse};
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
 use super::reader::{RawTensor, TensorFiles};
-use super::{INDEX_FILE, Precision, SINGLE_FILE, read_generation_config};
+use super::{Carried, INDEX_FILE, Precision, SINGLE_FILE};
 use crate::config::{Config, PREFIX, TokenChange};
 use crate::options::LoadOptions;
 use crate::spec::{ParameterSpec, Part, Piece, module_of};
@@ -31,7 +30,7 @@ pub struct Checkpoint {
     origin: Option<Arc<Self>>,
     /// Under an adapter.
     pub(crate) base_fingerprint: Option<String>,
-    pub(crate) generation_config: Option<Map<String, Value>>,
+    pub(crate) carried: Carried,
 }
 
 #[derive(Clone)]
@@ -43,9 +42,14 @@ struct Located {
 impl Checkpoint {
     /// `config` is `stored` but for any adapter, and any growth of the vocabulary.
     pub(crate) fn open(repository: &Repository, stored: &Config, config: Config) -> Result<Self> {
-        let generation_config = read_generation_config(repository)?;
-        let (files, folder) =
-            (Arc::new(TensorFiles::open(&fetch_weights(repository)?)?), repository.folder().display());
+        let (mut files, names) = (TensorFiles::open(&fetch_weights(repository)?)?, stored.blueprint.names);
+        for name in files.names() {
+            if let Some(root) = names.root_of(&name) {
+                files.rename(&name, &name.replacen(root, names.root, 1));
+            }
+        }
+        let (files, folder) = (Arc::new(files), repository.folder().display());
+        let carried = Carried::read(repository, stored, files.clone())?;
         let is_quantized =
             |module: &str| stored.quantization.is_some() && files.shape(&format!("{module}.qweight")).is_some();
         let mut specs = stored.parameters();
@@ -61,22 +65,22 @@ impl Checkpoint {
             }
         }
         specs.retain(|spec| !(spec.is_packable && spec.matrices().iter().all(|(module, _)| is_quantized(module))));
-        let names = stored.blueprint.names;
         let redundant = |name: &str| {
             name.rsplit_once('.').is_some_and(|(module, end)| QUANTIZED.contains(&end) && is_quantized(module))
                 || names.buffers.iter().any(|end| name.ends_with(end))
+                || names.carries(name)
                 || (stored.tied && names.head.contains(&name))
         };
         let mut located =
             locate(&files, specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
-        let (embedding, head) = (names.embedding, names.head[0]);
+        let (embedding, head) = (&names.rooted(names.embedding), names.head[0]);
         if stored.tied && files.get(embedding).zip(files.get(head)).is_some_and(|(one, other)| one != other) {
             refuse!("in {folder}, {head} differs from {embedding}; set tie_word_embeddings to false in config.json");
         }
         if stored.tied && !config.tied {
             located.insert("head".to_owned(), located["embedding"].clone());
         }
-        Ok(Self { config, files, located: Arc::new(located), origin: None, base_fingerprint: None, generation_config })
+        Ok(Self { config, files, located: Arc::new(located), origin: None, base_fingerprint: None, carried })
     }
 
     /// With the tensors of its config's adapter, from `folder`. `stored` is that config as the adapter left it.
@@ -99,7 +103,8 @@ impl Checkpoint {
 
     /// For resuming the run that started from `origin` and saved these weights, which it may have rounded.
     pub(crate) fn after(self, origin: Self) -> Self {
-        Self { origin: Some(Arc::new(origin)), ..self }
+        let carried = Carried { generation_config: self.carried.generation_config.clone(), ..origin.carried.clone() };
+        Self { origin: Some(Arc::new(origin)), carried, ..self }
     }
 
     /// A run that resumes takes what it does not train from where it first did.
@@ -119,6 +124,9 @@ impl Checkpoint {
     pub fn read(&self, spec: &ParameterSpec, options: &LoadOptions, dtype: DType) -> Result<Tensor> {
         let held = |length| options.sharding.held(spec.role(), length, options.world.rank());
         let shape = spec.held_shape(options.sharding);
+        if spec.is_chosen_part() {
+            return self.read_chosen(spec, options.device, dtype);
+        }
         if spec.part == Some(Part::Rows) && !self.is_dense(spec) {
             return Tensor::zeros(options.device, &shape, dtype);
         }
@@ -138,6 +146,17 @@ impl Checkpoint {
             }
         }
         Ok(tensor)
+    }
+
+    fn read_chosen(&self, spec: &ParameterSpec, device: Device, dtype: DType) -> Result<Tensor> {
+        let (whole, _) = spec.name.rsplit_once('.').expect("a part is named after its parameter");
+        let (Located { files, pieces }, mut end) = (&self.located[whole], 0);
+        let values = Tensor::empty(device, &spec.shape, dtype)?;
+        for run in self.config.chosen_part(whole).iter().flat_map(|part| &part.runs) {
+            end += run.len();
+            files.read(pieces, run.start, &values.rows(end - run.len()..end))?;
+        }
+        Ok(values)
     }
 
     /// Fills `target` with a parameter's values from number `first` on, counted through all of its experts.

@@ -30,7 +30,7 @@ pub struct RawTensor<'a> {
     pub bytes: &'a [u8],
     /// Its sizes.
     pub shape: &'a [usize],
-    dtype: Dtype,
+    pub(crate) dtype: Dtype,
 }
 
 impl RawTensor<'_> {
@@ -193,6 +193,14 @@ impl TensorFiles {
     /// They seem to have the tensor `name` under `other` too.
     pub(crate) fn alias(&mut self, name: &str, other: &str) {
         self.tensors.insert(other.to_owned(), self.tensors[name].clone());
+    }
+
+    /// They seem to have the tensor `name` under `other` instead, unless they have that too.
+    pub(crate) fn rename(&mut self, name: &str, other: &str) {
+        if !self.tensors.contains_key(other) {
+            self.alias(name, other);
+            self.remove(name);
+        }
     }
 
     /// They seem to have this matrix.

@@ -26,7 +26,15 @@ fn json_in(folder: &TempDir, name: &str) -> Value {
 fn assert_saved_as_read(options: &LoadOptions) {
     for name in names() {
         let saved = save(&load_with(&model_folder(&name), options).unwrap(), |_| ());
-        assert!(read_folder(saved.path()) == read_folder(&model_folder(&name)), "{name}");
+        let mut expected = read_folder(&model_folder(&name));
+        // What sets a scan's decay is saved in float32 if it trains.
+        let is_widened = |name: &str| {
+            options.trainable_layers.is_none() && [".A_log", ".dt_bias", ".D"].iter().any(|end| name.ends_with(end))
+        };
+        for (_, tensor) in expected.iter_mut().filter(|(name, _)| is_widened(name)) {
+            (tensor.bytes, tensor.dtype) = (bytemuck::cast_slice(&tensor.values()).to_vec(), safetensors::Dtype::F32);
+        }
+        assert!(read_folder(saved.path()) == expected, "{name}");
         assert_eq!(losses(&load(saved.path())), losses(&load(&model_folder(&name))), "{name}");
         assert_eq!(
             json_in(&saved, "generation_config.json"),

@@ -7,7 +7,7 @@ use flashover_backend::{Device, Tensor};
 
 use super::harness::{Trial, compare};
 use super::{Finding, each, fan_in};
-use crate::{Admitted, ExpertWeights, Experts, Plain, Router, RoutingRule};
+use crate::{Admitted, ExpertActivation, ExpertWeights, Experts, Feature, Plain, Router, RoutingRule, Scoring};
 
 /// `[tokens * experts]`, with ties. If `skewed`, one expert is idle and another takes most tokens.
 fn logits(trial: &mut Trial, [tokens, experts]: [usize; 2], skewed: bool) -> Result<Vec<f32>> {
@@ -29,28 +29,31 @@ fn logits(trial: &mut Trial, [tokens, experts]: [usize; 2], skewed: bool) -> Res
 /// Checks a router's choices, their shares and the logits' gradients, with ties and up to 1,024 experts.
 pub fn router(slot: &dyn Router, device: Device) -> Result<Vec<Finding>> {
     let shapes = [[0, 4, 2], [1, 3, 3], [301, 40, 8], [77, 512, 10], [45, 1024, 37]];
-    let cases = shapes.into_iter().flat_map(|[tokens, experts, top_k]| {
-        [true, false].map(|renormalize| (tokens, experts, RoutingRule::new(top_k, renormalize)))
-    });
-    each(cases, |(tokens, experts, rule)| {
-        compare(
-            &format!("router, {tokens} tokens, {experts} experts, {rule:?}"),
-            [slot, &Plain],
-            device,
-            |slot, trial| {
-                let logits = logits(trial, [tokens, experts], false)?;
-                let routing = slot.route(&Tensor::from_slice(trial.device, &[tokens, experts], &logits)?, &rule)?;
-                // As marks among all experts, since a wrong index may be near the right one.
-                let mut places = vec![0f32; tokens * experts];
-                for (choice, expert) in routing.experts().to_vec::<i32>()?.into_iter().enumerate() {
-                    places[choice / rule.top_k * experts + expert as usize] = 1.0 + (choice % rule.top_k) as f32;
-                }
-                trial.record("choices", &Tensor::from_slice(Device::Cpu, &[tokens, experts], &places)?)?;
-                trial.record("shares", routing.shares())?;
-                let upstream = trial.random(&[tokens, rule.top_k], 1.0)?.cast(routing.shares().dtype())?;
-                trial.record("gradient of the logits", &routing.logit_gradients(&upstream)?)
-            },
-        )
+    let sigmoid = slot.supports(Feature::SigmoidRouter).then_some(Scoring::Sigmoid { scale: 2.5, epsilon: 1e-3 });
+    let scorings =
+        [(Scoring::Softmax, false)].into_iter().chain(sigmoid.into_iter().flat_map(|it| [(it, false), (it, true)]));
+    let kinds = Vec::from_iter(scorings.flat_map(|kind| [(kind, true), (kind, false)]));
+    let cases = shapes.into_iter().flat_map(|shape| kinds.iter().map(move |&kind| (shape, kind)));
+    each(cases, |([tokens, experts, top_k], ((scoring, has_bias), renormalize))| {
+        let rule = RoutingRule { top_k, renormalize, scoring };
+        let label = format!("router, {tokens} tokens, {experts} experts, {rule:?}, bias {has_bias}");
+        compare(&label, [slot, &Plain], device, |slot, trial| {
+            let logits = logits(trial, [tokens, experts], false)?;
+            let logits = Tensor::from_slice(trial.device, &[tokens, experts], &logits)?;
+            // In steps that bf16 would lose.
+            let bias = Vec::from_iter((0..experts).map(|expert| 1.0 + (expert * 37 % experts) as f32 * 3e-4));
+            let bias = has_bias.then(|| Tensor::from_slice(trial.device, &[experts], &bias)).transpose()?;
+            let routing = slot.route(&logits, bias.as_ref(), &rule)?;
+            // As marks among all experts, since a wrong index may be near the right one.
+            let mut places = vec![0f32; tokens * experts];
+            for (choice, expert) in routing.experts().to_vec::<i32>()?.into_iter().enumerate() {
+                places[choice / rule.top_k * experts + expert as usize] = 1.0 + (choice % rule.top_k) as f32;
+            }
+            trial.record("choices", &Tensor::from_slice(Device::Cpu, &[tokens, experts], &places)?)?;
+            trial.record("shares", routing.shares())?;
+            let upstream = trial.random(&[tokens, rule.top_k], 1.0)?.cast(routing.shares().dtype())?;
+            trial.record("gradient of the logits", &routing.logit_gradients(&upstream)?)
+        })
     })
 }
 
@@ -69,20 +72,36 @@ pub fn experts(slot: &dyn Experts, device: Device) -> Result<Vec<Finding>> {
         (301, [8, 128, 64], 3, true, false, Some(4..6)),
         (523, [6, 72, 40], 4, false, true, Some(0..3)),
         (40, [6, 72, 40], 1, true, true, Some(0..1)),
+        (70, [512, 32, 16], 10, true, false, None),
     ];
-    each(cases, |(tokens, [experts, hidden, intermediate], top_k, renormalize, skewed, at_hand)| {
+    let ungated = slot.supports(Feature::UngatedExperts).then_some(ExpertActivation::SquaredRelu);
+    let cases =
+        [ExpertActivation::SwiGlu].into_iter().chain(ungated).flat_map(|it| cases.clone().map(|case| (it, case)));
+    each(cases, |(activation, (tokens, [experts, hidden, intermediate], top_k, renormalize, skewed, at_hand))| {
+        let is_sigmoid = skewed && top_k > 1 && slot.supports(Feature::SigmoidRouter);
         let held = at_hand.clone().unwrap_or(0..experts);
-        let label = format!("experts {held:?}, {tokens} tokens, top {top_k} of {experts}, {hidden} by {intermediate}");
+        let label = format!(
+            "{activation:?} experts {held:?}, {tokens} tokens, top {top_k} of {experts}, {hidden} by {intermediate}"
+        );
         compare(&label, [slot, &Plain], device, |slot, trial| {
-            let gate_up = trial.parameter("gate_up", &[held.len(), 2 * intermediate, hidden], fan_in(hidden))?;
+            let gate_up = trial.parameter(
+                "gate_up",
+                &[held.len(), activation.projections() * intermediate, hidden],
+                fan_in(hidden),
+            )?;
             let down = trial.parameter("down", &[held.len(), hidden, intermediate], fan_in(intermediate))?;
             let logits = logits(trial, [tokens, experts], skewed)?;
-            let mut weights = ExpertWeights::new(gate_up, down, top_k, renormalize);
+            let mut rule = RoutingRule::new(top_k, renormalize);
+            let mut weights = ExpertWeights::with_activation(activation, [gate_up, down], &rule);
             if at_hand.is_some() {
-                let chosen = RoutingRule::new(top_k, renormalize).choose(&logits, experts);
+                let chosen = rule.choose(&logits, None, experts);
                 weights.admitted = Some(admit(trial.device, &chosen, top_k, &held)?);
             }
             let logits = Tensor::from_slice(trial.device, &[tokens, experts], &logits)?;
+            if is_sigmoid {
+                rule.scoring = Scoring::Sigmoid { scale: 2.5, epsilon: 0.0 };
+                weights.routing = Some(Plain.route(&logits, None, &rule)?);
+            }
             let traced = slot.forward(trial.random(&[tokens, hidden], 1.0)?, logits, &weights)?;
             trial.trace(["hidden", "router logits"], traced)
         })

@@ -32,11 +32,34 @@ impl Trial {
 
     /// The same parameter on every pass. Its gradient starts as NaN, which shows a write that leaves something out.
     pub(super) fn parameter(&mut self, name: &str, shape: &[usize], deviation: f32) -> Result<Parameter> {
+        self.parameter_made_by(name, shape, deviation, |value| Ok(Parameter::new(name, value, Role::Shared)))
+    }
+
+    /// The same in float32 on any device, around `mean`.
+    pub(super) fn float32_parameter(
+        &mut self,
+        name: &str,
+        length: usize,
+        [mean, deviation]: [f32; 2],
+    ) -> Result<Parameter> {
+        self.parameter_made_by(name, &[length], deviation, |value| {
+            let values = Vec::from_iter(value.to_vec::<f32>()?.iter().map(|value| value + mean));
+            Ok(Parameter::in_float32(name, Tensor::from_slice(value.device(), &[length], &values)?))
+        })
+    }
+
+    fn parameter_made_by(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        deviation: f32,
+        make: impl FnOnce(Tensor) -> Result<Parameter>,
+    ) -> Result<Parameter> {
         if let Some(parameter) = self.parameters.iter().find(|parameter| parameter.name() == name) {
             return Ok(parameter.clone());
         }
         let value = self.random(shape, deviation)?;
-        let parameter = Parameter::new(name, value.clone(), Role::Shared);
+        let parameter = make(value.clone())?;
         let parameter = if self.trainable { parameter.trainable()? } else { parameter };
         parameter.add_gradient(&value.scaled(f32::NAN)?)?;
         parameter.reset_gradient();
@@ -47,6 +70,18 @@ impl Trial {
     pub(super) fn record(&mut self, name: impl Into<String>, tensor: &Tensor) -> Result<()> {
         self.results.push((name.into(), tensor.to_device(Device::Cpu)?.cast(DType::F32)?.into_unique()?));
         Ok(())
+    }
+
+    /// Some columns by themselves, so that larger values beside them hide no error.
+    pub(super) fn record_columns(
+        &mut self,
+        name: &str,
+        matrix: &Tensor,
+        columns: std::ops::Range<usize>,
+    ) -> Result<()> {
+        let part = Tensor::empty(self.device, &[matrix.shape()[0], columns.len()], matrix.dtype())?;
+        part.copy_columns(0, matrix, columns)?;
+        self.record(name, &part)
     }
 
     /// Records the outputs, and returns the inputs' gradients for random upstream ones.

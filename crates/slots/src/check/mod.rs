@@ -5,6 +5,7 @@
 mod experts;
 mod harness;
 mod large;
+mod recurrent;
 
 use anyhow::Result;
 pub use flashover_backend::check::{Finding, assert_passed};
@@ -13,9 +14,10 @@ use flashover_backend::{DType, Device, Tensor};
 pub use self::experts::{experts, router};
 use self::harness::compare;
 pub use self::large::{LARGE_OFFSETS_BYTES, large_offsets};
+pub use self::recurrent::{convolution, gate, scan};
 use crate::{
-    Activation, Attention, AttentionOptions, Gelu, Head, HeadWeights, Heads, Linear, Norm, NormWeights, Plain,
-    Projection, Rotary, RotaryTable, Sequences, Targets,
+    Activation, Attention, AttentionOptions, Feature, Gelu, Head, HeadWeights, Heads, Linear, Norm, NormWeights, Plain,
+    Projection, Recurrence, Rotary, RotaryTable, Sequences, Targets,
 };
 
 fn each<Case>(
@@ -88,10 +90,19 @@ pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
             trial.trace(["residual", "branch"], slot.add_layer(residual, branch, branch_scale, &weights)?)
         })
     })?;
-    Ok([rms, layer].concat())
+    let offset = each(cases.into_iter().filter(|_| slot.supports(Feature::OffsetNorm)), |(tokens, hidden, scale)| {
+        compare(&format!("offset norm, {tokens} tokens of {hidden}"), [slot, &Plain], device, |slot, trial| {
+            let mut weights = NormWeights::new(trial.parameter("weight", &[hidden], 0.3)?, 1e-3);
+            weights.offset = 1.0;
+            let (residual, branch) = (trial.random(&[tokens, hidden], 0.05)?, trial.random(&[tokens, hidden], 0.1)?);
+            trial.trace(["input"], slot.rms(residual.clone(), &weights)?)?;
+            trial.trace(["residual", "branch"], slot.add_rms(residual, branch, scale, &weights)?)
+        })
+    })?;
+    Ok([rms, layer, offset].concat())
 }
 
-/// Checks SwiGLU and both forms of GELU.
+/// Checks SwiGLU, both forms of GELU, and the squared ReLU.
 pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>> {
     let cases = [(0, 64, 1.0), (1, 8, 1.0), (13, 37, 3.0), (131, 1544, 3.0), (5, 64, 60.0)];
     each(cases, |(tokens, width, deviation)| {
@@ -105,7 +116,12 @@ pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>>
                 trial.trace(["input"], traced)
             })
         })?;
-        Ok([swiglu, gelu].concat())
+        let relu =
+            compare(&format!("squared relu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
+                let traced = slot.squared_relu(trial.random(&[tokens, width], deviation)?)?;
+                trial.trace(["input"], traced)
+            })?;
+        Ok([swiglu, gelu, relu].concat())
     })
 }
 
@@ -168,9 +184,7 @@ pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
             let (keys, values) = (heads.query_width(), heads.query_width() + heads.key_width());
             for (name, columns) in [("queries", 0..keys), ("keys", keys..values), ("values", values..heads.qkv_width())]
             {
-                let part = Tensor::empty(trial.device, &[sequences.tokens(), columns.len()], gradient.dtype())?;
-                part.copy_columns(0, &gradient, columns)?;
-                trial.record(format!("gradient of {name}"), &part)?;
+                trial.record_columns(&format!("gradient of {name}"), &gradient, columns)?;
             }
             Ok(())
         })
@@ -236,6 +250,10 @@ pub fn plain(device: Device) -> Result<Vec<Finding>> {
         router(&Plain, device),
         experts(&Plain, device),
         head(&Plain, device),
+        gate(&Plain, device),
+        convolution(&Plain, device),
+        scan(&Plain, Recurrence::GatedDeltaNet, device),
+        scan(&Plain, Recurrence::Mamba2, device),
     ];
     each(checks, |findings| findings)
 }

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use anyhow::Result;
-use burn::tensor::activation::silu;
+use burn::tensor::activation::{relu, silu};
 use flashover_backend::{DType, Tensor, product};
 
 use super::{COPIES, FLOAT, Plain};
@@ -46,11 +46,13 @@ impl Linear for Plain {
 /// Of `[input, weight]`.
 struct RmsNorm {
     epsilon: f32,
+    offset: f32,
 }
 
 impl Formula for RmsNorm {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let (input, weight) = (inputs[0].clone(), inputs[1].clone());
+        let weight = if self.offset == 0.0 { weight } else { weight + self.offset };
         let mean_square = (input.clone() * input.clone()).mean_dim(1);
         input * (mean_square + self.epsilon).sqrt().recip() * weight
     }
@@ -68,12 +70,12 @@ impl Formula for LayerNorm {
 
 impl Norm for Plain {
     fn rms(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
-        RmsNorm { epsilon: weights.epsilon }.trace([input], &[&weights.weight])
+        RmsNorm { epsilon: weights.epsilon, offset: weights.offset }.trace([input], &[&weights.weight])
     }
 
     fn layer(&self, input: Tensor, weights: &NormWeights) -> Result<Traced<1, 1>> {
         let bias = weights.bias.as_ref().expect("a LayerNorm has a bias");
-        LayerNorm(RmsNorm { epsilon: weights.epsilon }).trace([input], &[&weights.weight, bias])
+        LayerNorm(RmsNorm { epsilon: weights.epsilon, offset: weights.offset }).trace([input], &[&weights.weight, bias])
     }
 
     fn supports(&self, _: Feature) -> bool {
@@ -98,6 +100,14 @@ impl Formula for SwiGlu {
     }
 }
 
+pub(super) struct SquaredRelu;
+
+impl Formula for SquaredRelu {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        relu(inputs[0].clone()) * inputs[0].clone()
+    }
+}
+
 impl Formula for Gelu {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let x = || inputs[0].clone();
@@ -113,6 +123,10 @@ impl Formula for Gelu {
 impl Activation for Plain {
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         form.trace([input], &[])
+    }
+
+    fn squared_relu(&self, input: Tensor) -> Result<Traced<1, 1>> {
+        SquaredRelu.trace([input], &[])
     }
 
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use anyhow::Result;
 use flashover_backend::{DType, Parameter, Tensor, product};
 
-use super::dense::swiglu;
+use super::dense::{SquaredRelu, swiglu};
 use super::rows::select_rows;
 use super::{FLOAT, Plain};
 use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format};
 use crate::indices::upload_indices;
-use crate::{ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Routing, Traced};
+use crate::{ExpertActivation, ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Routing, Traced};
 
 /// Of `[hidden, shares]`. Its products add to the weights' gradients themselves.
 struct Mixture {
@@ -80,7 +80,11 @@ impl Formula for Mixture {
         let ([tokens, width], shares) = (inputs[0].dims(), inputs[1].clone());
         let by_choice = inputs[0].clone().reshape([tokens, 1, width]).expand([tokens, *top_k, width]);
         let sorted = self.sorting.move_rows(by_choice.reshape([tokens * top_k, width]));
-        let results = self.sorting.inverse().move_rows(self.project(swiglu(self.project(sorted, gate_up)), down));
+        let activations = match (self.weights.activation, self.project(sorted, gate_up)) {
+            (ExpertActivation::SwiGlu, projections) => swiglu(projections),
+            (ExpertActivation::SquaredRelu, projections) => SquaredRelu.apply(&[projections]),
+        };
+        let results = self.sorting.inverse().move_rows(self.project(activations, down));
         let weighted = results.reshape([tokens, *top_k, width]) * shares.reshape([tokens, *top_k, 1]);
         weighted.sum_dim(1).reshape([tokens, width])
     }

@@ -1,11 +1,14 @@
 //! Every slot in ordinary burn operations, in float32 on either device.
 
 mod attention;
+mod convolution;
 mod dense;
 mod experts;
+mod gate;
 mod head;
 mod router;
 mod rows;
+mod scan;
 
 use std::any::Any;
 

@@ -97,6 +97,7 @@ impl Estimate {
         let mut built = 0;
         // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
         let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layer_count()]);
+        let mut previous_bytes = 0;
         for spec in config.parameters() {
             let (role, length) = (spec.role(), spec.padded_count());
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
@@ -108,6 +109,11 @@ impl Estimate {
             }
             if bits.is_some() || (spec.is_expert() && config.adapter.is_some()) {
                 built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
+            }
+            // A chosen part follows its parameter, whose whole gradient lasts until the end of its layer.
+            let whole_bytes = std::mem::replace(&mut previous_bytes, held * value);
+            if spec.is_chosen_part() {
+                built = built.max(2 * whole_bytes + held * value);
             }
             if !spec.is_trainable(options.trainable_layers.as_ref()) {
                 continue;

@@ -40,6 +40,15 @@ pub(super) fn adapt(job: &Job, source: &mut ModelSource, has_new_tokens: bool) -
     job.trainable_layers.iter().try_for_each(|layers| layers.check(layer_count))?;
     job.router_aux_loss_coef.into_iter().try_for_each(|weight| source.set_balance_coefficient(weight))?;
     let mut options = job.lora_options(layer_count);
+    if !job.trainable_parameters.is_empty() || !job.frozen_parameters.is_empty() {
+        if source.config().adapter.is_some() || job.peft_method == PeftMethod::Lora {
+            refuse!(
+                "trainable_parameters and frozen_parameters choose among the model's own weights, which an adapter \
+                 freezes; with LoRA, use target_modules, exclude_modules and modules_to_save"
+            );
+        }
+        source.select(&job.trainable_parameters, &job.frozen_parameters, options.layers.as_ref())?;
+    }
     if source.config().adapter.is_some() {
         return source.continue_adapter(&options, |key| job.is_given(key));
     }
@@ -59,7 +68,9 @@ impl Session {
     /// never saw, such as the one that ends a turn. So the rows of those train. `used` are the data's added tokens.
     pub(super) fn train_unlearned_tokens(&mut self, used: &BTreeSet<u32>) -> Result<()> {
         let job = &self.setup().job;
-        let is_frozen = self.source.config().adapter.is_some() || job.trainable_layers.is_some();
+        let config = self.source.config();
+        let is_frozen =
+            config.adapter.is_some() || job.trainable_layers.is_some() || config.selection_fingerprint().is_some();
         if !is_frozen || !self.source.has_fixed_tokens() {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use super::{Branch, Kept};
 use crate::rows_per_task;
 
 pub(super) fn forward(residual: &Tensor, branch: Branch, kept: &Kept) -> Result<Tensor> {
-    let ([_, hidden], normed, weight) = (residual.dims(), residual.empty_like()?, kept.weights.weight.value()?);
+    let ([_, hidden], normed, weight) = (residual.dims(), residual.empty_like()?, multipliers(kept)?);
     if let Some((branch, scale)) = branch {
         let (residual, branch) = (residual.read::<f32>(), branch.read::<f32>());
         let (residual, branch) = (&*residual, &*branch);
@@ -22,7 +22,7 @@ pub(super) fn forward(residual: &Tensor, branch: Branch, kept: &Kept) -> Result<
             },
         );
     }
-    let (weight, epsilon) = (&*weight.read::<f32>(), kept.weights.epsilon);
+    let (weight, epsilon) = (&weight[..], kept.weights.epsilon);
     let bias = kept.weights.bias.as_ref().map(Parameter::value).transpose()?;
     let bias = bias.as_ref().map(Tensor::read::<f32>);
     let bias = bias.as_deref();
@@ -59,8 +59,8 @@ pub(super) fn backward(
     gradient: &Tensor,
     scaled: Option<&Tensor>,
 ) -> Result<()> {
-    let ([_, hidden], weight) = (gradient.dims(), kept.weights.weight.value()?);
-    let (rows, weight) = (rows_per_task(hidden), &*weight.read::<f32>());
+    let ([_, hidden], weight) = (gradient.dims(), multipliers(kept)?);
+    let (rows, weight) = (rows_per_task(hidden), &weight[..]);
     if let Some((sum_gradient, _)) = added {
         gradient.copy_from(sum_gradient)?;
     }
@@ -149,4 +149,8 @@ impl Row<'_> {
             },
         );
     }
+}
+
+fn multipliers(kept: &Kept) -> Result<Vec<f32>> {
+    Ok(kept.weights.weight.value()?.read::<f32>().iter().map(|weight| weight + kept.weights.offset).collect())
 }

@@ -37,7 +37,20 @@ pub(super) fn forward(gpu: &Gpu, residual: &Tensor, branch: Branch, kept: &Kept)
             &NORM,
             kernel,
             launch,
-            &[residual, &branch, &scale, &weight, &bias, &epsilon, &hidden, &sum, &normed, means, inverse_roots],
+            &[
+                residual,
+                &branch,
+                &scale,
+                &weight,
+                &weights.offset,
+                &bias,
+                &epsilon,
+                &hidden,
+                &sum,
+                &normed,
+                means,
+                inverse_roots,
+            ],
         )
     }?;
     Ok(normed)
@@ -76,6 +89,7 @@ pub(super) fn backward(
                 means,
                 inverse_roots,
                 &weight,
+                &weights.offset,
                 upstream,
                 &sum_gradient,
                 &scale,

@@ -105,7 +105,7 @@ impl Norm for Fused {
     }
 
     fn supports(&self, feature: Feature) -> bool {
-        feature == Feature::Float32OnGpu
+        matches!(feature, Feature::Float32OnGpu | Feature::OffsetNorm)
     }
 
     fn memory(&self, hardware: Hardware, hidden: usize) -> Footprint {

@@ -104,7 +104,7 @@ impl Layer {
             Held::Keys => heads.key_value,
         };
         let launch = Launch::new([tokens.div_ceil(SLAB_TOKENS), held_heads], THREADS)
-            .flops(2 * pass.useful_products() * limits.pairs * heads.query_width());
+            .flops(2 * pass.useful_products(2) * limits.pairs * heads.query_width());
         // SAFETY: the tensors have the shapes that `Problem` states, and the limits cover whole tiles.
         unsafe { self.gpu.launch(module, pass.kernel(), launch, &[&problem]) }
     }

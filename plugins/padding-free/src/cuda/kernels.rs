@@ -2,11 +2,11 @@
 
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
 
-use super::schedule::Held;
+use super::schedule::{Held, SLAB_TOKENS};
 
 const HEADERS: &[(&str, &str)] = &[
     ("problem.cuh", include_str!("../../kernels/problem.cuh")),
-    ("rows.cuh", include_str!("../../kernels/rows.cuh")),
+    ("visibility.cuh", include_str!("../../kernels/visibility.cuh")),
     ("passes.cuh", include_str!("../../kernels/passes.cuh")),
     ("tiles.cuh", include_str!("../../kernels/tiles.cuh")),
 ];
@@ -24,6 +24,7 @@ kernel_module!(static PORTABLE_128 = portable("attention_128", &["HEAD_SIZE=128"
 kernel_module!(static PORTABLE_256 = portable("attention_256", &["HEAD_SIZE=256"]));
 kernel_module!(static HOPPER_64 = hopper("attention_64_hopper", &["HEAD_SIZE=64"]));
 kernel_module!(static HOPPER_128 = hopper("attention_128_hopper", &["HEAD_SIZE=128"]));
+kernel_module!(static HOPPER_256 = hopper("attention_256_hopper", &["HEAD_SIZE=256"]));
 
 /// Four warps, which hold one slab.
 const SLAB_THREADS: usize = 128;
@@ -35,6 +36,8 @@ pub(super) enum Pass {
     Forward,
     QueryGradient,
     KeyGradient,
+    /// Where [`Pass::KeyGradient`] lacks the registers for it.
+    ValueGradient,
 }
 
 impl Pass {
@@ -43,23 +46,24 @@ impl Pass {
             Self::Forward => "attention_forward",
             Self::QueryGradient => "attention_query_gradient",
             Self::KeyGradient => "attention_key_gradient",
+            Self::ValueGradient => "attention_value_gradient",
         }
     }
 
     pub(super) fn held(self) -> Held {
         match self {
             Self::Forward | Self::QueryGradient => Held::Queries,
-            Self::KeyGradient => Held::Keys,
+            Self::KeyGradient | Self::ValueGradient => Held::Keys,
         }
     }
 
     /// The products that the profile credits it with. The backward direction needs five, and scores made for a second
     /// time do not count.
-    pub(super) fn useful_products(self) -> usize {
+    pub(super) fn useful_products(self, backward_passes: usize) -> usize {
         match self {
             Self::Forward => 2,
-            Self::QueryGradient => 1,
-            Self::KeyGradient => 4,
+            Self::QueryGradient | Self::ValueGradient => 1,
+            Self::KeyGradient => 5 - (backward_passes - 1),
         }
     }
 }
@@ -81,10 +85,24 @@ impl Kernels {
             (true, ..=64) => (&HOPPER_64, true, 64),
             (false, ..=128) => (&PORTABLE_128, false, 128),
             (true, ..=128) => (&HOPPER_128, true, 128),
-            (_, ..=256) => (&PORTABLE_256, false, 256),
+            (false, ..=256) => (&PORTABLE_256, false, 256),
+            (true, ..=256) => (&HOPPER_256, true, 256),
             _ => return None,
         };
         Some(Self { gpu, module, hopper, head_size })
+    }
+
+    /// In their order.
+    pub(super) fn backward_passes(&self) -> &'static [Pass] {
+        match (self.hopper, self.head_size) {
+            (true, 256) => &[Pass::QueryGradient, Pass::KeyGradient, Pass::ValueGradient],
+            _ => &[Pass::QueryGradient, Pass::KeyGradient],
+        }
+    }
+
+    /// `BOX_TOKENS` of `tiles.cuh`.
+    pub(super) fn box_tokens(&self) -> usize {
+        if self.head_size == 256 { 32 } else { SLAB_TOKENS }
     }
 
     /// The slabs in a task.

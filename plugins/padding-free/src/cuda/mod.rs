@@ -13,7 +13,7 @@ use flashover_cuda::{Argument, DevicePointer, Element, Gpu, Swizzle, TensorMap};
 use flashover_slots::{AttentionOptions, Heads, Sequences, Traced};
 
 use self::kernels::{Kernels, Pass};
-use self::schedule::{Held, SLAB_TOKENS, Task, Visibility};
+use self::schedule::{Held, Task, Visibility};
 use crate::widening::widened;
 
 pub(crate) fn forward(
@@ -54,8 +54,7 @@ fn attend(
         assert!(upstream.shape() == layer.output.shape() && upstream.dtype() == DType::BF16, "{upstream:?}");
         let gradients =
             Gradients { output: upstream, qkv: layer.qkv.empty_like()?, delta: layer.log_sum_exp.empty_like()? };
-        layer.run(Pass::QueryGradient, Some(&gradients))?;
-        layer.run(Pass::KeyGradient, Some(&gradients))?;
+        layer.kernels.backward_passes().iter().try_for_each(|&pass| layer.run(pass, Some(&gradients)))?;
         Ok([gradients.qkv])
     }))
 }
@@ -122,7 +121,8 @@ impl Layer {
         let Self { heads, kernels, .. } = self;
         let problem = self.problem(pass, gradients)?;
         let upstream = gradients.map_or(&self.output, |gradients| &gradients.output);
-        let maps = kernels.hopper.then(|| Maps::of([&self.qkv, upstream, &self.output])).transpose()?;
+        let maps =
+            kernels.hopper.then(|| Maps::of([&self.qkv, upstream, &self.output], kernels.box_tokens())).transpose()?;
         let arguments: Vec<&dyn Argument> = match &maps {
             Some(maps) => vec![&problem, maps],
             None => vec![&problem],
@@ -130,11 +130,13 @@ impl Layer {
         let (qkv_bytes, output_bytes) = (self.qkv.byte_len(), self.output.byte_len());
         let launch = kernels
             .launch(pass, problem.task_count as usize)
-            .flops(2 * pass.useful_products() * self.schedule.pairs * heads.query_width())
+            .flops(
+                2 * pass.useful_products(kernels.backward_passes().len()) * self.schedule.pairs * heads.query_width(),
+            )
             .bytes(match pass {
                 Pass::Forward => qkv_bytes + output_bytes,
                 Pass::QueryGradient => qkv_bytes + 3 * output_bytes,
-                Pass::KeyGradient => 2 * qkv_bytes,
+                Pass::KeyGradient | Pass::ValueGradient => 2 * qkv_bytes,
             });
         // SAFETY: the tensors have the shapes that `Problem` states, and the tasks stay within the padded tokens.
         unsafe { kernels.gpu.launch(kernels.module, pass.kernel(), launch, &arguments) }
@@ -196,11 +198,11 @@ impl Argument for Problem {
 struct Maps(Vec<u8>);
 
 impl Maps {
-    fn of(matrices: [&Tensor; 3]) -> Result<Self> {
+    fn of(matrices: [&Tensor; 3], box_tokens: usize) -> Result<Self> {
         const PANEL_COLUMNS: usize = 64;
         let mut bytes = Vec::new();
         for matrix in matrices {
-            let ([rows, width], tile) = (matrix.dims(), [PANEL_COLUMNS, SLAB_TOKENS]);
+            let ([rows, width], tile) = (matrix.dims(), [PANEL_COLUMNS, box_tokens]);
             let map =
                 TensorMap::tiled(matrix.pointer(), Element::BF16, &[width, rows], &[width], &tile, Swizzle::Bytes128)?;
             bytes.extend_from_slice(map.bytes());

@@ -1,6 +1,7 @@
 //! The experts on the CPU. Each thread takes a whole expert at a time, so that its rows stay in that core's cache.
 
 mod sorting;
+mod squared_relu;
 mod swiglu;
 mod tasks;
 
@@ -18,7 +19,7 @@ struct Saved {
     hidden: Tensor,
     weights: ExpertWeights,
     sorting: Sorting,
-    /// `[rows, 2 * intermediate]`: gate, then up, before the activation.
+    /// `[rows, projections]`: any gate, then up, before the activation.
     projections: Tensor,
 }
 
@@ -29,7 +30,7 @@ pub(crate) fn forward(
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
     let sorting = Sorting::new(sizes, &experts.read(), &shares.read());
-    let projections = Tensor::empty(Device::Cpu, &[sizes.rows, 2 * sizes.intermediate], DType::F32)?;
+    let projections = Tensor::empty(Device::Cpu, &[sizes.rows, sizes.projections()], DType::F32)?;
     let saved = Saved { sizes, hidden, weights: weights.clone(), sorting, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }
@@ -46,7 +47,8 @@ impl Saved {
             let mut activations = vec![0.0; task.rows() * intermediate];
             task.gather(&hidden, rows);
             task.with_weight(gate_up, |weight| task.multiply(projections, rows, weight.t()))?;
-            swiglu::forward(projections, task.row_weights, &mut activations);
+            let activate = if self.sizes.is_gated { swiglu::forward } else { squared_relu::forward };
+            activate(projections, task.row_weights, &mut activations);
             task.with_weight(down, |weight| task.multiply(rows, &activations, weight.t()))
         })?;
         self.sum_rows(&rows)
@@ -66,7 +68,8 @@ impl Saved {
             let mut activations = vec![0.0; task.rows() * intermediate];
             task.gather(&upstream, rows);
             task.with_weight(down, |weight| task.multiply(&mut activations, rows, weight))?;
-            swiglu::backward(projections, task.row_weights, &mut activations, weight_gradients);
+            let differentiate = if self.sizes.is_gated { swiglu::backward } else { squared_relu::backward };
+            differentiate(projections, task.row_weights, &mut activations, weight_gradients);
             task.add_gradient(target, rows, &activations);
             Ok(())
         })?;

@@ -69,8 +69,8 @@ mod tests {
             (experts, top_k) in (1usize..9).prop_flat_map(|experts| (Just(experts), 1..=experts)),
         ) {
             let tokens = logits.len() / experts;
-            let chosen = RoutingRule::new(top_k, true).choose(&logits[..tokens * experts], experts);
-            let sizes = Sizes { tokens, experts, scored: experts, rows: tokens * top_k, top_k, hidden: 1, intermediate: 1 };
+            let chosen = RoutingRule::new(top_k, true).choose(&logits[..tokens * experts], None, experts);
+            let sizes = Sizes { tokens, experts, scored: experts, rows: tokens * top_k, top_k, hidden: 1, intermediate: 1, is_gated: true };
             let sorting = Sorting::new(sizes, &chosen, &vec![1.0; chosen.len()]);
             prop_assert!(sorting.spans.iter().cloned().flatten().eq(0..tokens * top_k));
             for span in &sorting.spans {

@@ -43,7 +43,7 @@ struct Saved {
     hidden: Tensor,
     weights: ExpertWeights,
     sorting: Sorting,
-    /// `[rows, 2 * intermediate]`: gate, then up, before the activation.
+    /// `[rows, projections]`: any gate, then up, before the activation.
     projections: Tensor,
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn forward(
     weights: &ExpertWeights,
 ) -> Result<Traced<2, 1>> {
     let sorting = Sorting::new(gpu, sizes, experts, &shares)?;
-    let projections = Tensor::empty(hidden.device(), &[sizes.rows, 2 * sizes.intermediate], DType::BF16)?;
+    let projections = Tensor::empty(hidden.device(), &[sizes.rows, sizes.projections()], DType::BF16)?;
     let saved = Saved { hidden, weights: weights.clone(), sorting, projections };
     Ok(Traced::new([saved.forward()?], move |[upstream]| saved.backward(&upstream)))
 }

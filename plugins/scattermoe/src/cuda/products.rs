@@ -84,7 +84,7 @@ struct Layer {
     expert_count: i32,
     hidden_size: i32,
     intermediate_size: i32,
-    padding: i32,
+    projection_size: i32,
 }
 
 impl Argument for Layer {
@@ -119,6 +119,7 @@ impl<'a> Product<'a> {
             expert_count: sizes.experts as i32,
             hidden_size: sizes.hidden as i32,
             intermediate_size: sizes.intermediate as i32,
+            projection_size: sizes.projections() as i32,
             ..Layer::default()
         };
         let Call { kernel, mapped, tiles, matrices } = self.describe(sizes, projections, &mut layer);
@@ -138,10 +139,16 @@ impl<'a> Product<'a> {
 
     fn describe(self, sizes: Sizes, projections: &'a Tensor, layer: &mut Layer) -> Call<'a> {
         let row_tiles = |width: usize| most_blocks(sizes) * width.div_ceil(STRIP_COLUMNS);
+        let halves = sizes.projections() / sizes.intermediate;
         let (kernel, mapped, tiles, matrices) = match self {
             Self::GateUp { hidden, gate_up, activations } => {
                 [layer.hidden, layer.gate_up, layer.activations] = [hidden, gate_up, activations].map(Tensor::pointer);
-                ("moe_gate_up", [gate_up; 2], row_tiles(2 * sizes.intermediate), 2)
+                (
+                    if sizes.is_gated { "moe_gate_up" } else { "moe_up" },
+                    [gate_up; 2],
+                    row_tiles(sizes.projections()),
+                    halves,
+                )
             }
             Self::Down { activations, down, row_results } => {
                 [layer.activations, layer.down, layer.row_results] =
@@ -152,11 +159,16 @@ impl<'a> Product<'a> {
                 [layer.output_gradient, layer.down] = [upstream, down].map(Tensor::pointer);
                 layer.activations = activations.map_or(0, Tensor::pointer);
                 layer.row_weight_gradients = row_weight_gradients.pointer();
-                ("moe_projection_gradient", [down; 2], row_tiles(sizes.intermediate), 1)
+                (
+                    if sizes.is_gated { "moe_projection_gradient" } else { "moe_up_gradient" },
+                    [down; 2],
+                    row_tiles(sizes.intermediate),
+                    1,
+                )
             }
             Self::HiddenGradient { gate_up, row_results } => {
                 [layer.gate_up, layer.row_results] = [gate_up, row_results].map(Tensor::pointer);
-                ("moe_hidden_gradient", [projections, gate_up], row_tiles(sizes.hidden), 2)
+                ("moe_hidden_gradient", [projections, gate_up], row_tiles(sizes.hidden), halves)
             }
             Self::WeightGradients { hidden, upstream, activations, writes } => {
                 [layer.hidden, layer.output_gradient] = [hidden, upstream].map(Tensor::pointer);

@@ -20,11 +20,16 @@ type Factors = (TokenChange, [Vec<f32>; 2]);
 
 impl Stored {
     /// Settles the vocabulary and the tying of `config`.
-    pub(super) fn attach_token_matrices(&mut self, config: &mut Config, settings: &Settings) -> Result<TokenMatrices> {
+    pub(super) fn attach_token_matrices(
+        &mut self,
+        config: &mut Config,
+        embedding: &str,
+        settings: &Settings,
+    ) -> Result<TokenMatrices> {
         let (names, tensors) = (config.blueprint.names, self.files.names());
         let is_present = |module: &&str| tensors.iter().any(|name| name.starts_with(&format!("{PREFIX}{module}.")));
         let head = names.head.iter().copied().map(module_of).find(is_present);
-        let modules = [module_of(names.embedding).to_owned(), head.map_or(config.head_module(), str::to_owned)];
+        let modules = [embedding.to_owned(), head.map_or(config.head_module(), str::to_owned)];
         // PEFT saves the matrix under an adapted module's factors too, and a tied module then shares it.
         let wrapped = modules.each_ref().map(|module| format!("{PREFIX}{module}.base_layer.weight"));
         let plain = modules.each_ref().map(|module| format!("{PREFIX}{module}.weight"));

@@ -1,4 +1,5 @@
-// GELU: x times the normal distribution's share below x. A thread takes eight values. `src/gelu.rs` has the formulas.
+// Activations that are x times a share: GELU and the squared ReLU. A thread takes eight values.
+// `src/pointwise.rs` has the formulas.
 #include "prelude.cuh"
 
 struct Share {
@@ -18,23 +19,28 @@ DEVICE Share tanh_share(float x) {
     return {value, value * (1.0f - value) * (LINEAR + 3.0f * CUBIC * x * x)};
 }
 
-extern "C" __global__ void gelu(const floatX* input, i64 count, int exact, floatX* output) {
+// In the order of `Form` in src/pointwise.rs.
+DEVICE Share share_of(int form, float x) {
+    return form == 0 ? exact_share(x) : form == 1 ? tanh_share(x) : x < 0.0f ? Share{} : Share{x, 1.0f};
+}
+
+extern "C" __global__ void activate(const floatX* input, i64 count, int form, floatX* output) {
     i64 at = thread_index() * 8;
     if (at >= count) return;
     Float8 x = load8(input + at);
 #pragma unroll
-    for (int i = 0; i < 8; i++) x[i] *= (exact ? exact_share(x[i]) : tanh_share(x[i])).value;
+    for (int i = 0; i < 8; i++) x[i] *= share_of(form, x[i]).value;
     store8(output + at, x);
 }
 
 // Turns the output's gradient into the input's, in place.
-extern "C" __global__ void gelu_backward(const floatX* input, i64 count, int exact, floatX* gradient) {
+extern "C" __global__ void activate_backward(const floatX* input, i64 count, int form, floatX* gradient) {
     i64 at = thread_index() * 8;
     if (at >= count) return;
     Float8 x = load8(input + at), upstream = load8(gradient + at);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        Share share = exact ? exact_share(x[i]) : tanh_share(x[i]);
+        Share share = share_of(form, x[i]);
         upstream[i] *= share.value + x[i] * share.slope;
     }
     store8(gradient + at, upstream);

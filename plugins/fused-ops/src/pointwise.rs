@@ -1,4 +1,4 @@
-//! GELU, keeping only its input.
+//! The activations without a gate, GELU and the squared ReLU, keeping only its input.
 
 use anyhow::Result;
 use flashover_backend::host::{GRAIN, exp, sigmoid, vectorized};
@@ -9,38 +9,70 @@ use rayon::prelude::*;
 
 use crate::{VECTOR, can_fuse};
 
-kernel_module!(static GELU = Module::new("gelu", include_str!("../kernels/gelu.cu")).also_float32());
+kernel_module!(static POINTWISE = Module::new("pointwise", include_str!("../kernels/pointwise.cu")).also_float32());
+
+/// Each is its input times a share.
+#[derive(Clone, Copy)]
+enum Form {
+    Exact,
+    Tanh,
+    SquaredRelu,
+}
 
 pub(crate) fn gelu(input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
-    let exact = match form {
-        _ if !can_fuse("GELU", &input, &[input.shape()[1]]) => return Plain.gelu(input, form),
-        Gelu::Exact => true,
-        Gelu::Tanh => false,
-        _ => return Plain.gelu(input, form),
-    };
-    let (output, count, flag) = (input.empty_like()?, input.len() as i64, i32::from(exact));
+    match form {
+        _ if !can_fuse("GELU", &input, &[input.shape()[1]]) => Plain.gelu(input, form),
+        Gelu::Exact => activate(input, Form::Exact),
+        Gelu::Tanh => activate(input, Form::Tanh),
+        _ => Plain.gelu(input, form),
+    }
+}
+
+pub(crate) fn squared_relu(input: Tensor) -> Result<Traced<1, 1>> {
+    match can_fuse("the squared ReLU", &input, &[input.shape()[1]]) {
+        true => activate(input, Form::SquaredRelu),
+        false => Plain.squared_relu(input),
+    }
+}
+
+fn activate(input: Tensor, form: Form) -> Result<Traced<1, 1>> {
+    let (output, count, flag) = (input.empty_like()?, input.len() as i64, form as i32);
     let (launch, bytes) = (Launch::over(input.len() / VECTOR), input.byte_len());
     match input.device() {
-        Device::Cpu if exact => update(&output, &input, |_, x| x * exact_share(x).0),
-        Device::Cpu => update(&output, &input, |_, x| x * tanh_share(x).0),
+        Device::Cpu => update_by(form, &output, &input, |_, x, (share, _)| x * share),
         // SAFETY: both tensors hold `count` values.
         Device::Cuda(gpu) => unsafe {
-            gpu.launch(&GELU, "gelu", launch.bytes(2 * bytes), &[&input, &count, &flag, &output])?
+            gpu.launch(&POINTWISE, "activate", launch.bytes(2 * bytes), &[&input, &count, &flag, &output])?
         },
     }
     Ok(Traced::new([output], move |[upstream]| {
         upstream.assert_like(&input);
-        let (gradient, derivative) = (upstream.into_unique()?, |x: f32, (share, slope): (f32, f32)| share + x * slope);
+        let gradient = upstream.into_unique()?;
         match input.device() {
-            Device::Cpu if exact => update(&gradient, &input, |upstream, x| upstream * derivative(x, exact_share(x))),
-            Device::Cpu => update(&gradient, &input, |upstream, x| upstream * derivative(x, tanh_share(x))),
+            Device::Cpu => {
+                update_by(form, &gradient, &input, |upstream, x, (share, slope)| upstream * (share + x * slope))
+            }
             // SAFETY: as above.
             Device::Cuda(gpu) => unsafe {
-                gpu.launch(&GELU, "gelu_backward", launch.bytes(3 * bytes), &[&input, &count, &flag, &gradient])?
+                gpu.launch(
+                    &POINTWISE,
+                    "activate_backward",
+                    launch.bytes(3 * bytes),
+                    &[&input, &count, &flag, &gradient],
+                )?
             },
         }
         Ok([gradient])
     }))
+}
+
+/// As [`update`], where `new` also gets the share and its derivative.
+fn update_by(form: Form, target: &Tensor, input: &Tensor, new: impl Fn(f32, f32, (f32, f32)) -> f32 + Sync) {
+    match form {
+        Form::Exact => update(target, input, |old, x| new(old, x, exact_share(x))),
+        Form::Tanh => update(target, input, |old, x| new(old, x, tanh_share(x))),
+        Form::SquaredRelu => update(target, input, |old, x| new(old, x, if x < 0.0 { (0.0, 0.0) } else { (x, 1.0) })),
+    }
 }
 
 /// Replaces each value of `target` with `new(that value, the input's)`.

@@ -1,0 +1,106 @@
+//! What gated DeltaNet and Mamba-2 share between their projections: a convolution, a scan, and a gated norm.
+
+use anyhow::Result;
+use flashover_backend::{DType, Tensor};
+use flashover_slots::{Footprint, GatedNormWeights, Recurrence, Scan, ScanHeads, ScanWeights, Slot, Slots, Var};
+use serde::Serialize;
+
+use super::block::{Need, Sizing, beside};
+use super::convolution::Convolution;
+use super::scope::Scope;
+use crate::spec::{Kind, ParameterSpec};
+
+/// Under the same names in memory and in a checkpoint. Only Mamba-2 has the last.
+const DYNAMICS: [&str; 3] = ["A_log", "dt_bias", "D"];
+const NORM: &str = "scan_norm";
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct GatedScan {
+    pub(super) parent: &'static str,
+    #[serde(skip)]
+    pub(super) recurrence: Recurrence,
+    pub(super) heads: ScanHeads,
+    pub(super) taps: usize,
+    pub(super) convolution_bias: bool,
+    /// So many columns are normed together.
+    pub(super) norm_group: usize,
+    pub(super) norm_epsilon: f32,
+}
+
+impl GatedScan {
+    fn is_mamba(&self) -> bool {
+        self.recurrence == Recurrence::Mamba2
+    }
+
+    fn slot<'a>(&self, slots: &'a Slots) -> &'a dyn Scan {
+        if self.is_mamba() { &*slots.mamba } else { &*slots.delta_net }
+    }
+
+    fn convolution(&self) -> Convolution {
+        let (module, channels) = (format!("{}.conv1d", self.parent), self.heads.input_width());
+        Convolution { module, channels, taps: self.taps, bias: self.convolution_bias, silu: true }
+    }
+
+    pub(super) fn parameters(&self) -> Vec<ParameterSpec> {
+        let spec = |name, kind, width, tensor| {
+            ParameterSpec::single(name, kind, &[width], &[format!("{}.{tensor}", self.parent)])
+        };
+        let dynamics = DYNAMICS.into_iter().take(2 + usize::from(self.is_mamba()));
+        let mut specs = self.convolution().parameters();
+        specs.extend(dynamics.map(|name| spec(name, Kind::Dynamics, self.heads.value_heads, name)));
+        // DeltaNet's heads share one weight.
+        let norm_width = if self.is_mamba() { self.heads.value_width() } else { self.norm_group };
+        specs.push(spec(NORM, Kind::Vector, norm_width, "norm.weight"));
+        specs
+    }
+
+    /// To `[T, value width]`, which is the shape of `output_gate` too. [`Recurrence`] has the others' columns.
+    pub(super) fn forward(&self, scope: &mut Scope, [inputs, gates, output_gate]: [Var; 3]) -> Result<Var> {
+        let inputs = self.convolution().forward(scope, inputs)?;
+        let [a_log, dt_bias, skip] = DYNAMICS.map(|name| || scope.parameter(name));
+        let weights = ScanWeights::new(self.heads, a_log(), dt_bias(), self.is_mamba().then(skip));
+        let slot = self.slot(scope.slots);
+        let scanned = match scope.cache() {
+            None => {
+                scope.apply([inputs, gates], |_, sequences, [x, gates]| slot.forward(x, gates, &weights, sequences))?
+            }
+            Some(State(state)) => {
+                let zeros = || Tensor::zeros(inputs.value().device(), &self.heads.state_shape(), DType::F32);
+                let so_far = state.take().map_or_else(zeros, Ok)?;
+                let outputs = slot.advance(inputs.into_value(), gates.into_value(), &weights, state.insert(so_far))?;
+                scope.tape.input(outputs)
+            }
+        };
+        let weights = GatedNormWeights::new(scope.parameter(NORM), self.norm_epsilon, self.norm_group, self.is_mamba());
+        scope.apply([scanned, output_gate], |slots, _, [x, gate]| slots.gate.gated_rms(x, gate, &weights))
+    }
+
+    /// With the projections around it, from and to `hidden` columns.
+    pub(super) fn memory(&self, sizing: &Sizing, hidden: usize) -> Vec<Footprint> {
+        let (Sizing { slots, hardware, value, .. }, heads) = (*sizing, &self.heads);
+        let (inputs, values) = (heads.input_width() + 2 * heads.value_heads, heads.value_width());
+        let projections = beside(
+            Footprint::default(),
+            0,
+            2 * value * (inputs + values),
+            hardware.product_bytes((inputs + values) * hidden),
+        );
+        vec![
+            projections,
+            self.convolution().memory(sizing),
+            beside(self.slot(slots).memory(hardware, self.recurrence, heads), value * inputs, value * inputs, 0),
+            // It keeps its two inputs, and the projection after it keeps its output.
+            beside(slots.gate.memory(hardware, values, self.norm_group), 3 * value * values, 2 * value * values, 0),
+        ]
+    }
+
+    pub(super) fn needs(&self) -> Vec<Need> {
+        [Slot::Convolution, if self.is_mamba() { Slot::Mamba } else { Slot::DeltaNet }, Slot::Gate]
+            .map(Need::Slot)
+            .into()
+    }
+}
+
+/// The scan's, after the tokens so far.
+#[derive(Default)]
+struct State(Option<Tensor>);
