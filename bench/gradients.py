@@ -24,8 +24,10 @@ def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
         (peer.padded_loss(model, rows[at : at + quarter]) / labelled).backward()
     for parameter in model.parameters():
         parameter.data, parameter.grad = parameter.grad, None
-    # What saving does to the weights' names and layouts.
-    gradients: dict[str, torch.Tensor] = revert_weight_conversion(model, dict(model.named_parameters()))
+    gradients: dict[str, torch.Tensor] = dict(model.named_parameters())
+    # Qwen3.5 is published as transformers holds it. For the others, this is what saving does to names and layouts.
+    if not model.config.model_type.startswith("qwen3_5"):
+        gradients = revert_weight_conversion(model, gradients)
     return {name: gradient.detach() for name, gradient in gradients.items()}
 
 

@@ -79,11 +79,12 @@ WINDOW: Json = {"use_sliding_window": True, "sliding_window": 6, "max_window_lay
 LINEAR: Json = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
 YARN: Json = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3: Json = YARN | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+# A scan's first output can be close to zero, and with the usual epsilon its norm then magnifies every rounding.
+SCAN_EPSILON = 0.01
 DELTA_NET: Json = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    # A first token's output can be close to zero, and with the usual epsilon its norm then magnifies every rounding.
-    "rms_norm_eps": 0.01,
+    "rms_norm_eps": SCAN_EPSILON,
     "head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_key_head_dim": 8,
@@ -108,12 +109,14 @@ GRANITE_HYBRID: Json = GRANITE | {
     "num_hidden_layers": 3,
     "layer_types": ["mamba", "attention", "mamba"],
     "shared_intermediate_size": 16,
+    "rms_norm_eps": SCAN_EPSILON,
     "mamba_n_heads": 4,
     "mamba_d_state": 8,
     "mamba_chunk_size": 16,
 }
 NEMOTRON: Json = {
     "head_dim": 8,
+    "layer_norm_epsilon": SCAN_EPSILON,
     "mamba_num_heads": 4,
     "mamba_head_dim": 8,
     "ssm_state_size": 16,

@@ -28,8 +28,8 @@ use self::run::Run;
 pub use self::run::Training;
 use self::settings::{Examples, Settings};
 
-/// The keys that narrow training to some layers.
-const LAYER_KEYS: [&str; 2] = ["trainable_layers", "layers_to_transform"];
+/// The keys that narrow training to a part of the model.
+const LAYER_KEYS: [&str; 4] = ["trainable_layers", "layers_to_transform", "trainable_parameters", "frozen_parameters"];
 
 /// How one training job ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

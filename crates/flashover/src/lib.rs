@@ -95,7 +95,8 @@ fn pick_experts(mut job: Job, share: f64, tokens: usize) -> Result<ExitCode> {
     ranks::on_every_rank(&job, |rank| {
         let patterns = flashover_trainer::pick_experts(&job, rank, share, tokens)?;
         if rank.leads() {
-            console::print_line(format!("trainable_parameters:\n  - {}", patterns.join("\n  - ")))?;
+            // The empty line lets it be appended to a file that does not end in one.
+            console::print_line(format!("\ntrainable_parameters:\n  - {}", patterns.join("\n  - ")))?;
         }
         Ok(ExitCode::SUCCESS)
     })

@@ -35,7 +35,8 @@ extern "C" __global__ void router_statistics(int* counts, float* probabilities, 
         if (padding && padding[token]) continue;
         Softmax softmax(logits + token * experts, experts);
         for (int expert = lane; expert < experts; expert += WARP_SIZE) warp_sums[expert] += softmax[expert];
-        for (int slot = lane; slot < top_k; slot += WARP_SIZE) atomicAdd(&block_counts[chosen[token * top_k + slot]], 1);
+        for (int slot = lane; slot < top_k; slot += WARP_SIZE)
+            atomicAdd(&block_counts[chosen[token * top_k + slot]], 1);
     }
     __syncthreads();
 

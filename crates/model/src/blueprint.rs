@@ -28,6 +28,8 @@ pub struct Blueprint {
     pub(crate) freezes_padding: bool,
     /// Whether bf16 is too coarse for it, so that it computes in float32 on a GPU too.
     pub(crate) needs_float32: bool,
+    /// Set if a key of the family's own overrides `tie_word_embeddings`.
+    pub(crate) tied: Option<bool>,
     /// Keys that would be wrong in a saved config.
     pub(crate) unsaved_keys: &'static [&'static str],
 }
@@ -137,6 +139,7 @@ impl Blueprint {
             z_loss: 0.0,
             freezes_padding: true,
             needs_float32: false,
+            tied: None,
             unsaved_keys: &[],
         }
     }

@@ -29,7 +29,6 @@ use crate::spec::{Kind, ParameterSpec};
 const VOCABULARY_ALIGNMENT: usize = 128;
 const TEXT_CONFIG: &str = "text_config";
 const TIE_KEY: &str = "tie_word_embeddings";
-const OLDER_TIE_KEY: &str = "tie_embedding";
 
 /// Everything about a model but its weights.
 #[derive(Clone, Debug)]
@@ -81,7 +80,6 @@ impl Config {
         let family = Family::identify(&file)?;
         let keys = if family.is_multimodal { file.nested(TEXT_CONFIG)? } else { Some(file.clone()) };
         let keys = keys.ok_or_else(|| file.fault(TEXT_CONFIG, "is missing"))?.with_defaults(family.defaults);
-        let tied = file.get(file.first_written([OLDER_TIE_KEY, TIE_KEY]))?.or(keys.get(TIE_KEY)?).unwrap_or(false);
         keys.require("is_causal", &[true.into()])?;
         keys.require("per_layer_config", &[Map::new().into()])?;
         let (vocabulary, blueprint) = (keys.size("vocab_size", MAX_VOCABULARY)?, (family.describe)(&keys)?);
@@ -97,7 +95,7 @@ impl Config {
             hidden: keys.hidden()?,
             max_positions: keys.max_positions()?,
             eos_token_ids: keys.get("eos_token_id")?.unwrap_or_default(),
-            tied,
+            tied: blueprint.tied.or(file.get(TIE_KEY)?).or(keys.get(TIE_KEY)?).unwrap_or(false),
             experts: mixtures.pop(),
             adapter: None,
             quantization: file.get("quantization_config")?,

@@ -33,7 +33,9 @@ impl ActivationMemory {
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions, hardware: Hardware) -> Self {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
-        let lowest = trained.first().map_or(usize::MAX, |spec| spec.layer.unwrap_or(0));
+        // The embedding, and whatever changes it, lies below the layers. All else that has no layer lies above them.
+        let lowest = trained.first().and_then(|spec| spec.layer.or(spec.name.starts_with("embedding").then_some(0)));
+        let lowest = lowest.unwrap_or(usize::MAX);
         let changes_tokens = trained.iter().any(|spec| spec.changes_a_token_matrix());
         let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());
         let (value, vocabulary) = (hardware.compute.bytes(), config.padded_vocabulary());

@@ -9,7 +9,7 @@ use std::ops::Range;
 use flashover_backend::{DType, Role};
 use flashover_distributed::Sharding;
 
-/// What a parameter is for. Sharding, packing, weight decay and LoRA's targets all follow from it.
+/// What a parameter is for. Its sharding, format and packing, and LoRA's targets all follow from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kind {
@@ -207,7 +207,9 @@ impl ParameterSpec {
             let (stack, &matrix) = piece.shape.split_last_chunk()?;
             Some(vec![(piece.name.trim_end_matches(".weight").to_owned(), matrix); stack.iter().product()])
         };
-        self.pieces().filter_map(of_piece).flatten().collect()
+        // Quantizers take experts one by one, if any layout of the family has them so.
+        let spelling = self.spellings.iter().find(|spelling| spelling.repeats > 1).unwrap_or(&self.spellings[0]);
+        spelling.pieces().filter_map(of_piece).flatten().collect()
     }
 
     /// Under an adapter, the base model is not.

@@ -37,9 +37,10 @@ pub(crate) fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) ->
         .collect()
 }
 
-/// Whether a file of this name is a model's weights as we write them, one shard of them, or their index.
+/// Whether a file of this name is a model's weights as we or Qwen write them, one shard of them, or their index.
 pub fn is_weights_file(name: &str) -> bool {
-    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+    let rest = name.strip_prefix("model-").or(name.strip_prefix("model.safetensors-"));
+    let numbers = rest.and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
     let is_shard = numbers.is_some_and(|(index, count)| index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok());
     is_shard || name == SINGLE_FILE || name == INDEX_FILE
 }

@@ -69,9 +69,9 @@ DEVICE PackedX8 load_or_zero(const floatX* source, i64 at, bool wanted) {
 // A block takes every gridDim.x-th row, and leaves its share of the parameters' gradients in a row of their partials.
 // `sum_gradient`, `branch_gradient` and the partials may each be null.
 template <int VECTORS, bool CENTRED>
-DEVICE void backward(const floatX* input, const float* means, const float* inverse_roots, const floatX* weight, float offset,
-                     const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale, int tokens,
-                     int hidden, floatX* input_gradient, floatX* branch_gradient, float* weight_partials,
+DEVICE void backward(const floatX* input, const float* means, const float* inverse_roots, const floatX* weight,
+                     float offset, const floatX* normed_gradient, const floatX* sum_gradient, float branch_scale,
+                     int tokens, int hidden, floatX* input_gradient, floatX* branch_gradient, float* weight_partials,
                      float* bias_partials) {
     Float8 weight_gradient[VECTORS] = {}, bias_gradient[VECTORS] = {};
     for (int token = blockIdx.x; token < tokens; token += gridDim.x) {

@@ -12,8 +12,12 @@ struct Four {
     DEVICE float& operator[](int i) { return values[i]; }
 };
 
-DEVICE Four unpack4(uint2 raw) { return {{unpack_low(raw.x), unpack_high(raw.x), unpack_low(raw.y), unpack_high(raw.y)}}; }
-DEVICE void store4(bf16* target, Four v) { *reinterpret_cast<uint2*>(target) = make_uint2(pack(v[0], v[1]), pack(v[2], v[3])); }
+DEVICE Four unpack4(uint2 raw) {
+    return {{unpack_low(raw.x), unpack_high(raw.x), unpack_low(raw.y), unpack_high(raw.y)}};
+}
+DEVICE void store4(bf16* target, Four v) {
+    *reinterpret_cast<uint2*>(target) = make_uint2(pack(v[0], v[1]), pack(v[2], v[3]));
+}
 
 struct Window {
     int tokens, channels, channel, start, end;

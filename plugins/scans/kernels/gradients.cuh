@@ -1,8 +1,9 @@
-// The gradients of the queries, the keys and the gates, once the walks have left each chunk its state S and the gradient
-// dS of the state after it. A block takes one chunk of one set of heads, and a warp 16 tokens by 64 columns of a key.
+// The gradients of the queries, the keys and the gates, once the walks have left each chunk its state S and the
+// gradient dS of the state after it. A block takes one chunk of one set of heads, and a warp 16 tokens by 64 columns of
+// a key.
 //
-// With M = (dO U') L and N = -strict_lower(dV U') L, a key has a gradient as what reads, which Mamba-2 lacks, and one as
-// what is written to:
+// With M = (dO U') L and N = -strict_lower(dV U') L, a key has a gradient as what reads, which Mamba-2 lacks, and one
+// as what is written to:
 //
 //   dQ = exp(G) dO S' + M K        read = -exp(G) dV S' + N K        write = exp(G[last] - G) U dS' + M' Q + N' K
 //
@@ -57,7 +58,8 @@ struct ChunkGradients {
         for (int which = 0; which < 2; ++which) {
             const int number = which ? chunk.later_state : chunk.earlier_state;
             if (number < 0) continue;
-            const bf16* source = (which ? scan.state_gradients : scan.states) + scan.state_offset(number, head, first_value);
+            const bf16* source =
+                (which ? scan.state_gradients : scan.states) + scan.state_offset(number, head, first_value);
 #pragma unroll
             for (int strip = 0; strip < SLICE_VALUES / 16; ++strip) {
                 const int at = strip * Scan::STRIP + threadIdx.x * 8;
@@ -90,8 +92,11 @@ struct ChunkGradients {
             for (int j = 0; j < 2; ++j) {
                 if (2 * half + j > band) continue;
                 const int row = 16 * (2 * half + j);
-                slice.written.multiply_transposed(sums.scores[2 * j], sums.scores[2 * j + 1], upstream, row, 16 * strip);
-                if (DELTA) slice.written.multiply_transposed(sums.inverse[2 * j], sums.inverse[2 * j + 1], other, row, 16 * strip);
+                slice.written.multiply_transposed(sums.scores[2 * j], sums.scores[2 * j + 1], upstream, row,
+                                                  16 * strip);
+                if (DELTA)
+                    slice.written.multiply_transposed(sums.inverse[2 * j], sums.inverse[2 * j + 1], other, row,
+                                                      16 * strip);
             }
             if (chunk.earlier_state >= 0) {
                 times_strip(sums.query, upstream, state);
@@ -143,7 +148,8 @@ struct ChunkGradients {
             if (TRANSPOSED) mix.read_transposed(left, 16 * step, first_row);
             else mix.read(left, first_row, 16 * step);
 #pragma unroll
-            for (int j = 0; j < 4; ++j) tile.multiply(sums[2 * j], sums[2 * j + 1], left, 16 * step, first_key + 16 * j);
+            for (int j = 0; j < 4; ++j)
+                tile.multiply(sums[2 * j], sums[2 * j + 1], left, 16 * step, first_key + 16 * j);
         }
     }
 
@@ -195,7 +201,9 @@ struct ChunkGradients {
 
     // For one warp, of which a lane takes two tokens. A token's log decay is part of every later G.
     DEVICE void finish_gates(int head, const TokenGate<DELTA> (&gates)[2], float rate) const {
-        const auto both_halves = [](const float (&halves)[2][CHUNK], int token) { return halves[0][token] + halves[1][token]; };
+        const auto both_halves = [](const float (&halves)[2][CHUNK], int token) {
+            return halves[0][token] + halves[1][token];
+        };
         const float of_first = both_halves(shared.of_sum, 2 * lane());
         float onwards = of_first + both_halves(shared.of_sum, 2 * lane() + 1);
 #pragma unroll
@@ -209,7 +217,8 @@ struct ChunkGradients {
         for (int i = 0; i < 2; ++i) {
             const int token = 2 * lane() + i;
             if (token >= chunk.tokens) continue;
-            const float step = gates[i].step(), slope = sigmoid(gates[i].a), of_weight = both_halves(shared.of_weight, token);
+            const float step = gates[i].step(), slope = sigmoid(gates[i].a),
+                        of_weight = both_halves(shared.of_weight, token);
             // Nothing comes before a sequence's first token for it to decay.
             const bool is_idle = -rate * step < LOWEST_LOG_DECAY || (token == 0 && chunk.earlier_state < 0);
             const float of_decay = is_idle ? 0.0f : i == 0 ? onwards : onwards - of_first;
@@ -230,8 +239,10 @@ struct ChunkGradients {
     DEVICE void run() const {
         const HeadSet set(scan);
         const i64 key_offset = scan.key_offset(chunk.first_token, set.key_head);
-        shared.queries.template start_loading<GRADIENT_THREADS>(scan.queries + key_offset, scan.key_stride, chunk.tokens, scan.key_size);
-        shared.keys.template start_loading<GRADIENT_THREADS>(scan.keys + key_offset, scan.key_stride, chunk.tokens, scan.key_size);
+        shared.queries.template start_loading<GRADIENT_THREADS>(scan.queries + key_offset, scan.key_stride,
+                                                                chunk.tokens, scan.key_size);
+        shared.keys.template start_loading<GRADIENT_THREADS>(scan.keys + key_offset, scan.key_stride, chunk.tokens,
+                                                             scan.key_size);
         start_loading(shared.slices[0], set.first, 0);
         float of_query[8][4] = {}, of_key[8][4] = {};
         int turn = 0;
@@ -243,7 +254,8 @@ struct ChunkGradients {
             TokenGate<DELTA> inputs[2];
 #pragma unroll
             for (int i = 0; i < 2; ++i)
-                if (finishes_gates) inputs[i].load(scan, chunk.first_token + min(2 * lane() + i, chunk.tokens - 1), head);
+                if (finishes_gates)
+                    inputs[i].load(scan, chunk.first_token + min(2 * lane() + i, chunk.tokens - 1), head);
             Sums sums;
 #pragma unroll 1
             for (int value = 0; value < scan.value_size; value += SLICE_VALUES, turn ^= 1) {

@@ -33,7 +33,8 @@ struct alignas(16) Sequence {
     }
 };
 
-// Mirrored by `Arguments` in src/scan/cuda.rs. T is the tokens, H the value heads, and a kernel uses only some pointers.
+// Mirrored by `Arguments` in src/scan/cuda.rs. T is the tokens, H the value heads, and a kernel uses only some
+// pointers.
 struct Scan {
     const bf16 *queries, *keys;  // the first head's, in rows of `key_stride`; DeltaNet's are normalized
     const bf16* values;          // in rows of `row_width`
@@ -106,7 +107,9 @@ struct Tile {
     static constexpr int ROW_BYTES = 2 * COLUMNS, BYTES = CHUNK * ROW_BYTES;
     u8 bytes[BYTES];
 
-    DEVICE u32 address(int row, int column) const { return shared_address(bytes) + swizzled<ROW_BYTES>(row, column / 8); }
+    DEVICE u32 address(int row, int column) const {
+        return shared_address(bytes) + swizzled<ROW_BYTES>(row, column / 8);
+    }
 
     // What lies past `rows` and `columns` becomes zeros.
     template <int THREADS>

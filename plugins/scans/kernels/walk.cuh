@@ -32,7 +32,8 @@ DEVICE void scaled_operand(u32 (&left)[4], const float (&tiles)[8][4], int step,
     float scaled[2][4];
 #pragma unroll
     for (int at = 0; at < 8; ++at)
-        scaled[at / 4][at % 4] = sign * tiles[2 * step + at / 4][at % 4] * of_column(factors, 2 * step + at / 4, at % 4);
+        scaled[at / 4][at % 4] =
+            sign * tiles[2 * step + at / 4][at % 4] * of_column(factors, 2 * step + at / 4, at % 4);
     as_operand(left, scaled[0], scaled[1]);
 }
 
@@ -58,7 +59,8 @@ struct Walk {
         const bf16* keys = scan.keys + scan.key_offset(chunk.first_token, head / scan.group());
         shared.keys[index % 2].template start_loading<WALK_THREADS>(keys, scan.key_stride, chunk.tokens, scan.key_size);
         cp_async_commit();
-        if (threadIdx.x < CHUNK) gate = scan.gate(chunk, head, threadIdx.x), last_gate = scan.gate(chunk, head, CHUNK - 1);
+        if (threadIdx.x < CHUNK)
+            gate = scan.gate(chunk, head, threadIdx.x), last_gate = scan.gate(chunk, head, CHUNK - 1);
     }
 
     // `values` has rows of `stride`.
@@ -70,10 +72,12 @@ struct Walk {
         if (WITH_QUERIES) {
             const bf16* queries = scan.queries + scan.key_offset(chunk.first_token, head / scan.group());
             shared.queries.template start_loading<WALK_THREADS>(queries, scan.key_stride, chunk.tokens, scan.key_size);
-            shared.scores.template start_loading<WALK_THREADS>(scan.scores + score_offset, score_stride, chunk.tokens, CHUNK);
+            shared.scores.template start_loading<WALK_THREADS>(scan.scores + score_offset, score_stride, chunk.tokens,
+                                                               CHUNK);
         }
         if (DELTA)
-            shared.inverse.template start_loading<WALK_THREADS>(scan.inverses + score_offset, score_stride, chunk.tokens, CHUNK);
+            shared.inverse.template start_loading<WALK_THREADS>(scan.inverses + score_offset, score_stride,
+                                                                chunk.tokens, CHUNK);
         values += i64(chunk.first_token) * stride + head * scan.value_size + block_value;
         shared.values.template start_loading<WALK_THREADS>(values, stride, chunk.tokens, scan.value_size - block_value);
         cp_async_commit();
@@ -127,7 +131,8 @@ struct Walk {
     DEVICE void move_carried() {
 #pragma unroll
         for (int at = 0; at < KEY_SIZE / 2; ++at) {
-            const int value = first_value() + row_of_lane() + at % 4 / 2 * 8, key = at / 4 * 8 + column_of_lane() + at % 2;
+            const int value = first_value() + row_of_lane() + at % 4 / 2 * 8,
+                      key = at / 4 * 8 + column_of_lane() + at % 2;
             if (value >= scan.value_size || key >= scan.key_size) continue;
             float& stored = scan.carried[(head * scan.value_size + value) * scan.key_size + key];
             if (STORES) stored = state[at / 4][at % 4];
@@ -161,8 +166,10 @@ struct Walk {
 #pragma unroll
                     for (int j = 0; j < 4; ++j) {
                         if (!REPLAYS)
-                            shared.queries.multiply_transposed(output[2 * j], output[2 * j + 1], left[0], 16 * j, 16 * step);
-                        if (DELTA) keys.multiply_transposed(written[2 * j], written[2 * j + 1], left[0], 16 * j, 16 * step);
+                            shared.queries.multiply_transposed(output[2 * j], output[2 * j + 1], left[0], 16 * j,
+                                                               16 * step);
+                        if (DELTA)
+                            keys.multiply_transposed(written[2 * j], written[2 * j + 1], left[0], 16 * j, 16 * step);
                     }
                 }
             }
@@ -172,9 +179,11 @@ struct Walk {
 #pragma unroll
                 for (int at = 0; at < 8; ++at) {
                     const int j = 2 * step + at / 4, i = at % 4;
-                    const float value = operand_value(left[0], at / 4, i), surviving = of_column(factors.surviving, j, i);
+                    const float value = operand_value(left[0], at / 4, i),
+                                surviving = of_column(factors.surviving, j, i);
                     output[j][i] = DELTA ? output[j][i] * surviving : fmaf(output[j][i], surviving, skip * value);
-                    written[j][i] = of_column(factors.weight, j, i) * (DELTA ? value - surviving * written[j][i] : value);
+                    written[j][i] =
+                        of_column(factors.weight, j, i) * (DELTA ? value - surviving * written[j][i] : value);
                 }
             }
             if (DELTA) {
@@ -286,8 +295,10 @@ struct Walk {
         for (int step = 0; step < 4; ++step) {
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
-                if (TRANSPOSED && j >= step) lower.multiply_transposed(sums[2 * j], sums[2 * j + 1], left[step], 16 * j, 16 * step);
-                if (!TRANSPOSED && j <= step) lower.multiply(sums[2 * j], sums[2 * j + 1], left[step], 16 * step, 16 * j);
+                if (TRANSPOSED && j >= step)
+                    lower.multiply_transposed(sums[2 * j], sums[2 * j + 1], left[step], 16 * j, 16 * step);
+                if (!TRANSPOSED && j <= step)
+                    lower.multiply(sums[2 * j], sums[2 * j + 1], left[step], 16 * step, 16 * j);
             }
         }
     }

@@ -44,7 +44,8 @@ struct Layer {
     float* row_weight_gradients;  // [R, ceil(I / 128)], to be summed along the row
     Gradient gradients[2];        // of `gate_up` and `down`
     int expert_count, hidden_size, intermediate_size;
-    int projection_size;  // 2I, or I for experts without a gate, whose `gate_up` and `projections` have only the up half
+    int projection_size;  // 2I, or I for experts without a gate, whose `gate_up` and `projections` have only the up
+                          // half
 };
 
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }

@@ -10,12 +10,14 @@ pub fn backend(device: Device) -> Result<Vec<Finding>> {
     let checks = [
         sums,
         columns,
+        row_sums,
         products,
         float32_products,
         small_contributions,
         resumed_rounding,
         optimizer,
         small_updates,
+        float32_parameter,
         non_finite_gradient,
         super::savings::eight_bit_moments,
         super::savings::low_rank_sums,
@@ -58,6 +60,16 @@ fn columns(device: Device) -> Result<Vec<Finding>> {
     let target = Tensor::zeros(device, &[2, 4], DType::F32)?;
     target.copy_columns(1, &Tensor::from_slice(device, &[2, 3], &[1f32, 2., 3., 4., 5., 6.])?, 1..3)?;
     Ok(vec![Finding::of_values("copying columns", &target.to_vec()?, &[0., 2., 3., 0., 0., 5., 6., 0.], 0.0)])
+}
+
+fn row_sums(device: Device) -> Result<Vec<Finding>> {
+    let of_shape = |[rows, width]: [usize; 2]| {
+        let matrix = random_tensor(device, &[rows, width], 1.0, 1)?.cast(DType::F32)?;
+        let values = matrix.to_vec::<f32>()?;
+        let expected = Vec::from_iter((0..width).map(|column| values.iter().skip(column).step_by(width).sum::<f32>()));
+        Ok(Finding::of_values(format!("sum of {rows} rows of {width}"), &matrix.sum_rows()?.to_vec()?, &expected, 1e-5))
+    };
+    [[0, 3], [1, 1], [777, 45], [9, 4099]].into_iter().map(of_shape).collect()
 }
 
 fn products(device: Device) -> Result<Vec<Finding>> {
@@ -198,6 +210,17 @@ fn small_updates(device: Device) -> Result<Vec<Finding>> {
         &[0.01],
         3e-2,
     )])
+}
+
+/// Beside one in the device's own format. Adam's first step is the rate, which bf16 could not add to a one.
+fn float32_parameter(device: Device) -> Result<Vec<Finding>> {
+    let parameters =
+        [trainable_ones(device, 37)?, Parameter::in_float32("exact", filled(device, 37, 1.0)?).trainable()?];
+    let mut optimizer = AdamW::new(&parameters, AdamWSettings::default())?;
+    parameters.iter().try_for_each(|parameter| parameter.add_gradient(&filled(device, 37, 0.5)?))?;
+    optimizer.step(1e-4)?;
+    let change = Vec::from_iter(parameters[1].value()?.to_vec::<f32>()?.into_iter().map(|value| 1.0 - value));
+    Ok(vec![Finding::of_values("one update of a float32 parameter", &change, &[1e-4; 37], 1e-3)])
 }
 
 fn non_finite_gradient(device: Device) -> Result<Vec<Finding>> {

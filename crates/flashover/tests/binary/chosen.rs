@@ -19,13 +19,8 @@ fn assert_trains(name: &str, flags: &str, trains: impl Fn(&str) -> bool) {
     for (name, values) in tuned.0 {
         assert_eq!(values != start.0[&name], expected.0.contains_key(&name), "{flags}: {name}");
     }
-    let mut states = sandbox.names("out/checkpoint-4");
-    states.retain(|file| file.ends_with(".safetensors") && file != "model.safetensors");
-    assert!(!states.is_empty());
-    for file in states {
-        let kept = Tensors::read(&sandbox.path(&format!("out/checkpoint-4/{file}"))).0;
-        assert!(kept.keys().all(|name| trains(name)), "{file} has {:?}", kept.keys());
-    }
+    let moments = Tensors::read(&sandbox.path("out/checkpoint-4/resume/first_moments.safetensors"));
+    assert!(moments.0.keys().eq(expected.0.keys()), "{flags}: {:?}", moments.0.keys());
 }
 
 #[test]
@@ -97,7 +92,7 @@ fn a_choice_that_cannot_be_meant_is_refused() {
 fn the_busiest_experts_are_picked_and_their_patterns_train_them() {
     let sandbox = Sandbox::with_fixture("qwen3_moe");
     let all = sandbox.run("pick-experts job.json --share 1").succeeded().to_owned();
-    assert_eq!(all, "trainable_parameters:\n  - layers.1.*.experts.(0|1|2|3|4)\n");
+    assert_eq!(all, "\ntrainable_parameters:\n  - layers.1.*.experts.(0|1|2|3|4)\n");
     let picked = sandbox.run("pick-experts job.json --share 0.01").succeeded().to_owned();
     let pattern = picked.trim().rsplit(' ').next().unwrap();
     let expert = pattern.strip_prefix("layers.1.*.experts.(").unwrap().trim_end_matches(')');

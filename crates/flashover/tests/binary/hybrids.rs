@@ -50,7 +50,7 @@ fn a_vision_tower_and_a_routers_bias_reach_every_output_bit_for_bit() {
             "train job.json --torch_dtype float16 --save_model_dir tuned",
             "train job.json --output_dir lora --peft_method lora --save_model_dir adapter",
             "merge --adapter adapter --output_dir merged --torch_dtype bfloat16",
-            "merge tuned merged --output_dir mean --torch_dtype bfloat16",
+            "merge --models tuned merged --output_dir mean",
         ] {
             sandbox.run(command).succeeded();
         }

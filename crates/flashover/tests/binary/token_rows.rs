@@ -109,6 +109,9 @@ fn new_tokens_train_beside_some_layers_and_no_other_rows_do() {
     let sandbox = sandbox("qwen3_moe", |_| ());
     let rows = sandbox.read("rows.jsonl").replace("Response: ", "Response: <a> <b> ");
     sandbox.write("rows.jsonl", rows);
+    sandbox
+        .run(&format!("{JOB} --frozen_parameters embed_tokens --add_special_tokens <a>"))
+        .failed(1, "keeps their rows");
     let job = format!("{JOB} --trainable_layers 1 --add_special_tokens <a> <b> --max_steps 3 --save_model_dir tuned");
     sandbox.run(&job).succeeded();
     assert_eq!(changed_rows(&sandbox, ["tuned", "base"]), [[16, 17], [16, 17]]);

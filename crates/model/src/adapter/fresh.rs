@@ -11,7 +11,7 @@ use super::{ALL_LINEAR, Adapter, MAX_RANK, PREFIX, Start, Target, scale_of};
 use crate::config::Config;
 use crate::spec::{Kind, ParameterSpec, Spelling, module_of};
 
-const NEVER_TARGETS: [&str; 4] = ["lm_head", "embed_tokens", "embed_in", "embed_out"];
+const NEVER_TARGETS: [&str; 5] = ["lm_head", "embed_tokens", "embeddings", "embed_in", "embed_out"];
 
 /// PEFT's settings, by its names.
 #[derive(Clone, Debug, Default)]

@@ -112,8 +112,8 @@ impl Settings {
         matches!(self.modules, Names::AllLinear)
     }
 
-    /// `None` if it is not a target.
-    pub(super) fn choice_for(&self, site: &Site) -> Option<Choice> {
+    /// For a site whose factors have this `rank`. `None` if it is not a target.
+    pub(super) fn choice_for(&self, site: &Site, rank: usize) -> Option<Choice> {
         let is_parameter = |path: &str| self.parameters.iter().any(|name| is_named(path, name));
         if site.is_module() {
             let weight = format!("{}.weight", site.path);
@@ -125,9 +125,11 @@ impl Settings {
         // transformers 4 had modules here. PEFT takes their names for the parameter's, in all layers, and gives a
         // matrix that joins two of them twice the rank and alpha.
         let is_listed = |old: &String| self.modules.has(old) || self.modules.has(&site.beside(old));
-        match site.published.iter().all(is_listed) {
+        let as_parameter = is_parameter(&site.path).then(|| self.choice(&site.path, 1, false));
+        // In families that PEFT does not convert, such a name means only the dense layers' modules.
+        match site.published.iter().all(is_listed) && as_parameter.as_ref().is_none_or(|it| it.rank != rank) {
             true => Some(self.choice(&site.path, site.published.len(), false)),
-            false => is_parameter(&site.path).then(|| self.choice(&site.path, 1, false)),
+            false => as_parameter,
         }
     }
 

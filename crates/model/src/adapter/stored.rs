@@ -97,7 +97,7 @@ impl Stored {
         let one_by_one = older_forms::stack_experts(&mut self.files, &sites)?;
         for site in &sites {
             let Some((key, rank)) = self.factors_of(site) else { continue };
-            let Some(choice) = settings.choice_for(site) else {
+            let Some(choice) = settings.choice_for(site, rank) else {
                 ["A", "B"].iter().for_each(|factor| self.files.remove(&format!("{key}.lora_{factor}.weight")));
                 continue;
             };

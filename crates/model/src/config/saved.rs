@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Config, OLDER_TIE_KEY, TEXT_CONFIG, TIE_KEY};
+use super::{Config, TEXT_CONFIG, TIE_KEY};
 
 impl Config {
     /// The decoder's settings: those that were read, in the spelling that transformers 4 and 5 share.
@@ -13,7 +13,7 @@ impl Config {
         if let Some(flag) = json.get_mut("output_router_logits") {
             *flag = false.into();
         }
-        json.retain(|key, _| key != OLDER_TIE_KEY && !self.blueprint.unsaved_keys.contains(&key.as_str()));
+        json.retain(|key, _| !self.blueprint.unsaved_keys.contains(&key.as_str()));
         self.blueprint.blocks().for_each(|block| block.respell(&mut json));
         json
     }

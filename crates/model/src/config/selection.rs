@@ -17,6 +17,8 @@ pub(crate) struct Selection {
     frozen: BTreeSet<String>,
     /// Of those that are frozen.
     parts: BTreeMap<String, ChosenPart>,
+    /// Whether `frozen_parameters` names the embedding or the head, so that not even a few rows of it may train.
+    forbids_token_rows: bool,
 }
 
 /// Some of a parameter's tensors, such as a few experts of a stack.
@@ -50,6 +52,7 @@ impl Config {
             let (units, may_train) = (units_of(spec), spec.is_trainable(layers));
             let is_chosen = |unit: &&Unit| {
                 let [is_listed, is_frozen] = lists.each_mut().map(|patterns| patterns.match_any(&unit.names));
+                selection.forbids_token_rows |= is_frozen && spec.has_a_row_per_token();
                 may_train && (is_listed || trainable.is_empty()) && !is_frozen
             };
             let chosen = Vec::from_iter(units.iter().filter(is_chosen));
@@ -73,9 +76,14 @@ impl Config {
         self.selection.as_ref()?.parts.get(parameter)
     }
 
+    /// Whether the job has frozen the embedding or the head by name.
+    pub fn forbids_token_rows(&self) -> bool {
+        self.selection.as_ref().is_some_and(|selection| selection.forbids_token_rows)
+    }
+
     /// Tells one choice of what trains from another, however it was written. `None` if nothing was chosen by name.
     pub fn selection_fingerprint(&self) -> Option<String> {
-        let Selection { frozen, parts } = self.selection.as_deref()?;
+        let Selection { frozen, parts, .. } = self.selection.as_deref()?;
         let text = format!("{frozen:?} {:?}", Vec::from_iter(parts.iter().map(|(name, part)| (name, &part.runs))));
         Some(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes())))
     }

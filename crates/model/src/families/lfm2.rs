@@ -66,7 +66,8 @@ fn describe(keys: &Keys, feed_forward: impl Fn(usize) -> Result<SharedBlock>) ->
     let listed = keys.get::<Vec<usize>>("full_attn_idxs")?;
     let attends = keys.attention_layers(&["conv"], |layer| listed.as_ref().is_none_or(|all| all.contains(&layer)))?;
     let modules = ["operator_norm", "ffn_norm", "model.embedding_norm"];
-    Blueprint::of_pairs(keys, &Norm::read(keys, "norm_eps")?, modules, |layer| {
+    let blueprint = Blueprint::of_pairs(keys, &Norm::read(keys, "norm_eps")?, modules, |layer| {
         Ok([if attends[layer] { shared(&attention) } else { shared(&convolution) }, feed_forward(layer)?])
-    })
+    })?;
+    Ok(Blueprint { tied: keys.get("tie_embedding")?, unsaved_keys: &["tie_embedding"], ..blueprint })
 }

@@ -88,6 +88,7 @@ fn old_and_new_weights_are_never_mixed() {
     let model = load(&model_folder("llama"));
     let saved = save(&model, |options| options.max_shard_bytes = 10_000);
     assert!(model.save(saved.path(), &SaveOptions::default()).is_err());
+    assert!(is_weights_file("model.safetensors-00001-of-00002.safetensors"));
     assert!(!saved.path().join("model.safetensors").exists() && !is_weights_file("model-best-of-all.safetensors"));
 }
 

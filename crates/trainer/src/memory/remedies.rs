@@ -68,7 +68,7 @@ fn less_state(setup: &Setup) -> Vec<String> {
         (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
         (is_gpu, "use more GPUs with num_processes"),
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
-        (config.adapter.is_none(), "set peft_method to lora"),
+        (config.adapter.is_none() && config.selection_fingerprint().is_none(), "set peft_method to lora"),
         (
             config.adapter.is_some() && !job.is_changed("bnb_qlora") && config.quantization.is_none(),
             "set bnb_qlora to nf4",

@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashover_files::card::{self, ModelCard};
 use flashover_files::hub::{is_name, is_tokenizer_file};
 use flashover_files::{read_document, read_text};
-use flashover_model::{RECORD_FILE, is_weights_file};
+use flashover_model::{PROCESSOR_FILES, RECORD_FILE, is_weights_file};
 use serde_json::Value;
 
 use crate::model_files::{ADDED_TOKENS_FILE, GENERATION_FILE, JOB_FILE, MERGE_FILE, SPARE_CARD_FILE};
@@ -47,6 +47,7 @@ pub(super) fn model_files(folder: &Path, all: &[String]) -> Result<Vec<String>> 
         "config.json" => !is_adapter,
         _ if ADAPTER_TOKENS.contains(&name) => is_adapter,
         _ if name.starts_with("LICENSE") => !name.contains('/'),
+        _ if PROCESSOR_FILES.contains(&name) => true,
         _ => DESCRIPTIONS.contains(&name) || is_tokenizer_file(name) || name == card::FILE,
     };
     let mut names: Vec<_> = all.iter().filter(|name| belongs(name) || weights.contains(name)).cloned().collect();

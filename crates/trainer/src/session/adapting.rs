@@ -84,6 +84,12 @@ impl Session {
             let named = ids.iter().take(TOKENS_NAMED).map(|&id| tokenizer.decode(&[id], false));
             let (named, rest) =
                 (named.collect::<Result<Vec<_>>>()?.join(" "), if ids.len() > TOKENS_NAMED { " …" } else { "" });
+            if self.source.config().forbids_token_rows() {
+                refuse!(
+                    "the model has not learned these tokens, and frozen_parameters keeps their rows from training: \
+                     {named}{rest}; take the embedding and the head out of it"
+                );
+            }
             info!("the model has not learned these tokens, so their rows train too: {named}{rest}");
         }
         self.source.train_tokens(&ids)?;

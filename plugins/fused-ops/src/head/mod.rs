@@ -35,7 +35,7 @@ enum Direction {
 
 /// Every chunk passes over the head's weight and its gradient, so chunks are large.
 fn most_rows(is_gpu: bool, padded_vocabulary: usize) -> usize {
-    let most_logits = if is_gpu { 1 << 29 } else { 1 << 25 };
+    let most_logits = if is_gpu { 1 << 30 } else { 1 << 25 };
     (most_logits / padded_vocabulary).clamp(1, 4096)
 }
 

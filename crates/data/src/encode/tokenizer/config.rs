@@ -35,8 +35,8 @@ impl TokenizerConfig {
 
         let model = read_object(&folder.join("config.json"))?;
         let generation = read_object(&folder.join("generation_config.json"))?;
-        let eos =
-            [&generation, &model].into_iter().find_map(|file| file.get("eos_token_id").filter(|id| !id.is_null()));
+        let files = [&generation, &model].into_iter().chain(model.get("text_config").and_then(Value::as_object));
+        let eos = files.into_iter().find_map(|file| file.get("eos_token_id").filter(|id| !id.is_null()));
         let eos = eos.map_or(&[][..], |ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         let longest = keys.get("model_max_length").and_then(Value::as_f64).filter(|&length| length >= 1.0);
         Ok(Self {
