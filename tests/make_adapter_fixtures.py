@@ -1,4 +1,4 @@
-"""Write tests/adapters by running PEFT on the models of tests/fixtures: python tests/make_adapter_fixtures.py [NAME ...]
+"""Write tests/adapters by running PEFT on the fixtures: python tests/make_adapter_fixtures.py [NAME ...]
 
 NAME/adapter                an adapter with random factors, as PEFT saves it
 NAME/gradients.safetensors  its raw gradients on the first step's rows

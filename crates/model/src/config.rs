@@ -3,6 +3,7 @@
 mod adapter;
 mod difference;
 mod needs;
+mod patterns;
 mod saved;
 mod selection;
 mod token_changes;
@@ -200,7 +201,8 @@ impl Config {
         copy
     }
 
-    pub(crate) fn is_multimodal(&self) -> bool {
+    /// Whether its checkpoint has a vision tower beside the decoder.
+    pub fn is_multimodal(&self) -> bool {
         self.family.is_multimodal
     }
 

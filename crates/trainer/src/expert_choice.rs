@@ -25,6 +25,9 @@ pub fn pick_experts(job: &Job, rank: &Rank, share: f64, tokens: usize) -> Result
     let Some(experts) = session.setup().config.experts else {
         refuse!("{} has no experts to pick from", job.model_name_or_path);
     };
+    if session.setup().config.adapter.is_some() {
+        refuse!("single experts train only in a full fine-tune; remove peft_method, or merge the adapter first");
+    }
     let data = session.data(Purpose::Training)?.training.ok_or_else(|| mistake!("the job has no training data"))?;
     let (mut examples, mut read) = (Vec::new(), 0);
     for example in session.examples_trained_on(&data)? {
@@ -44,10 +47,16 @@ pub fn pick_experts(job: &Job, rank: &Rank, share: f64, tokens: usize) -> Result
             }
         }
     }
-    let picked = Vec::from_iter(loads.chunks(experts.count).map(|loads| busiest(loads, share)));
-    info!("{} of {} experts take {share} of the choices of {read} tokens", picked.concat().len(), loads.len());
     let sparse = setup.config.blueprint.layers.iter().enumerate().filter(|(_, layer)| layer.is_sparse());
-    Ok(sparse.zip(picked).map(|((layer, _), experts)| Config::pattern_of_experts(layer, &experts)).collect())
+    let mut picked =
+        Vec::from_iter(sparse.zip(loads.chunks(experts.count)).map(|((at, _), it)| (at, busiest(it, share))));
+    picked.retain(|(layer, _)| job.trainable_layers.as_ref().is_none_or(|layers| layers.contains(*layer)));
+    if picked.is_empty() {
+        refuse!("none of trainable_layers has experts to pick from");
+    }
+    let count: usize = picked.iter().map(|(_, experts)| experts.len()).sum();
+    info!("{count} of {} experts take {share} of the choices of {read} tokens", picked.len() * experts.count);
+    Ok(picked.iter().map(|(layer, experts)| Config::pattern_of_experts(*layer, experts)).collect())
 }
 
 /// In the order of their indices.

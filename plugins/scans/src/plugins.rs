@@ -35,7 +35,7 @@ register_plugin!(
 
 fn require(setup: &Setup, slot: Slot, layers: &str) -> Result<()> {
     if !setup.config.uses(slot) {
-        refuse!("it needs {layers} layers, and this {} has none", setup.config.architecture());
+        refuse!("the model has no {layers} layers");
     }
     Ok(())
 }

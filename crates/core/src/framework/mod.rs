@@ -203,7 +203,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
 }
 
 fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Setup) -> Result<Vec<Selected>> {
-    let mut plugins = Vec::new();
+    let (mut plugins, mut unfitting) = (Vec::new(), Vec::new());
     for registration in registered {
         let Some(selected) = Selected::from_job(*registration, sections, setup)? else { continue };
         match selected.check(setup) {
@@ -211,8 +211,11 @@ fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Set
             Err(reason) if selected.named => {
                 return Err(reason.context(format!("the plugin {} does not fit this job", registration.name)));
             }
-            Err(reason) => info!("plugin {} stays off: {reason:#}", registration.name),
+            Err(reason) => unfitting.push(format!("{} ({reason:#})", registration.name)),
         }
+    }
+    if !unfitting.is_empty() {
+        info!("these plugins stay off: {}", unfitting.join(", "));
     }
     Ok(plugins)
 }

@@ -81,7 +81,9 @@ fn a_choice_that_cannot_be_meant_is_refused() {
         ("--trainable_parameters ^model.layers", "no regular expression"),
         ("--trainable_parameters experts.(1|2", "brackets"),
         ("--frozen_parameters *", "nothing to train"),
-        ("--trainable_parameters layers.0 --trainable_layers 1", "nothing to train"),
+        ("--trainable_parameters experts lm_head --trainable_layers 1", "`lm_head` matches only what is outside"),
+        ("--trainable_parameters experts.(1|17)", "17 matches no tensor"),
+        ("--trainable_parameters experts,lm_head", "list patterns apart"),
         ("--frozen_parameters experts --peft_method lora", "target_modules"),
     ] {
         assert_refused_harmlessly(&sandbox, &format!("train job.json {flags}"), cause);
@@ -99,6 +101,7 @@ fn the_busiest_experts_are_picked_and_their_patterns_train_them() {
     assert_trains("qwen3_moe", &format!("--trainable_parameters {pattern}"), |name| {
         name.contains(&format!(".experts.{expert}."))
     });
+    sandbox.run("pick-experts job.json --trainable_layers 0").failed(1, "none of trainable_layers");
     sandbox.run("pick-experts job.json --share 20").failed(1, "at most 1");
     Sandbox::with_fixture("llama").run("pick-experts job.json").failed(1, "no experts");
 }

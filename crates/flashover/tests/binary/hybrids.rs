@@ -126,3 +126,14 @@ fn lora_adapts_the_recurrent_blocks_by_default() {
     assert_eq!(targets, json!(["in_proj", "k_proj", "o_proj", "q_proj", "v_proj"]));
     assert_eq!(Tensors::read(&sandbox.path("adapter")).0.len(), 2 * 6);
 }
+
+#[test]
+fn a_multimodal_adapter_takes_the_usual_targets_and_names_nothing_of_the_tower() {
+    let sandbox = Sandbox::with_fixture("qwen3_5_moe");
+    let job = "train job.json --peft_method lora --target_modules gate_proj up_proj down_proj";
+    sandbox.run(&format!("{job} --modules_to_save q_norm --save_model_dir adapter")).succeeded();
+    let config = sandbox.read_json("adapter/adapter_config.json");
+    assert_eq!(config["target_parameters"], json!(["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]));
+    assert_eq!(config["modules_to_save"], json!(["model.language_model.layers.1.self_attn.q_norm"]));
+    assert!(sandbox.read("adapter/README.md").contains("AutoModelForImageTextToText"));
+}

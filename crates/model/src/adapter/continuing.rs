@@ -37,7 +37,7 @@ impl Adapter {
         let mut options = options.clone();
         options.target_modules.retain(|name| !token_modules.iter().any(|module| is_named(module, name)));
         let wanted = choose(&sites, &options)?;
-        let (whole, _) = trained_whole(&specs, config.tied, &options)?;
+        let (whole, _) = trained_whole(&specs, config, &options)?;
 
         // The job need not repeat the other key of targets, nor the adapter's layers.
         let layers: BTreeSet<_> = own.iter().filter_map(|site| site.spec.layer).collect();

@@ -70,7 +70,7 @@ impl Adapter {
     ) -> Result<Self> {
         let root = *config.blueprint.names.roots.last().expect("there is a root");
         let specs = config.rooted(root).parameters();
-        let (whole, modules_to_save) = trained_whole(&specs, config.tied, options)?;
+        let (whole, modules_to_save) = trained_whole(&specs, config, options)?;
         let count = config.layer_count();
         if let Some(layer) = options.layers_to_transform.iter().find(|&&layer| layer >= count) {
             refuse!("layers_to_transform has layer {layer}, but the model's layers are 0 to {}", count - 1);
@@ -183,7 +183,7 @@ pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result
     let lists = [("target_modules", modules), ("exclude_modules", &options.exclude_modules)];
     for (site, (key, names)) in sites.iter().flat_map(|site| lists.map(|list| (site, list))) {
         let (named, others): (Vec<_>, Vec<_>) =
-            site.published.iter().partition(|it| names.iter().any(|name| is_named(it, name)));
+            site.of_one_expert.iter().partition(|it| names.iter().any(|name| is_named(it, name)));
         if let Some((named, other)) = named.first().zip(others.first()) {
             let [named, other] = [named, other].map(|path| last_parts(path, 1));
             refuse!("{key} has the experts' `{named}` without `{other}`; they are one matrix, so list both");
@@ -210,7 +210,7 @@ fn saved_name(site: &Site, all: &[Site], options: &LoraOptions) -> String {
 /// The parameters by name, and the modules that PEFT is told of.
 pub(super) fn trained_whole(
     specs: &[ParameterSpec],
-    is_tied: bool,
+    config: &Config,
     options: &LoraOptions,
 ) -> Result<(BTreeMap<String, Spelling>, BTreeSet<String>)> {
     let holds = |spec: &ParameterSpec, name: &str| {
@@ -222,16 +222,23 @@ pub(super) fn trained_whole(
     };
     let (mut whole, mut modules) = (BTreeMap::new(), BTreeSet::new());
     if let Some(name) = options.modules_to_save.iter().find(|name| !specs.iter().any(|spec| holds(spec, name))) {
-        refuse!("modules_to_save: `{name}` is not the embedding, the head, a norm or a projection that stands alone");
+        let [embedding, head] = [config.embedding_module(), config.head_module()];
+        refuse!(
+            "modules_to_save: `{name}` is not the embedding ({}), the head ({head}), a norm or a projection that \
+             stands alone",
+            last_parts(&embedding, 1)
+        );
     }
     for spec in specs {
         let name = options.modules_to_save.iter().find(|name| holds(spec, name));
         if spec.has_a_row_per_token() && (name.is_some() || options.trains_tokens) {
-            let spelling = if is_tied { 0 } else { spec.spellings.len() - 1 };
+            let spelling = if config.tied { 0 } else { spec.spellings.len() - 1 };
             modules.insert(last_parts(module_of(&spec.spellings[spelling].tensors[0].0), 1).to_owned());
             whole.insert(spec.name.clone(), saved_whole(spec, spelling));
         } else if let Some(name) = name {
-            modules.insert(name.clone());
+            // A short name could match the vision tower's modules too.
+            let tensors = spec.spellings[0].tensors.iter().map(|(tensor, _)| module_of(tensor).to_owned());
+            modules.extend(if config.is_multimodal() { tensors.collect() } else { vec![name.clone()] });
             whole.insert(spec.name.clone(), saved_whole(spec, 0));
         }
     }

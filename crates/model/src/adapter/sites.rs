@@ -17,6 +17,8 @@ pub(super) struct Site<'a> {
     pub(super) path: String,
     /// The modules that hold it in the published checkpoint, of the first expert.
     pub(super) published: Vec<String>,
+    /// The same in a layout that has a module for each expert, which jobs written for other tools name.
+    pub(super) of_one_expert: Vec<String>,
     pub(super) rows: Range<usize>,
 }
 
@@ -55,7 +57,9 @@ impl Site<'_> {
 
     /// All that a job may call its module.
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        [&self.path, self.module()].into_iter().chain(self.published.iter().map(String::as_str))
+        [&self.path, self.module()]
+            .into_iter()
+            .chain(self.published.iter().chain(&self.of_one_expert).map(String::as_str))
     }
 }
 
@@ -74,14 +78,24 @@ pub(super) fn sites_of(specs: &[ParameterSpec]) -> Vec<Site<'_>> {
         match spec.kind {
             // With one spelling, transformers has no such model.
             Kind::Experts | Kind::Router if spec.spellings.len() > 1 => {
-                let published = published.iter().map(|(name, _)| module_of(name).replace('*', "0")).collect();
+                let module = |(name, _): &(String, _)| module_of(name).replace('*', "0");
+                let one_by_one =
+                    spec.spellings.iter().flat_map(|it| &it.tensors).filter(|(name, _)| name.contains('*'));
+                let (published, of_one_expert) =
+                    (published.iter().map(module).collect(), one_by_one.map(module).collect());
                 let (path, rows) = (in_memory[0].0.clone(), 0..spec.shape[spec.shape.len() - 2]);
-                sites.push(Site { spec, path, published, rows });
+                sites.push(Site { spec, path, published, of_one_expert, rows });
             }
             Kind::Attention | Kind::Projection if spec.layer.is_some() => {
                 sites.extend(published.iter().scan(0, |end, (name, shape)| {
                     let rows = std::mem::replace(end, *end + shape[0])..*end;
-                    Some(Site { spec, path: module_of(name).to_owned(), published: Vec::new(), rows })
+                    Some(Site {
+                        spec,
+                        path: module_of(name).to_owned(),
+                        published: Vec::new(),
+                        of_one_expert: Vec::new(),
+                        rows,
+                    })
                 }));
             }
             _ => {}

@@ -55,6 +55,12 @@ impl Stored {
     /// Puts the adapter on `config`, whose vocabulary and tying follow the saved embedding.
     pub(crate) fn attach(&mut self, config: &mut Config, base_name: &str, revision: Option<&str>) -> Result<()> {
         let (mut settings, names) = (Settings::read(&self.keys)?, config.blueprint.names);
+        if let Some(name) = self.files.names().iter().find(|name| names.carries(name.trim_start_matches(PREFIX))) {
+            refuse!(
+                "the adapter has {name}, which changes a part of the model that Flashover only carries along; merge \
+                 the adapter in PEFT, with merge_and_unload, and name the result"
+            );
+        }
         let root = self.files.names().iter().find_map(|name| names.root_of(name.strip_prefix(PREFIX)?));
         let root = root.unwrap_or(names.root);
         let token_modules = [config.rooted(root).embedding_module(), config.head_module()];

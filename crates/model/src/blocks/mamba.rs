@@ -115,9 +115,10 @@ impl Block for Mamba {
 
 fn require_no_limit(keys: &Keys, key: &str) -> Result<()> {
     let infinities = [json!("inf"), json!("Infinity"), json!({"__float__": "Infinity"}), Value::Null];
+    let is_endless = |most: &Value| infinities.contains(most) || most.as_f64() >= Some(1e30);
     match keys.get::<Vec<Value>>(key)?.as_deref() {
         None => Ok(()),
-        Some([least, most]) if least.as_f64() == Some(0.0) && infinities.contains(most) => Ok(()),
+        Some([least, most]) if least.as_f64() == Some(0.0) && is_endless(most) => Ok(()),
         Some(_) => Err(keys.fault(key, "clamps the scan's step, which Flashover lacks; it takes only 0 to infinity")),
     }
 }

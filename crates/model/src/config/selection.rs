@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_files::{did_you_mean, mistake, refuse};
-use regex::RegexSet;
+use flashover_files::refuse;
 
 use super::Config;
+use super::patterns::Patterns;
 use crate::spec::{Kind, ParameterSpec, Part, Spelling};
 
 /// What does not train whole, by the parameter's name.
@@ -51,7 +51,8 @@ impl Config {
         for spec in &specs {
             let (units, may_train) = (units_of(spec), spec.is_trainable(layers));
             let is_chosen = |unit: &&Unit| {
-                let [is_listed, is_frozen] = lists.each_mut().map(|patterns| patterns.match_any(&unit.names));
+                let (is_listed, is_frozen) =
+                    (lists[0].match_any(&unit.names, may_train), lists[1].match_any(&unit.names, true));
                 selection.forbids_token_rows |= is_frozen && spec.has_a_row_per_token();
                 may_train && (is_listed || trainable.is_empty()) && !is_frozen
             };
@@ -64,7 +65,11 @@ impl Config {
                     .extend((!chosen.is_empty()).then(|| (spec.name.clone(), ChosenPart::of(spec, &chosen))));
             }
         }
-        lists.iter().try_for_each(|patterns| patterns.refuse_unused(&specs))?;
+        // What is only carried along is frozen already.
+        let carried = self.blueprint.names.carried.iter().map(|start| format!("{start}weight"));
+        lists[1].match_any(&Vec::from_iter(carried), true);
+        let names = Vec::from_iter(specs.iter().map(|spec| units_of(spec).swap_remove(0).names.swap_remove(0)));
+        lists.iter().try_for_each(|patterns| patterns.refuse_unused(&names))?;
         if !trains_any {
             refuse!("trainable_parameters, frozen_parameters and trainable_layers together leave nothing to train");
         }
@@ -124,51 +129,4 @@ fn units_of(spec: &ParameterSpec) -> Vec<Unit> {
     let (shape, size) = (&spec.shape[1..], spec.count() / spec.shape[0]);
     let of_expert = |at: usize| unit(format!("{}.{at}.{}", stack.0, stack.1), shape.into(), at * size..(at + 1) * size);
     (0..spec.shape[0]).map(of_expert).collect()
-}
-
-/// Each matches a run of whole parts of a name, with `*` for any text and `(a|b)` for either.
-struct Patterns<'a> {
-    key: &'static str,
-    written: &'a [String],
-    compiled: RegexSet,
-    is_used: Vec<bool>,
-}
-
-impl<'a> Patterns<'a> {
-    fn new(key: &'static str, written: &'a [String]) -> Result<Self> {
-        let translate = |pattern: &String| {
-            let symbols = pattern.trim().trim_matches('.').chars().map(|symbol| match symbol {
-                '*' => ".*".to_owned(),
-                '(' | '|' | ')' => symbol.to_string(),
-                _ => regex::escape(&symbol.to_string()),
-            });
-            format!(r"(^|\.)({})($|\.)", String::from_iter(symbols))
-        };
-        let compiled = RegexSet::new(written.iter().map(translate)).map_err(|error| match error {
-            regex::Error::CompiledTooBig(_) => mistake!("{key} is too long; join its patterns with * or (a|b)"),
-            _ => mistake!("{key} has a pattern whose brackets do not pair up; write alternatives as (a|b)"),
-        })?;
-        Ok(Self { key, written, compiled, is_used: vec![false; written.len()] })
-    }
-
-    fn match_any(&mut self, names: &[String]) -> bool {
-        let matches = names.iter().flat_map(|name| self.compiled.matches(name));
-        matches.inspect(|&pattern| self.is_used[pattern] = true).count() > 0
-    }
-
-    fn refuse_unused(&self, specs: &[ParameterSpec]) -> Result<()> {
-        let Some(pattern) = self.is_used.iter().position(|is_used| !is_used).map(|at| &self.written[at]) else {
-            return Ok(());
-        };
-        let names = Vec::from_iter(specs.iter().map(|spec| units_of(spec).swap_remove(0).names.swap_remove(0)));
-        let parts = BTreeSet::from_iter(names.iter().flat_map(|name| name.split('.')));
-        let example = specs.iter().position(ParameterSpec::is_expert).unwrap_or(2);
-        refuse!(
-            "{}: `{pattern:.200}` matches no tensor{}. A pattern is some whole parts of a name such as {}, with * for \
-             any text and (a|b) for either; it is no regular expression",
-            self.key,
-            did_you_mean(pattern, parts),
-            names[example]
-        )
-    }
 }

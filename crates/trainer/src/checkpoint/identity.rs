@@ -32,7 +32,7 @@ impl Identity {
             ("data seed", job.data_seed.unwrap_or(job.seed).to_string()),
             (Self::EXAMPLES, (job.per_device_train_batch_size * micro_batches).to_string()),
             ("trainable_layers", job.trainable_layers.as_ref().map_or("all".to_owned(), ToString::to_string)),
-            ("choice of parameters", model.config().selection_fingerprint().unwrap_or("none".to_owned())),
+            ("choice of parameters", model.config().selection_fingerprint().unwrap_or("all".to_owned())),
         ];
         Ok(Self(parts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()))
     }

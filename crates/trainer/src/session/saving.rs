@@ -32,9 +32,17 @@ impl Session {
     pub(crate) fn serving_notes(&self, name: &str) -> String {
         let Some(serving) = self.source.config().serving() else { return String::new() };
         let (base, quoted) = (public_name(self.source.base_name()), serde_json::Value::from(name));
+        // `AutoPeftModelForCausalLM` would leave the tower out, rename the decoder, and so match none of the factors.
+        let loaded = match (self.source.config().is_multimodal(), serde_json::Value::from(&*base)) {
+            (true, base) => format!(
+                "base = transformers.AutoModelForImageTextToText.from_pretrained({base})\n\
+                 model = peft.PeftModel.from_pretrained(base, {quoted})"
+            ),
+            _ => format!("model = peft.AutoPeftModelForCausalLM.from_pretrained({quoted})"),
+        };
         let mut notes = format!(
             "PEFT takes the tokens that end a text from the base model, so load the adapter's own:\n\n```python\n\
-             model = peft.AutoPeftModelForCausalLM.from_pretrained({quoted})\n\
+             {loaded}\n\
              model.generation_config = transformers.GenerationConfig.from_pretrained({quoted})\n```\n\n"
         );
         if self.source.config().changes_tied_tokens() {
