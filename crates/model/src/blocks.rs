@@ -1,4 +1,4 @@
-//! The parts that layers are made of. A [`Block`] is plain data, read from a config: it names its parameters, runs
+//! The parts that layers are made of. A block is plain data, read from a config: it names its parameters, runs
 //! forward on a tape, which supplies the backward pass, and estimates its memory.
 //!
 //! `T` is a batch's tokens, `H` the hidden width, `I` an MLP's width and `E` the number of experts.
