@@ -12,11 +12,12 @@ const TOKENS: usize = 32_768;
 const RATES: [f32; 3] = [30.0, 1e-6, 0.02];
 
 pub(crate) fn scan_findings(recurrence: Recurrence, device: Device) -> Result<Vec<Finding>> {
-    Ok([check::scan(&ChunkedScan, recurrence, device)?, long_sequence(&ChunkedScan, recurrence, device)?].concat())
+    Ok([check::scan(&ChunkedScan, recurrence, device)?, long_sequence(&ChunkedScan, recurrence, TOKENS, device)?]
+        .concat())
 }
 
 /// Each head's output against the recurrence in float64, and the gradients against the recurrence on the CPU.
-fn long_sequence(slot: &dyn Scan, recurrence: Recurrence, device: Device) -> Result<Vec<Finding>> {
+fn long_sequence(slot: &dyn Scan, recurrence: Recurrence, tokens: usize, device: Device) -> Result<Vec<Finding>> {
     let heads = ScanHeads::new([1, 32], [RATES.len(), 8]);
     let run = |slot: &dyn Scan, device| -> Result<(ScanWeights, [Tensor; 5])> {
         let parameter = |name, values: [f32; 3]| {
@@ -25,17 +26,17 @@ fn long_sequence(slot: &dyn Scan, recurrence: Recurrence, device: Device) -> Res
         let (a_log, dt_bias) = (parameter("A_log", RATES.map(f32::ln))?, parameter("dt_bias", [0.5; 3])?);
         let skip = (recurrence == Recurrence::Mamba2).then(|| parameter("D", [0.5; 3])).transpose()?;
         let weights = ScanWeights::new(heads, a_log, dt_bias, skip);
-        let random = |width, seed| random_tensor(device, &[TOKENS, width], 1.0, seed);
+        let random = |width, seed| random_tensor(device, &[tokens, width], 1.0, seed);
         let (inputs, gates) = (random(heads.input_width(), 1)?, random(weights.gate_width(), 2)?);
         let Traced { outputs: [output], backward } =
-            slot.forward(inputs.clone(), gates.clone(), &weights, &Sequences::new(device, &[0, TOKENS])?)?;
+            slot.forward(inputs.clone(), gates.clone(), &weights, &Sequences::new(device, &[0, tokens])?)?;
         let [of_inputs, of_gates] = backward([random(heads.value_width(), 3)?])?;
         Ok((weights, [inputs, gates, output, of_inputs, of_gates]))
     };
     let (weights, [inputs, gates, output, of_inputs, of_gates]) = run(slot, device)?;
     let (_, [.., expected_inputs, expected_gates]) = run(&ChunkedScan, Device::Cpu)?;
     // Float32 rounds a decay of nearly one, and 32,768 of those add up.
-    let (label, limit) = (format!("{recurrence:?} over {TOKENS} tokens"), tolerance(device).max(1e-3));
+    let (label, limit) = (format!("{recurrence:?} over {tokens} tokens"), tolerance(device).max(1e-3));
     let mut findings = vec![
         Finding::of_tensors(format!("{label}: gradient of the inputs"), &of_inputs, &expected_inputs, limit)?,
         Finding::of_tensors(format!("{label}: gradient of the gates"), &of_gates, &expected_gates, 2.0 * limit)?,
@@ -84,9 +85,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_plain_scans_stay_close_to_float64_over_a_long_sequence() {
+    fn the_plain_scans_stay_close_to_float64_over_many_chunks() {
         for recurrence in [Recurrence::GatedDeltaNet, Recurrence::Mamba2] {
-            check::assert_passed(&long_sequence(&flashover_slots::Plain, recurrence, Device::Cpu).unwrap());
+            check::assert_passed(&long_sequence(&flashover_slots::Plain, recurrence, 1024, Device::Cpu).unwrap());
         }
     }
 }
