@@ -1,8 +1,9 @@
-"""Check a trainer's first-step gradients against transformers': python gradients.py DIR DATA FILE
+"""Check a trainer's first-step gradients against transformers': python gradients.py DIR DATA FILE [OPTIONS]
 
 FILE holds a model's raw gradients as safetensors, under the checkpoint's tensor names. Exits 1 if any strays.
 """
 
+import argparse
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ MIN_COSINE, MAX_NORM_ERROR = 0.99, 0.03
 
 def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
     model.gradient_checkpointing_enable()
-    quarter, labelled = len(rows) // 4, peer.count_targets(rows)
-    for at in range(0, len(rows), quarter):
-        (peer.padded_loss(model, rows[at : at + quarter]) / labelled).backward()
+    labelled = peer.count_targets(rows)
+    for batch in peer.small_batches(rows):
+        (peer.padded_loss(model, batch) / labelled).backward()
     for parameter in model.parameters():
         parameter.data, parameter.grad = parameter.grad, None
     gradients: dict[str, torch.Tensor] = dict(model.named_parameters())
@@ -34,6 +35,9 @@ def reference(model: Any, rows: list[peer.Row]) -> dict[str, torch.Tensor]:
 def compare(got: torch.Tensor, want: torch.Tensor) -> tuple[float, float]:
     """Their cosine, and the ratio of their norms."""
     got, want = got.to(want.device).double().flatten(), want.double().flatten()
+    if not (got.any() or want.any()):
+        # An expert that no token chose.
+        return 1.0, 1.0
     return float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
 
 
@@ -54,7 +58,19 @@ def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], names_
     return strays == 0
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, metavar="DIR")
+    parser.add_argument("data", choices=EXAMPLES_PER_STEP)
+    parser.add_argument("dump", metavar="FILE")
+    parser.add_argument("--examples", type=int, help="in the step, if not the benchmark's number")
+    parser.add_argument("--float32", action="store_true", help="run transformers in float32, not bf16")
+    arguments = parser.parse_args()
+    rows = peer.read_rows(arguments.root / f"{arguments.data}.jsonl")
+    model = peer.load_reference(arguments.root / "model", torch.float32 if arguments.float32 else torch.bfloat16)
+    theirs = reference(model, rows[: arguments.examples or EXAMPLES_PER_STEP[arguments.data]])
+    sys.exit(not agree(load_file(arguments.dump), theirs))
+
+
 if __name__ == "__main__":
-    root, data = Path(sys.argv[1]), sys.argv[2]
-    first_step = peer.read_rows(root / f"{data}.jsonl")[: EXAMPLES_PER_STEP[data]]
-    sys.exit(not agree(load_file(sys.argv[3]), reference(peer.load(root / "model", "grouped"), first_step)))
+    main()

@@ -1,7 +1,8 @@
 """Time a PyTorch stack on the benchmark: python peer.py DIR STACK DATA:MICRO[:ckpt][:exact][:lora] ...
 
 Full fine-tune, bf16, fused AdamW, clipping at 1.0, examples in file order. One JSON line per case.
-MICRO is the examples in a micro-batch; `ckpt` turns gradient checkpointing on.
+MICRO is the examples in a micro-batch; with several, as in 4/2, each is tried if the last ran out of memory.
+`ckpt` turns gradient checkpointing on.
 `lora` trains PEFT's adapters on attention and experts instead.
 `exact` keeps fp32 master weights and moments: slower, and the reference for the loss curve.
 
@@ -11,7 +12,8 @@ fms       fms-acceleration's ScatterMoE kernels, padding-free, Liger's norm, RoP
 liger     Liger's fused MoE, padding-free, Liger's norm, RoPE and loss
 compiled  grouped_mm experts, padding-free, each layer under torch.compile, Liger's loss
 
-On the hybrid shapes, `compiled` has the scan kernels of peer_scans.py. `fms` and `liger` take GraniteMoe only.
+On the hybrid shapes, `compiled` has the scan kernels of peer_scans.py, and on the newer ones peer_attention.py and
+peer_layers.py. `fms` and `liger` take GraniteMoe only.
 TIMED_STEPS in the environment shortens a run.
 """
 
@@ -24,19 +26,24 @@ import statistics
 import sys
 import time
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, logging
 from transformers.models.granitemoe import modeling_granitemoe as granite
 
-from peer_scans import SCANS
-from shapes import EXAMPLES_PER_STEP, LEARNING_RATE, LORA, STEPS, WARM_STEPS
+from peer_attention import Packing, packed_attention
+from peer_layers import compile_layers
+from peer_scans import SCANS, hide_scan_kernels
+from shapes import EXAMPLES_PER_STEP, LEARNING_RATE, LORA, NEWER_TYPES, STEPS, WARM_STEPS
 
 TIMED_STEPS = int(os.environ.get("TIMED_STEPS", STEPS - WARM_STEPS))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# These bound a reference's memory: the tokens in a batch, and the chunk of transformers' plain Mamba-2.
+REFERENCE_TOKENS, REFERENCE_CHUNK = 4096, 64
 
 Row = dict[str, list[int]]
 
@@ -108,24 +115,53 @@ def count_targets(rows: list[Row]) -> int:
     return sum(label != -100 for row in rows for label in row["labels"][1:])
 
 
+def small_batches(rows: list[Row]) -> Iterator[list[Row]]:
+    """Rows of like length, as many at a time as a reference has room for."""
+    rows = sorted(rows, key=lambda row: -len(row["input_ids"]))
+    while rows:
+        size = max(1, REFERENCE_TOKENS // len(rows[0]["input_ids"]))
+        yield rows[:size]
+        rows = rows[size:]
+
+
 def load(folder: Path, stack: str, dtype: torch.dtype = torch.bfloat16, lora: bool = False) -> Any:
-    AttentionInterface.register("flat", flat_attention)
-    dense = "num_experts_per_tok" not in json.loads((folder / "config.json").read_text())
+    logging.disable_progress_bar()
+    config = json.loads((folder / "config.json").read_text())
+    dense = not (config.get("num_experts_per_tok") or config.get("top_k_experts"))
+    is_newer = config["model_type"] in NEWER_TYPES
+    AttentionInterface.register("flat", packed_attention if is_newer else flat_attention)
+    # SDPA has no sinks.
+    padded = "eager" if config["model_type"] == "gpt_oss" else "sdpa"
     model = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
         device_map=DEVICE,
-        attn_implementation="sdpa" if stack in ("stock", "grouped") else "flat",
+        attn_implementation=padded if stack in ("stock", "grouped") else "flat",
         experts_implementation="eager" if stack == "stock" or dense else "grouped_mm",
     )
     if lora:
         from peft import LoraConfig, inject_adapter_in_model
 
         inject_adapter_in_model(LoraConfig(**LORA), model)
-    if stack == "compiled":
+    if stack == "compiled" and is_newer:
+        compile_layers(model)
+    elif stack == "compiled":
         for layer in model.model.layers:
             layer.compile()
     return model.train()
+
+
+def load_reference(folder: Path, dtype: torch.dtype) -> Any:
+    """The model with nothing but transformers' own code."""
+    hide_scan_kernels()
+    model = load(folder, "grouped", dtype)
+    if model.config.model_type == "gpt_oss":
+        # The grouped experts round their biases' gradients after every token.
+        model.set_experts_implementation("eager")
+    for module in model.modules():
+        if hasattr(module, "chunk_size"):
+            module.chunk_size = REFERENCE_CHUNK
+    return model
 
 
 def padded_loss(model: Any, rows: list[Row]) -> torch.Tensor:
@@ -145,7 +181,11 @@ def flat_loss(model: Any, rows: list[Row]) -> torch.Tensor:
     targets = torch.tensor([t for row in rows for t in row["labels"][1:] + [-100]])
     kept = (targets != -100).nonzero()[:, 0]
     inputs: dict[str, Any]
-    if len(set(lengths)) == 1:
+    if model.config.model_type in NEWER_TYPES:
+        Packing.set(lengths, DEVICE)
+        places = torch.arange(len(ids), device=DEVICE) - Packing.device_starts
+        inputs = dict(input_ids=ids[None], position_ids=places[None])
+    elif len(set(lengths)) == 1:
         inputs = dict(input_ids=ids.view(len(rows), -1))
     else:
         places = torch.cat([torch.arange(n) for n in lengths])[None].to(DEVICE)
@@ -167,7 +207,10 @@ def flat_loss(model: Any, rows: list[Row]) -> torch.Tensor:
     if extra:
         weight, bias = F.pad(weight, (0, 0, 0, extra)), hidden.new_zeros(vocab + extra)
         bias[vocab:] = -1e4
-    return liger_fused_linear_cross_entropy(hidden, weight, targets, bias, reduction="sum", chunk_mem_const=8)
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return liger_fused_linear_cross_entropy(
+        hidden, weight, targets, bias, reduction="sum", softcap=cap, chunk_mem_const=8
+    )
 
 
 @torch.no_grad()
@@ -220,6 +263,21 @@ def run(root: Path, stack: str, case: str) -> dict[str, Any]:
     )
 
 
+def report(root: Path, stack: str, case: str) -> bool:
+    """Prints the case's line, and says whether it fitted in memory."""
+    began = time.perf_counter()
+    try:
+        result = run(root, stack, case)
+    except torch.OutOfMemoryError:
+        result = dict(error="out of memory")
+    print(json.dumps(dict(stack=stack, case=case, **result, wall_s=round(time.perf_counter() - began))), flush=True)
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return "error" not in result
+
+
 def main(root: Path, stack: str, cases: list[str]) -> None:
     if stack in ("fms", "liger"):
         use_liger_norm_and_rope()
@@ -230,16 +288,10 @@ def main(root: Path, stack: str, cases: list[str]) -> None:
         # A hybrid has two kinds of layer, each in several graphs.
         torch._dynamo.config.recompile_limit = 64
     for case in cases:
-        began = time.perf_counter()
-        try:
-            result = run(root, stack, case)
-        except torch.OutOfMemoryError:
-            result = dict(error="out of memory")
-        print(json.dumps(dict(stack=stack, case=case, **result, wall_s=round(time.perf_counter() - began))), flush=True)
-        gc.collect()
-        if DEVICE == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+        data, micros, *options = case.split(":")
+        for micro in micros.split("/"):
+            if report(root, stack, ":".join([data, micro, *options])):
+                break
 
 
 if __name__ == "__main__":

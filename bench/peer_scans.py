@@ -14,8 +14,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite
-from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
+
+
+def hide_scan_kernels() -> None:
+    """Leaves transformers its plain PyTorch scans. It looks for kernels when it first imports a model's code."""
+    modules: dict[str, Any] = sys.modules
+    modules.update(fla=None, mamba_ssm=None, causal_conv1d=None)
 
 
 def kernel_of(package: str, module: str, name: str) -> Callable[..., Any]:
@@ -40,6 +44,8 @@ def convolve(x: torch.Tensor, conv: torch.nn.Conv1d, places: torch.Tensor | None
 
 
 def use_delta_net_kernel() -> None:
+    from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
+
     scan = kernel_of("fla", "gated_delta_rule", "chunk_gated_delta_rule")
 
     def forward(self: Any, hidden_states: torch.Tensor, **packing: Any) -> torch.Tensor:
@@ -57,6 +63,8 @@ def use_delta_net_kernel() -> None:
 
 
 def use_mamba_kernel() -> None:
+    from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite
+
     scan = kernel_of("mamba_ssm", "triton.ssd_combined", "mamba_chunk_scan_combined")
 
     def forward(self: Any, hidden_states: torch.Tensor, **packing: Any) -> torch.Tensor:

@@ -15,22 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import product
-from report import draw_chart, print_profile, print_table
-from shapes import EXAMPLES_PER_STEP, HEADLINE, HYBRIDS, LORA, SHAPES, STEPS, WARM_STEPS
+from report import draw_chart, peer_of, print_profile, print_table
+from shapes import EXAMPLES_PER_STEP, HEADLINE, HYBRIDS, LORA, NEWER, SHAPES, STEPS, WARM_STEPS
 
 # The losses of fp32 master weights (`peer.py DIR compiled DATA:MICRO:ckpt:exact`), by step, and the distance allowed.
 EXACT_LOSSES = {"instruct": {1: 10.7746, 12: 10.1484, 24: 10.0346}, "long": {1: 10.7687, 12: 10.1573, 24: 10.0070}}
 LOSS_TOLERANCES = {1: 0.002, 12: 0.01, 24: 0.01}
 # The micro-batches at which the peer is fastest; the other shapes leave it room for larger ones.
 PEER_CASES = {HEADLINE: ["long:2", "instruct:64"], HYBRIDS[1]: ["long:2", "instruct:64"]}
+PEER_CASES |= {shape: ["long:4/2", "instruct:128/64"] for shape in NEWER}
 ROOMY_PEER_CASES = ["long:4", "instruct:128"]
 SHORT_RUN = 10
 # Keys with which a run does not follow those losses.
 OTHER_CURVES = {"peft_method", "trainable_layers", "optim"}
-SMALL_CARD_GIB = 23
+SMALL_CARD_GIB, SMALLER_CARD_GIB = 23, 16
+# How many times the peer's speed the hybrids and the newer families must have.
+LEAD = 1.3
+CUT_LAYERS, CUT_EXAMPLES = 2, {"instruct": 32, "long": 1}
 # The median step may differ by this share from the mean that a clock outside the process sees.
 CLOCK_TOLERANCE = 0.05
-OTHER_SHAPES = [shape for shape in SHAPES if shape not in (HEADLINE, "tiny", *HYBRIDS)]
+OTHER_SHAPES = [shape for shape in SHAPES if shape not in (HEADLINE, "tiny", *HYBRIDS, *NEWER)]
 ACCUMULATED: dict[str, Any] = dict(per_device_train_batch_size=8, gradient_accumulation_steps=16, max_steps=SHORT_RUN)
 SAMPLES = Path(os.environ.get("FRAMEWORK_FILES", Path(__file__).parent.parent / "sample-configs" / "frameworks"))
 
@@ -38,20 +42,28 @@ SCATTERMOE: dict[str, Any] = {"moe": {"scattermoe": {}}}
 PADDING_FREE: dict[str, Any] = {"attention": {"padding_free": {"method": "huggingface"}}}
 
 
+def command(script: str, *arguments: object) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+
+
 class Benchmark:
-    def __init__(self, root: Path, stack: str) -> None:
-        self.root, self.stack = root, stack
+    def __init__(self, root: Path, stack: str, only: list[str] | None = None) -> None:
+        self.root, self.stack, self.only = root, stack, only
         self.rows: list[dict[str, Any]] = []
         self.failures: list[str] = []
 
-    def script(self, name: str, *arguments: object, **env: str) -> subprocess.CompletedProcess[str]:
-        command = [sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)]
-        return subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE, text=True, check=False)
+    def among(self, shapes: list[str]) -> list[str]:
+        return [shape for shape in shapes if not self.only or shape in self.only]
 
-    def workload(self, shape: str) -> Path:
-        folder = self.root / shape
+    def script(self, name: str, *arguments: object, **env: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command(name, *arguments), env=os.environ | env, stdout=subprocess.PIPE, text=True, check=False
+        )
+
+    def workload(self, shape: str, layers: int | None = None) -> Path:
+        folder = self.root / (f"{shape}-cut-to-{layers}" if layers else shape)
         if not (folder / "long.jsonl").exists():
-            self.script("workload.py", folder, shape).check_returncode()
+            self.script("workload.py", folder, shape, *([layers] if layers else [])).check_returncode()
         return folder
 
     def train(self, shape: str, data: str, **keys: Any) -> product.Run:
@@ -92,11 +104,13 @@ class Benchmark:
 
     def peer(self, shape: str, steps: int, option: str = "") -> None:
         cases = [f"{case}:{option}" for case in PEER_CASES.get(shape, ROOMY_PEER_CASES)]
-        done = self.script("peer.py", self.workload(shape), self.stack, *cases, TIMED_STEPS=str(steps - WARM_STEPS))
-        done.check_returncode()
-        for row in map(json.loads, done.stdout.splitlines()):
-            data, micro, _ = row.pop("case").split(":")
-            self.record(shape=shape, data=data, case=f"{'LoRA, ' * bool(option)}micro-batches of {micro}", **row)
+        line = command("peer.py", self.workload(shape), self.stack, *cases)
+        env = os.environ | {"TIMED_STEPS": str(steps - WARM_STEPS)}
+        with subprocess.Popen(line, env=env, stdout=subprocess.PIPE, text=True) as process:
+            for row in map(json.loads, process.stdout or []):
+                data, micro, _ = row.pop("case").split(":")
+                self.record(shape=shape, data=data, case=f"{'LoRA, ' * bool(option)}micro-batches of {micro}", **row)
+        self.require(not process.returncode, f"{shape}: the peer ended with status {process.returncode}")
 
 
 def speed(benchmark: Benchmark) -> None:
@@ -111,11 +125,12 @@ def peer(benchmark: Benchmark) -> None:
     benchmark.peer(HEADLINE, STEPS)
 
 
-def check_gradients(benchmark: Benchmark, shape: str) -> None:
+def check_gradients(benchmark: Benchmark, shape: str, is_cut: bool = False) -> None:
     dump = (benchmark.root / "gradients.safetensors").resolve()
-    for data in EXAMPLES_PER_STEP:
-        benchmark.train(shape, data, max_steps=1, dump_gradients=str(dump))
-        checked = benchmark.script("gradients.py", benchmark.workload(shape), data, dump)
+    folder = benchmark.workload(shape, CUT_LAYERS if is_cut else None)
+    for data, examples in (CUT_EXAMPLES if is_cut else EXAMPLES_PER_STEP).items():
+        product.train(folder / "model", folder / f"{data}.jsonl", examples, max_steps=1, dump_gradients=str(dump))
+        checked = benchmark.script("gradients.py", folder, data, dump, "--examples", examples, *["--float32"] * is_cut)
         dump.unlink()
         print(f"{shape}, {data}: {checked.stdout}", end="", flush=True)
         benchmark.require(not checked.returncode, f"{shape}, {data}: the gradients stray from transformers'")
@@ -203,6 +218,20 @@ def deep(benchmark: Benchmark) -> None:
     benchmark.require_last_within(SMALL_CARD_GIB)
 
 
+def mxfp4(benchmark: Benchmark) -> None:
+    """LoRA on the whole of gpt-oss-20b's shape in MXFP4, 2,048 tokens at a time, within a 16 GB card's memory."""
+    folder = benchmark.root / "gpt-oss-20b-mxfp4"
+    if not (folder / "long.jsonl").exists():
+        benchmark.script("mxfp4_model.py", folder).check_returncode()
+    attention = {key: value for key, value in LORA.items() if key != "target_parameters"}
+    for targets, adapters in (("attention", attention), ("attention and experts", LORA)):
+        keys: dict[str, Any] = dict(adapters, peft_method="lora", memory_limit_gib=SMALLER_CARD_GIB, max_steps=4)
+        run = product.train(folder / "model", folder / "long.jsonl", 1, **keys)
+        case = f"LoRA on {targets}, {SMALLER_CARD_GIB} GiB limit"
+        benchmark.record(shape=folder.name, data="long", stack="flashover", case=case, **run.summary())
+        benchmark.require_last_within(SMALLER_CARD_GIB)
+
+
 def frozen(benchmark: Benchmark) -> None:
     """Only the top quarter of the layers."""
     for data in EXAMPLES_PER_STEP:
@@ -245,18 +274,44 @@ def shapes(benchmark: Benchmark) -> None:
         benchmark.peer(shape, SHORT_RUN)
 
 
+def check_lead(benchmark: Benchmark, shape: str) -> None:
+    """Our first loss against transformers' in float32, and our speed against the peer's."""
+    ours = {}
+    for data in EXAMPLES_PER_STEP:
+        benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
+        ours[data] = benchmark.rows[-1]
+    done = benchmark.script("first_loss.py", benchmark.workload(shape))
+    benchmark.require(not done.returncode, f"{shape}: transformers gave no first loss")
+    for data, exact in json.loads(done.stdout or "{}").items():
+        loss = ours[data]["loss"][0]
+        print(f"{shape}, {data}: the first loss is {loss:.4f}, and {exact:.4f} in float32", flush=True)
+        benchmark.require(abs(loss - exact) <= LOSS_TOLERANCES[1], f"{shape}, {data}: the first loss strays")
+    start = len(benchmark.rows)
+    benchmark.peer(shape, SHORT_RUN)
+    for data, row in ours.items():
+        if theirs := peer_of(row, benchmark.rows[start:]):
+            is_ahead = row["tokens_per_s"] >= LEAD * theirs["tokens_per_s"]
+            benchmark.require(is_ahead, f"{shape}, {data}: under {LEAD} times the peer's speed")
+        else:
+            benchmark.failures.append(f"{shape}, {data}: the peer gave no speed")
+
+
 def hybrids(benchmark: Benchmark) -> None:
     """The hybrid shapes, beside the peer with its scan kernels."""
-    for shape in HYBRIDS:
-        for data in EXAMPLES_PER_STEP:
-            benchmark.ours(shape, data, "default", max_steps=SHORT_RUN)
-        benchmark.peer(shape, SHORT_RUN)
-        for data in EXAMPLES_PER_STEP:
-            ours, theirs = (row for row in benchmark.rows[-4:] if row["data"] == data)
-            is_ahead = ours["tokens_per_s"] >= 1.3 * theirs["tokens_per_s"]
-            benchmark.require(is_ahead, f"{shape}, {data}: under 1.3 times the peer's speed")
-            distance = abs(ours["loss"][0] - theirs["loss"][0])
-            benchmark.require(distance <= LOSS_TOLERANCES[1], f"{shape}, {data}: the first loss is not the peer's")
+    for shape in benchmark.among(HYBRIDS):
+        check_lead(benchmark, shape)
+
+
+def families(benchmark: Benchmark) -> None:
+    """gpt-oss, Gemma 4 and Moonlight, beside the peer."""
+    for shape in benchmark.among(NEWER):
+        check_lead(benchmark, shape)
+
+
+def cuts(benchmark: Benchmark) -> None:
+    """The gradients of two layers of each of those shapes, against transformers' in float32."""
+    for shape in benchmark.among(HYBRIDS + NEWER):
+        check_gradients(benchmark, shape, is_cut=True)
 
 
 def kernels(benchmark: Benchmark) -> None:
@@ -302,7 +357,7 @@ SUITES: dict[str, Callable[[Benchmark], None]] = {
             startup,
             endurance,
         ),
-        (lora, lora_peer, eight_bit, deep, frozen, hybrids),
+        (lora, lora_peer, eight_bit, deep, mxfp4, frozen, hybrids, families, cuts),
     )
     for suite in suites
 }
@@ -316,11 +371,14 @@ def main() -> None:
     parser.add_argument("root", type=Path, metavar="DIR")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default: speed, peer and gradients")
     parser.add_argument("--stack", default="compiled", help="the peer; see peer.py")
+    parser.add_argument(
+        "--shape", action="append", choices=HYBRIDS + NEWER, help="limits hybrids, families and cuts; may be repeated"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
 
-    benchmark = Benchmark(arguments.root, arguments.stack)
+    benchmark = Benchmark(arguments.root, arguments.stack, arguments.shape)
     for name in arguments.suites or ["speed", "peer", "gradients"]:
         SUITES[name](benchmark)
     if benchmark.rows:

@@ -9,6 +9,7 @@ EXAMPLES_PER_STEP = {"instruct": 128, "long": 8}
 
 HEADLINE = "granite-3b"
 HYBRIDS = ["qwen3.5-35b-8-layers", "granite-4-h-tiny"]
+NEWER = ["gpt-oss-20b-5-layers", "gemma-4-26b-6-layers", "moonlight-9-layers"]
 # In the keys that PEFT and Flashover share.
 LORA: dict[str, Any] = dict(
     r=16,
@@ -87,6 +88,67 @@ SHAPES: dict[str, dict[str, Any]] = {
         mamba_d_state=128,
         vocab_size=100352,
     ),
+    "gpt-oss-20b-5-layers": dict(
+        model_type="gpt_oss",
+        hidden_size=2880,
+        num_hidden_layers=5,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        head_dim=64,
+        sliding_window=128,
+        num_local_experts=32,
+        num_experts_per_tok=4,
+        intermediate_size=2880,
+        swiglu_limit=7.0,
+        max_position_embeddings=131072,
+        vocab_size=201088,
+    ),
+    # Five layers with a window, then a global one.
+    "gemma-4-26b-6-layers": dict(
+        model_type="gemma4_text",
+        hidden_size=2816,
+        num_hidden_layers=6,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=256,
+        sliding_window=1024,
+        num_global_key_value_heads=2,
+        global_head_dim=512,
+        attention_k_eq_v=True,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        intermediate_size=2112,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=30.0,
+        vocab_size=262144,
+    ),
+    "moonlight-9-layers": dict(
+        model_type="deepseek_v3",
+        hidden_size=2048,
+        num_hidden_layers=9,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        q_lora_rank=None,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        rope_theta=50000.0,
+        first_k_dense_replace=1,
+        intermediate_size=11264,
+        n_routed_experts=64,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1408,
+        n_shared_experts=2,
+        n_group=1,
+        topk_group=1,
+        routed_scaling_factor=2.446,
+        num_nextn_predict_layers=0,
+        rms_norm_eps=1e-5,
+        vocab_size=163840,
+    ),
     "llama-1b": dict(
         model_type="llama",
         hidden_size=2048,
@@ -109,3 +171,4 @@ SHAPES: dict[str, dict[str, Any]] = {
         vocab_size=515,
     ),
 }
+NEWER_TYPES = {SHAPES[shape]["model_type"] for shape in NEWER}
