@@ -16,8 +16,8 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from fixture_variants import VARIANTS as BASES
 from make_fixtures import FIXTURES, ROWS_PER_STEP, Json, backward, make_rows, save_tensors, unfloor_steps, write_json
-from make_fixtures import VARIANTS as BASES
 
 FOLDER = Path(__file__).parent / "adapters"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -63,6 +63,24 @@ VARIANTS: dict[str, tuple[str, Json]] = {
             "lora_alpha": 4,
             "target_modules": ["in_proj", "fc1_latent_proj"],
             "target_parameters": ["experts.up_proj", "experts.down_proj"],
+        },
+    ),
+    "gpt_oss": ("gpt_oss_moe", {"r": 2, "lora_alpha": 3, "target_modules": ATTENTION, "target_parameters": EXPERTS}),
+    "latent": (
+        "deepseek_v3_moe",
+        {
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"],
+        },
+    ),
+    "gemma4": (
+        "gemma4_moe",
+        {
+            "r": 2,
+            "lora_alpha": 4,
+            "target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj", "router.proj"],
+            "target_parameters": EXPERTS,
         },
     ),
 }

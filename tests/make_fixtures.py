@@ -4,7 +4,7 @@ rows.jsonl    ragged pretokenized examples, which every model trains on in order
 job.json      the training job, in Flashover's keys
 rope.json     rotary frequencies for full-size configurations
 bf16_errors.json  for each model, the largest relative error of transformers' own gradients in bf16
-NAME/model    a tiny model with random weights
+NAME/model    a tiny model with random weights, set up in fixture_variants.py
 NAME/stacked  the same in transformers 5's other layout, with its experts stacked or not (some models)
 NAME/gradients.safetensors  the first step's raw gradients
 NAME/trained.safetensors    the weights after the last step
@@ -19,20 +19,19 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
+from transformers import AutoConfig, get_scheduler
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-Json = dict[str, Any]
+from fixture_variants import SHAPE, TOWERS, VARIANTS, VOCABULARY, Json, Variant
 
 FIXTURES = Path(__file__).parent / "fixtures"
-VOCABULARY = 67
 ROWS_PER_STEP = 4
 JOB: Json = {
     "max_steps": 5,
@@ -49,172 +48,7 @@ JOB: Json = {
 PROMPT, NEW_TOKENS = [5, 17, 3, 42, 9], 12
 # Two correct implementations may break a closer contest differently, between experts or between next tokens.
 MIN_MARGIN = 2e-4
-UNTRAINED = re.compile(r"^mtp\.|\.visual\.|correction_bias$|expert_bias$")
-
-SHAPE: Json = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-GRANITE: Json = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.25,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 2.0,
-    "tie_word_embeddings": True,
-    "pad_token_id": 0,
-}
-EXPERTS: Json = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8}
-QWEN_EXPERTS: Json = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-BALANCE: Json = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-GPT_NEOX: Json = {"num_attention_heads": 2, "num_key_value_heads": 2}
-WINDOW: Json = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
-LINEAR: Json = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
-YARN: Json = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
-LLAMA3: Json = YARN | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
-# A scan's first output can be close to zero, and with the usual epsilon its norm then magnifies every rounding.
-SCAN_EPSILON = 0.01
-DELTA_NET: Json = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "rms_norm_eps": SCAN_EPSILON,
-    "head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 8,
-    "linear_num_value_heads": 4,
-    "linear_value_head_dim": 16,
-}
-MULTIMODAL_ROPE: Json = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-QWEN3_5: Json = DELTA_NET | {
-    "rope_parameters": MULTIMODAL_ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
-}
-QWEN_SHARED: Json = QWEN_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
-TOWER: Json = {
-    "depth": 1,
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_heads": 2,
-    "patch_size": 2,
-    "out_hidden_size": 32,
-    "num_position_embeddings": 4,
-}
-GRANITE_HYBRID: Json = GRANITE | {
-    "num_hidden_layers": 3,
-    "layer_types": ["mamba", "attention", "mamba"],
-    "shared_intermediate_size": 16,
-    "rms_norm_eps": SCAN_EPSILON,
-    "mamba_n_heads": 4,
-    "mamba_d_state": 8,
-    "mamba_chunk_size": 16,
-}
-NEMOTRON: Json = {
-    "head_dim": 8,
-    "layer_norm_epsilon": SCAN_EPSILON,
-    "mamba_num_heads": 4,
-    "mamba_head_dim": 8,
-    "ssm_state_size": 16,
-    "n_groups": 2,
-    "chunk_size": 16,
-    "pad_token_id": 0,
-}
-NEMOTRON_EXPERTS: Json = {
-    "hybrid_override_pattern": "ME*E",
-    "n_routed_experts": 6,
-    "moe_intermediate_size": 8,
-    "moe_shared_expert_intermediate_size": 16,
-    "moe_latent_size": 16,
-    "routed_scaling_factor": 2.5,
-}
-LFM2: Json = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": 0}
-
-
-@dataclass
-class Variant:
-    model_type: str
-    config: Json
-    dtype: torch.dtype = torch.bfloat16
-    micro_batches: int = 1
-    stacked_too: bool = False
-    with_uncertainty: bool = False
-    shard_size: str = "1GB"
-    # transformers lets a recurrent layer's state cross from one packed row to the next, so each row runs alone.
-    is_recurrent: bool = False
-
-    @property
-    def is_multimodal(self) -> bool:
-        return self.model_type in ("qwen3_5", "qwen3_5_moe")
-
-    @property
-    def is_converted(self) -> bool:
-        """Whether it is published in another layout than transformers 5 has in memory."""
-        return not self.model_type.startswith("qwen3_5")
-
-
-def hybrid(model_type: str, config: Json, stacked_too: bool = False) -> Variant:
-    return Variant(model_type, config, stacked_too=stacked_too, is_recurrent=True)
-
-
-VARIANTS = {
-    "llama": Variant("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3}, shard_size="10KB"),
-    "llama_biased": Variant(
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4, "rope_parameters": LINEAR},
-        dtype=torch.float32,
-    ),
-    "mistral": Variant("mistral", {"sliding_window": 5, "head_dim": 6, "num_key_value_heads": 1}, dtype=torch.float16),
-    "mixtral": Variant("mixtral", EXPERTS | {"sliding_window": 7}, stacked_too=True),
-    "mixtral_balanced": Variant("mixtral", EXPERTS | BALANCE),
-    "granite": Variant("granite", GRANITE),
-    "granite_moe": Variant(
-        "granitemoe", GRANITE | EXPERTS | {"num_hidden_layers": 3}, stacked_too=True, with_uncertainty=True
-    ),
-    "granite_moe_shared": Variant("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 12}),
-    "qwen2": Variant("qwen2", WINDOW | {"rope_parameters": YARN}),
-    "qwen3": Variant("qwen3", {"head_dim": 12, "tie_word_embeddings": True}),
-    "qwen2_moe": Variant("qwen2_moe", QWEN_EXPERTS | WINDOW | {"shared_expert_intermediate_size": 12}),
-    "qwen3_moe": Variant(
-        "qwen3_moe",
-        QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 12, "mlp_only_layers": [0]},
-        stacked_too=True,
-    ),
-    "qwen3_moe_balanced": Variant(
-        "qwen3_moe", QWEN_EXPERTS | BALANCE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}, micro_batches=2
-    ),
-    "olmoe": Variant("olmoe", {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 8, "pad_token_id": 1}),
-    "gpt_neox": Variant("gpt_neox", GPT_NEOX | {"pad_token_id": 1}, dtype=torch.float16),
-    "gpt_neox_sequential": Variant(
-        "gpt_neox",
-        GPT_NEOX
-        | {
-            "use_parallel_residual": False,
-            "hidden_act": "gelu_fast",
-            "layer_norm_eps": 0.01,
-            "rope_parameters": LINEAR | {"partial_rotary_factor": 0.75},
-        },
-    ),
-    "qwen3_5": hybrid("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
-    "qwen3_5_text": hybrid("qwen3_5_text", QWEN3_5 | {"linear_num_key_heads": 4, "attention_bias": True}),
-    "qwen3_5_moe": hybrid("qwen3_5_moe", QWEN3_5 | QWEN_SHARED),
-    "qwen3_5_moe_text": hybrid("qwen3_5_moe_text", QWEN3_5 | QWEN_SHARED, stacked_too=True),
-    "qwen3_next_moe": hybrid("qwen3_next", DELTA_NET | QWEN_SHARED | {"mlp_only_layers": [1]}),
-    "granite_hybrid": hybrid(
-        "granitemoehybrid",
-        GRANITE_HYBRID
-        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_proj_bias": True},
-    ),
-    "granite_hybrid_moe": hybrid("granitemoehybrid", GRANITE_HYBRID | EXPERTS),
-    "nemotron_h": hybrid("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*M", "use_conv_bias": False}),
-    "nemotron_h_moe": hybrid("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS, stacked_too=True),
-    "lfm2": hybrid("lfm2", LFM2 | {"conv_bias": True, "intermediate_size": 30, "block_multiple_of": 8}),
-    "lfm2_moe": hybrid("lfm2_moe", LFM2 | QWEN_EXPERTS | {"num_experts": 4, "num_dense_layers": 1}, stacked_too=True),
-}
+UNTRAINED = re.compile(r"\.visual\.|vision|multi_modal_projector|correction_bias$|expert_bias$|layer_scalar$")
 
 FULL_SIZE_ROPES: list[Json] = [
     {"rope_theta": 1500000.0},
@@ -247,7 +81,11 @@ FULL_SIZE_ROPES: list[Json] = [
 
 
 class CloseContest(Exception):
-    """Rounding could change which expert or token wins."""
+    """Rounding could change which expert or token wins, or which values are clamped."""
+
+
+class IdleTensor(Exception):
+    """A tensor has no gradient to compare, as when no token chose its expert."""
 
 
 def check_margin(scores: torch.Tensor, winners: int) -> None:
@@ -272,11 +110,10 @@ def make_model(variant: Variant, seed: int) -> Any:
     """Fresh weights are so small that attention is uniform and routing a toss-up; these keep activations near 1."""
     settings = copy.deepcopy(SHAPE | variant.config)
     if variant.is_multimodal:
-        tied = settings.get("tie_word_embeddings", False)
-        settings = {"text_config": settings, "vision_config": dict(TOWER), "tie_word_embeddings": tied}
+        tied, tower = settings.get("tie_word_embeddings", False), dict(TOWERS[variant.model_type])
+        settings = {"text_config": settings, "vision_config": tower, "tie_word_embeddings": tied}
     config = AutoConfig.for_model(variant.model_type, **settings)
-    auto = AutoModelForImageTextToText if variant.is_multimodal else AutoModelForCausalLM
-    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model = variant.auto_class.from_config(config, attn_implementation="eager", experts_implementation="eager")
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn_like(parameter)
@@ -285,13 +122,21 @@ def make_model(variant: Variant, seed: int) -> Any:
             value = 0.3 * noise + (0 if name.endswith(("bias", "A_log")) or not parameter.any() else 1)
         else:
             value = 1.5 * noise / parameter.shape[-1] ** 0.5
+        value *= math.prod(gain for ending, gain in variant.gains.items() if name.endswith(ending))
         parameter.data.copy_(value.to(variant.dtype))
     for name, buffer in model.named_buffers():
         if name.endswith("bias"):
             buffer.copy_(0.1 * torch.randn_like(buffer))
+        elif name.endswith("layer_scalar"):
+            buffer.copy_((0.7 + 0.6 * torch.rand_like(buffer)).to(variant.dtype))
     for module in model.modules():
-        if type(module).__name__.endswith("Router"):
+        kind = type(module).__name__
+        if kind == "Gemma4TextRouter":
+            module.proj.register_forward_hook(lambda _, __, scores: check_margin(scores, settings["top_k_experts"]))
+        elif kind.endswith("Router"):
             module.register_forward_pre_hook(check_router)
+        elif kind == "GptOssExperts":
+            module.register_forward_pre_hook(check_clamps)
     return unfloor_steps(model)
 
 
@@ -304,21 +149,51 @@ def unfloor_steps(model: Any) -> Any:
 
 
 def check_router(router: Any, inputs: tuple[Any, ...]) -> None:
-    scores = inputs[0] @ router.weight.T
+    scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
     bias = getattr(router, "e_score_correction_bias", inputs[1] if len(inputs) > 1 else None)
-    check_margin(scores if bias is None else scores.sigmoid() + bias, router.top_k)
+    if bias is not None:
+        scores = scores.sigmoid() + bias
+    if getattr(router, "num_group", 1) > 1:
+        groups = scores.unflatten(-1, (router.num_group, -1))
+        # DeepSeek-V2 ranks a group by its best expert, and V3 by its best two.
+        ranks = groups.topk(1 if bias is None else 2).values.sum(-1)
+        check_margin(ranks, router.topk_group)
+        is_out = ranks < ranks.topk(router.topk_group).values[..., -1:]
+        scores = groups.masked_fill(is_out[..., None], -math.inf).flatten(-2)
+    check_margin(scores, router.top_k)
+
+
+def check_clamps(experts: Any, inputs: tuple[Any, ...]) -> None:
+    """The gradient of gpt-oss's activation jumps at its limit."""
+    hidden, chosen = inputs[:2]
+    values = torch.einsum("th,tkhi->tki", hidden, experts.gate_up_proj[chosen]) + experts.gate_up_proj_bias[chosen]
+    if (torch.cat([values[..., ::2], values[..., 1::2].abs()]) - experts.limit).abs().min() < MIN_MARGIN:
+        raise CloseContest
 
 
 def save_model(model: Any, variant: Variant, folder: Path, dtype: torch.dtype, other_layout: bool = False) -> None:
-    """As it is published: a router's bias stays float32, and Qwen3.5 has layers that transformers does not load."""
+    """As it is published: a router's bias stays float32, and some tensors are there that transformers does not load."""
     stored = copy.deepcopy(model)
-    for parameter in stored.parameters():
-        parameter.data = parameter.data.to(dtype)
+    scalars = [buffer for name, buffer in stored.named_buffers() if name.endswith("layer_scalar")]
+    for tensor in [*stored.parameters(), *scalars]:
+        tensor.data = tensor.data.to(dtype)
     original = variant.is_converted != other_layout
     stored.save_pretrained(folder, max_shard_size=variant.shard_size, save_original_format=original)
-    if variant.is_multimodal:
-        tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.arange(6.0).view(2, 3).to(dtype)}
+    if variant.carried:
+        tensors = load_file(folder / "model.safetensors")
+        for name, shape in variant.carried.items():
+            tensors[name] = torch.arange(math.prod(shape)).view(shape).to(variant.dtype).to(dtype)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if variant.is_multimodal and "global_head_dim" in variant.config:
+        respell_global_heads(folder / "config.json", variant)
+
+
+def respell_global_heads(path: Path, variant: Variant) -> None:
+    """Back to Google's keys. The text-only fixtures keep the per_layer_config that transformers saves instead."""
+    config = json.loads(path.read_text())
+    del config["text_config"]["per_layer_config"]
+    config["text_config"] |= {key: variant.config.get(key) for key in ("global_head_dim", "num_global_key_value_heads")}
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
 def pad(rows: list[Json]) -> dict[str, torch.Tensor]:
@@ -357,7 +232,10 @@ def save_tensors(model: Any, variant: Variant, path: Path, gradients: bool) -> N
     with tempfile.TemporaryDirectory() as folder:
         save_model(twin, replace(variant, shard_size="1GB"), Path(folder), torch.float32)
         tensors = load_file(Path(folder) / "model.safetensors")
-        kept = {name: tensor for name, tensor in tensors.items() if not (gradients and UNTRAINED.search(name))}
+        untrained = {name for name in tensors if name in variant.carried or UNTRAINED.search(name)}
+        kept = {name: tensor for name, tensor in tensors.items() if not (gradients and name in untrained)}
+        if gradients and not all(tensor.any() for tensor in kept.values()):
+            raise IdleTensor
         save_file(kept, path, {"format": "pt"})
 
 
@@ -373,7 +251,7 @@ def train(model: Any, rows: list[Json], variant: Variant, folder: Path) -> list[
     schedule = get_scheduler(JOB["lr_scheduler_type"], optimizer, JOB["warmup_steps"], JOB["max_steps"])
     steps: list[Json] = []
     for start in range(0, len(rows), ROWS_PER_STEP):
-        micro_batches = ROWS_PER_STEP if variant.is_recurrent else variant.micro_batches
+        micro_batches = ROWS_PER_STEP if variant.runs_rows_alone else variant.micro_batches
         step = backward(model, rows[start : start + ROWS_PER_STEP], micro_batches)
         if not steps:
             save_tensors(model, variant, folder / "gradients.safetensors", gradients=True)
@@ -428,10 +306,11 @@ def write_variant(folder: Path, variant: Variant, rows: list[Json], seed: int) -
 
 def bf16_error(name: str, rows: list[Json]) -> float:
     variant, gradients = VARIANTS[name], []
-    auto = AutoModelForImageTextToText if variant.is_multimodal else AutoModelForCausalLM
     for dtype in (torch.float32, torch.bfloat16):
-        model = auto.from_pretrained(FIXTURES / name / "model", dtype=dtype, experts_implementation="eager")
-        backward(unfloor_steps(model), rows, ROWS_PER_STEP if variant.is_recurrent else variant.micro_batches)
+        model = variant.auto_class.from_pretrained(
+            FIXTURES / name / "model", dtype=dtype, experts_implementation="eager"
+        )
+        backward(unfloor_steps(model), rows, ROWS_PER_STEP if variant.runs_rows_alone else variant.micro_batches)
         gradients.append([it.grad.float() for it in model.parameters() if it.grad is not None])
     return round(max(float((low - exact).norm() / exact.norm()) for exact, low in zip(*gradients, strict=True)), 3)
 
@@ -466,12 +345,15 @@ def main(names: list[str]) -> None:
             try:
                 write_variant(FIXTURES / name, VARIANTS[name], rows, seed)
                 break
-            except CloseContest:
+            except (CloseContest, IdleTensor):
                 continue
         else:
-            raise SystemExit(f"{name}: every seed has a close contest")
+            raise SystemExit(f"{name}: every seed has a close contest or an idle tensor")
         print(f"{name}: seed {seed}")
-    write_json(FIXTURES / "bf16_errors.json", {name: bf16_error(name, rows[:ROWS_PER_STEP]) for name in VARIANTS})
+    path = FIXTURES / "bf16_errors.json"
+    errors = json.loads(path.read_text()) if path.exists() else {}
+    errors |= {name: bf16_error(name, rows[:ROWS_PER_STEP]) for name in names}
+    write_json(path, {name: errors[name] for name in VARIANTS if name in errors})
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from make_fixtures import EXPERTS, ROWS_PER_STEP, Variant, backward, make_model, make_rows, write_json
+from fixture_variants import EXPERTS, Variant
+from make_fixtures import ROWS_PER_STEP, backward, make_model, make_rows, write_json
 
 FOLDER = Path(__file__).parent / "quantized"
 GROUP_SIZE = 16

@@ -81,7 +81,7 @@ pub fn attention<B: Backend>(
     });
     let (bounds, device) = (Vec::from_iter(std::iter::once(0).chain(ends)), or_fail(B::our_device(&qkv.device())));
     differentiable([qkv], |[qkv]| {
-        refuse_fallback("flash attention", FlashAttention::obstacle(device, &heads, &options))?;
+        refuse_fallback("flash attention", FlashAttention::obstacle(device, &heads, &options, false))?;
         FlashAttention::default().forward(in_compute_format(&qkv)?, &heads, &options, &Sequences::new(device, &bounds)?)
     })
 }

@@ -104,6 +104,11 @@ impl Setup {
         self.loader.as_ref()?.packed_bits(spec)
     }
 
+    /// Whether such a parameter is unpacked if it trains. Otherwise it cannot train.
+    pub fn unpacks_what_trains(&self) -> bool {
+        self.loader.as_ref().is_some_and(|loader| loader.is_optional())
+    }
+
     /// The form that a plugin's loader keeps frozen weights in, if there is such a loader.
     pub fn packing(&self) -> Option<&'static str> {
         self.loader.as_ref().map(|loader| loader.format())
@@ -118,6 +123,11 @@ pub trait ModelLoader: Send + Sync {
     /// A short name for the form that it keeps weights in, such as `nf4`. An adapter records it.
     fn format(&self) -> &'static str {
         "packed"
+    }
+
+    /// Whether the model loads without it too. It then packs only what is frozen, and gives way to any other loader.
+    fn is_optional(&self) -> bool {
+        false
     }
 
     /// Loads one parameter. [`Checkpoint::parameter`] serves for those that it leaves as they are.

@@ -162,7 +162,8 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
 #define BIND_N32 BIND_16(0)
 #define BIND_N64 BIND_N32, BIND_16(16)
 #define BIND_N128 BIND_N64, BIND_16(32), BIND_16(48)
-#define BIND_N256 BIND_N128, BIND_16(64), BIND_16(80), BIND_16(96), BIND_16(112)
+#define BIND_N192 BIND_N128, BIND_16(64), BIND_16(80)
+#define BIND_N256 BIND_N192, BIND_16(96), BIND_16(112)
 
 // Defines `wgmma<A, B>(d, a, b, accumulate)` on two descriptors, and `wgmma<B>(d, a, b, accumulate)` with A in
 // registers, for `float d[N / 2]`. P0 to P6 are the numbers of the operands that follow the accumulators. Initialize
@@ -188,6 +189,7 @@ __device__ __forceinline__ void pin(u32 (&registers)[COUNT]) {
 DEFINE_WGMMA(32, TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, NAMES_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, NAMES_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(192, NAMES_60 TEN(6) TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, NAMES_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134)
 
 #undef TEN

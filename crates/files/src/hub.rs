@@ -147,10 +147,11 @@ fn is_plain_word(word: &str) -> bool {
 
 /// Whether the file `name` of a model belongs to its tokenizer or chat template.
 pub fn is_tokenizer_file(name: &str) -> bool {
-    const NAMES: [&str; 9] = [
+    const NAMES: [&str; 10] = [
         "tokenizer.json",
         "tokenizer_config.json",
         "tokenizer.model",
+        "tiktoken.model",
         "special_tokens_map.json",
         "added_tokens.json",
         "vocab.json",

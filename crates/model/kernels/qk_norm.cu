@@ -1,95 +1,144 @@
-// RMS norms of the queries and keys within rows of queries, keys and values.
+// RMS norms of the queries and keys, and perhaps of the values, within rows of all three.
 //
 // A row's queries are `query_spans` spans of `query_width` columns, each normed alone with one shared weight, and the
-// keys likewise. A span is one head or all of them.
+// keys likewise. A span is one head or all of them. A lane takes N neighbouring values at a time.
 #include "prelude.cuh"
 
 struct Layout {
-    int row_width, query_spans, query_width, key_spans, key_width;
+    int row_width, query_spans, query_width, key_spans, key_width, norms_values;
     float offset;  // added to the weights
+    float epsilon;
 };
 
-struct Span {
-    int start, width;
-    bool is_query;
-};
-
-// Past the keys' spans come as many of the values, which are as wide.
-DEVICE Span span_of(const Layout& layout, int index) {
-    if (index < layout.query_spans) return {index * layout.query_width, layout.query_width, true};
-    return {layout.query_spans * layout.query_width + (index - layout.query_spans) * layout.key_width, layout.key_width,
-            false};
+template <int N>
+DEVICE Float8 load(const bf16* source) {
+    return N == 8 ? load8(source) : Float8{to_float(*source)};
 }
 
-// A warp for each span of each token. Values are copied.
-extern "C" __global__ void qk_norm(bf16* __restrict__ output, const bf16* __restrict__ input, const bf16* query_weight,
-                                   const bf16* key_weight, Layout layout, int tokens, float epsilon) {
-    int lane = threadIdx.x % WARP_SIZE, spans = layout.query_spans + 2 * layout.key_spans;
-    i64 token = thread_index() / WARP_SIZE / spans;
-    int index = thread_index() / WARP_SIZE % spans;
-    if (token >= tokens) return;
-    Span span = span_of(layout, index);
-    const bf16* x = input + token * layout.row_width + span.start;
-    bf16* y = output + token * layout.row_width + span.start;
-    if (index >= layout.query_spans + layout.key_spans) {
-#pragma unroll 4
-        for (int i = lane; i < span.width; i += WARP_SIZE) y[i] = x[i];
-        return;
+template <int N>
+DEVICE void store(bf16* target, const Float8& values) {
+    if (N == 8) store8(target, values);
+    else *target = to_bf16(values[0]);
+}
+
+// Past the keys' spans come as many of the values, which are as wide and have no weight.
+struct Span {
+    int start, width;
+    const bf16* weight;
+    float offset;
+
+    DEVICE Span(const Layout& layout, int index, const bf16* query_weight, const bf16* key_weight) {
+        const int later = index - layout.query_spans;
+        start = later < 0 ? index * layout.query_width : layout.query_spans * layout.query_width + later * layout.key_width;
+        width = later < 0 ? layout.query_width : layout.key_width;
+        weight = later < 0 ? query_weight : later < layout.key_spans ? key_weight : nullptr;
+        offset = later < layout.key_spans ? layout.offset : 1.0f;
     }
-    const bf16* weight = span.is_query ? query_weight : key_weight;
-    float squares = 0.0f;
-#pragma unroll 4
-    for (int i = lane; i < span.width; i += WARP_SIZE) squares += to_float(x[i]) * to_float(x[i]);
-    float inverse_rms = rsqrtf(warp_sum(squares) / span.width + epsilon);
-#pragma unroll 4
-    for (int i = lane; i < span.width; i += WARP_SIZE)
-        y[i] = to_bf16(to_float(x[i]) * inverse_rms * (to_float(weight[i]) + layout.offset));
+
+    template <int N>
+    DEVICE Float8 scales(int column) const {
+        Float8 values = weight ? load<N>(weight + column) : Float8{};
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] += offset;
+        return values;
+    }
+};
+
+// A warp for each span of each token.
+template <int N>
+DEVICE void forward(bf16* __restrict__ output, const bf16* __restrict__ input, const bf16* query_weight,
+                    const bf16* key_weight, const Layout& layout, int tokens) {
+    const int first = threadIdx.x % WARP_SIZE * N, spans = layout.query_spans + 2 * layout.key_spans;
+    const i64 token = thread_index() / WARP_SIZE / spans;
+    if (token >= tokens) return;
+    const Span span(layout, thread_index() / WARP_SIZE % spans, query_weight, key_weight);
+    input += token * layout.row_width + span.start, output += token * layout.row_width + span.start;
+    float inverse_rms = 1.0f;
+    if (span.weight || layout.norms_values) {
+        float squares = 0.0f;
+        for (int at = first; at < span.width; at += WARP_SIZE * N) {
+            const Float8 x = load<N>(input + at);
+#pragma unroll
+            for (int i = 0; i < N; i++) squares += x[i] * x[i];
+        }
+        inverse_rms = rsqrtf(warp_sum(squares) / span.width + layout.epsilon);
+    }
+    for (int at = first; at < span.width; at += WARP_SIZE * N) {
+        Float8 x = load<N>(input + at), scales = span.scales<N>(at);
+#pragma unroll
+        for (int i = 0; i < N; i++) x[i] *= inverse_rms * scales[i];
+        store<N>(output + at, x);
+    }
 }
 
 // Turns the output's gradient into the input's in place. A warp takes one span (y) of every `groups`-th token, and
 // leaves its share of the weight's gradient in its group's row of `partial`, [groups, query and key columns].
 // Each warp has the wider span's width of shared floats.
-extern "C" __global__ void qk_norm_backward(bf16* __restrict__ gradient, float* partial, const bf16* __restrict__ input,
-                                            const bf16* query_weight, const bf16* key_weight, Layout layout, int tokens,
-                                            float epsilon) {
+template <int N>
+DEVICE void backward(bf16* __restrict__ gradient, float* partial, const bf16* __restrict__ input,
+                     const bf16* query_weight, const bf16* key_weight, const Layout& layout, int tokens) {
     extern __shared__ float shared[];
-    int lane = threadIdx.x % WARP_SIZE, group = thread_index() / WARP_SIZE, groups = thread_count() / WARP_SIZE;
-    Span span = span_of(layout, blockIdx.y);
-    const bf16* weight = span.is_query ? query_weight : key_weight;
-    float* sums = shared + threadIdx.x / WARP_SIZE * span.width;  // a lane touches only its own columns
-    for (int i = lane; i < span.width; i += WARP_SIZE) sums[i] = 0.0f;
+    const int first = threadIdx.x % WARP_SIZE * N, group = thread_index() / WARP_SIZE, groups = thread_count() / WARP_SIZE;
+    const Span span(layout, blockIdx.y, query_weight, key_weight);
+    // A lane touches only its own columns, which lie so that lanes do not share a bank.
+    const auto sum = [&](int at, int i) -> float& {
+        return shared[threadIdx.x / WARP_SIZE * span.width + i * (span.width / N) + at / N];
+    };
+    for (int at = first; at < span.width; at += WARP_SIZE * N)
+        for (int i = 0; i < N; i++) sum(at, i) = 0.0f;
 
     for (i64 token = group; token < tokens; token += groups) {
-        const bf16* x = input + token * layout.row_width + span.start;
-        bf16* dy = gradient + token * layout.row_width + span.start;
+        const bf16* row = input + token * layout.row_width + span.start;
+        bf16* gradients = gradient + token * layout.row_width + span.start;
         float squares = 0.0f, along = 0.0f;
-#pragma unroll 4
-        for (int i = lane; i < span.width; i += WARP_SIZE) {
-            squares += to_float(x[i]) * to_float(x[i]);
-            along += to_float(dy[i]) * (to_float(weight[i]) + layout.offset) * to_float(x[i]);
+        for (int at = first; at < span.width; at += WARP_SIZE * N) {
+            const Float8 x = load<N>(row + at), dy = load<N>(gradients + at), scales = span.scales<N>(at);
+#pragma unroll
+            for (int i = 0; i < N; i++) squares += x[i] * x[i], along += dy[i] * scales[i] * x[i];
         }
-        float inverse_rms = rsqrtf(warp_sum(squares) / span.width + epsilon);
+        const float inverse_rms = rsqrtf(warp_sum(squares) / span.width + layout.epsilon);
         along = warp_sum(along) * inverse_rms / span.width;
-#pragma unroll 4
-        for (int i = lane; i < span.width; i += WARP_SIZE) {
-            float normed = to_float(x[i]) * inverse_rms, upstream = to_float(dy[i]);
-            sums[i] += upstream * normed;
-            dy[i] = to_bf16(inverse_rms * (upstream * (to_float(weight[i]) + layout.offset) - normed * along));
+        for (int at = first; at < span.width; at += WARP_SIZE * N) {
+            Float8 x = load<N>(row + at), dy = load<N>(gradients + at), scales = span.scales<N>(at);
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                const float normed = x[i] * inverse_rms;
+                sum(at, i) += dy[i] * normed;
+                dy[i] = inverse_rms * (dy[i] * scales[i] - normed * along);
+            }
+            store<N>(gradients + at, dy);
         }
     }
-    float* row = partial + (i64)group * span_of(layout, layout.query_spans + layout.key_spans).start + span.start;
-    for (int i = lane; i < span.width; i += WARP_SIZE) row[i] = sums[i];
+    if (!span.weight) return;
+    partial += (i64)group * (layout.row_width - layout.key_spans * layout.key_width) + span.start;
+    for (int at = first; at < span.width; at += WARP_SIZE * N)
+        for (int i = 0; i < N; i++) partial[at + i] = sum(at, i);
 }
+
+#define KERNELS(name, N)                                                                                             \
+    extern "C" __global__ void name(bf16* output, const bf16* input, const bf16* query_weight,                       \
+                                    const bf16* key_weight, Layout layout, int tokens) {                             \
+        forward<N>(output, input, query_weight, key_weight, layout, tokens);                                         \
+    }                                                                                                                \
+    extern "C" __global__ void name##_backward(bf16* gradient, float* partial, const bf16* input,                    \
+                                               const bf16* query_weight, const bf16* key_weight, Layout layout,      \
+                                               int tokens) {                                                         \
+        backward<N>(gradient, partial, input, query_weight, key_weight, layout, tokens);                             \
+    }
+
+KERNELS(qk_norm, 8)
+KERNELS(qk_norm_by_value, 1)
 
 // A block for each value of the query weight, then of the key weight: its sum over all groups and spans.
 extern "C" __global__ void qk_norm_weight_gradient(float* sums, const float* partial, Layout layout, int groups) {
-    bool is_query = blockIdx.x < layout.query_width;
-    int first_span = is_query ? 0 : layout.query_spans, spans = is_query ? layout.query_spans : layout.key_spans;
-    int column = is_query ? blockIdx.x : blockIdx.x - layout.query_width;
-    int columns = span_of(layout, layout.query_spans + layout.key_spans).start;
+    const bool is_query = blockIdx.x < layout.query_width;
+    const int spans = is_query ? layout.query_spans : layout.key_spans;
+    const int width = is_query ? layout.query_width : layout.key_width;
+    const int columns = layout.row_width - layout.key_spans * layout.key_width;
+    partial += blockIdx.x + (is_query ? 0 : (layout.query_spans - 1) * layout.query_width);
     float sum = 0.0f;
     for (int at = threadIdx.x; at < groups * spans; at += blockDim.x)
-        sum += partial[(i64)(at / spans) * columns + span_of(layout, first_span + at % spans).start + column];
+        sum += partial[(i64)(at / spans) * columns + at % spans * width];
     sum = block_sum(sum);
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }

@@ -1,9 +1,10 @@
 // The entropy of each row's softmax, and the variance of its tokens' surprise.
 #include "prelude.cuh"
 
-// A block takes a row of `logits`, whose first `vocabulary` columns count. `results` is [rows, 2].
+// A block takes a row of `logits`, whose first `vocabulary` columns count. `results` is [rows, 2]. A soft
+// `cap` of zero is none.
 extern "C" __global__ void uncertainty(float* __restrict__ results, const float* __restrict__ logits, int width,
-                                       int vocabulary, float scale) {
+                                       int vocabulary, float scale, float cap) {
     __shared__ float warp_highest[WARP_SIZE];
     logits += (i64)blockIdx.x * width;
     int lane = threadIdx.x % WARP_SIZE;
@@ -17,7 +18,9 @@ extern "C" __global__ void uncertainty(float* __restrict__ results, const float*
 
     float mass = 0.0f, first = 0.0f, second = 0.0f;
     for (int token = threadIdx.x; token < vocabulary; token += blockDim.x) {
-        float gap = scale * (logits[token] - highest), weight = expf(gap);
+        float gap = cap > 0.0f ? cap * (tanhf(scale * logits[token] / cap) - tanhf(scale * highest / cap))
+                               : scale * (logits[token] - highest);
+        float weight = expf(gap);
         mass += weight;
         first += weight * gap;
         second += weight * gap * gap;

@@ -1,15 +1,18 @@
 //! What a family makes of a config: the list of blocks, and the names of the tensors around them.
 
 use anyhow::Result;
+use flashover_slots::{Feature, Slot};
 
 use crate::blocks::{Need, Norm, SharedBlock};
 use crate::keys::Keys;
-use crate::spec::ParameterSpec;
+use crate::spec::{Kind, ParameterSpec};
 
 /// A decoder, apart from its vocabulary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Blueprint {
+    /// Takes the embeddings, and gives the first layer its input.
+    pub(crate) entry: Option<SharedBlock>,
     /// From the bottom.
     pub layers: Vec<Layer>,
     pub(crate) final_norm: Norm,
@@ -21,6 +24,8 @@ pub struct Blueprint {
     pub branch_scale: f32,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// The logits become `cap * tanh(logits / cap)`.
+    pub(crate) soft_cap: Option<f32>,
     /// These two are part of the training loss, as `HeadWeights` has them.
     pub(crate) label_smoothing: f32,
     pub(crate) z_loss: f32,
@@ -32,6 +37,10 @@ pub struct Blueprint {
     pub(crate) tied: Option<bool>,
     /// Keys that would be wrong in a saved config.
     pub(crate) unsaved_keys: &'static [&'static str],
+    /// As [`Names::carried`], for those tensors under the decoder's root that the config decides.
+    pub(crate) unused_tensors: Vec<String>,
+    /// Whether the family has read `per_layer_config`, which is otherwise refused.
+    pub(crate) reads_layer_configs: bool,
 }
 
 /// What shares an index in the checkpoint, and is recomputed or frozen as one.
@@ -45,6 +54,8 @@ pub struct Sublayer {
     pub(crate) block: SharedBlock,
     /// Whether its norm reads the stream as it was before the previous block's output was added.
     pub(crate) is_parallel: bool,
+    /// The tensor of a fixed number that then multiplies the whole stream.
+    pub(crate) stream_scale: Option<&'static str>,
 }
 
 /// How a checkpoint spells what every model has.
@@ -79,8 +90,18 @@ impl Names {
         root: Self::USUAL_ROOT,
     };
     const USUAL_ROOT: &str = "model.";
+    /// The roots of a decoder that is published beside a vision tower, and of the same by itself.
+    pub(crate) const BESIDE_A_TOWER: &[&str] = &["model.language_model.", "model.", "model.language_model."];
+    pub(crate) const WITHOUT_ITS_TOWER: &[&str] = &["model.", "model.language_model.", "model."];
 
-    pub(crate) fn under(self, roots: &'static [&'static str]) -> Self {
+    /// As LLaVA is published, with a whole language model beside the tower.
+    pub(crate) const LLAVA: Self = Self {
+        head: &["language_model.lm_head.weight", "lm_head.weight"],
+        carried: &["vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."],
+        ..Self::LLAMA.under(&["language_model.model.", "model.", "model.language_model."])
+    };
+
+    pub(crate) const fn under(self, roots: &'static [&'static str]) -> Self {
         Self { roots, root: roots[0], ..self }
     }
 
@@ -129,37 +150,49 @@ impl Blueprint {
     /// The final norm is like `norm`, in that module.
     pub(crate) fn new(layers: Vec<Layer>, norm: &Norm, module: &'static str) -> Self {
         Self {
+            entry: None,
             layers,
             final_norm: norm.named("final_norm", module),
             names: Names::LLAMA,
             embedding_scale: 1.0,
             branch_scale: 1.0,
             logit_scale: 1.0,
+            soft_cap: None,
             label_smoothing: 0.0,
             z_loss: 0.0,
             freezes_padding: true,
             needs_float32: false,
             tied: None,
             unsaved_keys: &[],
+            unused_tensors: Vec::new(),
+            reads_layer_configs: false,
         }
     }
 
     pub(crate) fn blocks(&self) -> impl Iterator<Item = &SharedBlock> {
-        self.layers.iter().flat_map(|layer| &layer.0).map(|sublayer| &sublayer.block)
+        self.entry.iter().chain(self.layers.iter().flat_map(|layer| &layer.0).map(|sublayer| &sublayer.block))
+    }
+
+    /// Whether training does not use that tensor, so that it is saved as it was read.
+    pub(crate) fn carries(&self, tensor: &str) -> bool {
+        self.names.carries(tensor)
+            || self.unused_tensors.iter().any(|start| tensor.starts_with(&self.names.rooted(start)))
     }
 
     /// All between the embedding and the head, from the bottom.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = ParameterSpec> {
         let of_layers = self.layers.iter().enumerate().flat_map(move |(index, layer)| {
-            let own = layer.0.iter().flat_map(|it| [it.norm.parameters(), it.block.parameters()].concat());
+            let own = layer.0.iter().flat_map(Sublayer::parameters);
             own.map(move |spec| spec.in_layer(index, self.names.layers))
         });
-        of_layers.chain(self.final_norm.parameters())
+        self.entry.iter().flat_map(|entry| entry.parameters()).chain(of_layers).chain(self.final_norm.parameters())
     }
 
     pub(crate) fn needs(&self) -> impl Iterator<Item = Need> {
         let sublayers = self.layers.iter().flat_map(|layer| &layer.0);
-        sublayers.flat_map(|it| [it.norm.needs(), it.block.needs()].concat()).chain(self.final_norm.needs())
+        let norms = sublayers.map(|sublayer| &sublayer.norm).chain([&self.final_norm]).flat_map(Norm::needs);
+        let cap = self.soft_cap.map(|_| Need::Feature(Slot::Head, Feature::SoftCappedLogits));
+        self.blocks().flat_map(|block| block.needs()).chain(norms).chain(cap)
     }
 }
 
@@ -170,8 +203,18 @@ impl Layer {
     }
 }
 
+impl Sublayer {
+    /// The name in memory of its `stream_scale`.
+    pub(crate) const STREAM_SCALE: &str = "stream_scale";
+
+    fn parameters(&self) -> Vec<ParameterSpec> {
+        let scale = self.stream_scale.map(|it| ParameterSpec::single(Self::STREAM_SCALE, Kind::Buffer, &[1], &[it]));
+        [self.norm.parameters(), self.block.parameters(), Vec::from_iter(scale)].concat()
+    }
+}
+
 impl From<(Norm, SharedBlock)> for Sublayer {
     fn from((norm, block): (Norm, SharedBlock)) -> Self {
-        Self { norm, block, is_parallel: false }
+        Self { norm, block, is_parallel: false, stream_scale: None }
     }
 }

@@ -22,6 +22,7 @@ pub(crate) use self::selection::{ChosenPart, Selection};
 pub(crate) use self::token_changes::{Form, TokenChange};
 use crate::blocks::{Balance, ExpertsConfig};
 use crate::blueprint::Blueprint;
+use crate::encoding::Encoding;
 use crate::family::Family;
 use crate::keys::{Keys, MAX_VOCABULARY};
 use crate::spec::{Kind, ParameterSpec};
@@ -29,6 +30,7 @@ use crate::spec::{Kind, ParameterSpec};
 /// In memory the vocabulary is padded to a multiple of this, so that the head's products are aligned.
 const VOCABULARY_ALIGNMENT: usize = 128;
 const TEXT_CONFIG: &str = "text_config";
+const QUANTIZATION_KEY: &str = "quantization_config";
 const TIE_KEY: &str = "tie_word_embeddings";
 
 /// Everything about a model but its weights.
@@ -51,8 +53,10 @@ pub struct Config {
     pub experts: Option<ExpertsConfig>,
     /// The LoRA adapter on it, if there is one.
     pub adapter: Option<Arc<Adapter>>,
-    /// `quantization_config`, if its checkpoint holds packed weights.
+    /// `quantization_config`, if its checkpoint holds packed weights that only a plugin reads.
     pub quantization: Option<Value>,
+    /// Set if its makers publish it quantized, in a form that is unpacked as it is read.
+    pub encoding: Option<Encoding>,
     /// By the name of the embedding or the head.
     pub(crate) token_changes: BTreeMap<String, TokenChange>,
     /// The ids whose rows this run added to those.
@@ -82,8 +86,11 @@ impl Config {
         let keys = if family.is_multimodal { file.nested(TEXT_CONFIG)? } else { Some(file.clone()) };
         let keys = keys.ok_or_else(|| file.fault(TEXT_CONFIG, "is missing"))?.with_defaults(family.defaults);
         keys.require("is_causal", &[true.into()])?;
-        keys.require("per_layer_config", &[Map::new().into()])?;
         let (vocabulary, blueprint) = (keys.size("vocab_size", MAX_VOCABULARY)?, (family.describe)(&keys)?);
+        if !blueprint.reads_layer_configs {
+            keys.require("per_layer_config", &[Map::new().into()])?;
+        }
+        let encoding = file.nested(QUANTIZATION_KEY)?.as_ref().map(Encoding::read).transpose()?.flatten();
         let mut mixtures = Vec::from_iter(blueprint.blocks().filter_map(|block| block.experts()));
         mixtures.dedup();
         if mixtures.len() > 1 {
@@ -95,11 +102,12 @@ impl Config {
             vocabulary,
             hidden: keys.hidden()?,
             max_positions: keys.max_positions()?,
-            eos_token_ids: keys.get("eos_token_id")?.unwrap_or_default(),
+            eos_token_ids: file.get("eos_token_id")?.or(keys.get("eos_token_id")?).unwrap_or_default(),
             tied: blueprint.tied.or(file.get(TIE_KEY)?).or(keys.get(TIE_KEY)?).unwrap_or(false),
             experts: mixtures.pop(),
             adapter: None,
-            quantization: file.get("quantization_config")?,
+            quantization: file.get(QUANTIZATION_KEY)?.filter(|_| encoding.is_none()),
+            encoding,
             token_changes: BTreeMap::new(),
             trained_tokens: Vec::new(),
             padding_id: padding_id.and_then(|id| id.try_into().ok()).filter(|_| blueprint.freezes_padding),
@@ -201,6 +209,12 @@ impl Config {
         copy
     }
 
+    /// Whether its files have that parameter in their [`Config::encoding`], as far as the config tells.
+    pub fn is_encoded(&self, spec: &ParameterSpec) -> bool {
+        let settings = self.outer_keys.as_ref().unwrap_or(&self.keys).nested(QUANTIZATION_KEY).ok().flatten();
+        self.encoding.zip(settings).is_some_and(|(encoding, settings)| encoding.covers(spec, &settings))
+    }
+
     /// Whether its checkpoint has a vision tower beside the decoder.
     pub fn is_multimodal(&self) -> bool {
         self.family.is_multimodal
@@ -236,6 +250,13 @@ impl Config {
     /// Makes room for `tokens` ids, rounded up to a multiple of `multiple_of`. Never shrinks.
     pub(crate) fn grow_vocabulary(&mut self, tokens: usize, multiple_of: usize) -> Result<()> {
         match tokens.max(self.vocabulary).checked_next_multiple_of(multiple_of) {
+            Some(size) if size > self.vocabulary && self.base_parameters().any(|spec| spec.kind == Kind::Lookup) => {
+                refuse!(
+                    "add_special_tokens or embedding_size_multiple_of needs {size} ids, but this model's per-layer embeddings \
+                 have only {}; use its tokenizer's unused tokens",
+                    self.vocabulary
+                )
+            }
             Some(size) if size <= MAX_VOCABULARY => self.vocabulary = size,
             _ => refuse!(
                 "embedding_size_multiple_of is {multiple_of}; it must be positive and leave at most {MAX_VOCABULARY} ids"

@@ -5,9 +5,10 @@ use flashover_backend::{Parameter, Tensor, noise_seed};
 use flashover_slots::{Projection, Routing, Sequences, Tape, Traced, Var};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::blocks::{Cache, Host, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
-use crate::blueprint::Blueprint;
+use crate::blocks::{Cache, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
+use crate::blueprint::{Blueprint, Sublayer};
 use crate::model::{Dropout, Model, with_factors};
+use crate::spec::name_in_layer;
 use crate::{exchange, ops};
 
 /// What passes between layers, each `[T, H]`: the residual stream, and its norm by the weight of whatever comes next.
@@ -18,6 +19,8 @@ pub(crate) type Stream<T = Var> = [T; 2];
 pub(crate) struct Decoder<'a> {
     model: &'a Model,
     blueprint: &'a Blueprint,
+    /// `[T]`.
+    ids: &'a [u32],
     sequences: Sequences,
     /// `[T]`, or empty if there is none.
     padding: &'a [bool],
@@ -25,19 +28,23 @@ pub(crate) struct Decoder<'a> {
     /// Set in training, where an adapter may have dropout.
     pub(crate) dropout_seed: Option<u64>,
     pub(crate) routers: RouterLog,
+    loans: Loans,
 }
 
 impl<'a> Decoder<'a> {
-    pub(crate) fn new(model: &'a Model, sequences: Sequences, padding: &'a [bool], mode: Mode) -> Self {
+    pub(crate) fn new(model: &'a Model, ids: &'a [u32], sequences: Sequences, padding: &'a [bool], mode: Mode) -> Self {
         let (blueprint, routers) = (&model.config().blueprint, RouterLog::default());
-        Self { model, blueprint, sequences, padding, mode, dropout_seed: None, routers }
+        Self { model, blueprint, ids, sequences, padding, mode, dropout_seed: None, routers, loans: Loans::default() }
     }
 
     /// The residual stream below the first layer.
-    pub(crate) fn embed(&self, tape: &mut Tape, ids: &[u32]) -> Result<Var> {
-        let (table, scale) = (self.parameter("embedding"), self.blueprint.embedding_scale);
-        let [residual] = tape.apply([], |[]| ops::embed(table, ids, scale, self.model.config().padding_id))?;
-        Ok(residual)
+    pub(crate) fn embed(&self, tape: &mut Tape) -> Result<Var> {
+        let [residual] =
+            tape.apply([], |[]| self.look_up(self.parameter("embedding"), self.blueprint.embedding_scale))?;
+        match &self.blueprint.entry {
+            Some(entry) => entry.forward(&mut self.scope(tape, None, None), residual),
+            None => Ok(residual),
+        }
     }
 
     /// The input of layer `index`, from the residual stream below it.
@@ -57,6 +64,10 @@ impl<'a> Decoder<'a> {
             if next.is_some_and(|next| next.is_parallel) {
                 normed = norm.forward(scope, residual.clone())?;
                 [residual] = tape.apply([residual, branch], add)?;
+            } else if sublayer.stream_scale.is_some() {
+                let scale = self.parameter(&name_in_layer(index, Sublayer::STREAM_SCALE)).value()?;
+                [residual] = scope.tape.apply([residual, branch], |terms| ops::scaled_sum(terms, scale))?;
+                normed = norm.forward(scope, residual.clone())?;
             } else {
                 [residual, normed] = norm.after_adding(scope, [residual, branch], self.blueprint.branch_scale)?;
             }
@@ -65,9 +76,9 @@ impl<'a> Decoder<'a> {
     }
 
     /// The stream after the lowest `layers`, with nothing kept. `caches` has an entry for each layer, or none.
-    pub(crate) fn infer(&self, ids: &[u32], layers: usize, caches: &mut [Vec<Cache>]) -> Result<Stream<Tensor>> {
+    pub(crate) fn infer(&self, layers: usize, caches: &mut [Vec<Cache>]) -> Result<Stream<Tensor>> {
         let tape = &mut Tape::discarding();
-        let embedded = self.embed(tape, ids)?;
+        let embedded = self.embed(tape)?;
         let mut stream = self.enter(tape, 0, embedded)?;
         for index in 0..layers {
             stream = self.layer(tape, index, stream, caches.get_mut(index).map_or(&mut [], Vec::as_mut_slice))?;
@@ -82,14 +93,18 @@ impl<'a> Decoder<'a> {
     }
 
     fn scope<'b>(&'b self, tape: &'b mut Tape, layer: Option<usize>, cache: Option<&'b mut Cache>) -> Scope<'b> {
-        let Self { model, sequences, padding, mode, routers, .. } = self;
-        Scope { tape, slots: &model.slots, sequences, padding, mode: *mode, host: self, routers, layer, cache }
+        let Self { model, sequences, padding, mode, routers, loans, .. } = self;
+        Scope { tape, slots: &model.slots, sequences, padding, mode: *mode, host: self, routers, loans, layer, cache }
     }
 }
 
 impl Host for Decoder<'_> {
     fn parameter(&self, name: &str) -> &Parameter {
         &self.model.weights[name]
+    }
+
+    fn look_up(&self, table: &Parameter, scale: f32) -> Result<Traced<0, 1>> {
+        ops::embed(table, self.ids, scale, self.model.config().padding_id)
     }
 
     fn project(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>> {

@@ -17,6 +17,8 @@ pub struct Family {
     pub(crate) is_multimodal: bool,
     /// False if a config with only that `model_type` means another family.
     owns_model_type: bool,
+    /// Of models that bring their own code for this architecture, and that are saved as `model_type`.
+    other_model_types: &'static [&'static str],
 }
 
 inventory::collect!(Family);
@@ -36,7 +38,15 @@ impl Family {
         model_type: &'static str,
         describe: fn(&Keys) -> Result<Blueprint>,
     ) -> Self {
-        Self { architecture, model_type, describe, defaults: "{}", is_multimodal: false, owns_model_type: true }
+        Self {
+            architecture,
+            model_type,
+            describe,
+            defaults: "{}",
+            is_multimodal: false,
+            owns_model_type: true,
+            other_model_types: &[],
+        }
     }
 
     /// A JSON object: what transformers assumes for a key that `config.json` lacks, where that is not null or false.
@@ -50,6 +60,10 @@ impl Family {
 
     pub(crate) const fn borrowing_its_model_type(self) -> Self {
         Self { owns_model_type: false, ..self }
+    }
+
+    pub(crate) const fn also_typed(self, other_model_types: &'static [&'static str]) -> Self {
+        Self { other_model_types, ..self }
     }
 
     /// By architecture.
@@ -75,13 +89,17 @@ impl Family {
             [family] => family,
             [] => {
                 let known = Vec::from_iter(Self::all().iter().map(|family| family.architecture)).join(", ");
-                return Err(keys.fault(key, &format!("is {name}, which Flashover lacks; it has {known}")));
+                let problem = format!(
+                    "is {name}, which Flashover lacks; docs/models.md lists the models that it trains and says how a \
+                     family is added. It has {known}"
+                );
+                return Err(keys.fault(key, &problem));
             }
             _ => refuse!("two families are registered for {name}; link only one of them"),
         };
         // transformers goes by the type and vLLM by the architecture, so a model that mixes them has no one meaning.
         match &model_type {
-            Some(other) if other != family.model_type => {
+            Some(other) if other != family.model_type && !family.other_model_types.contains(&other.as_str()) => {
                 Err(keys.fault("model_type", &format!("is {other}, but that of {name} is {}", family.model_type)))
             }
             _ => Ok(family),

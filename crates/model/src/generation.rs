@@ -5,9 +5,11 @@ use flashover_files::refuse;
 use flashover_slots::{Projection, Sequences};
 
 use crate::blocks::{Cache, Mode};
+use crate::blueprint::Blueprint;
 use crate::config::Config;
 use crate::decoder::Decoder;
 use crate::model::Model;
+use crate::ops::soft_capped;
 use crate::sampling::{GenerationOptions, Sampler};
 use crate::weights::eos_ids_of;
 
@@ -78,8 +80,8 @@ impl Model {
         let last = loop {
             let new = &ids[past..ids.len().min(past + PROMPT_CHUNK)];
             let decoder =
-                Decoder::new(self, Sequences::continuing(self.device(), past, new.len())?, &[], Mode::Generating);
-            let [_, hidden] = decoder.infer(new, caches.len(), caches)?;
+                Decoder::new(self, new, Sequences::continuing(self.device(), past, new.len())?, &[], Mode::Generating);
+            let [_, hidden] = decoder.infer(caches.len(), caches)?;
             past += new.len();
             if past == ids.len() {
                 break hidden.rows(new.len() - 1..new.len());
@@ -89,7 +91,8 @@ impl Model {
         let [logits] = self.slots.linear.forward(last, &head)?.outputs;
         let mut logits = logits.to_vec::<f32>()?;
         logits.truncate(self.config().vocabulary);
-        logits.iter_mut().for_each(|logit| *logit *= self.config().blueprint.logit_scale);
+        let Blueprint { logit_scale, soft_cap, .. } = self.config().blueprint;
+        logits.iter_mut().for_each(|logit| *logit = soft_capped(*logit * logit_scale, soft_cap));
         ensure!(logits.iter().all(|logit| logit.is_finite()), "the model's logits are not finite");
         Ok(logits)
     }

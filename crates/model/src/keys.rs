@@ -34,6 +34,13 @@ impl Keys {
         Self { defaults: serde_json::from_str(defaults).expect("a family's defaults are a JSON object"), ..self }
     }
 
+    /// A copy that seems to have these keys too, in place of any that it has.
+    pub(crate) fn overridden<'a>(&self, keys: impl IntoIterator<Item = (&'a str, Value)>) -> Self {
+        let mut copy = self.clone();
+        copy.written.extend(keys.into_iter().map(|(key, value)| (key.to_owned(), value)));
+        copy
+    }
+
     pub(crate) fn as_written(&self) -> Map<String, Value> {
         self.written.clone()
     }
@@ -141,6 +148,12 @@ impl Keys {
         let Some(types) = self.layer_types()? else { return Ok((0..self.layer_count()?).map(by_default).collect()) };
         let kinds = self.kinds_of_layers(self.layer_types_key(), &types, &[&["full_attention", "attention"], other])?;
         Ok(kinds.into_iter().map(|kind| kind == 0).collect())
+    }
+
+    /// Whether each layer's attention has a sliding window. Without `layer_types`, every `period`-th has none.
+    pub(crate) fn sliding_layers(&self, period: usize) -> Result<Vec<bool>> {
+        let is_full = self.attention_layers(&["sliding_attention"], |layer| (layer + 1).is_multiple_of(period))?;
+        Ok(is_full.into_iter().map(|is_full| !is_full).collect())
     }
 
     fn layer_types_key(&self) -> &'static str {

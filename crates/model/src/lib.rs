@@ -10,6 +10,7 @@ pub mod blocks;
 mod blueprint;
 mod config;
 mod decoder;
+mod encoding;
 mod exchange;
 mod families;
 mod family;
@@ -31,6 +32,7 @@ pub use adapter::{LoraOptions, Serving};
 pub use blocks::ExpertsConfig;
 pub use blueprint::{Blueprint, Layer, Names, Sublayer};
 pub use config::{Adapter, Config};
+pub use encoding::Encoding;
 pub use family::Family;
 #[doc(hidden)]
 pub use inventory;

@@ -17,6 +17,8 @@ pub struct ActivationMemory {
     frozen_layers: Vec<LayerMemory>,
     /// Bytes for each token of one `[T, H]` tensor.
     stream: usize,
+    /// Bytes for each token that last through a pass, whatever is recomputed.
+    lasting: usize,
     head: Footprint,
 }
 
@@ -33,8 +35,7 @@ impl ActivationMemory {
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions, hardware: Hardware) -> Self {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
-        // The embedding, and whatever changes it, lies below the layers. All else that has no layer lies above them.
-        let lowest = trained.first().and_then(|spec| spec.layer.or(spec.name.starts_with("embedding").then_some(0)));
+        let lowest = trained.first().and_then(|spec| spec.layer.or(spec.is_below_layers().then_some(0)));
         let lowest = lowest.unwrap_or(usize::MAX);
         let changes_tokens = trained.iter().any(|spec| spec.changes_a_token_matrix());
         let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());
@@ -46,8 +47,18 @@ impl ActivationMemory {
         let whole_gradient = usize::from(changes_tokens) * value * vocabulary * config.hidden;
         let mut head = slots.head.memory(hardware, head);
         (head.scratch, head.fixed) = (head.scratch + stream, head.fixed + whole_gradient);
+        // Each loan has a gradient, and the entry's norm keeps one tensor.
+        let loans: usize = config.blueprint.blocks().map(|block| 2 * value * block.lent_columns()).sum();
+        let entry = config.blueprint.entry.iter().flat_map(|entry| entry.memory(&sizing));
+        let lasting = stream + loans + entry.map(|part| part.kept).sum::<usize>();
         let layers = || config.blueprint.layers.iter().map(|layer| LayerMemory::new(layer, &sizing, stream));
-        Self { layers: layers().skip(lowest).collect(), frozen_layers: layers().take(lowest).collect(), stream, head }
+        Self {
+            layers: layers().skip(lowest).collect(),
+            frozen_layers: layers().take(lowest).collect(),
+            stream,
+            lasting,
+            head,
+        }
     }
 
     /// How many layers have a backward pass, and so could be recomputed.
@@ -58,8 +69,8 @@ impl ActivationMemory {
     /// The peak for a pass of `tokens`, padding included, whose longest sequence has `longest`. It never falls as
     /// `tokens` rises.
     pub fn bytes(&self, tokens: usize, longest: usize, recomputed_layers: usize) -> usize {
-        // The entry's norm keeps one tensor. A layer's peak is at the start of its backward pass, above all below it.
-        let (mut below, mut peak) = (self.stream * tokens, 0);
+        // A layer's peak is at the start of its backward pass, above all below it.
+        let (mut below, mut peak) = (self.lasting * tokens, 0);
         for (index, layer) in self.layers.iter().enumerate() {
             peak = peak.max(below + layer.bytes(tokens, longest));
             below += tokens * if index < recomputed_layers { self.stream } else { layer.kept };
@@ -70,7 +81,7 @@ impl ActivationMemory {
     /// A bound on the peak of a pass without gradients: training any one layer holds more.
     pub fn scoring_bytes(&self, tokens: usize, longest: usize) -> usize {
         let layers = self.frozen_layers.iter().chain(&self.layers).map(|layer| layer.bytes(tokens, longest));
-        self.stream * tokens + layers.fold(self.head.while_running(tokens, longest), usize::max)
+        self.lasting * tokens + layers.fold(self.head.while_running(tokens, longest), usize::max)
     }
 }
 

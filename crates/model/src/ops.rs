@@ -1,4 +1,4 @@
-//! The decoder's few operations that are not slots. Each has a CPU loop, which is its reference, and a CUDA kernel.
+//! The decoder's few operations that are not slots. Each has a CPU loop or a formula, which is its reference, and a CUDA kernel.
 
 mod balance;
 mod cached_attention;
@@ -6,8 +6,10 @@ mod centred_rotary;
 mod check;
 mod embedding;
 mod gated_sum;
+mod latent_heads;
 mod qk_norm;
 mod rows;
+mod scaling;
 mod split;
 mod triple_gate;
 mod uncertainty;
@@ -18,9 +20,11 @@ pub(crate) use centred_rotary::centred_rotary;
 pub use check::check_kernels;
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
-pub(crate) use qk_norm::qk_norm;
+pub(crate) use latent_heads::latent_heads;
+pub(crate) use qk_norm::{HeadNorm, qk_norm};
 pub(crate) use rows::{NO_ROW, RowTable, real_choices};
-pub(crate) use split::split_columns;
+pub(crate) use scaling::{grow_queries, scale_shares, scaled_sum};
+pub(crate) use split::{join_columns, split_columns};
 pub(crate) use triple_gate::triple_gate;
 pub(crate) use uncertainty::uncertainty_of;
 
@@ -38,6 +42,10 @@ pub(crate) fn softmax(logits: &mut [f32]) -> f32 {
     let sum = host::sum(logits);
     logits.iter_mut().for_each(|share| *share /= sum);
     top + sum.ln()
+}
+
+pub(crate) fn soft_capped(logit: f32, cap: Option<f32>) -> f32 {
+    cap.map_or(logit, |cap| cap * (logit / cap).tanh())
 }
 
 fn integers(device: Device, values: impl IntoIterator<Item = i32>) -> Result<Tensor> {

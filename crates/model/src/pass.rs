@@ -74,7 +74,7 @@ impl Model {
     /// Scores a batch's targets.
     pub fn evaluate(&self, batch: &Batch) -> Result<PassOutput> {
         let (decoder, targets) = self.prepare(batch, Mode::Scoring)?;
-        let stream = decoder.infer(batch.ids, self.config().layer_count(), &mut [])?;
+        let stream = decoder.infer(self.config().layer_count(), &mut [])?;
         let HeadLoss { losses, correct, .. } = self.head_loss(stream, &targets)?;
         Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
     }
@@ -83,7 +83,7 @@ impl Model {
     pub fn expert_load(&self, batch: &Batch) -> Result<Tensor> {
         let (mut decoder, _) = self.prepare(batch, Mode::Scoring)?;
         decoder.routers = self.router_log(batch, &StepOptions { count_expert_load: true, ..StepOptions::default() })?;
-        decoder.infer(batch.ids, self.config().layer_count(), &mut [])?;
+        decoder.infer(self.config().layer_count(), &mut [])?;
         decoder.routers.expert_load().context("the model has no experts")
     }
 
@@ -96,7 +96,7 @@ impl Model {
             decoder.dropout_seed = Some(noise_seed(&[options.seed, place].concat()).into());
             decoder.routers = self.router_log(batch, options)?;
             let reduction = Reduction::new(self, index + 1 == batches.len());
-            self.train_pass(&decoder, batch.ids, &targets.with_weights(weights)?, options, reduction)
+            self.train_pass(&decoder, &targets.with_weights(weights)?, options, reduction)
         };
         batches.iter().enumerate().map(pass).collect()
     }
@@ -104,14 +104,13 @@ impl Model {
     fn train_pass(
         &self,
         decoder: &Decoder,
-        ids: &[u32],
         targets: &Targets,
         options: &StepOptions,
         mut reduction: Reduction,
     ) -> Result<PassOutput> {
         let lowest = self.lowest_trainable_layer().context("the model has no trainable parameter")?;
         let layers = lowest..self.config().layer_count();
-        let (entry, mut stream) = record_entry(decoder, ids, lowest)?;
+        let (entry, mut stream) = record_entry(decoder, lowest)?;
         let mut kept = Vec::new();
         for index in layers.clone() {
             let layer;
@@ -153,7 +152,7 @@ impl Model {
             consistent && batch.target_rows.iter().all(|&row| row < tokens),
             "the parts of a batch disagree on its length"
         );
-        let decoder = Decoder::new(self, Sequences::new(self.device(), batch.bounds)?, batch.padding, mode);
+        let decoder = Decoder::new(self, batch.ids, Sequences::new(self.device(), batch.bounds)?, batch.padding, mode);
         Ok((decoder, Targets::new(self.device(), batch.target_rows, batch.target_ids)?))
     }
 
@@ -169,7 +168,7 @@ impl Model {
     fn lowest_trainable_layer(&self) -> Option<usize> {
         let lowest = self.held.iter().find(|held| held.parameter.is_trainable())?;
         let above_layers = lowest.spec.layer.unwrap_or(self.config().layer_count());
-        Some(if self.weights["embedding"].is_trainable() { 0 } else { above_layers })
+        Some(if lowest.spec.is_below_layers() { 0 } else { above_layers })
     }
 
     /// Those of `held` whose gradients a layer's tape completes: all of its own but its first norm's, whose backward
@@ -185,7 +184,7 @@ impl Model {
         drop(residual);
         let blueprint = &self.config().blueprint;
         let mut weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, blueprint.logit_scale);
-        weights.float32_logits = blueprint.needs_float32;
+        (weights.float32_logits, weights.soft_cap) = (blueprint.needs_float32, blueprint.soft_cap);
         // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
         if targets.weights().is_some() {
             (weights.label_smoothing, weights.z_loss) = (blueprint.label_smoothing, blueprint.z_loss);
@@ -221,12 +220,12 @@ impl Recording {
 }
 
 /// Runs all that is below layer `lowest`, recording only the layer's first norm and a trainable embedding.
-fn record_entry(decoder: &Decoder, ids: &[u32], lowest: usize) -> Result<(Recording, Stream<Tensor>)> {
+fn record_entry(decoder: &Decoder, lowest: usize) -> Result<(Recording, Stream<Tensor>)> {
     let mut tape = Tape::recording();
     let residual = if lowest == 0 {
-        decoder.embed(&mut tape, ids)?
+        decoder.embed(&mut tape)?
     } else {
-        let [residual, _] = decoder.infer(ids, lowest, &mut [])?;
+        let [residual, _] = decoder.infer(lowest, &mut [])?;
         tape.input(residual)
     };
     let output = decoder.enter(&mut tape, lowest, residual)?;

@@ -9,6 +9,9 @@ use std::ops::Range;
 use flashover_backend::{DType, Role};
 use flashover_distributed::Sharding;
 
+/// How many values move at a time, which bounds the memory that a conversion takes.
+pub(crate) const CHUNK: usize = 1 << 24;
+
 /// What a parameter is for. Its sharding, format and packing, and LoRA's targets all follow from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,14 +26,18 @@ pub enum Kind {
     Router,
     /// A stack of routed experts, one for each index of its first axis.
     Experts,
+    /// The biases of such a stack.
+    ExpertBiases,
+    /// A further table with a row for each token id, which is never tied, grown or adapted.
+    Lookup,
     /// A norm's weight, or a bias.
     Vector,
     /// A convolution's taps.
     Filter,
     /// What sets a scan's rates of decay, such as `A_log`. It stays float32.
     Dynamics,
-    /// A router's correction bias, which stays float32 and never trains.
-    RouterBias,
+    /// What stays float32 and never trains, such as a router's correction bias.
+    Buffer,
 }
 
 /// A parameter's part in an adapter, or in training a frozen one.
@@ -74,12 +81,15 @@ pub struct ParameterSpec {
     pub(crate) spellings: Vec<Spelling>,
 }
 
+/// The sizes of a run of values in memory, outermost first.
+pub(crate) type Axes = [usize; 4];
+
 /// Named tensors, `repeats` times over with the repeat's index for `*`.
 #[derive(Clone, Debug)]
 pub(crate) struct Spelling {
     pub(crate) tensors: Vec<(String, Vec<usize>)>,
     repeats: usize,
-    reversed: Option<[usize; 3]>,
+    reversed: Option<Axes>,
 }
 
 /// One checkpoint tensor, and the elements of its parameter that it holds.
@@ -88,8 +98,22 @@ pub(crate) struct Piece {
     pub(crate) name: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) elements: Range<usize>,
-    /// Set to its sizes in memory if the file has those axes in the reverse order.
-    pub(crate) reversed: Option<[usize; 3]>,
+    /// Set if the file has each run of these sizes with its axes in the reverse order.
+    pub(crate) reversed: Option<Axes>,
+}
+
+impl Piece {
+    /// The values in each run that the file has reversed, if it has.
+    pub(crate) fn run(&self) -> Option<usize> {
+        self.reversed.map(|sizes| sizes.iter().product())
+    }
+
+    /// Cuts some of its `elements` into chunks, each within one such run.
+    pub(crate) fn chunks(&self, elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let (size, origin, end) = (self.run().unwrap_or(CHUNK), self.elements.start, elements.end);
+        let chunk = move |start: usize| (start < end).then(|| start..end.min(start + size - (start - origin) % size));
+        std::iter::successors(chunk(elements.start), move |previous| chunk(previous.end))
+    }
 }
 
 impl Spelling {
@@ -101,7 +125,7 @@ impl Spelling {
         Self { repeats, ..self }
     }
 
-    pub(crate) fn reversing(self, reversed: Option<[usize; 3]>) -> Self {
+    pub(crate) fn reversing(self, reversed: Option<Axes>) -> Self {
         Self { reversed, ..self }
     }
 
@@ -123,7 +147,7 @@ impl Spelling {
 impl ParameterSpec {
     pub(crate) fn new(name: &str, kind: Kind, shape: &[usize], spellings: Vec<Spelling>) -> Self {
         let is_packable = matches!(kind, Kind::Attention | Kind::Projection | Kind::Experts);
-        let (name, shape, is_frozen) = (name.to_owned(), shape.to_vec(), kind == Kind::RouterBias);
+        let (name, shape, is_frozen) = (name.to_owned(), shape.to_vec(), kind == Kind::Buffer);
         Self { name, shape, layer: None, kind, is_packable, is_adaptable: true, is_frozen, part: None, spellings }
     }
 
@@ -151,12 +175,12 @@ impl ParameterSpec {
     }
 
     pub(crate) fn stays_float32(&self) -> bool {
-        matches!(self.kind, Kind::Dynamics | Kind::RouterBias)
+        matches!(self.kind, Kind::Dynamics | Kind::Buffer)
     }
 
-    /// Whether it is a stack of routed experts, or of their factors. All else is shared.
+    /// Whether it is a stack of routed experts, or of their biases or factors. All else is shared.
     pub fn is_expert(&self) -> bool {
-        self.kind == Kind::Experts
+        matches!(self.kind, Kind::Experts | Kind::ExpertBiases)
     }
 
     /// The number of its weights, without padding.
@@ -167,7 +191,7 @@ impl ParameterSpec {
 
     /// The same, if transformers counts it among a model's parameters.
     pub(crate) fn listed_count(&self) -> usize {
-        if self.kind == Kind::RouterBias || self.is_chosen_part() { 0 } else { self.count() }
+        if self.kind == Kind::Buffer || self.is_chosen_part() { 0 } else { self.count() }
     }
 
     /// The number of its values in memory, with any padding.
@@ -187,7 +211,7 @@ impl ParameterSpec {
 
     /// Whether weight decay applies. As in transformers, it spares what is named like a norm or a bias.
     pub fn decayed(&self) -> bool {
-        let spares = |part: &str| part.ends_with("norm") || part.ends_with("bias");
+        let spares = |part: &str| part.ends_with("norm") || part.contains("layernorm") || part.ends_with("bias");
         !self.spellings[0].tensors[0].0.split('.').any(spares)
     }
 
@@ -205,11 +229,22 @@ impl ParameterSpec {
     pub fn matrices(&self) -> Vec<(String, [usize; 2])> {
         let of_piece = |piece: Piece| {
             let (stack, &matrix) = piece.shape.split_last_chunk()?;
+            let matrix = piece.reversed.map_or(matrix, |[.., inputs]| [matrix[0] * matrix[1] / inputs, inputs]);
             Some(vec![(piece.name.trim_end_matches(".weight").to_owned(), matrix); stack.iter().product()])
         };
         // Quantizers take experts one by one, if any layout of the family has them so.
         let spelling = self.spellings.iter().find(|spelling| spelling.repeats > 1).unwrap_or(&self.spellings[0]);
         spelling.pieces().filter_map(of_piece).flatten().collect()
+    }
+
+    /// Into how many parts a matrix's rows fall in memory, if the checkpoint has those parts' rows in turns.
+    pub(crate) fn interleaved_parts(&self) -> usize {
+        self.spellings[0].reversed.map_or(1, |[_, parts, ..]| parts)
+    }
+
+    /// Whether it is used below the first layer. All else that has no layer lies above the last.
+    pub(crate) fn is_below_layers(&self) -> bool {
+        self.name.starts_with("embedding")
     }
 
     /// Under an adapter, the base model is not.

@@ -27,15 +27,19 @@ impl Model {
     pub fn uncertainty(&self, batch: &Batch) -> Result<Vec<Uncertainty>> {
         self.check_ids(batch.ids)?;
         let (config, device) = (self.config(), self.device());
-        let decoder = Decoder::new(self, Sequences::new(device, batch.bounds)?, batch.padding, Mode::Scoring);
-        let [_, hidden] = decoder.infer(batch.ids, config.layer_count(), &mut [])?;
+        let decoder =
+            Decoder::new(self, batch.ids, Sequences::new(device, batch.bounds)?, batch.padding, Mode::Scoring);
+        let [_, hidden] = decoder.infer(config.layer_count(), &mut [])?;
         let head = Projection::new(self.head().clone(), None).with_float32_output();
         let mut results = Vec::new();
         for rows in batch.target_rows.chunks(CHUNK_LOGITS.div_ceil(config.vocabulary)) {
             let rows: Vec<_> = rows.iter().map(|&row| row as i32).collect();
             let chosen = RowTable::new(device, &rows, 1, batch.ids.len())?.apply(&hidden)?;
             let [logits] = self.slots.linear.forward(chosen, &head)?.outputs;
-            results.extend(uncertainty_of(&logits, config.vocabulary, config.blueprint.logit_scale)?.to_vec::<f32>()?);
+            results.extend(
+                uncertainty_of(&logits, config.vocabulary, config.blueprint.logit_scale, config.blueprint.soft_cap)?
+                    .to_vec::<f32>()?,
+            );
         }
         Ok(results.as_chunks().0.iter().map(|&[entropy, varentropy]| Uncertainty { entropy, varentropy }).collect())
     }

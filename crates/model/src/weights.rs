@@ -1,7 +1,9 @@
 //! Reads weight files, and the small files beside them.
 
+mod axes;
 mod carried;
 mod checkpoint;
+mod encoded;
 mod generation_config;
 mod pickled;
 mod precision;
@@ -9,6 +11,7 @@ mod reader;
 mod record;
 mod untrained;
 
+pub(crate) use axes::{reverse_axes, reversed};
 pub(crate) use carried::Carried;
 pub use carried::PROCESSOR_FILES;
 pub use checkpoint::Checkpoint;
@@ -21,21 +24,6 @@ pub use record::{RECORD_FILE, fingerprint, hash_samples};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
-
-/// How many values move at a time, which bounds the memory that a conversion takes.
-const CHUNK: usize = 1 << 24;
-
-/// Cuts a range of values into chunks.
-pub(crate) fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = std::ops::Range<usize>> {
-    range.clone().step_by(CHUNK).map(move |start| start..range.end.min(start + CHUNK))
-}
-
-/// `values` of these sizes with their axes in the reverse order.
-pub(crate) fn reverse_axes(values: &[f32], [first, middle, last]: [usize; 3]) -> Vec<f32> {
-    (0..values.len())
-        .map(|at| values[(at % first * middle + at / first % middle) * last + at / (first * middle)])
-        .collect()
-}
 
 /// Whether a file of this name is a model's weights as we or Qwen write them, one shard of them, or their index.
 pub fn is_weights_file(name: &str) -> bool {

@@ -1,12 +1,12 @@
 //! The slots that see positions: the rotary embedding and attention.
 //!
-//! Both take `qkv`, `[tokens, (query + 2 * key_value) * size]`: each row holds its query heads, then its key heads,
-//! then its value heads.
+//! Both take `qkv`, `[tokens, Heads::qkv_width]`: each row holds its query heads, then its key heads, then its value
+//! heads.
 
 use std::any::Any;
 
 use anyhow::Result;
-use flashover_backend::{DType, Tensor};
+use flashover_backend::{DType, Parameter, Tensor};
 
 use crate::{Feature, Footprint, Hardware, Plain, Sequences, Traced};
 
@@ -20,14 +20,21 @@ pub struct Heads {
     pub key_value: usize,
     /// Values in each head.
     pub size: usize,
+    /// The same for a value head. It is `size`, unless the model has [`Feature::UnequalHeads`].
+    pub value_size: usize,
 }
 
 impl Heads {
     /// `key_value` must divide `query`.
     pub fn new(query: usize, key_value: usize, size: usize) -> Self {
-        let heads = Self { query, key_value, size };
+        let heads = Self { query, key_value, size, value_size: size };
         heads.assert_even();
         heads
+    }
+
+    /// With value heads of another size than the queries' and the keys'.
+    pub fn with_value_size(self, value_size: usize) -> Self {
+        Self { value_size, ..self }
     }
 
     /// The fields are public, so each use checks them.
@@ -42,20 +49,30 @@ impl Heads {
         self.query / self.key_value
     }
 
-    /// The columns of all query heads, which is also the width of attention's output.
+    /// The columns of all query heads.
     pub fn query_width(&self) -> usize {
         self.query * self.size
     }
 
-    /// The columns of all key heads, or of all value heads.
+    /// The columns of all key heads.
     pub fn key_width(&self) -> usize {
         self.key_value * self.size
+    }
+
+    /// The columns of all value heads.
+    pub fn value_width(&self) -> usize {
+        self.key_value * self.value_size
+    }
+
+    /// The columns of attention's output.
+    pub fn output_width(&self) -> usize {
+        self.query * self.value_size
     }
 
     /// The columns of `qkv`.
     pub fn qkv_width(&self) -> usize {
         self.assert_even();
-        self.query_width() + 2 * self.key_width()
+        self.query_width() + self.key_width() + self.value_width()
     }
 }
 
@@ -113,7 +130,7 @@ impl AttentionOptions {
 
 /// Causal attention within each sequence.
 pub trait Attention: Any + Send + Sync {
-    /// `qkv` to `[tokens, query * size]`.
+    /// `qkv` to `[tokens, query * value_size]`.
     fn forward(
         &self,
         qkv: Tensor,
@@ -121,6 +138,19 @@ pub trait Attention: Any + Send + Sync {
         options: &AttentionOptions,
         sequences: &Sequences,
     ) -> Result<Traced<1, 1>>;
+
+    /// The same with `sinks`, `[query]`: each head's logit joins the denominator of its softmax, and has no value. It is
+    /// called only if the slot supports [`Feature::AttentionSinks`].
+    fn forward_with_sinks(
+        &self,
+        qkv: Tensor,
+        heads: &Heads,
+        options: &AttentionOptions,
+        sinks: &Parameter,
+        sequences: &Sequences,
+    ) -> Result<Traced<1, 1>> {
+        Plain.forward_with_sinks(qkv, heads, options, sinks, sequences)
+    }
 
     /// Whether it takes a model with `feature`. By default it takes none that has any.
     fn supports(&self, _feature: Feature) -> bool {

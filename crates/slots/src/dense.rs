@@ -142,6 +142,11 @@ pub trait Activation: Any + Send + Sync {
     /// `silu(gate) * up`: `[tokens, 2 * intermediate]`, the gate half first, to `[tokens, intermediate]`.
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>>;
 
+    /// The same with the gate through [`Gelu::Tanh`].
+    fn geglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+        Plain.geglu(gate_up)
+    }
+
     /// `input * Φ(input)`, of `[tokens, intermediate]`.
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         Plain.gelu(input, form)

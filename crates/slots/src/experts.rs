@@ -15,12 +15,31 @@ pub enum ExpertActivation {
     SwiGlu,
     /// `max(up * x, 0)²`, with no gate.
     SquaredRelu,
+    /// `gelu(gate * x) ⊙ (up * x)`, with GELU's tanh form.
+    GeGlu,
+    /// `g ⊙ sigmoid(SHARPNESS * g) ⊙ (u + 1)`, where `g` is `gate * x` up to `LIMIT`, and `u` is `up * x` within `±LIMIT`.
+    ClampedSwiGlu,
 }
 
 impl ExpertActivation {
+    /// Of [`ExpertActivation::ClampedSwiGlu`].
+    pub const LIMIT: f32 = 7.0;
+    /// Of the same.
+    pub const SHARPNESS: f32 = 1.702;
+
+    /// What a slot must support to be given it.
+    pub fn feature(self) -> Option<Feature> {
+        match self {
+            Self::SwiGlu => None,
+            Self::SquaredRelu => Some(Feature::UngatedExperts),
+            Self::GeGlu => Some(Feature::GeluExperts),
+            Self::ClampedSwiGlu => Some(Feature::ClampedExperts),
+        }
+    }
+
     /// How many projections of the input it takes.
     pub fn projections(self) -> usize {
-        if self == Self::SwiGlu { 2 } else { 1 }
+        if self == Self::SquaredRelu { 1 } else { 2 }
     }
 }
 
@@ -40,8 +59,11 @@ pub struct ExpertWeights {
     pub admitted: Option<Admitted>,
     /// What the router slot has made of the logits. The model always sets it.
     pub routing: Option<Routing>,
-    /// SwiGLU, unless the model has [`Feature::UngatedExperts`].
+    /// SwiGLU, unless the model has its [`ExpertActivation::feature`].
     pub activation: ExpertActivation,
+    /// `[experts, outputs]`, of `gate_up` and of `down`, if the model has [`Feature::ExpertBiases`]. A choice's share
+    /// weighs the second too.
+    pub biases: Option<[Parameter; 2]>,
 }
 
 /// The choices that one call computes. The others add nothing to the output, and still take part in the softmax.
@@ -86,7 +108,8 @@ impl ExpertWeights {
     /// The same for any activation.
     pub fn with_activation(activation: ExpertActivation, [gate_up, down]: [Parameter; 2], rule: &RoutingRule) -> Self {
         let RoutingRule { top_k, renormalize, .. } = *rule;
-        let weights = Self { gate_up, down, top_k, renormalize, admitted: None, routing: None, activation };
+        let weights =
+            Self { gate_up, down, top_k, renormalize, admitted: None, routing: None, activation, biases: None };
         let [experts, hidden, intermediate] = weights.dims();
         assert!(weights.gate_up.shape() == [experts, activation.projections() * intermediate, hidden] && top_k > 0);
         weights
@@ -100,6 +123,11 @@ impl ExpertWeights {
         routing.experts().assert_is(logits.device(), &[tokens, self.top_k], DType::I32);
         assert_eq!(routing.scored(), scored, "{routing:?} is not of {logits:?}");
         Ok(routing)
+    }
+
+    /// The value of one of the two [`ExpertWeights::biases`], if there are any.
+    pub fn bias(&self, index: usize) -> Result<Option<Tensor>> {
+        self.biases.as_ref().map(|biases| biases[index].value()).transpose()
     }
 
     /// `[experts, hidden, intermediate]`.

@@ -18,6 +18,8 @@ pub struct HeadWeights {
     pub vocabulary: usize,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// The scaled logits become `cap * tanh(logits / cap)`, if the model has [`Feature::SoftCappedLogits`].
+    pub soft_cap: Option<f32>,
     /// The probability that a target's label spreads evenly over the other tokens. The labels' entropy is taken off
     /// the loss, so that its least value stays zero.
     pub label_smoothing: f32,
@@ -43,7 +45,15 @@ impl HeadWeights {
     /// `weight` has at least `vocabulary` rows.
     pub fn new(weight: Parameter, vocabulary: usize, logit_scale: f32) -> Self {
         assert!(vocabulary <= weight.shape()[0], "{} has fewer than {vocabulary} rows", weight.name());
-        Self { weight, vocabulary, logit_scale, label_smoothing: 0.0, z_loss: 0.0, float32_logits: false }
+        Self {
+            weight,
+            vocabulary,
+            logit_scale,
+            soft_cap: None,
+            label_smoothing: 0.0,
+            z_loss: 0.0,
+            float32_logits: false,
+        }
     }
 
     /// Panics unless each target has a row in `hidden` and one in the weight.

@@ -34,7 +34,7 @@ pub use needs::{Feature, Footprint, Hardware};
 pub use notice::notice_once;
 pub use plain::Plain;
 pub use recurrent::{Convolution, ConvolutionWeights, Recurrence, Scan, ScanHeads, ScanWeights};
-pub use router::{Router, Routing, RoutingRule, Scoring};
+pub use router::{ExpertGroups, Router, Routing, RoutingRule, Scoring};
 pub use sequences::Sequences;
 pub use slots::{Slot, Slots};
 pub use tape::{Backward, Gradients, Tape, Traced, Var, VarId};

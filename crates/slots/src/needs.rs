@@ -12,11 +12,29 @@ pub enum Feature {
     Float32OnGpu,
     /// A norm with a [`NormWeights::offset`](crate::NormWeights::offset).
     OffsetNorm,
-    /// [`Scoring::Sigmoid`](crate::Scoring::Sigmoid). Experts support it if they take their choices from
-    /// [`ExpertWeights::routing`](crate::ExpertWeights::routing).
+    /// A router with [`Scoring::Sigmoid`](crate::Scoring::Sigmoid).
     SigmoidRouter,
+    /// A router with [`RoutingRule::groups`](crate::RoutingRule::groups).
+    GroupedRouting,
+    /// A router with a [`RoutingRule::scale`](crate::RoutingRule::scale) other than one.
+    ScaledShares,
+    /// Experts that must take their choices and shares from [`ExpertWeights::routing`](crate::ExpertWeights::routing),
+    /// since those are not the top of a softmax.
+    GivenRouting,
     /// Experts with [`ExpertActivation::SquaredRelu`](crate::ExpertActivation::SquaredRelu).
     UngatedExperts,
+    /// Experts with [`ExpertActivation::GeGlu`](crate::ExpertActivation::GeGlu).
+    GeluExperts,
+    /// Experts with [`ExpertActivation::ClampedSwiGlu`](crate::ExpertActivation::ClampedSwiGlu).
+    ClampedExperts,
+    /// Experts with [`ExpertWeights::biases`](crate::ExpertWeights::biases).
+    ExpertBiases,
+    /// [`Attention::forward_with_sinks`](crate::Attention::forward_with_sinks).
+    AttentionSinks,
+    /// Attention whose [`Heads::value_size`](crate::Heads::value_size) is not that of its keys.
+    UnequalHeads,
+    /// A head with a [`HeadWeights::soft_cap`](crate::HeadWeights::soft_cap).
+    SoftCappedLogits,
 }
 
 impl fmt::Display for Feature {
@@ -25,7 +43,16 @@ impl fmt::Display for Feature {
             Self::Float32OnGpu => "float32 on a GPU",
             Self::OffsetNorm => "norms that multiply by one plus their weight",
             Self::SigmoidRouter => "sigmoid routing",
+            Self::GroupedRouting => "routing within groups of experts",
+            Self::ScaledShares => "routers that scale their experts' shares",
+            Self::GivenRouting => "routing other than by the top of a softmax",
             Self::UngatedExperts => "experts without a gate",
+            Self::GeluExperts => "experts gated by GELU",
+            Self::ClampedExperts => "experts with a clamped activation",
+            Self::ExpertBiases => "experts with biases",
+            Self::AttentionSinks => "attention sinks",
+            Self::UnequalHeads => "keys and values of different sizes",
+            Self::SoftCappedLogits => "soft-capped logits",
         })
     }
 }

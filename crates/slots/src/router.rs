@@ -20,6 +20,54 @@ pub struct RoutingRule {
     pub renormalize: bool,
     /// The softmax, unless the model has [`Feature::SigmoidRouter`].
     pub scoring: Scoring,
+    /// Multiplies the shares. It is one, unless the model has [`Feature::ScaledShares`].
+    pub scale: f32,
+    /// Set if the model has [`Feature::GroupedRouting`].
+    pub groups: Option<ExpertGroups>,
+}
+
+/// Neighbouring experts form equal groups, and a token chooses only within the best of those. Under the softmax a group
+/// is as good as its best expert, and under the sigmoid as the sum of its best two. Ties go to the lower index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct ExpertGroups {
+    /// How many there are, up to [`ExpertGroups::MOST`].
+    pub count: usize,
+    /// How many of them a token may use.
+    pub allowed: usize,
+}
+
+impl ExpertGroups {
+    /// A bit of a word for each.
+    pub const MOST: usize = 32;
+
+    /// See the fields.
+    pub fn new(count: usize, allowed: usize) -> Self {
+        Self { count, allowed }
+    }
+
+    /// Whether they divide `experts` into groups of two or more, of which the allowed ones have `top_k`.
+    pub fn fit(self, experts: usize, top_k: usize) -> bool {
+        let Self { count, allowed } = self;
+        let is_bounded = (1..=Self::MOST).contains(&count) && allowed <= count;
+        is_bounded && experts.is_multiple_of(count) && experts >= 2 * count && experts / count * allowed >= top_k
+    }
+}
+
+/// A merit, and the index of the expert or group that has it.
+type Ranked = (f32, i32);
+
+/// The two zeros tie, and a NaN ranks first.
+fn ranked(merits: impl Iterator<Item = f32>) -> impl Iterator<Item = Ranked> {
+    merits.map(|merit| if merit.is_nan() { f32::NAN.abs() } else { merit + 0.0 }).zip(0..)
+}
+
+/// Sorts the best `count` to the front, and returns them.
+fn best(ranked: &mut [Ranked], count: usize) -> &[Ranked] {
+    let better = |a: &Ranked, b: &Ranked| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+    ranked.select_nth_unstable_by(count - 1, better);
+    ranked[..count].sort_unstable_by(better);
+    &ranked[..count]
 }
 
 /// How a logit becomes a score.
@@ -30,8 +78,6 @@ pub enum Scoring {
     Softmax,
     /// Each logit's sigmoid. The experts are chosen by that plus any correction bias, which is no part of their shares.
     Sigmoid {
-        /// Multiplies the shares.
-        scale: f32,
         /// Added to the sum that renormalizes them.
         epsilon: f32,
     },
@@ -40,13 +86,14 @@ pub enum Scoring {
 impl RoutingRule {
     /// The experts with the largest logits, weighted by the softmax over all.
     pub fn new(top_k: usize, renormalize: bool) -> Self {
-        Self { top_k, renormalize, scoring: Scoring::Softmax }
+        Self { top_k, renormalize, scoring: Scoring::Softmax, scale: 1.0, groups: None }
     }
 
     /// `[tokens, experts]`. Panics unless `logits` are a float32 matrix with enough experts.
     pub fn dims_of(&self, logits: &Tensor) -> [usize; 2] {
         let dims @ [_, experts] = logits.dims();
-        assert!(logits.dtype() == DType::F32 && (1..=experts).contains(&self.top_k), "{logits:?} do not fit {self:?}");
+        let fits = (1..=experts).contains(&self.top_k) && self.groups.is_none_or(|it| it.fit(experts, self.top_k));
+        assert!(logits.dtype() == DType::F32 && fits, "{logits:?} do not fit {self:?}");
         dims
     }
 
@@ -61,23 +108,24 @@ impl RoutingRule {
     /// lower index, and a NaN ranks first, so that it reaches the loss.
     pub fn choose(&self, logits: &[f32], bias: Option<&[f32]>, experts: usize) -> Vec<i32> {
         let mut chosen = Vec::with_capacity(logits.len() / experts * self.top_k);
-        let mut ranked = Vec::with_capacity(experts);
+        let (mut candidates, is_sigmoid) = (Vec::with_capacity(experts), self.scoring != Scoring::Softmax);
         for logits in logits.chunks(experts) {
-            ranked.clear();
-            let merit =
-                |(expert, &logit): (usize, &f32)| bias.map_or(logit, |bias| host::sigmoid(logit) + bias[expert]);
-            ranked.extend(
-                logits
-                    .iter()
-                    .enumerate()
-                    .map(merit)
-                    .map(|it| if it.is_nan() { f32::NAN.abs() } else { it + 0.0 })
-                    .zip(0..),
-            );
-            let better = |a: &(f32, i32), b: &(f32, i32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-            ranked.select_nth_unstable_by(self.top_k - 1, better);
-            ranked[..self.top_k].sort_unstable_by(better);
-            chosen.extend(ranked[..self.top_k].iter().map(|(_, expert)| expert));
+            // By itself a logit ranks as its score does, and more finely.
+            let merit = |(expert, &logit): (usize, &f32)| match bias {
+                Some(bias) => host::sigmoid(logit) + bias[expert],
+                None if is_sigmoid && self.groups.is_some() => host::sigmoid(logit),
+                None => logit,
+            };
+            candidates.clear();
+            candidates.extend(ranked(logits.iter().enumerate().map(merit)));
+            if let Some(ExpertGroups { count, allowed }) = self.groups {
+                let (size, counted) = (experts / count, if is_sigmoid { 2 } else { 1 });
+                let merits = candidates.chunks_mut(size).map(|group| best(group, counted).iter().map(|it| it.0).sum());
+                let mut groups = Vec::from_iter(ranked(merits));
+                let allowed = best(&mut groups, allowed);
+                candidates.retain(|(_, expert)| allowed.iter().any(|(_, group)| expert / size as i32 == *group));
+            }
+            chosen.extend(best(&mut candidates, self.top_k).iter().map(|(_, expert)| expert));
         }
         chosen
     }

@@ -105,7 +105,8 @@ impl Session {
         }
         options.check(config)?;
         let specs = config.parameters();
-        if config.adapter.is_none() && specs.iter().any(|spec| self.setup().packed_bits(spec).is_some()) {
+        let stays_packed = config.adapter.is_none() && !self.setup().unpacks_what_trains();
+        if stays_packed && specs.iter().any(|spec| self.setup().packed_bits(spec).is_some()) {
             refuse!("quantized weights cannot train; set peft_method to lora, to train an adapter on them");
         }
         let trained = specs.iter().filter(|spec| spec.is_trainable(options.trainable_layers.as_ref()));

@@ -15,9 +15,20 @@ extern "C" __global__ void move_labelled_rows(floatX* spread, floatX* packed, co
 constexpr int THREADS = 1024;
 constexpr float LOWEST = -3e38f;  // not infinite, so that the difference of two is zero
 
+// The approximation is good to 2^-11, which is finer than a logit in bf16.
 template <typename Logit>
-DEVICE Float8 load_logits(const Logit* row, int column, int vocabulary) {
+DEVICE float capped(float logit, float cap) {
+    float ratio = logit * __frcp_rn(cap);
+    if (sizeof(Logit) == sizeof(float)) return cap * tanhf(ratio);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(ratio));
+    return __fmul_rn(cap, ratio);
+}
+
+template <bool CAPPED, typename Logit>
+DEVICE Float8 load_logits(const Logit* row, int column, int vocabulary, float cap) {
     Float8 logits = load8(row + column);
+#pragma unroll
+    for (int i = 0; i < 8; i++) logits[i] = CAPPED ? capped<Logit>(logits[i], cap) : logits[i];
     if (column + 8 > vocabulary) {
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -36,16 +47,18 @@ DEVICE float block_max(float value) {
 
 // A block takes one row of `logits`, [rows, padded]. With `weights`, it writes that row of `gradient`, which may be
 // `logits` itself. Every token's label is `floor`, and the target's `peak` more.
-template <typename Logit>
+template <bool CAPPED, typename Logit>
 DEVICE void score_row(const Logit* logits, floatX* gradient, const int* ids, const float* weights, int vocabulary,
-                      int padded, float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {
+                      int padded, float floor, float peak, float entropy, float z_loss, float cap, float* losses,
+                      float* correct) {
     const Logit* row = logits + (i64)blockIdx.x * padded;
     int id = ids[blockIdx.x];
     float target = to_float(row[id]), maximum = LOWEST, sum = 0.0f, logit_sum = 0.0f;
+    if (CAPPED) target = capped<Logit>(target, cap);
     // The prediction is the first of equal logits, as argmax has it.
     bool tied_earlier = false;
     for (int column = threadIdx.x * 8; column < vocabulary; column += THREADS * 8) {
-        Float8 values = load_logits(row, column, vocabulary);
+        Float8 values = load_logits<CAPPED>(row, column, vocabulary, cap);
         float next = maximum;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -74,22 +87,28 @@ DEVICE void score_row(const Logit* logits, floatX* gradient, const int* ids, con
 
     float weight = weights[blockIdx.x], share = weight * (1.0f + 2.0f * z_loss * log_sum) / total;
     for (int column = threadIdx.x * 8; column < padded; column += THREADS * 8) {
-        Float8 values = load_logits(row, column, vocabulary);
+        Float8 values = load_logits<CAPPED>(row, column, vocabulary, cap);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             float label = column + i == id ? floor + peak : column + i < vocabulary ? floor : 0.0f;
+            // Padding is minus infinity.
+            float ratio = values[i] * __frcp_rn(cap), slope = fmaxf(1.0f - ratio * ratio, 0.0f);
             values[i] = fast_exp2((values[i] - row_maximum) * LOG2_E) * share - weight * label;
+            if (CAPPED) values[i] *= slope;
         }
         store8(gradient + (i64)blockIdx.x * padded + column, values);
     }
 }
 
-#define CROSS_ENTROPY(name, Logit)                                                                                    \
+#define CROSS_ENTROPY(name, CAPPED, Logit)                                                                            \
     extern "C" __global__ void __launch_bounds__(THREADS, 2)                                                          \
         name(const Logit* logits, floatX* gradient, const int* ids, const float* weights, int vocabulary, int padded, \
-             float floor, float peak, float entropy, float z_loss, float* losses, float* correct) {                   \
-        score_row(logits, gradient, ids, weights, vocabulary, padded, floor, peak, entropy, z_loss, losses, correct); \
+             float floor, float peak, float entropy, float z_loss, float cap, float* losses, float* correct) {        \
+        score_row<CAPPED>(logits, gradient, ids, weights, vocabulary, padded, floor, peak, entropy, z_loss, cap,      \
+                          losses, correct);                                                                           \
     }
 
-CROSS_ENTROPY(cross_entropy, bf16)
-CROSS_ENTROPY(cross_entropy_float32, float)
+CROSS_ENTROPY(cross_entropy, false, bf16)
+CROSS_ENTROPY(cross_entropy_float32, false, float)
+CROSS_ENTROPY(capped_cross_entropy, true, bf16)
+CROSS_ENTROPY(capped_cross_entropy_float32, true, float)

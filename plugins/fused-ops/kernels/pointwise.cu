@@ -1,5 +1,5 @@
-// Activations that are x times a share: GELU and the squared ReLU. A thread takes eight values.
-// `src/pointwise.rs` has the formulas.
+// Activations that are x times a share: SiLU, GELU and the squared ReLU, alone or as a gate. A thread takes eight
+// values. `src/shares.rs` has the formulas.
 #include "prelude.cuh"
 
 struct Share {
@@ -19,9 +19,17 @@ DEVICE Share tanh_share(float x) {
     return {value, value * (1.0f - value) * (LINEAR + 3.0f * CUBIC * x * x)};
 }
 
-// In the order of `Form` in src/pointwise.rs.
+DEVICE Share silu_share(float x) {
+    float value = sigmoid(x);
+    return {value, value * (1.0f - value)};
+}
+
+// As `Form` in src/shares.rs.
+enum Form { EXACT, TANH, SQUARED_RELU, SILU };
+
 DEVICE Share share_of(int form, float x) {
-    return form == 0 ? exact_share(x) : form == 1 ? tanh_share(x) : x < 0.0f ? Share{} : Share{x, 1.0f};
+    if (form == SQUARED_RELU) return x < 0.0f ? Share{} : Share{x, 1.0f};
+    return form == EXACT ? exact_share(x) : form == TANH ? tanh_share(x) : silu_share(x);
 }
 
 extern "C" __global__ void activate(const floatX* input, i64 count, int form, floatX* output) {
@@ -45,3 +53,46 @@ extern "C" __global__ void activate_backward(const floatX* input, i64 count, int
     }
     store8(gradient + at, upstream);
 }
+
+// The offset in `gate_up`, [tokens, 2 * width], of the gate that belongs to offset `at` of the output.
+DEVICE i64 gate_offset(i64 at, int width) { return at + at / width * width; }
+
+template <Form FORM>
+DEVICE void gated(const floatX* gate_up, i64 outputs, int width, floatX* output) {
+    i64 at = thread_index() * 8, gate_at = gate_offset(at, width);
+    if (at >= outputs) return;
+    Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width);
+#pragma unroll
+    for (int i = 0; i < 8; i++) up[i] *= gate[i] * share_of(FORM, gate[i]).value;
+    store8(output + at, up);
+}
+
+template <Form FORM>
+DEVICE void gated_backward(const floatX* gate_up, const floatX* output_gradient, i64 outputs, int width,
+                           floatX* gate_up_gradient) {
+    i64 at = thread_index() * 8, gate_at = gate_offset(at, width);
+    if (at >= outputs) return;
+    Float8 gate = load8(gate_up + gate_at), up = load8(gate_up + gate_at + width),
+           upstream = load8(output_gradient + at);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        Share share = share_of(FORM, gate[i]);
+        float opened = gate[i] * share.value;
+        gate[i] = upstream[i] * up[i] * (share.value + gate[i] * share.slope);
+        up[i] = upstream[i] * opened;
+    }
+    store8(gate_up_gradient + gate_at, gate);
+    store8(gate_up_gradient + gate_at + width, up);
+}
+
+#define GATED_KERNELS(name, FORM)                                                                            \
+    extern "C" __global__ void name(const floatX* gate_up, i64 outputs, int width, floatX* output) {         \
+        gated<FORM>(gate_up, outputs, width, output);                                                        \
+    }                                                                                                        \
+    extern "C" __global__ void name##_backward(const floatX* gate_up, const floatX* upstream, i64 outputs,   \
+                                               int width, floatX* gradient) {                                \
+        gated_backward<FORM>(gate_up, upstream, outputs, width, gradient);                                   \
+    }
+
+GATED_KERNELS(swiglu, SILU)
+GATED_KERNELS(geglu, TANH)

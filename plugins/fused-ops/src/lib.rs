@@ -2,12 +2,13 @@
 //! each in one pass over memory.
 
 mod gate;
+mod gated;
 mod head;
 mod norm;
 mod plugin;
 mod pointwise;
 mod rotary;
-mod swiglu;
+mod shares;
 
 use anyhow::Result;
 use flashover_backend::{Device, Tensor};
@@ -18,7 +19,11 @@ struct Fused;
 
 impl Activation for Fused {
     fn swiglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
-        swiglu::swiglu(gate_up)
+        gated::swiglu(gate_up)
+    }
+
+    fn geglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+        gated::geglu(gate_up)
     }
 
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {

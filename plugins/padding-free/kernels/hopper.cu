@@ -11,11 +11,11 @@ constexpr int SHARED_BYTES = 227 << 10;
 template <typename Pass, int SLABS, bool IN_REGISTERS, int TILE, int STAGES>
 struct Block {
     static constexpr int THREADS = (SLABS + 1) * WARPGROUP_THREADS;
-    static constexpr int BUFFERS = IN_REGISTERS || HEAD_SIZE == 256 ? 1 : 2;
+    static constexpr int BUFFERS = IN_REGISTERS || HEAD_SIZE > 128 ? 1 : 2;
     static constexpr int STREAMED_STATISTICS = Pass::STREAMS_STATISTICS ? TILE : 4;
 
-    Tile<SLAB_TOKENS> held[BUFFERS][SLABS][Pass::HELD];
-    Tile<TILE> streamed[STAGES][2];
+    Tiles<SLAB_TOKENS, Pass::HELD> held[BUFFERS][SLABS];
+    Tiles<TILE, 2> streamed[STAGES];
     Task tasks[BUFFERS];  // one that ends at zero stops the block
     int limits[BUFFERS][SLABS][SLAB_TOKENS];
     float held_log_sum_exp[BUFFERS][SLABS][Pass::HOLDS_STATISTICS ? SLAB_TOKENS : 4];
@@ -75,7 +75,7 @@ struct Block {
 #pragma unroll
             for (int index = 0; index < Pass::HELD; ++index) {
                 const Operand operand = Pass::held(problem, index, place.head);
-                held[buffer.stage][slab][index].start_loading(maps, operand, place.token, barrier);
+                held[buffer.stage][slab].start_loading(index, maps, operand, place.token, barrier);
             }
             bulk_load(shared_address(limits[buffer.stage][slab]), problem.limits + place.token, LIST_BYTES, barrier);
             if (Pass::HOLDS_STATISTICS) {
@@ -92,7 +92,7 @@ struct Block {
 #pragma unroll
         for (int index = 0; index < 2; ++index) {
             const Operand operand = Pass::streamed(problem, index, tile.head);
-            streamed[ring.stage][index].start_loading(maps, operand, tile.token, barrier);
+            streamed[ring.stage].start_loading(index, maps, operand, tile.token, barrier);
         }
         if (Pass::STREAMS_STATISTICS) {
             const i64 at = problem.statistic(tile.head, tile.token);
@@ -125,7 +125,7 @@ struct Block {
         if constexpr (IN_REGISTERS) {
 #pragma unroll
             for (int index = 0; index < Pass::HELD; ++index)
-                held[buffer][slab][index].read(fragments[index], first_row);
+                held[buffer][slab].read(index, fragments[index], first_row);
         }
         if constexpr (Pass::HOLDS_STATISTICS) {
             pass.prepare(problem, place.head, held_log_sum_exp[buffer][slab] + row, fragments);
@@ -135,8 +135,8 @@ struct Block {
             held_gates.release(buffer);
         }
 
-        const auto held_tiles = Descriptors<SLAB_TOKENS>::of(held[buffer][slab]);
-        const auto streamed_tiles = Descriptors<TILE>::of(streamed[0]);
+        const auto held_tiles = Descriptors<SLAB_TOKENS>::of(&held[buffer][slab]);
+        const auto streamed_tiles = Descriptors<TILE>::of(streamed);
         float scores[Pass::SCORES][TILE / 2] = {};
         u32 weights[Pass::RESULTS][TILE / 16][4];
         Place tile = Pass::first_tile(problem, task, TILE);
@@ -145,11 +145,12 @@ struct Block {
         u32 scored;  // the stage that the latest scores came from
 
         auto start_scores = [&](int index) {
-            const auto right = streamed_tiles[2 * ring.stage][index];
+            const auto right = streamed_tiles.stage(ring.stage).operand(index);
+            const auto left = held_tiles.operand(index);
 #pragma unroll
-            for (int k = 0; k < HEAD_SIZE / 16; ++k) {
+            for (int k = 0; k < operand_size(index) / 16; ++k) {
                 if (IN_REGISTERS) wgmma<K_MAJOR>(scores[index], fragments[index][k], right.columns(k), k > 0);
-                else wgmma<K_MAJOR, K_MAJOR>(scores[index], held_tiles[index].columns(k), right.columns(k), k > 0);
+                else wgmma<K_MAJOR, K_MAJOR>(scores[index], left.columns(k), right.columns(k), k > 0);
             }
             wgmma_commit();
         };
@@ -167,10 +168,11 @@ struct Block {
         auto start_results = [&] {
 #pragma unroll
             for (int result = 0; result < Pass::RESULTS; ++result) {
-                const auto right = streamed_tiles[2 * scored][Pass::tile_of_result(result)];
+                const auto right = streamed_tiles.stage(scored).operand(Pass::tile_of_result(result));
 #pragma unroll
                 for (int k = 0; k < TILE / 16; ++k) {
-                    wgmma<MN_MAJOR>(pass.results[result], weights[result][k], right.rows(k), true);
+                    if (result == 0) wgmma<MN_MAJOR>(pass.results[0], weights[0][k], right.rows(k), true);
+                    else wgmma<MN_MAJOR>(as_values(pass.results[result]), weights[result][k], right.rows(k), true);
                 }
             }
             wgmma_commit();
@@ -178,7 +180,8 @@ struct Block {
         auto pin_results = [&] {
 #pragma unroll
             for (int result = 0; result < Pass::RESULTS; ++result) {
-                pin(pass.results[result]);
+                if (result == 0) pin(pass.results[0]);
+                else pin(as_values(pass.results[result]));
 #pragma unroll
                 for (int k = 0; k < TILE / 16; ++k) pin(weights[result][k]);
             }
@@ -235,6 +238,10 @@ KERNEL(attention_key_gradient, KeyGradient<64>, 3, false, 64, 6)
 KERNEL(attention_forward, Forward, 2, true, 128, 3)
 KERNEL(attention_query_gradient, QueryGradient<128, true>, 2, true, 64, 4)
 KERNEL(attention_key_gradient, KeyGradient<128>, 2, false, 64, 3)
+#elif HEAD_SIZE == 192
+KERNEL(attention_forward, Forward, 2, true, 64, 4)
+KERNEL(attention_query_gradient, QueryGradient<192, false>, 2, false, 64, 3)
+KERNEL(attention_key_gradient, KeyGradient<192>, 2, false, 32, 6)
 #else
 // One result fills half of a thread's registers, so the keys' gradients and the values' are made apart.
 KERNEL(attention_forward, Forward, 2, false, 32, 5)

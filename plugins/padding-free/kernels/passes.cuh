@@ -25,6 +25,12 @@ DEVICE int first_result_column() {
     return COLUMNS == HEAD_SIZE ? 0 : blockIdx.y * COLUMNS;
 }
 
+// Of two results, the second is the values' gradient, which may be the narrower.
+template <int COUNT>
+DEVICE auto& as_values(float (&result)[COUNT]) {
+    return reinterpret_cast<float(&)[COUNT < VALUE_SIZE / 2 ? COUNT : VALUE_SIZE / 2]>(result);
+}
+
 // The streamed tokens that a step's scores belong to.
 struct Columns {
     int start;
@@ -56,7 +62,7 @@ struct HoldsQueries {
 };
 
 struct Forward : HoldsQueries {
-    static constexpr int HELD = 1, SCORES = 1, RESULTS = 1, COLUMNS = HEAD_SIZE;
+    static constexpr int HELD = 1, SCORES = 1, RESULTS = 1, COLUMNS = VALUE_SIZE;
     static constexpr bool HOLDS_STATISTICS = false;
     static DEVICE constexpr int tile_of_result(int) { return 1; }
 
@@ -104,7 +110,7 @@ struct Forward : HoldsQueries {
             references[half] = reference;
             sums[half] *= factor;
 #pragma unroll
-            for (int at = 2 * half; at < HEAD_SIZE / 2; at += 4) results[0][at] *= factor, results[0][at + 1] *= factor;
+            for (int at = 2 * half; at < COLUMNS / 2; at += 4) results[0][at] *= factor, results[0][at + 1] *= factor;
         }
     }
 
@@ -112,9 +118,15 @@ struct Forward : HoldsQueries {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int token = visibility.token + 8 * half;
-            const float sum = quad_sum(sums[half]), log_sum_exp = references[half] + __log2f(sum);
-            bf16* row = problem.output + (i64)token * problem.output_width() + head * HEAD_SIZE;
-            store_row(row, token < problem.tokens, results[0], half, __fdividef(1.0f, sum));
+            float sum = quad_sum(sums[half]), reference = references[half], factor = 1.0f;
+            if (problem.sinks) {
+                const float sink = to_float(problem.sinks[head]) * LOG2_E;
+                reference = fmaxf(reference, sink), factor = fast_exp2(references[half] - reference);
+                sum = fmaf(sum, factor, fast_exp2(sink - reference));
+            }
+            const float log_sum_exp = reference + __log2f(sum);
+            bf16* row = problem.output + (i64)token * problem.output_width() + head * VALUE_SIZE;
+            store_row(row, token < problem.tokens, results[0], half, __fdividef(factor, sum));
             if (column_of_lane() == 0) problem.log_sum_exp[problem.statistic(head, token)] = log_sum_exp;
         }
     }
@@ -141,9 +153,9 @@ struct QueryGradient : HoldsQueries {
         for (int half = 0; half < 2; ++half) {
             const int token = visibility.token + 8 * half;
             if (token >= problem.tokens) continue;
-            const i64 first = (i64)token * problem.output_width() + head * HEAD_SIZE + 4 * column_of_lane();
+            const i64 first = (i64)token * problem.output_width() + head * VALUE_SIZE + 4 * column_of_lane();
 #pragma unroll
-            for (int column = 0; column < HEAD_SIZE; column += 32) {
+            for (int column = 0; column < VALUE_SIZE; column += 32) {
                 const uint4 a = *reinterpret_cast<const uint4*>(problem.output_gradient + first + column);
                 const uint4 b = *reinterpret_cast<const uint4*>(problem.output + first + column);
                 add_to_delta(half, a.x, b.x), add_to_delta(half, a.y, b.y);
@@ -157,7 +169,7 @@ struct QueryGradient : HoldsQueries {
                         const Fragments (&held)[HELD]) {
         if constexpr (HOLDS_OUTPUT) {
 #pragma unroll
-            for (int i = 0; i < HEAD_SIZE / 4; ++i)
+            for (int i = 0; i < VALUE_SIZE / 4; ++i)
                 add_to_delta(i % 2, held[OUTPUT_GRADIENT][i / 4][i % 4], held[OUTPUT][i / 4][i % 4]);
         } else {
             read_delta(problem, head);
@@ -249,7 +261,8 @@ struct KeyGradient {
             bf16* row = problem.qkv_gradient + (i64)token * problem.qkv_width() + first_result_column<COLUMNS>();
             const bool exists = token < problem.tokens;
             if (OF_KEYS) store_row(row + problem.key_column(head), exists, results[0], half, problem.scale);
-            if (OF_VALUES) store_row(row + problem.value_column(head), exists, results[RESULTS - 1], half, 1.0f);
+            if (OF_VALUES)
+                store_row(row + problem.value_column(head), exists, as_values(results[RESULTS - 1]), half, 1.0f);
         }
     }
 };

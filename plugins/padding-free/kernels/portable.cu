@@ -2,6 +2,8 @@
 // registers, and the streamed tiles alternate between two stages of shared memory.
 #include "passes.cuh"
 
+static_assert(VALUE_SIZE == HEAD_SIZE, "the two streamed tiles are alike");
+
 constexpr int THREADS = SLAB_TOKENS / WARP_ROWS * WARP_SIZE;
 constexpr int TILE_TOKENS = HEAD_SIZE == 256 ? 32 : 64;  // so that two stages fit the 99 KB of consumer cards
 constexpr int ROW_BYTES = HEAD_SIZE * sizeof(bf16);

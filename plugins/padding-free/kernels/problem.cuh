@@ -1,6 +1,11 @@
-// What every attention kernel is given, and how it finds a head's columns. HEAD_SIZE is 64, 128 or 256.
+// What every attention kernel is given, and how it finds a head's columns. HEAD_SIZE, that of the queries
+// and keys, is 64, 128, 192 or 256.
 #pragma once
 #include "prelude.cuh"
+
+#ifndef VALUE_SIZE
+#define VALUE_SIZE HEAD_SIZE
+#endif
 
 // A slab is this many consecutive tokens of one head.
 constexpr int SLAB_TOKENS = 64;
@@ -12,12 +17,13 @@ struct alignas(16) Task {
 };
 
 struct Problem {
-    bf16* qkv;              // [tokens, (query_heads + 2 key_value_heads) HEAD_SIZE]
-    bf16* output;           // [tokens, query_heads HEAD_SIZE]
+    bf16* qkv;              // [tokens, (query_heads + key_value_heads) HEAD_SIZE + key_value_heads VALUE_SIZE]
+    bf16* output;           // [tokens, query_heads VALUE_SIZE]
     bf16* output_gradient;  // as output
     bf16* qkv_gradient;     // as qkv
     float* log_sum_exp;     // [query_heads, padded_tokens], in base 2
     float* delta;           // as log_sum_exp
+    const bf16* sinks;      // [query_heads], or null
     const int* limits;      // [padded_tokens], for `Visibility`; a padding token's is itself
     const Task* tasks;      // [task_count]
     u32* tasks_taken;       // zero between launches
@@ -25,10 +31,10 @@ struct Problem {
     float scale;
 
     DEVICE int group() const { return query_heads / key_value_heads; }
-    DEVICE int qkv_width() const { return (query_heads + 2 * key_value_heads) * HEAD_SIZE; }
-    DEVICE int output_width() const { return query_heads * HEAD_SIZE; }
+    DEVICE int qkv_width() const { return value_column(key_value_heads); }
+    DEVICE int output_width() const { return query_heads * VALUE_SIZE; }
     DEVICE int key_column(int head) const { return (query_heads + head) * HEAD_SIZE; }
-    DEVICE int value_column(int head) const { return (query_heads + key_value_heads + head) * HEAD_SIZE; }
+    DEVICE int value_column(int head) const { return key_column(key_value_heads) + head * VALUE_SIZE; }
     DEVICE i64 statistic(int head, int token) const { return (i64)head * padded_tokens + token; }
 };
 
@@ -45,8 +51,11 @@ struct Operand {
     int column;
 };
 
+// On either side, the first operand is as wide as a key and the others as a value.
+DEVICE constexpr int operand_size(int index) { return index == 0 ? HEAD_SIZE : VALUE_SIZE; }
+
 // Operands 0, 1 and 2 are Q, dO and O.
-DEVICE Operand query_side(int index, int head) { return {Matrix(index), head * HEAD_SIZE}; }
+DEVICE Operand query_side(int index, int head) { return {Matrix(index), head * operand_size(index)}; }
 
 // Operands 0 and 1 are K and V.
 DEVICE Operand key_side(const Problem& problem, int index, int head) {

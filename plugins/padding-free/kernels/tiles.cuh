@@ -5,38 +5,41 @@
 
 using namespace hopper;
 
-constexpr int PANELS = HEAD_SIZE / PANEL_COLUMNS;
 constexpr int WARPGROUP_WARPS = WARPGROUP_THREADS / WARP_SIZE;
 
-constexpr int BOX_TOKENS = HEAD_SIZE == 256 ? 32 : SLAB_TOKENS;
+constexpr int BOX_TOKENS = HEAD_SIZE > 128 ? 32 : SLAB_TOKENS;
 
 // Boxes of BOX_TOKENS rows by one panel, in the order of `Matrix`.
 struct Maps {
     TensorMap of[3];
 };
 
-// TOKENS rows of one head.
-template <int TOKENS>
-struct Tile {
-    static constexpr int PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
-    u8 panels[PANELS][PANEL_BYTES];
+// The panels of the operands before number `index`.
+DEVICE constexpr int panels_before(int index) {
+    return index == 0 ? 0 : (HEAD_SIZE + (index - 1) * VALUE_SIZE) / PANEL_COLUMNS;
+}
 
-    DEVICE void start_loading(const Maps& maps, Operand operand, int token, u32 barrier) {
+// TOKENS rows of one head, of each of the first OPERANDS of a side.
+template <int TOKENS, int OPERANDS>
+struct Tiles {
+    u8 panels[panels_before(OPERANDS)][TOKENS * PANEL_ROW_BYTES];
+
+    DEVICE void start_loading(int index, const Maps& maps, Operand operand, int token, u32 barrier) {
 #pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) {
+        for (int panel = 0; panel < operand_size(index) / PANEL_COLUMNS; ++panel) {
 #pragma unroll
             for (int row = 0; row < TOKENS; row += BOX_TOKENS) {
-                tma_load(shared_address(panels[panel] + row * PANEL_ROW_BYTES), maps.of[operand.matrix], barrier,
-                         operand.column + panel * PANEL_COLUMNS, token + row);
+                tma_load(shared_address(panels[panels_before(index) + panel] + row * PANEL_ROW_BYTES),
+                         maps.of[operand.matrix], barrier, operand.column + panel * PANEL_COLUMNS, token + row);
             }
         }
     }
 
-    DEVICE void read(Fragments& fragments, int first_row) const {
+    DEVICE void read(int index, Fragments& fragments, int first_row) const {
 #pragma unroll
-        for (int k = 0; k < HEAD_SIZE / 16; ++k) {
+        for (int k = 0; k < operand_size(index) / 16; ++k) {
             const u32 offset = swizzled<PANEL_ROW_BYTES>(first_row + lane() % 16, k % 4 * 2 + lane() / 16);
-            ldmatrix(fragments[k], shared_address(panels[k / 4]) + offset);
+            ldmatrix(fragments[k], shared_address(panels[panels_before(index) + k / 4]) + offset);
         }
     }
 };
@@ -45,18 +48,21 @@ struct Tile {
 // would put a chain of slow scalar instructions between two products.
 template <int TOKENS>
 struct Descriptors {
+    static constexpr u32 PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
     u32 low;  // the word that holds the address, in units of 16 bytes
 
     static DEVICE Descriptors of(const void* tiles) {
-        u32 low = descriptor(shared_address(tiles), Tile<TOKENS>::PANEL_BYTES);
+        u32 low = descriptor(shared_address(tiles), PANEL_BYTES);
         asm volatile("" : "+r"(low));
         return {low};
     }
-    DEVICE Descriptors operator[](u32 tile) const { return {low + tile * u32(sizeof(Tile<TOKENS>) >> 4)}; }
+    DEVICE Descriptors operand(int index) const { return {low + panels_before(index) * (PANEL_BYTES >> 4)}; }
+    // In an array of pairs of operands.
+    DEVICE Descriptors stage(u32 index) const { return {low + index * (panels_before(2) * (PANEL_BYTES >> 4))}; }
 
     // Columns 16k to 16k + 15, for a product over the head's dimension.
     DEVICE u64 columns(int k) const {
-        return moved(k / 4 * (Tile<TOKENS>::PANEL_BYTES >> 4) + k % 4 * K_STEP<K_MAJOR>);
+        return moved(k / 4 * (PANEL_BYTES >> 4) + k % 4 * K_STEP<K_MAJOR>);
     }
 
     // Rows 16k to 16k + 15, for a product over tokens.

@@ -10,10 +10,11 @@ use crate::FlashAttention;
 pub(crate) fn all(device: Device) -> Result<Vec<Finding>> {
     let slot = FlashAttention::default();
     let mut findings = flashover_slots::check::attention(&slot, device)?;
-    for size in [64, 128, 256] {
-        findings.extend(Case::with_distant_outlier(size)?.compare(&slot, device)?);
+    for [size, value_size] in [[64; 2], [128; 2], [192, 128], [256; 2], [512; 2]] {
+        let heads = |count| Heads::new(count, count, size).with_value_size(value_size);
+        findings.extend(Case::with_distant_outlier(heads(1))?.compare(&slot, device)?);
         if device != Device::Cpu {
-            findings.extend(Case::with_many_tasks(size)?.compare(&slot, device)?);
+            findings.extend(Case::with_many_tasks(heads(8))?.compare(&slot, device)?);
         }
     }
     Ok(findings)
@@ -42,24 +43,24 @@ impl Case {
             heads,
             options: AttentionOptions::new((heads.size as f32).sqrt().recip(), None),
             qkv: random_tensor(Device::Cpu, &[tokens, heads.qkv_width()], 1.0, 1)?,
-            upstream: random_tensor(Device::Cpu, &[tokens, heads.query_width()], 1.0, 2)?,
+            upstream: random_tensor(Device::Cpu, &[tokens, heads.output_width()], 1.0, 2)?,
         })
     }
 
     /// Every fifth query scores one early key so far above the keys near it that the ratio of their weights overflows.
-    fn with_distant_outlier(size: usize) -> Result<Self> {
-        let case = Self::random("a distant outlier", &[600], Heads::new(1, 1, size))?;
-        for (token, row) in case.qkv.write::<f32>().chunks_mut(3 * size).enumerate() {
+    fn with_distant_outlier(heads: Heads) -> Result<Self> {
+        let case = Self::random("a distant outlier", &[600], heads)?;
+        for (token, row) in case.qkv.write::<f32>().chunks_mut(heads.qkv_width()).enumerate() {
             row[0] = if token % 5 == 0 && token > 200 { 40.0 } else { 0.0 };
-            row[size] = if token == 200 { 40.0 } else { 0.0 };
+            row[heads.size] = if token == 200 { 40.0 } else { 0.0 };
         }
         Ok(case)
     }
 
     /// More tasks than a card has multiprocessors, so that each block takes several.
-    fn with_many_tasks(size: usize) -> Result<Self> {
+    fn with_many_tasks(heads: Heads) -> Result<Self> {
         let lengths: Vec<usize> = (0..40).map(|index| 1 + index * 97 % 350).collect();
-        Self::random("many sequences", &lengths, Heads::new(8, 8, size))
+        Self::random("many sequences", &lengths, heads)
     }
 
     /// The output, and the gradients of the queries, keys and values.
@@ -74,7 +75,12 @@ impl Case {
             gradient.chunks(heads.qkv_width()).flat_map(|row| &row[start..start + count]).copied().collect()
         };
         let (queries, keys) = (heads.query_width(), heads.key_width());
-        Ok([output.to_vec()?, columns(0, queries), columns(queries, keys), columns(queries + keys, keys)])
+        Ok([
+            output.to_vec()?,
+            columns(0, queries),
+            columns(queries, keys),
+            columns(queries + keys, heads.value_width()),
+        ])
     }
 
     fn compare(&self, slot: &FlashAttention, device: Device) -> Result<Vec<Finding>> {

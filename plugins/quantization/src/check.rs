@@ -6,6 +6,7 @@ use anyhow::Result;
 use flashover_backend::check::{Finding, random_tensor};
 use flashover_backend::host::noise;
 use flashover_backend::{DType, Device, Packed, Tensor};
+use flashover_model::Encoding;
 use serde_json::json;
 
 use crate::blockwise::{Blockwise, QuantType};
@@ -60,4 +61,32 @@ pub(crate) fn gptq(device: Device) -> Result<Vec<Finding>> {
         matrices.push(([outputs, inputs], format.pack(&stored, outputs)));
     }
     Ok(vec![Finding::of_values("GPTQ against its definition", &unpacked(format, device, &matrices)?, &expected, 3e-3)])
+}
+
+pub(crate) fn published(device: Device) -> Result<Vec<Finding>> {
+    let fp8 = |block| Encoding::Fp8 { block };
+    let cases = [
+        (Encoding::Mxfp4, [[1, 32], [67, 2880], [67, 2880]]),
+        (fp8(Some([128, 128])), [[3, 7], [131, 576], [131, 576]]),
+        (fp8(Some([4, 6])), [[1, 1], [9, 40], [5, 21]]),
+        (fp8(None), [[70, 264], [70, 264], [2, 13]]),
+    ];
+    let finding = |(encoding, shapes): (Encoding, [[usize; 2]; 3])| {
+        let matrix = |(seed, [rows, columns]): (u32, [usize; 2])| {
+            let word = |at| match (at % encoding.row_words(columns) < encoding.code_words(columns), noise(seed, at)) {
+                (true, random) if encoding == Encoding::Mxfp4 => random,
+                // The largest magnitude is NaN.
+                (true, random) => {
+                    u32::from_le_bytes(random.to_le_bytes().map(|code| code - u8::from(code & 0x7f == 0x7f)))
+                }
+                (false, random) if encoding == Encoding::Mxfp4 => 0x7878_7878 | random & 0x0707_0707,
+                (false, random) => (1e-3 * (1 + random % 999) as f32).to_bits(),
+            };
+            ([rows, columns], Vec::from_iter((0..rows * encoding.row_words(columns)).map(|at| word(at) as i32)))
+        };
+        let matrices = Vec::from_iter((0..).zip(shapes).map(matrix));
+        let (actual, expected) = (unpacked(encoding, device, &matrices)?, unpacked(encoding, Device::Cpu, &matrices)?);
+        Ok(Finding::of_values(format!("{encoding:?} against the CPU"), &actual, &expected, 0.0))
+    };
+    cases.into_iter().map(finding).collect()
 }

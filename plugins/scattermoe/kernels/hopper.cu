@@ -192,10 +192,4 @@ DEVICE void run(const Layer& layer, const TensorMap& left_map, const TensorMap& 
         run<Product>(layer, left_map, right_map);                                                             \
     }
 
-KERNEL(moe_gate_up, GateUp)
-KERNEL(moe_up, Up)
-KERNEL(moe_down, Down)
-KERNEL(moe_projection_gradient, ProjectionGradient<true>)
-KERNEL(moe_up_gradient, ProjectionGradient<false>)
-KERNEL(moe_hidden_gradient, HiddenGradient)
-KERNEL(moe_weight_gradients, WeightGradients)
+ALL_PRODUCTS(KERNEL)

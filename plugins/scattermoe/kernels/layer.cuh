@@ -36,6 +36,7 @@ struct Layer {
     const float* row_weights;     // [R], from the router
     const bf16* hidden;           // [T, H]
     const bf16* gate_up;          // [E, 2I, H]
+    const bf16* gate_up_bias;     // [E, 2I], or null
     const bf16* down;             // [E, H, I]
     const bf16* output_gradient;  // [T, H]
     bf16* projections;            // [R, 2I]: gate, then up, before the activation; after backward, their gradients

@@ -135,10 +135,4 @@ DEVICE void run(const Layer& layer) {
         run<Product>(layer);                                                                          \
     }
 
-KERNEL(moe_gate_up, GateUp)
-KERNEL(moe_up, Up)
-KERNEL(moe_down, Down)
-KERNEL(moe_projection_gradient, ProjectionGradient<true>)
-KERNEL(moe_up_gradient, ProjectionGradient<false>)
-KERNEL(moe_hidden_gradient, HiddenGradient)
-KERNEL(moe_weight_gradients, WeightGradients)
+ALL_PRODUCTS(KERNEL)

@@ -5,6 +5,7 @@
 // each holds eight values at `column` (`low`) and eight at `column + 64` (`high`). What `emit` needs from global memory
 // is fetched for it early, to hide the latency: SOURCES chunks of eight values, and if WEIGHTED the row's weight.
 #pragma once
+#include "activations.cuh"
 #include "layer.cuh"
 
 constexpr int STRIP_COLUMNS = 128;
@@ -54,6 +55,13 @@ struct Fetched {
 // Results are far larger than L2, and are marked to leave it before the operands do.
 DEVICE void store_streaming(bf16* target, uint4 values) { __stcs(reinterpret_cast<uint4*>(target), values); }
 
+DEVICE uint4 added(uint4 first, uint4 second) {
+    Float8 sum = unpack8(first);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum[i] += unpack8(second)[i];
+    return pack8(sum);
+}
+
 // A product whose result has the sorted rows. `Self` gives its `width` and `depth`.
 template <class Self>
 struct RowProduct {
@@ -87,10 +95,20 @@ struct RowProduct {
     }
 };
 
-// projections = hidden[token] * gate_up^T; activations = weight * silu(gate) * up.
+// projections = hidden[token] * gate_up^T; activations = weight * activation(gate, up).
 // A strip holds 64 gate columns and their 64 up columns, so that a lane has both.
-struct GateUp : RowProduct<GateUp> {
+template <class Activation, bool BIASED>
+struct GateUp : RowProduct<GateUp<Activation, BIASED>> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = false, WEIGHTED = true;
+    static constexpr int SOURCES = BIASED ? 2 : 0;
+
+    static DEVICE int unit_of(u32 column) { return column / STRIP_COLUMNS * HALF_STRIP + column % HALF_STRIP; }
+
+    // The bias of the gate, then of up.
+    static DEVICE Source source(const Layer& layer, const Tile& tile, int, int column, int half) {
+        const int size = layer.intermediate_size, unit = unit_of(column);
+        return {layer.gate_up_bias + (2 * tile.span.expert + half) * size + unit, unit < size};
+    }
 
     static DEVICE int width(const Layer& layer) {
         return divide_up(layer.intermediate_size, HALF_STRIP) * STRIP_COLUMNS;
@@ -105,32 +123,36 @@ struct GateUp : RowProduct<GateUp> {
 
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
                             const Fetched& fetched) {
-        const int size = layer.intermediate_size,
-                  unit = u32(column) / STRIP_COLUMNS * HALF_STRIP + u32(column) % HALF_STRIP;
+        const int size = layer.intermediate_size, unit = unit_of(column);
         if (row >= tile.span.end_row || unit >= size) return;
+        if (BIASED) low = added(low, fetched.chunks[0]), high = added(high, fetched.chunks[1]);
         bf16* projections = layer.projections + i64(row) * (2 * size) + unit;
         store_streaming(projections, low);
         store_streaming(projections + size, high);
         const Float8 gate = unpack8(low), up = unpack8(high);
         Float8 activation;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) activation[i] = fetched.weight * gate[i] * sigmoid(gate[i]) * up[i];
+        for (int i = 0; i < 8; ++i) activation[i] = fetched.weight * Activation::of(gate[i], up[i]).value;
         store_streaming(layer.activations + i64(row) * size + unit, pack8(activation));
     }
 };
 
-// Unlike fmaxf, it keeps a NaN.
-DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
-
-// The same for experts without a gate: activations = weight * relu(up)^2.
-struct Up : RowProduct<Up> {
+// The same for experts without a gate.
+template <class Activation, bool BIASED>
+struct Up : RowProduct<Up<Activation, BIASED>> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = false, WEIGHTED = true;
+    static constexpr int SOURCES = BIASED ? 2 : 0;
+
+    static DEVICE Source source(const Layer& layer, const Tile& tile, int, int column, int half) {
+        const int size = layer.intermediate_size, unit = column + half * HALF_STRIP;
+        return {layer.gate_up_bias + tile.span.expert * size + unit, unit < size};
+    }
 
     static DEVICE int width(const Layer& layer) { return layer.intermediate_size; }
     static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
     static DEVICE const bf16* input(const Layer& layer) { return layer.hidden; }
     static DEVICE Operand right(const Layer& layer, const Tile& tile) {
-        return expert_matrix(layer.gate_up, layer, tile);
+        return Up::expert_matrix(layer.gate_up, layer, tile);
     }
 
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
@@ -139,10 +161,11 @@ struct Up : RowProduct<Up> {
         for (int half = 0; half < 2; ++half) {
             if (row >= tile.span.end_row || column + half * HALF_STRIP >= layer.intermediate_size) continue;
             const i64 at = i64(row) * layer.intermediate_size + column + half * HALF_STRIP;
-            store_streaming(layer.projections + at, half ? high : low);
-            Float8 values = unpack8(half ? high : low);
+            const uint4 up = BIASED ? added(half ? high : low, fetched.chunks[half]) : half ? high : low;
+            store_streaming(layer.projections + at, up);
+            Float8 values = unpack8(up);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) values[i] = fetched.weight * relu(values[i]) * relu(values[i]);
+            for (int i = 0; i < 8; ++i) values[i] = fetched.weight * Activation::of(values[i], values[i]).value;
             store_streaming(layer.activations + at, pack8(values));
         }
     }
@@ -185,12 +208,12 @@ struct HiddenGradient : StoredProduct<HiddenGradient> {
 };
 
 // G = output_gradient[token] * down is never stored. With the projections it gives their gradients, which replace
-// them, the activations again, and the gradient of the row's weight, which is the sum of G * silu(gate) * up: the
+// them, the activations again, and the gradient of the row's weight, which is the sum of G * activation: the
 // output is not needed for it.
-template <bool GATED>
-struct ProjectionGradient : RowProduct<ProjectionGradient<GATED>> {
+template <class Activation>
+struct ProjectionGradient : RowProduct<ProjectionGradient<Activation>> {
     static constexpr bool GATHERS = true, RIGHT_DEPTH_IN_ROWS = true, WEIGHTED = true;
-    static constexpr int PARTS = GATED ? 2 : 1, SOURCES = 2 * PARTS;
+    static constexpr int PARTS = Activation::PARTS, SOURCES = 2 * PARTS;
 
     static DEVICE int width(const Layer& layer) { return layer.intermediate_size; }
     static DEVICE int depth(const Layer& layer) { return layer.hidden_size; }
@@ -222,15 +245,14 @@ struct ProjectionGradient : RowProduct<ProjectionGradient<GATED>> {
             Float8 gate_gradient, up_gradient, weighted;
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                const float open = sigmoid(gate[i]), silu = gate[i] * open;
-                const float activation = GATED ? silu * up[i] : relu(up[i]) * relu(up[i]);
+                const Activated activated = Activation::of(gate[i], up[i]);
                 const float scaled = fetched.weight * incoming[i];
-                weight_gradient += incoming[i] * activation;
-                gate_gradient[i] = scaled * fmaf(open, up[i] - activation, activation);
-                up_gradient[i] = scaled * (GATED ? silu : 2.0f * relu(up[i]));
-                weighted[i] = fetched.weight * activation;
+                weight_gradient += incoming[i] * activated.value;
+                gate_gradient[i] = scaled * activated.by_gate;
+                up_gradient[i] = scaled * activated.by_up;
+                weighted[i] = fetched.weight * activated.value;
             }
-            if (GATED) store_streaming(gradients + half * HALF_STRIP, pack8(gate_gradient));
+            if (PARTS == 2) store_streaming(gradients + half * HALF_STRIP, pack8(gate_gradient));
             store_streaming(gradients + half * HALF_STRIP + (PARTS - 1) * size, pack8(up_gradient));
             // Only the gradient of `down` reads them.
             if (layer.activations) store_streaming(activations + half * HALF_STRIP, pack8(weighted));
@@ -322,3 +344,26 @@ struct WeightGradients {
         }
     }
 };
+
+// The product that an activation starts with.
+template <class Activation, bool BIASED, int PARTS = Activation::PARTS>
+struct First {
+    using Product = GateUp<Activation, BIASED>;
+};
+
+template <class Activation, bool BIASED>
+struct First<Activation, BIASED, 1> {
+    using Product = Up<Activation, BIASED>;
+};
+
+// A module is compiled for one ACTIVATION.
+using FirstProduct = First<ACTIVATION, false>::Product;
+using BiasedFirstProduct = First<ACTIVATION, true>::Product;
+
+#define ALL_PRODUCTS(KERNEL)                                        \
+    KERNEL(moe_gate_up, FirstProduct)                               \
+    KERNEL(moe_biased_gate_up, BiasedFirstProduct)                  \
+    KERNEL(moe_down, Down)                                          \
+    KERNEL(moe_projection_gradient, ProjectionGradient<ACTIVATION>) \
+    KERNEL(moe_hidden_gradient, HiddenGradient)                     \
+    KERNEL(moe_weight_gradients, WeightGradients)

@@ -1,9 +1,9 @@
 // Top-k routing and its gradient. A warp takes a token. `src/router.rs` has the formulas.
 #include "prelude.cuh"
 
-// Mirrored by `Rule` in src/router.rs. `scale` and `epsilon` are the sigmoid's.
+// Mirrored by `Rule` in src/router.rs. `epsilon` is the sigmoid's.
 struct Rule {
-    int expert_count, top_k, renormalize, is_sigmoid;
+    int expert_count, top_k, renormalize, is_sigmoid, group_count, allowed_groups;
     float scale, epsilon;
 };
 
@@ -17,13 +17,41 @@ DEVICE u32 rank_of(float score) {
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// The largest key below `limit` in a warp's row. A key is a merit's rank followed by its index counted backwards, so
-// keys are distinct and ties go to the lower index.
-DEVICE u64 best_key_below(u64 limit, const float* logits, const float* bias, int expert_count) {
+// What a token's experts are chosen by. By itself a logit ranks as its score does, and more finely.
+struct Merits {
+    const float *logits, *bias;
+    bool is_sigmoid;
+
+    DEVICE float operator[](int expert) const {
+        return is_sigmoid ? exact_sigmoid(logits[expert]) + (bias ? bias[expert] : 0.0f) : logits[expert];
+    }
+};
+
+// A bit for each group that the token may use. A lane takes a group.
+DEVICE u32 allowed_groups(const Merits& merits, const Rule& rule) {
+    const int lane = threadIdx.x % WARP_SIZE, size = rule.expert_count / rule.group_count;
+    float best = -INFINITE_FLOAT, second = best;
+    for (int expert = lane * size; lane < rule.group_count && expert < (lane + 1) * size; ++expert) {
+        const float merit = merits[expert];
+        if (rank_of(merit) > rank_of(best)) second = best, best = merit;
+        else if (rank_of(merit) > rank_of(second)) second = merit;
+    }
+    const u32 rank = rank_of(rule.is_sigmoid ? best + second : best);
+    int better = 0;
+    for (int other = 0; other < rule.group_count; ++other) {
+        const u32 others = __shfl_sync(ALL_LANES, rank, other);
+        better += others > rank || (others == rank && other < lane);
+    }
+    return __ballot_sync(ALL_LANES, better < rule.allowed_groups);
+}
+
+// The largest key below `limit` among the `groups` of a warp's row. A key is a merit's rank followed by its index
+// counted backwards, so keys are distinct and ties go to the lower index.
+DEVICE u64 best_key_below(u64 limit, const Merits& merits, u32 groups, const Rule& rule) {
     u64 best = 0;
-    for (int expert = threadIdx.x % WARP_SIZE; expert < expert_count; expert += WARP_SIZE) {
-        const float merit = bias ? exact_sigmoid(logits[expert]) + bias[expert] : logits[expert];
-        const u64 key = u64(rank_of(merit)) << 32 | u32(expert_count - expert);
+    for (int expert = threadIdx.x % WARP_SIZE; expert < rule.expert_count; expert += WARP_SIZE) {
+        if (rule.group_count > 1 && !(groups >> expert * rule.group_count / rule.expert_count & 1)) continue;
+        const u64 key = u64(rank_of(merits[expert])) << 32 | u32(rule.expert_count - expert);
         if (key < limit && key > best) best = key;
     }
     const u32 rank = __reduce_max_sync(ALL_LANES, u32(best >> 32));
@@ -38,10 +66,12 @@ extern "C" __global__ void __launch_bounds__(256)
     const int lane = threadIdx.x % WARP_SIZE;
     if (token >= token_count) return;
     logits += token * rule.expert_count, experts += token * rule.top_k, shares += token * rule.top_k;
+    const Merits merits = {logits, bias, bias || (rule.is_sigmoid && rule.group_count > 1)};
+    const u32 groups = rule.group_count > 1 ? allowed_groups(merits, rule) : 1;
     u64 key = ~0ull;
     float largest = 0.0f, sum = 0.0f;
     for (int slot = 0; slot < rule.top_k; ++slot) {
-        key = best_key_below(key, logits, bias, rule.expert_count);
+        key = best_key_below(key, merits, groups, rule);
         const int expert = rule.expert_count - u32(key);
         if (slot == 0) largest = logits[expert];
         if (slot % WARP_SIZE == lane) experts[slot] = expert;

@@ -84,8 +84,10 @@ extern "C" __global__ void __launch_bounds__(SORTING_THREADS)
 }
 
 // One thread for each eight values of `sums` [T, H], which add up the token's k rows of `row_results` [R, H].
+// Any `bias`, [E, H], is added for each of its `experts`, by its share.
 extern "C" __global__ void __launch_bounds__(256)
     moe_sum_rows(const bf16* __restrict__ row_results, const int* __restrict__ rows, bf16* __restrict__ sums,
+                 const bf16* __restrict__ bias, const int* __restrict__ experts, const float* __restrict__ shares,
                  int token_count, int hidden_size, int top_k) {
     const i64 first = thread_index() * 8, token = first / hidden_size;
     if (token >= token_count) return;
@@ -98,6 +100,13 @@ extern "C" __global__ void __launch_bounds__(256)
         const Float8 term = unpack8(row < 0 ? uint4{} : __ldcs(source));
 #pragma unroll
         for (int i = 0; i < 8; ++i) sum[i] += term[i];
+    }
+    for (int slot = 0; bias && slot < top_k; ++slot) {
+        const i64 choice = token * top_k + slot, expert = experts[choice];
+        if (expert < 0) continue;
+        const Float8 term = load8(bias + (expert - token) * hidden_size + first);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum[i] += shares[choice] * term[i];
     }
     store8(sums + first, sum);
 }

@@ -25,7 +25,7 @@ impl Router for TopKRouter {
     }
 
     fn supports(&self, feature: Feature) -> bool {
-        feature == Feature::SigmoidRouter
+        matches!(feature, Feature::SigmoidRouter | Feature::GroupedRouting | Feature::ScaledShares)
     }
 }
 
@@ -36,6 +36,7 @@ struct Rule {
     sizes: [i32; 2],
     renormalize: i32,
     is_sigmoid: i32,
+    groups: [i32; 2],
     scale: f32,
     epsilon: f32,
 }
@@ -128,12 +129,13 @@ impl Choices {
     }
 
     fn flat_rule(&self) -> Rule {
-        let (is_sigmoid, scale, epsilon) = match self.rule.scoring {
-            Scoring::Softmax => (0, 1.0, 0.0),
-            Scoring::Sigmoid { scale, epsilon } => (1, scale, epsilon),
+        let (is_sigmoid, epsilon) = match self.rule.scoring {
+            Scoring::Softmax => (0, 0.0),
+            Scoring::Sigmoid { epsilon } => (1, epsilon),
             other => unreachable!("it does not say that it supports {other:?}"),
         };
         let sizes = [self.logits.shape()[1], self.rule.top_k].map(|size| size as i32);
-        Rule { sizes, renormalize: self.rule.renormalize.into(), is_sigmoid, scale, epsilon }
+        let groups = self.rule.groups.map_or([1, 1], |it| [it.count as i32, it.allowed as i32]);
+        Rule { sizes, renormalize: self.rule.renormalize.into(), is_sigmoid, groups, scale: self.rule.scale, epsilon }
     }
 }

@@ -50,7 +50,8 @@ impl Experts for GroupedExperts {
     }
 
     fn supports(&self, feature: Feature) -> bool {
-        matches!(feature, Feature::SigmoidRouter | Feature::UngatedExperts)
+        use Feature::*;
+        matches!(feature, GivenRouting | UngatedExperts | GeluExperts | ClampedExperts | ExpertBiases)
     }
 
     fn memory(&self, hardware: Hardware, sizes: ExpertSizes) -> Footprint {
@@ -79,8 +80,7 @@ pub(crate) struct Sizes {
     pub(crate) top_k: usize,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
-    /// SwiGLU, or else the squared ReLU.
-    pub(crate) is_gated: bool,
+    pub(crate) activation: ExpertActivation,
 }
 
 impl Sizes {
@@ -99,17 +99,14 @@ impl Sizes {
                 && (1..=scored).contains(&top_k),
             "{states:?} and {router_logits:?} do not fit {weights:?}"
         );
-        let rows = admitted.map_or(tokens * top_k, Admitted::count);
-        Self {
-            tokens,
-            experts,
-            scored,
-            rows,
-            top_k,
-            hidden,
-            intermediate,
-            is_gated: weights.activation == ExpertActivation::SwiGlu,
+        for (bias, weight) in weights.biases.iter().flatten().zip([&weights.gate_up, &weights.down]) {
+            assert!(
+                bias.shape() == &weight.shape()[..2] && bias.device() == device,
+                "{bias:?} does not fit {weight:?}"
+            );
         }
+        let rows = admitted.map_or(tokens * top_k, Admitted::count);
+        Self { tokens, experts, scored, rows, top_k, hidden, intermediate, activation: weights.activation }
     }
 
     fn of_layer(self) -> ExpertSizes {
@@ -118,7 +115,7 @@ impl Sizes {
 
     /// The columns before the activation.
     pub(crate) fn projections(self) -> usize {
-        self.intermediate * if self.is_gated { 2 } else { 1 }
+        self.intermediate * self.activation.projections()
     }
 
     /// Those of all tokens, computed here or not.

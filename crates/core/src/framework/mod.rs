@@ -84,7 +84,7 @@ impl Framework {
         if active.is_empty() {
             info!("no plugin is active (acceleration: {}); this is the plain loop", job.acceleration);
         }
-        if device != Device::Cpu && !active.is_empty() {
+        if setup.is_for_a_gpu() && !active.is_empty() {
             warn_of_plain_slots(&setup);
         }
         let is_named = |plugin: &Registration| plugin.paths().any(|path| sections.has(path));
@@ -221,7 +221,9 @@ fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Set
 }
 
 fn only_loader(plugins: &[Selected], setup: &Setup) -> Result<Option<(&'static str, Box<dyn ModelLoader>)>> {
-    let mut loaders = plugins.iter().filter_map(|it| Some((it.registration.name, it.plugin.model_loader(setup)?)));
+    let loaders = plugins.iter().filter_map(|it| Some((it.registration.name, it.plugin.model_loader(setup)?)));
+    let (optional, required): (Vec<_>, Vec<_>) = loaders.partition(|(_, loader)| loader.is_optional());
+    let mut loaders = if required.is_empty() { optional } else { required }.into_iter();
     match (loaders.next(), loaders.next()) {
         (Some((first, _)), Some((second, _))) => {
             refuse!("the plugins {first} and {second} both load the model; name only one of them")

@@ -103,7 +103,7 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("load_in_8bit", &["false"], "weights in eight bits"),
     lacking("bias", &["none"], "training biases beside an adapter"),
     lacking("use_dora", &["false"], "DoRA"),
-    lacking("quantization_method", &["none"], "MXFP4 quantization"),
+    lacking("quantization_method", &["none", "mxfp4"], "another method than the model's own files have"),
     lacking("odm", &["false"], "online data mixing by flag, in place of `dataprocessor.type: odm`"),
     lacking("dataset_image_field", &[], "training on images"),
     lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),

@@ -8,6 +8,7 @@ mod plain_text;
 mod real_templates;
 mod rows;
 mod steps;
+mod tiktoken;
 mod transformers;
 mod unusable;
 

@@ -38,6 +38,9 @@ fn what_is_chosen_trains_as_in_transformers_and_the_rest_stays() {
     assert_trains("nemotron_h_moe", "--frozen_parameters embeddings layers.*.A_log experts.2 up_proj", |name| {
         !["embeddings", "A_log", "experts.2.", "up_proj"].iter().any(|part| name.contains(part))
     });
+    // Layer 4 borrows the keys and values of layer 1, and every layer its input from the entry.
+    assert_trains("gemma4_edge", "--trainable_layers 3-5", |name| ["3", "4", "5"].iter().any(|at| name.contains(&format!("layers.{at}."))));
+    assert_trains("gemma4_edge", "--trainable_parameters per_layer_model_projection", |name| name.contains("per_layer_model"));
     assert_trains("llama", "--trainable_parameters model.norm", |name| name == "model.norm.weight");
 }
 
@@ -94,10 +97,10 @@ fn a_choice_that_cannot_be_meant_is_refused() {
 fn the_busiest_experts_are_picked_and_their_patterns_train_them() {
     let sandbox = Sandbox::with_fixture("qwen3_moe");
     let all = sandbox.run("pick-experts job.json --share 1").succeeded().to_owned();
-    assert_eq!(all, "\ntrainable_parameters:\n  - layers.1.*.experts.(0|1|2|3|4)\n");
+    assert_eq!(all, "\ntrainable_parameters:\n  - layers.1.*experts.(0|1|2|3|4)\n");
     let picked = sandbox.run("pick-experts job.json --share 0.01").succeeded().to_owned();
     let pattern = picked.trim().rsplit(' ').next().unwrap();
-    let expert = pattern.strip_prefix("layers.1.*.experts.(").unwrap().trim_end_matches(')');
+    let expert = pattern.strip_prefix("layers.1.*experts.(").unwrap().trim_end_matches(')');
     assert_trains("qwen3_moe", &format!("--trainable_parameters {pattern}"), |name| {
         name.contains(&format!(".experts.{expert}."))
     });

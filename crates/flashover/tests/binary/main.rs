@@ -8,9 +8,10 @@ mod checkpoints;
 mod chosen;
 mod cli;
 mod controller;
+mod encoded;
 mod experts;
+mod families;
 mod frameworks;
-mod hybrids;
 #[cfg(unix)]
 mod interruptions;
 mod long_runs;
@@ -25,6 +26,7 @@ mod mlflow;
 mod mutations;
 mod openmoe;
 mod parity;
+mod published;
 mod publishing;
 mod quantization;
 #[cfg(all(unix, feature = "mpi"))]

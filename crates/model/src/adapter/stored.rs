@@ -63,13 +63,13 @@ impl Stored {
         }
         let root = self.files.names().iter().find_map(|name| names.root_of(name.strip_prefix(PREFIX)?));
         let root = root.unwrap_or(names.root);
+        let rooted_specs = |config: &Config| config.rooted(root).parameters();
         let token_modules = [config.rooted(root).embedding_module(), config.head_module()];
-        let sites = config.rooted(root).parameters();
-        settings.resolve_targets(&sites_of(&sites), &token_modules.each_ref().map(String::as_str));
+        settings.resolve_targets(&sites_of(&rooted_specs(config)), &token_modules.each_ref().map(String::as_str));
         older_forms::drop_wrapped_copies(&mut self.files);
         let (changes, carried) = self.attach_token_matrices(config, &token_modules[0], &settings)?;
 
-        let specs = config.rooted(root).parameters();
+        let specs = rooted_specs(config);
         let mut whole = BTreeMap::new();
         for spec in specs.iter().filter(|spec| !carried.contains_key(&spec.name)) {
             let mut spellings = (0..spec.spellings.len()).map(|spelling| saved_whole(spec, spelling));

@@ -1,16 +1,16 @@
-//! Causal self-attention with grouped heads, and its KV cache.
+//! Causal self-attention with grouped heads.
 
 use anyhow::Result;
-use flashover_backend::Tensor;
-use flashover_slots::{AttentionOptions, Footprint, Gating, Heads, Slot, Var};
+use flashover_slots::{AttentionOptions, Feature, Footprint, Gating, Heads, Slot, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::block::{Block, FLOAT, Need, Sizing, beside};
+use super::attend::{QueryGrowth, attend, attention_memory, read_heads, usual_options};
+use super::block::{Block, Need, Sizing, beside};
 use super::dense::Dense;
 use super::rope::{Rope, RopeKeys};
 use super::scope::Scope;
-use crate::keys::{Keys, MAX_HEAD_SIZE, MAX_HEADS};
+use crate::keys::Keys;
 use crate::ops;
 use crate::spec::{Kind, ParameterSpec};
 
@@ -27,7 +27,24 @@ pub struct Attention {
     output_bias: bool,
     /// With its epsilon, and what is added to its weights.
     qk_norm: Option<(QkNorm, [f32; 2])>,
+    /// Whether each value head is normed too, without a weight.
+    norms_values: bool,
+    has_sinks: bool,
+    query_growth: Option<QueryGrowth>,
+    source: KeyValueSource,
+    /// Whether a later layer borrows its keys and values.
+    lends: bool,
     names: AttentionNames,
+}
+
+/// Where a layer's keys and values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) enum KeyValueSource {
+    Projections,
+    /// The values are the keys' projection, before its norm.
+    KeyProjection,
+    /// They are those of this layer, which has the same heads and lends them.
+    Layer(usize),
 }
 
 /// The modules whose names differ among families.
@@ -71,6 +88,11 @@ impl Attention {
             output_bias: false,
             qk_norm: None,
             is_gated: false,
+            norms_values: false,
+            has_sinks: false,
+            query_growth: None,
+            source: KeyValueSource::Projections,
+            lends: false,
             names: AttentionNames::USUAL,
         })
     }
@@ -99,6 +121,30 @@ impl Attention {
         Self { is_gated: true, ..self }
     }
 
+    pub(crate) fn with_value_norm(self) -> Self {
+        Self { norms_values: true, ..self }
+    }
+
+    pub(crate) fn with_sinks(self) -> Self {
+        Self { has_sinks: true, ..self }
+    }
+
+    pub(crate) fn with_query_growth(self, query_growth: Option<QueryGrowth>) -> Self {
+        Self { query_growth, ..self }
+    }
+
+    pub(crate) fn with_source(self, source: KeyValueSource) -> Self {
+        Self { source, ..self }
+    }
+
+    pub(crate) fn has_heads_of(&self, other: &Self) -> bool {
+        self.heads == other.heads
+    }
+
+    pub(crate) fn lending(self, lends: bool) -> Self {
+        Self { lends, ..self }
+    }
+
     pub(crate) fn stored_as(self, names: AttentionNames) -> Self {
         Self { names, ..self }
     }
@@ -119,9 +165,46 @@ impl Attention {
         let (queries, keys) = (self.heads.query_width(), self.heads.key_width());
         let (modules, parent) =
             ([("q_proj", queries + self.gate_width()), ("k_proj", keys), ("v_proj", keys)], self.names.parent);
-        let qkv = Dense::new("qkv", parent, &modules, self.hidden);
+        let qkv = Dense::new("qkv", parent, &modules[..self.own_projections()], self.hidden);
         let output = Dense::new("attention_output", parent, &[(self.names.output, self.hidden)], queries);
         [qkv.with_bias(self.qkv_bias), output.with_bias(self.output_bias)].map(Dense::of_attention)
+    }
+
+    /// How many it has of those of the queries, the keys and the values.
+    fn own_projections(&self) -> usize {
+        match self.source {
+            KeyValueSource::Projections => 3,
+            KeyValueSource::KeyProjection => 2,
+            KeyValueSource::Layer(_) => 1,
+        }
+    }
+
+    /// From its own projections to `qkv`, normed and not yet rotated.
+    fn normed_heads(&self, scope: &mut Scope, projected: Var) -> Result<Var> {
+        let (heads, queries) = (self.heads, self.heads.query_width());
+        let qkv = match self.source {
+            KeyValueSource::Projections => projected,
+            KeyValueSource::KeyProjection => {
+                let [queries, keys] = scope.split_into(projected, [queries, heads.key_width()])?;
+                scope.join([queries, keys.clone(), keys])?
+            }
+            KeyValueSource::Layer(lender) => {
+                let (own, borrowed) =
+                    (self.norm(scope, projected)?, scope.borrow(Some(lender), queries..heads.qkv_width())?);
+                return scope.join([own, borrowed]);
+            }
+        };
+        let qkv = self.norm(scope, qkv)?;
+        if self.lends { scope.lend(qkv.clone(), qkv) } else { Ok(qkv) }
+    }
+
+    /// Of `qkv`, or of the queries alone if the rest is borrowed.
+    fn norm(&self, scope: &mut Scope, heads: Var) -> Result<Var> {
+        let Some((_, [epsilon, offset])) = self.qk_norm else { return Ok(heads) };
+        let weights = Vec::from_iter(QK_NORMS.iter().take(self.own_projections()).map(|name| scope.parameter(name)));
+        let norm =
+            ops::HeadNorm { query_columns: self.heads.query_width(), epsilon, offset, norms_values: self.norms_values };
+        scope.apply([heads], |_, _, [heads]| ops::qk_norm(heads, &weights, norm))
     }
 
     fn gate_width(&self) -> usize {
@@ -144,6 +227,7 @@ impl Attention {
 }
 
 const QK_NORMS: [&str; 2] = ["query_norm", "key_norm"];
+const SINKS: &str = "sinks";
 
 impl Block for Attention {
     fn parameters(&self) -> Vec<ParameterSpec> {
@@ -155,24 +239,25 @@ impl Block for Attention {
         let norms = QK_NORMS.into_iter().zip(self.names.qk_norms).zip(widths).map(|((name, module), width)| {
             ParameterSpec::single(name, Kind::Vector, &[width], &[format!("{}.{module}.weight", self.names.parent)])
         });
-        [qkv.parameters(), norms.collect(), output.parameters()].concat()
+        let sinks = format!("{}.{SINKS}", self.names.parent);
+        let sinks = self.has_sinks.then(|| ParameterSpec::single(SINKS, Kind::Vector, &[self.heads.query], &[sinks]));
+        [qkv.parameters(), norms.take(self.own_projections()).chain(sinks).collect(), output.parameters()].concat()
     }
 
     fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
         let (heads, [to_qkv, to_output]) = (&self.heads, self.projections());
         let projected = to_qkv.forward(scope, x)?;
-        let (mut qkv, gates) = self.without_gates(scope, projected)?; // [T, (query heads + 2 * key-value heads) * size]
-        if let Some((_, constants)) = self.qk_norm {
-            let weights = QK_NORMS.map(|name| scope.parameter(name));
-            qkv = scope.apply([qkv], |_, _, [qkv]| ops::qk_norm(qkv, heads.query_width(), &weights, constants))?;
-        }
+        let (projected, gates) = self.without_gates(scope, projected)?;
+        let mut qkv = self.normed_heads(scope, projected)?; // [T, (query heads + 2 * key-value heads) * size]
         if let Some(rope) = &self.rope {
             qkv = scope.apply([qkv], |slots, sequences, [qkv]| {
                 let table = rope.table(qkv.device(), sequences.position_count())?;
                 slots.rotary.forward(qkv, heads, &table, sequences)
             })?;
         }
-        let mut attended = attend(scope, qkv, heads, &self.options)?;
+        let qkv = QueryGrowth::apply(self.query_growth, scope, qkv, heads)?;
+        let sinks = self.has_sinks.then(|| scope.parameter(SINKS));
+        let mut attended = attend(scope, qkv, heads, &self.options, sinks)?;
         if let Some(gates) = gates {
             attended = scope
                 .apply([attended, gates], |slots, _, [x, gates]| slots.gate.multiply(x, gates, Gating::Sigmoid))?;
@@ -182,7 +267,7 @@ impl Block for Attention {
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
         let (normed, gates) = (usize::from(self.qk_norm.is_some()) * self.heads.qkv_width(), self.gate_width());
-        let mut parts = attention_memory(sizing, self.hidden, &self.heads, normed + 2 * gates);
+        let mut parts = attention_memory(sizing, self.hidden, &self.heads, normed + 2 * gates).to_vec();
         let gate = || sizing.slots.gate.memory(sizing.hardware, gates, gates);
         parts.extend(self.is_gated.then(|| beside(gate(), 0, 3 * sizing.value * gates, 0)));
         parts
@@ -190,77 +275,15 @@ impl Block for Attention {
 
     fn needs(&self) -> Vec<Need> {
         let slots = [(Slot::Attention, true), (Slot::Rotary, self.rope.is_some()), (Slot::Gate, self.is_gated)];
-        slots.into_iter().filter(|(_, is_used)| *is_used).map(|(slot, _)| Need::Slot(slot)).collect()
+        let sinks = self.has_sinks.then_some(Need::Feature(Slot::Attention, Feature::AttentionSinks));
+        slots.into_iter().filter(|(_, is_used)| *is_used).map(|(slot, _)| Need::Slot(slot)).chain(sinks).collect()
+    }
+
+    fn lent_columns(&self) -> usize {
+        usize::from(self.lends) * self.heads.qkv_width()
     }
 
     fn respell(&self, config: &mut Map<String, Value>) {
         self.rope.iter().for_each(|rope| rope.write(config));
-    }
-}
-
-pub(super) fn read_heads(keys: &Keys) -> Result<Heads> {
-    let query = keys.size("num_attention_heads", MAX_HEADS)?;
-    let key_value = keys.optional_size("num_key_value_heads", MAX_HEADS)?.unwrap_or(query);
-    if !query.is_multiple_of(key_value) {
-        let problem = format!("is {key_value}, which does not divide the {query} attention heads");
-        return Err(keys.fault("num_key_value_heads", &problem));
-    }
-    let size = keys.optional_size("head_dim", MAX_HEAD_SIZE)?.unwrap_or(keys.hidden()? / query);
-    if !(2..=MAX_HEAD_SIZE).contains(&size) || !size.is_multiple_of(2) {
-        let problem = format!("comes to {size}; it must be an even number from 2 to {MAX_HEAD_SIZE}");
-        return Err(keys.fault("head_dim", &problem));
-    }
-    Ok(Heads::new(query, key_value, size))
-}
-
-pub(super) fn usual_options(heads: Heads) -> AttentionOptions {
-    AttentionOptions::new((heads.size as f64).powf(-0.5) as f32, None)
-}
-
-/// The attention slot, or while generating the cache.
-pub(super) fn attend(scope: &mut Scope, qkv: Var, heads: &Heads, options: &AttentionOptions) -> Result<Var> {
-    match scope.cache::<KvCache>().map(|cache| cache.attend(qkv.value(), heads, options)) {
-        Some(attended) => Ok(scope.tape.input(attended?)),
-        None => scope.apply([qkv], |slots, sequences, [qkv]| slots.attention.forward(qkv, heads, options, sequences)),
-    }
-}
-
-/// Of the rotary embedding, and of attention itself. The block keeps `more_columns` besides.
-pub(super) fn attention_memory(sizing: &Sizing, hidden: usize, heads: &Heads, more_columns: usize) -> Vec<Footprint> {
-    let Sizing { slots, hardware, value, .. } = *sizing;
-    let kept = value * (heads.qkv_width() + heads.query_width() + more_columns);
-    let split = usize::from(hardware.splits_products()) * FLOAT * (heads.qkv_width() + hidden);
-    let scratch = value * (heads.qkv_width() + heads.query_width()) + split;
-    let fixed = hardware.product_bytes(heads.qkv_width() * hidden);
-    vec![
-        beside(slots.rotary.memory(hardware, heads), 0, scratch, fixed),
-        beside(slots.attention.memory(hardware, heads), kept, scratch, fixed),
-    ]
-}
-
-/// One layer's keys and values so far.
-#[derive(Default)]
-struct KvCache {
-    /// `[capacity, keys and values]`, of which `tokens` rows are filled.
-    rows: Option<Tensor>,
-    tokens: usize,
-}
-
-impl KvCache {
-    /// Appends the keys and values of `qkv`, and attends to all so far.
-    fn attend(&mut self, qkv: &Tensor, heads: &Heads, options: &AttentionOptions) -> Result<Tensor> {
-        let (past, total) = (self.tokens, self.tokens + qkv.shape()[0]);
-        let rows = match self.rows.take() {
-            Some(rows) if rows.shape()[0] >= total => rows,
-            outgrown => {
-                let rows =
-                    Tensor::empty(qkv.device(), &[total.next_power_of_two(), 2 * heads.key_width()], qkv.dtype())?;
-                outgrown.iter().try_for_each(|outgrown| rows.rows(0..past).copy_from(&outgrown.rows(0..past)))?;
-                rows
-            }
-        };
-        rows.rows(past..total).copy_columns(0, qkv, heads.query_width()..heads.qkv_width())?;
-        self.tokens = total;
-        ops::attend_cached(qkv, &self.rows.insert(rows).rows(0..total), heads, options)
     }
 }

@@ -31,6 +31,11 @@ pub trait Block: Debug + Settings + Send + Sync {
         None
     }
 
+    /// How many values of each token it lends to later layers.
+    fn lent_columns(&self) -> usize {
+        0
+    }
+
     /// Rewrites its keys in a config that is being saved, so that all readers agree on them.
     fn respell(&self, _config: &mut Map<String, Value>) {}
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use self::router::Router;
 use super::block::{Block, Need, Sizing};
-use super::mixture::route;
+use super::router::{Router as TopKRouter, WEIGHT};
 use super::router_log::{Balance, ExpertsConfig};
 use super::scope::{Mode, Scope};
 use super::triple_mlp::TripleMlp;
@@ -69,7 +69,7 @@ impl Block for CapacityMixture {
     fn parameters(&self) -> Vec<ParameterSpec> {
         let (count, TripleMlp { hidden, intermediate: width, .. }) = (self.count, self.expert.clone());
         vec![
-            ParameterSpec::single("router", Kind::Router, &[count, hidden], &["mlp.gate_weight"]),
+            ParameterSpec::single(WEIGHT, Kind::Router, &[count, hidden], &["mlp.gate_weight"]),
             ParameterSpec::single(STACKS[0], Kind::Experts, &[count, hidden, 2 * width], &["mlp.experts.wi_gate"]),
             ParameterSpec::single(STACKS[1], Kind::Experts, &[count, hidden, width], &["mlp.experts.wi_up"]),
             ParameterSpec::single(STACKS[2], Kind::Experts, &[count, width, hidden], &["mlp.experts.wo"]),
@@ -78,7 +78,7 @@ impl Block for CapacityMixture {
 
     fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
         let router = Router { experts: self.count, top_k: self.rule.top_k, least_capacity: self.least_capacity };
-        let (mut logits, routing) = route(scope, x.clone(), None, &self.rule)?;
+        let (mut logits, routing) = TopKRouter::new(self.count, self.rule).route(scope, x.clone())?;
         let mut chosen = real_choices(&routing, scope.padding)?;
         let capacity = match scope.mode {
             Mode::Training => {

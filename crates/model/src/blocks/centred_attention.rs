@@ -7,7 +7,7 @@ use flashover_slots::{Footprint, Heads, Slot, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::attention::{attend, attention_memory, read_heads, usual_options};
+use super::attend::{attend, attention_memory, read_heads, usual_options};
 use super::block::{Block, Need, Sizing};
 use super::dense::Dense;
 use super::rope::{Rope, RopeKeys};
@@ -53,12 +53,12 @@ impl Block for CentredAttention {
             let table = self.rope.table(exact.device(), sequences.position_count())?;
             ops::centred_rotary(exact, bias.transpose()?, &self.heads, &table, sequences)
         })?;
-        let attended = attend(scope, qkv, &self.heads, &usual_options(self.heads))?;
+        let attended = attend(scope, qkv, &self.heads, &usual_options(self.heads), None)?;
         self.output.forward(scope, attended)
     }
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
-        attention_memory(sizing, self.heads.query_width(), &self.heads, 0)
+        attention_memory(sizing, self.heads.query_width(), &self.heads, 0).to_vec()
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -22,9 +22,10 @@ pub(super) struct Dense {
 }
 
 impl Dense {
-    /// The `modules` lie within `parent`.
+    /// The `modules` lie within `parent`, unless that is empty.
     pub(super) fn new(name: &str, parent: &str, modules: &[(&str, usize)], inputs: usize) -> Self {
-        let modules = modules.iter().map(|(module, outputs)| (format!("{parent}.{module}"), *outputs)).collect();
+        let path = |module: &str| if parent.is_empty() { module.to_owned() } else { format!("{parent}.{module}") };
+        let modules = modules.iter().map(|(module, outputs)| (path(module), *outputs)).collect();
         Self { name: name.to_owned(), modules, inputs, bias: false, kind: Kind::Projection, is_adaptable: true }
     }
 

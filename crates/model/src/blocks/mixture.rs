@@ -3,8 +3,7 @@
 use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::{
-    ExpertActivation, ExpertSizes, ExpertWeights, Feature, Footprint, Projection, Routing, RoutingRule, Scoring, Slot,
-    Var,
+    ExpertActivation, ExpertSizes, ExpertWeights, Feature, Footprint, Projection, RoutingRule, Scoring, Slot, Var,
 };
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -12,6 +11,7 @@ use serde_json::{Map, Value};
 use super::block::{Block, FLOAT, Need, Sizing, beside};
 use super::dense::Dense;
 use super::mlp::Mlp;
+use super::router::Router;
 use super::router_log::{Balance, ExpertsConfig};
 use super::scope::{Scope, add};
 use crate::keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE};
@@ -20,9 +20,8 @@ use crate::spec::{Kind, ParameterSpec, Spelling};
 
 /// transformers 5 takes either for the number of experts; transformers 4 and vLLM take only the family's own.
 const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
-const ROUTER: &str = "router";
-const ROUTER_BIAS: &str = "router.bias";
 const STACKS: [&str; 2] = ["experts.gate_up", "experts.down"];
+const BIASES: [&str; 2] = ["experts.gate_up_bias", "experts.down_bias"];
 const SHARED_GATE: &str = "shared_expert_gate";
 
 /// How a family spells the parts of a mixture. Tensor names count from the layer.
@@ -33,19 +32,27 @@ const SHARED_GATE: &str = "shared_expert_gate";
 #[derive(Debug, Serialize)]
 pub(crate) struct MixtureNames {
     pub(crate) count_key: &'static str,
+    pub(crate) top_k_key: &'static str,
     pub(crate) router: [&'static str; 2],
     /// The gate and the up projection, or one tensor that holds both in that order.
     pub(crate) gate_up: &'static [&'static [&'static str]],
     pub(crate) down: &'static [&'static str],
+    /// Whether a stack is `[experts, inputs, outputs]`, with a gate's and an up projection's outputs in turns.
+    pub(crate) is_transposed: bool,
 }
 
 impl MixtureNames {
     pub(crate) const USUAL: Self = Self {
         count_key: "num_experts",
+        top_k_key: "num_experts_per_tok",
+        is_transposed: false,
         router: ["mlp.gate.weight"; 2],
         gate_up: &[&["mlp.experts.*.gate_proj.weight", "mlp.experts.*.up_proj.weight"], &["mlp.experts.gate_up_proj"]],
         down: &["mlp.experts.*.down_proj.weight", "mlp.experts.down_proj"],
     };
+    /// Published as transformers 5 holds them.
+    pub(crate) const STACKED: Self =
+        Self { gate_up: &[Self::USUAL.gate_up[1]; 2], down: &[Self::USUAL.down[1]; 2], ..Self::USUAL };
 }
 
 /// Routed experts, gated by SwiGLU unless they are made otherwise.
@@ -53,12 +60,10 @@ impl MixtureNames {
 pub struct Mixture {
     hidden: usize,
     intermediate: usize,
-    #[serde(rename = "number_of_experts")]
-    count: usize,
-    rule: RoutingRule,
-    /// The tensor of the router's correction bias.
-    router_bias: Option<&'static str>,
+    pub(crate) router: Router,
     activation: ExpertActivation,
+    /// Whether both stacks have biases, which are named like them with `_bias`.
+    has_biases: bool,
     /// The projections to and from the experts' own width, if that is not the model's.
     latent: Option<[Dense; 2]>,
     shared_expert: Option<Mlp>,
@@ -81,9 +86,8 @@ impl Mixture {
         Ok(Self {
             hidden: keys.hidden()?,
             intermediate: keys.size(width_key, MAX_INTERMEDIATE)?,
-            count,
-            rule: RoutingRule::new(keys.size("num_experts_per_tok", count)?, true),
-            router_bias: None,
+            router: Router::new(count, RoutingRule::new(keys.size(names.top_k_key, count)?, true)),
+            has_biases: false,
             activation: ExpertActivation::SwiGlu,
             latent: None,
             shared_expert: None,
@@ -95,7 +99,7 @@ impl Mixture {
 
     /// Whether the chosen experts' scores are divided by their sum.
     pub fn renormalizing(mut self, renormalize: bool) -> Self {
-        self.rule.renormalize = renormalize;
+        self.router.rule.renormalize = renormalize;
         self
     }
 
@@ -109,16 +113,23 @@ impl Mixture {
     }
 
     /// Scores by the sigmoid, with the usual keys. `epsilon` is added to the sum that renormalizes the shares.
-    pub(crate) fn with_sigmoid_router(mut self, keys: &Keys, epsilon: f32, bias: Option<&'static str>) -> Result<Self> {
-        let scale = keys.optional_positive("routed_scaling_factor")?.unwrap_or(1.0) as f32;
-        (self.rule.scoring, self.rule.renormalize) =
-            (Scoring::Sigmoid { scale, epsilon }, keys.flag("norm_topk_prob")?);
-        Ok(Self { router_bias: bias, balance: (Balance::ByBias, 0.0), ..self })
+    pub(crate) fn with_sigmoid_router(
+        mut self,
+        keys: &Keys,
+        epsilon: f32,
+        bias: &'static [&'static str],
+    ) -> Result<Self> {
+        self.router.read_scale(keys)?;
+        (self.router.rule.scoring, self.router.correction_bias) = (Scoring::Sigmoid { epsilon }, bias);
+        Ok(Self { balance: (Balance::ByBias, 0.0), ..self.renormalizing(keys.flag("norm_topk_prob")?) })
     }
 
-    /// With `max(x, 0)²` and no gate.
-    pub(crate) fn with_squared_relu(self) -> Self {
-        Self { activation: ExpertActivation::SquaredRelu, ..self }
+    pub(crate) fn with_activation(self, activation: ExpertActivation) -> Self {
+        Self { activation, ..self }
+    }
+
+    pub(crate) fn with_biases(self) -> Self {
+        Self { has_biases: true, ..self }
     }
 
     /// The routed experts work at this `width`, between two `modules` of `parent`.
@@ -133,31 +144,49 @@ impl Mixture {
         self.latent.as_ref().map_or(self.hidden, |[down, _]| down.outputs())
     }
 
+    /// One of the two stacks, whose matrices have `parts` times `rows`, and then any bias of it.
     fn stack<'a>(
         &self,
-        name: &str,
+        index: usize,
         spellings: impl Iterator<Item = &'a [&'a str]>,
-        [rows, columns]: [usize; 2],
-    ) -> ParameterSpec {
+        [parts, rows, columns]: [usize; 3],
+    ) -> Vec<ParameterSpec> {
+        let (count, outputs) = (self.router.count, parts * rows);
         let spell = |tensors: &[&str]| {
             let of_shape = |shape: &[usize]| Spelling::of(tensors.iter().map(|&it| (it.to_owned(), shape.to_vec())));
-            match tensors[0].contains('*') {
-                true => of_shape(&[rows / tensors.len(), columns]).repeated(self.count),
-                false => of_shape(&[self.count, rows, columns]),
+            match (tensors[0].contains('*'), self.names.is_transposed) {
+                (true, _) => of_shape(&[outputs / tensors.len(), columns]).repeated(count),
+                (false, true) => of_shape(&[count, columns, outputs]).reversing(Some([1, parts, rows, columns])),
+                (false, false) => of_shape(&[count, outputs, columns]),
             }
         };
-        ParameterSpec::new(name, Kind::Experts, &[self.count, rows, columns], spellings.map(spell).collect())
+        let stack = ParameterSpec::new(
+            STACKS[index],
+            Kind::Experts,
+            &[count, outputs, columns],
+            spellings.map(spell).collect(),
+        );
+        let bias = self.has_biases.then(|| {
+            let spelling = Spelling::of([(format!("{}_bias", stack.spellings[0].tensors[0].0), vec![count, outputs])]);
+            let spelling = spelling.reversing(self.names.is_transposed.then_some([1, 1, parts, rows]));
+            ParameterSpec::new(BIASES[index], Kind::ExpertBiases, &[count, outputs], vec![spelling])
+        });
+        [stack].into_iter().chain(bias).collect()
     }
 
-    fn routed(&self, scope: &mut Scope, x: Var) -> Result<Var> {
-        let bias = self.router_bias.map(|_| scope.parameter(ROUTER_BIAS).value()).transpose()?;
-        let (logits, routing) = route(scope, x.clone(), bias.as_ref(), &self.rule)?;
+    /// The routed experts' sum for `x`, as the router chooses them from `to_route`.
+    pub(super) fn routed(&self, scope: &mut Scope, to_route: Var, x: Var) -> Result<Var> {
+        let ((logits, routing), choose) = (self.router.route(scope, to_route)?, self.router.chooser(scope));
         let x = self.through_latent(scope, 0, x)?;
-        let weights =
-            ExpertWeights::with_activation(self.activation, STACKS.map(|name| scope.parameter(name)), &self.rule);
+        let mut weights = ExpertWeights::with_activation(
+            self.activation,
+            STACKS.map(|name| scope.parameter(name)),
+            &self.router.rule,
+        );
+        weights.biases = self.has_biases.then(|| BIASES.map(|name| scope.parameter(name)));
         let host = scope.host;
         let sum = scope.apply([x, logits], |slots, _, inputs| {
-            let reroute = |logits: &Tensor| slots.router.route(logits, bias.as_ref(), &self.rule);
+            let reroute = |logits: &Tensor| choose(slots, logits);
             host.dispatch(inputs, (routing, &reroute), None, &|[x, logits], routing, admitted| {
                 let mut weights = weights.clone();
                 (weights.routing, weights.admitted) = (Some(routing), admitted);
@@ -178,33 +207,41 @@ impl Mixture {
     /// over a rank's experts, and for what is kept over the layers too.
     fn routed_memory(&self, sizing: &Sizing) -> Footprint {
         let (Sizing { slots, hardware, value, ep_degree, sparse_layers }, experts) = (*sizing, self.shape());
-        let mut sizes = ExpertSizes::new(self.count, self.rule.top_k, experts.width, self.intermediate);
-        (sizes.held, sizes.activation) = (self.count / ep_degree, self.activation);
+        let mut sizes = ExpertSizes::new(self.router.count, self.router.rule.top_k, experts.width, self.intermediate);
+        (sizes.held, sizes.activation) = (self.router.count / ep_degree, self.activation);
         let mut routed = slots.experts.memory(hardware, sizes);
         if ep_degree > 1 {
             let copies = ep_degree as f64 * experts.chance_of_visiting(ep_degree);
-            let travelling = (copies * (value * experts.width + FLOAT * self.count) as f64) as usize;
+            let travelling = (copies * (value * experts.width + FLOAT * self.router.count) as f64) as usize;
             let with_excess = |bytes: usize, experts: usize| bytes + (bytes as f64 / (experts as f64).sqrt()) as usize;
             routed.scratch = with_excess(routed.scratch + 2 * travelling, sizes.held);
             routed.kept = with_excess(routed.kept + travelling, sizes.held * sparse_layers);
         }
-        beside(routed, FLOAT * self.count + usize::from(self.latent.is_some()) * 2 * value * experts.width, 0, 0)
+        beside(routed, FLOAT * self.router.count + usize::from(self.latent.is_some()) * 2 * value * experts.width, 0, 0)
     }
 
     fn shape(&self) -> ExpertsConfig {
         let (balance, balance_coefficient) = self.balance;
-        ExpertsConfig { count: self.count, top_k: self.rule.top_k, width: self.width(), balance_coefficient, balance }
+        ExpertsConfig {
+            count: self.router.count,
+            top_k: self.router.rule.top_k,
+            width: self.width(),
+            balance_coefficient,
+            balance,
+        }
     }
 }
 
 impl Block for Mixture {
     fn parameters(&self) -> Vec<ParameterSpec> {
-        let (&Self { hidden, intermediate, count, names, .. }, width) = (self, self.width());
-        let mut specs = vec![ParameterSpec::single(ROUTER, Kind::Router, &[count, hidden], &names.router)];
-        specs.extend(self.router_bias.map(|it| ParameterSpec::single(ROUTER_BIAS, Kind::RouterBias, &[count], &[it])));
-        let rows = self.activation.projections() * intermediate;
-        specs.push(self.stack(STACKS[0], names.gate_up.iter().copied(), [rows, width]));
-        specs.push(self.stack(STACKS[1], names.down.chunks(1), [width, intermediate]));
+        let (&Self { hidden, intermediate, names, .. }, width) = (self, self.width());
+        let mut specs = self.router.parameters(hidden, &names.router);
+        specs.extend(self.stack(
+            0,
+            names.gate_up.iter().copied(),
+            [self.activation.projections(), intermediate, width],
+        ));
+        specs.extend(self.stack(1, names.down.chunks(1), [1, width, intermediate]));
         specs.extend(self.latent.iter().flatten().flat_map(Dense::parameters));
         specs.extend(self.shared_expert.iter().flat_map(Mlp::parameters));
         let gate = |tensor| ParameterSpec::single(SHARED_GATE, Kind::Projection, &[1, hidden], &[tensor]);
@@ -213,13 +250,13 @@ impl Block for Mixture {
     }
 
     fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
-        let routed = self.routed(scope, x.clone())?;
+        let routed = self.routed(scope, x.clone(), x.clone())?;
         let Some(expert) = &self.shared_expert else { return Ok(routed) };
         let shared = expert.forward(scope, x.clone())?;
         if self.shared_gate.is_none() {
             return scope.apply([routed, shared], |_, _, terms| add(terms));
         }
-        let gates = score(scope, SHARED_GATE, x)?; // [T, 1]
+        let gates = scope.project(&Projection::new(scope.parameter(SHARED_GATE), None).with_float32_output(), x)?; // [T, 1]
         scope.apply([routed, shared, gates], |_, _, [routed, shared, gates]| ops::gated_sum(routed, shared, gates))
     }
 
@@ -234,13 +271,9 @@ impl Block for Mixture {
     }
 
     fn needs(&self) -> Vec<Need> {
-        let mut needs = vec![Need::Slot(Slot::Router), Need::Slot(Slot::Experts)];
-        if self.rule.scoring != Scoring::Softmax {
-            needs.extend([Slot::Router, Slot::Experts].map(|slot| Need::Feature(slot, Feature::SigmoidRouter)));
-        }
-        if self.activation != ExpertActivation::SwiGlu {
-            needs.push(Need::Feature(Slot::Experts, Feature::UngatedExperts));
-        }
+        let mut needs = [self.router.needs(), vec![Need::Slot(Slot::Experts)]].concat();
+        let features = self.activation.feature().into_iter().chain(self.has_biases.then_some(Feature::ExpertBiases));
+        needs.extend(features.map(|feature| Need::Feature(Slot::Experts, feature)));
         needs.extend(self.shared_expert.iter().flat_map(Mlp::needs));
         needs
     }
@@ -251,24 +284,11 @@ impl Block for Mixture {
 
     fn respell(&self, config: &mut Map<String, Value>) {
         config.retain(|key, _| !COUNT_KEYS.contains(&key.as_str()));
-        config.insert(self.names.count_key.into(), self.count.into());
+        config.insert(self.names.count_key.into(), self.router.count.into());
     }
 }
 
 /// The key under which this config counts its experts.
 pub(crate) fn count_key(keys: &Keys, names: &MixtureNames) -> &'static str {
     keys.first_written([names.count_key, COUNT_KEYS[0], COUNT_KEYS[1], names.count_key])
-}
-
-/// The router's logits, `[T, E]`, and what `rule` makes of them.
-pub(super) fn route(scope: &mut Scope, x: Var, bias: Option<&Tensor>, rule: &RoutingRule) -> Result<(Var, Routing)> {
-    let logits = score(scope, ROUTER, x)?;
-    let (routing, layer) =
-        (scope.slots.router.route(logits.value(), bias, rule)?, scope.layer.expect("a block has a layer"));
-    Ok((scope.routers.watch(scope.tape, layer, logits, &routing)?, routing))
-}
-
-/// In float32, since bf16 would merge scores that differ.
-fn score(scope: &mut Scope, weight: &str, x: Var) -> Result<Var> {
-    scope.project(&Projection::new(scope.parameter(weight), None).with_float32_output(), x)
 }

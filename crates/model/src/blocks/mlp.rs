@@ -28,6 +28,7 @@ pub struct Mlp {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 enum Activation {
     SwiGlu,
+    GeGlu,
     Gelu(Gelu),
     SquaredRelu,
 }
@@ -53,6 +54,11 @@ impl Mlp {
         Self { parent, up, down, ..self }
     }
 
+    /// Gated by GELU's tanh form.
+    pub(crate) fn with_geglu(self) -> Self {
+        Self { activation: Activation::GeGlu, ..self }
+    }
+
     /// With GELU and no gate.
     pub(crate) fn with_gelu(self, form: Gelu) -> Self {
         Self { activation: Activation::Gelu(form), ..self }
@@ -69,7 +75,7 @@ impl Mlp {
 
     fn projections(&self) -> [Dense; 2] {
         let (first, outputs) = match self.activation {
-            Activation::SwiGlu => ("gate_up", 2 * self.intermediate),
+            Activation::SwiGlu | Activation::GeGlu => ("gate_up", 2 * self.intermediate),
             _ => ("up", self.intermediate),
         };
         let modules: Vec<_> = self.up.iter().map(|&module| (module, outputs / self.up.len())).collect();
@@ -96,6 +102,7 @@ impl Block for Mlp {
         let widened = up.forward(scope, x)?; // [T, 2I], or [T, I] without a gate
         let activated = scope.apply([widened], |slots, _, [widened]| match self.activation {
             Activation::SwiGlu => slots.activation.swiglu(widened),
+            Activation::GeGlu => slots.activation.geglu(widened),
             Activation::Gelu(form) => slots.activation.gelu(widened, form),
             Activation::SquaredRelu => slots.activation.squared_relu(widened),
         })?;

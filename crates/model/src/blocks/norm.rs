@@ -1,19 +1,22 @@
-//! The norm before a block, or before the head.
+//! The norm before a block, within one, or before the head.
 
 use anyhow::Result;
 use flashover_slots::{Feature, Footprint, NormWeights, Slot, Var};
 use serde::Serialize;
 
 use super::block::{Need, Sizing, beside};
-use super::scope::Scope;
+use super::scope::{Scope, add};
 use crate::keys::Keys;
 use crate::spec::{Kind, ParameterSpec};
 
-/// An RMSNorm or a LayerNorm of the residual stream.
+/// An RMSNorm or a LayerNorm of each token.
 #[derive(Clone, Debug, Serialize)]
 pub struct Norm {
     name: &'static str,
-    module: &'static str,
+    /// `None` if there is no norm at all.
+    weight: Option<String>,
+    /// Only a LayerNorm has one.
+    bias: Option<String>,
     hidden: usize,
     #[serde(rename = "norm_epsilon")]
     epsilon: f32,
@@ -26,8 +29,17 @@ pub struct Norm {
 impl Norm {
     /// An RMSNorm whose epsilon is under that key.
     pub(crate) fn read(keys: &Keys, epsilon_key: &str) -> Result<Self> {
-        let (hidden, epsilon) = (keys.hidden()?, keys.positive(epsilon_key)? as f32);
-        Ok(Self { name: "", module: "", hidden, epsilon, is_centred: false, offset: 0.0 })
+        Ok(Self::of_width(keys.hidden()?, keys.positive(epsilon_key)? as f32))
+    }
+
+    /// It norms once it is [`Norm::named`].
+    pub(crate) fn of_width(hidden: usize, epsilon: f32) -> Self {
+        Self { name: "", weight: None, bias: None, hidden, epsilon, is_centred: false, offset: 0.0 }
+    }
+
+    /// For a block that takes the residual stream as it is.
+    pub(crate) fn none() -> Self {
+        Self::of_width(0, 0.0)
     }
 
     pub(crate) fn centred(self) -> Self {
@@ -41,15 +53,19 @@ impl Norm {
 
     /// A copy with this name in memory, and this module in the checkpoint.
     pub(crate) fn named(&self, name: &'static str, module: &'static str) -> Self {
-        Self { name, module, ..self.clone() }
+        let bias = self.is_centred.then(|| format!("{module}.bias"));
+        Self { bias, ..self.stored_in(name, &format!("{module}.weight")) }
+    }
+
+    /// The same for a weight that is a tensor by itself.
+    pub(crate) fn stored_in(&self, name: &'static str, tensor: &str) -> Self {
+        Self { name, weight: Some(tensor.to_owned()), ..self.clone() }
     }
 
     pub(crate) fn parameters(&self) -> Vec<ParameterSpec> {
-        let spec = |name: &str, end| {
-            ParameterSpec::single(name, Kind::Vector, &[self.hidden], &[format!("{}.{end}", self.module)])
-        };
-        let bias = self.is_centred.then(|| spec(&self.bias_name(), "bias"));
-        [spec(self.name, "weight")].into_iter().chain(bias).collect()
+        let spec = |name: &str, tensor| ParameterSpec::single(name, Kind::Vector, &[self.hidden], &[tensor]);
+        let bias = self.bias.iter().map(|tensor| spec(&self.bias_name(), tensor));
+        self.weight.iter().map(|tensor| spec(self.name, tensor)).chain(bias).collect()
     }
 
     fn bias_name(&self) -> String {
@@ -64,6 +80,9 @@ impl Norm {
     }
 
     pub(crate) fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
+        if self.weight.is_none() {
+            return Ok(x);
+        }
         let weights = self.weights(scope);
         scope.apply([x], |slots, _, [x]| match self.is_centred {
             true => slots.norm.layer(x, &weights),
@@ -73,6 +92,12 @@ impl Norm {
 
     /// `[sum, norm(sum)]`, where `sum = residual + scale * branch`.
     pub(crate) fn after_adding(&self, scope: &mut Scope, inputs: [Var; 2], scale: f32) -> Result<[Var; 2]> {
+        if self.weight.is_none() {
+            let [residual, branch] = inputs;
+            let branch = scope.scale(branch, scale)?;
+            let [sum] = scope.tape.apply([residual, branch], add)?;
+            return Ok([sum.clone(), sum]);
+        }
         let (weights, slot) = (self.weights(scope), &scope.slots.norm);
         scope.tape.apply(inputs, |[residual, branch]| match self.is_centred {
             true => slot.add_layer(residual, branch, scale, &weights),
@@ -82,7 +107,12 @@ impl Norm {
 
     /// It keeps its input, and the projection after it keeps its output.
     pub(crate) fn memory(&self, sizing: &Sizing) -> Footprint {
-        beside(sizing.slots.norm.memory(sizing.hardware, self.hidden), 2 * sizing.value * self.hidden, 0, 0)
+        beside(self.memory_of_input(sizing), sizing.value * self.hidden, 0, 0)
+    }
+
+    /// The same where nothing keeps its output.
+    pub(super) fn memory_of_input(&self, sizing: &Sizing) -> Footprint {
+        beside(sizing.slots.norm.memory(sizing.hardware, self.hidden), sizing.value * self.hidden, 0, 0)
     }
 
     pub(crate) fn needs(&self) -> Vec<Need> {

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use crate::keys::Keys;
 
 const THETA: &str = "rope_theta";
+const PROPORTIONAL: &str = "proportional";
 const SHARE: &str = "partial_rotary_factor";
 
 /// A family's own names for the keys that transformers 5 has under `rope_parameters`.
@@ -27,6 +28,11 @@ pub(crate) struct RopeKeys {
 impl RopeKeys {
     pub(crate) const WHOLE_HEADS: Self = Self { theta: THETA, share: None, is_respelled: true };
     pub(crate) const PARTIAL: Self = Self { share: Some(SHARE), ..Self::WHOLE_HEADS };
+
+    /// A saved config keeps the spelling that was read.
+    pub(crate) const fn as_written(self) -> Self {
+        Self { is_respelled: false, ..self }
+    }
 }
 
 /// What is not serialized only says how it was written.
@@ -53,9 +59,19 @@ pub(crate) struct Rope {
 }
 
 impl Rope {
+    /// The object that says how the frequencies are scaled, if there is one.
+    pub(crate) fn parameters(keys: &Keys) -> Result<Option<Keys>> {
+        Ok(keys.nested("rope_scaling")?.or(keys.nested("rope_parameters")?))
+    }
+
+    /// Of the part of a head that is rotated.
+    pub(crate) fn size(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
     /// transformers 4 writes `rope_theta` beside `rope_scaling`; 5 writes all of it under `rope_parameters`.
     pub(crate) fn read(keys: &Keys, names: RopeKeys, head_size: usize) -> Result<Self> {
-        let nested = keys.nested("rope_scaling")?.or(keys.nested("rope_parameters")?);
+        let nested = Self::parameters(keys)?;
         // A value under transformers 5's name, or else under the family's own.
         let read = |name: &str, own_name: &str, default: f64| {
             let inner = nested.as_ref().map(|nested| nested.optional_positive(name)).transpose()?.flatten();
@@ -82,8 +98,11 @@ impl Rope {
                 format!("is {share}; it must rotate an even number, from 2 up, of a head's {head_size} values");
             return Err(keys.fault(names.share.unwrap_or(SHARE), &problem));
         }
-        let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / size as f32)) as f32;
-        let frequencies = (0..size / 2).map(|pair| 1.0 / power(pair)).collect();
+        // This type spreads its pairs over the whole head, and leaves the slower ones still.
+        let is_proportional = nested.as_ref().map(type_of).transpose()?.is_some_and(|kind| kind == PROPORTIONAL);
+        let spread = if is_proportional { head_size } else { size };
+        let power = |pair: usize| theta.powf(f64::from((2 * pair) as f32 / spread as f32)) as f32;
+        let frequencies = (0..spread / 2).map(|pair| if pair < size / 2 { 1.0 / power(pair) } else { 0.0 }).collect();
         let mut rope =
             Self { frequencies, amplitude: 1.0, theta, share, scaling: Value::Null, names, table: Arc::default() };
         if let Some(nested) = nested {
@@ -100,10 +119,11 @@ impl Rope {
         }
         let original =
             outer.optional_positive(ORIGINAL)?.or(keys.optional_positive(ORIGINAL)?).unwrap_or(max_positions);
-        let kind = keys.get::<String>("rope_type")?.or(keys.get("type")?).unwrap_or_else(|| "default".to_owned());
+        let kind = type_of(keys)?;
         match kind.as_str() {
             "default" => return Ok(()),
             "linear" => self.interpolate(keys.positive("factor")?, |_, _| 1.0),
+            PROPORTIONAL => self.interpolate(keys.optional_positive("factor")?.unwrap_or(1.0), |_, _| 1.0),
             "llama3" => self.llama3(keys, original)?,
             "yarn" => {
                 let factor = keys.optional_positive("factor")?.unwrap_or(max_positions / original);
@@ -111,9 +131,10 @@ impl Rope {
                 scaling.insert("factor".into(), factor.into());
             }
             _ => {
-                return Err(
-                    keys.fault("rope_type", &format!("is {kind}; Flashover has default, linear, llama3 and yarn"))
-                );
+                return Err(keys.fault(
+                    "rope_type",
+                    &format!("is {kind}; Flashover has default, linear, llama3, proportional and yarn"),
+                ));
             }
         }
         if kind != "linear" {
@@ -157,7 +178,7 @@ impl Rope {
         let span = if first == last { 0.001 } else { last - first };
         self.interpolate(factor, |pair, _| (pair as f32 - first as f32) / span as f32);
 
-        let magnitude = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
+        let magnitude = |weight| yarn_magnitude(factor, weight);
         let implied = match (keys.positive_unless_zero("mscale")?, keys.positive_unless_zero("mscale_all_dim")?) {
             (Some(rotated), Some(all)) => magnitude(rotated) / magnitude(all),
             _ => magnitude(1.0),
@@ -197,6 +218,25 @@ impl Rope {
         let angles =
             (0..positions).flat_map(|position| self.frequencies.iter().map(move |step| position as f32 * step));
         angles.map(|angle| (angle.cos() * self.amplitude, angle.sin() * self.amplitude)).unzip()
+    }
+}
+
+fn type_of(parameters: &Keys) -> Result<String> {
+    Ok(parameters.get("rope_type")?.or(parameters.get("type")?).unwrap_or_else(|| "default".to_owned()))
+}
+
+fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
+    if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 }
+}
+
+/// What latent attention multiplies its scores by when its context is stretched.
+pub(super) fn sharpening(keys: &Keys) -> Result<f64> {
+    let Some(parameters) = Rope::parameters(keys)? else { return Ok(1.0) };
+    match parameters.positive_unless_zero("mscale_all_dim")? {
+        Some(weight) if type_of(&parameters)? != "default" => {
+            Ok(yarn_magnitude(parameters.positive("factor")?, weight).powi(2))
+        }
+        _ => Ok(1.0),
     }
 }
 

@@ -8,6 +8,7 @@ use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
 use flashover_slots::{Admitted, Projection, Routing, Sequences, Slots, Tape, Traced, Var};
 
+use super::loans::Loans;
 use super::router_log::RouterLog;
 use crate::ops;
 use crate::spec::name_in_layer;
@@ -22,6 +23,9 @@ pub(crate) type Reroute<'a> = &'a dyn Fn(&Tensor) -> Result<Routing>;
 pub(crate) trait Host {
     /// By its name in memory.
     fn parameter(&self, name: &str) -> &Parameter;
+
+    /// `scale` times the rows of `table` that the batch's ids name.
+    fn look_up(&self, table: &Parameter, scale: f32) -> Result<Traced<0, 1>>;
 
     /// The linear slot, and any adapter on that weight.
     fn project(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>>;
@@ -58,7 +62,8 @@ pub struct Scope<'a> {
     pub(crate) mode: Mode,
     pub(crate) host: &'a dyn Host,
     pub(crate) routers: &'a RouterLog,
-    /// `None` above the last layer.
+    pub(crate) loans: &'a Loans,
+    /// `None` below the first layer and above the last.
     pub(crate) layer: Option<usize>,
     /// Set while generating.
     pub(crate) cache: Option<&'a mut Cache>,
@@ -83,13 +88,34 @@ impl Scope<'_> {
 
     /// Each output has its runs of the columns of `x`, end to end.
     pub(super) fn split<const N: usize>(&mut self, x: Var, runs: [Vec<Range<usize>>; N]) -> Result<[Var; N]> {
-        self.tape.apply([x], |[x]| ops::split_columns(x, runs))
+        self.tape.apply([x], |[x]| ops::split_columns(x, runs, self.sequences))
     }
 
     /// Into neighbouring runs of these widths.
     pub(super) fn split_into<const N: usize>(&mut self, x: Var, widths: [usize; N]) -> Result<[Var; N]> {
         let run = |at: usize| widths[..at].iter().sum()..widths[..=at].iter().sum();
         self.split(x, std::array::from_fn(|at| Vec::from([run(at)])))
+    }
+
+    /// The columns of the `parts`, side by side.
+    pub(super) fn join<const N: usize>(&mut self, parts: [Var; N]) -> Result<Var> {
+        self.apply(parts, |_, sequences, parts| ops::join_columns(parts, sequences))
+    }
+
+    /// The same values in rows of `width`.
+    pub(super) fn reshape(&mut self, x: Var, width: usize) -> Result<Var> {
+        let shape = x.value().dims::<2>();
+        let reshaped = |x: Tensor| x.reshape(&[x.len() / width, width]);
+        self.apply([x], |_, _, [x]| Ok(Traced::new([reshaped(x)], move |[upstream]| Ok([upstream.reshape(&shape)]))))
+    }
+
+    pub(super) fn scale(&mut self, x: Var, factor: f32) -> Result<Var> {
+        if factor == 1.0 {
+            return Ok(x);
+        }
+        self.apply([x], |_, _, [x]| {
+            Ok(Traced::new([x.scaled(factor)?], move |[upstream]| Ok([upstream.scaled(factor)?])))
+        })
     }
 
     pub(super) fn project(&mut self, projection: &Projection, x: Var) -> Result<Var> {

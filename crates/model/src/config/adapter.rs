@@ -77,7 +77,8 @@ impl Target {
         let factor = |part: Part, width: usize, saved: Vec<usize>| {
             let spell = |key: &String| {
                 let spelling = Spelling::of([(format!("{key}.lora_{part:?}.weight"), saved.clone())]);
-                spelling.reversing((part == Part::B).then_some([matrices, rank, width]))
+                let parts = base.interleaved_parts();
+                spelling.reversing((part == Part::B).then_some([matrices, rank, parts, width / parts]))
             };
             ParameterSpec {
                 name: format!("{}.{number}.lora_{part:?}", base.name),

@@ -13,7 +13,8 @@ impl Config {
     }
 
     fn computation(&self) -> Value {
-        let Blueprint { layers, final_norm, embedding_scale, branch_scale, logit_scale, .. } = &self.blueprint;
+        let Blueprint { layers, final_norm, embedding_scale, branch_scale, logit_scale, soft_cap, entry, .. } =
+            &self.blueprint;
         let of_sublayer =
             |it: &Sublayer| json!({"norm": it.norm, "block": it.block.settings(), "parallel": it.is_parallel});
         let blocks: Vec<Vec<_>> = layers.iter().map(|layer| layer.0.iter().map(of_sublayer).collect()).collect();
@@ -22,6 +23,7 @@ impl Config {
             "hidden": self.hidden, "tied": self.tied, "quantization": self.quantization, "blocks": blocks,
             "adapter": self.adapter.as_ref().map(|adapter| adapter.fingerprint()), "final_norm": final_norm,
             "embedding_scale": embedding_scale, "branch_scale": branch_scale, "logit_scale": logit_scale,
+            "soft_cap": soft_cap, "entry": entry.as_ref().map(|block| block.settings()),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Config, TEXT_CONFIG, TIE_KEY};
+use super::{Config, QUANTIZATION_KEY, TEXT_CONFIG, TIE_KEY};
 
 impl Config {
     /// The decoder's settings: those that were read, in the spelling that transformers 4 and 5 share.
@@ -21,7 +21,8 @@ impl Config {
     /// The `config.json` to save, around the `decoder`'s settings.
     pub(crate) fn to_json(&self, decoder: Map<String, Value>, dtype: &str) -> Map<String, Value> {
         let with_shared_keys = |mut json: Map<String, Value>| {
-            json.remove("quantization_config");
+            // The second names Python files that are not saved, and transformers has each family itself.
+            json.retain(|key, _| key != QUANTIZATION_KEY && key != "auto_map");
             json.insert(TIE_KEY.into(), self.tied.into());
             json.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
             json

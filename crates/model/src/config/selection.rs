@@ -46,10 +46,10 @@ impl Config {
     ) -> Result<()> {
         let mut lists =
             [Patterns::new("trainable_parameters", trainable)?, Patterns::new("frozen_parameters", frozen)?];
-        let (mut selection, mut trains_any) = (Selection::default(), false);
-        let specs = Vec::from_iter(self.base_parameters());
-        for spec in &specs {
+        let (mut selection, mut trains_any, mut names) = (Selection::default(), false, Vec::new());
+        for spec in &Vec::from_iter(self.base_parameters()) {
             let (units, may_train) = (units_of(spec), spec.is_trainable(layers));
+            names.push(units[0].names[0].clone());
             let is_chosen = |unit: &&Unit| {
                 let (is_listed, is_frozen) =
                     (lists[0].match_any(&unit.names, may_train), lists[1].match_any(&unit.names, true));
@@ -68,7 +68,6 @@ impl Config {
         // What is only carried along is frozen already.
         let carried = self.blueprint.names.carried.iter().map(|start| format!("{start}weight"));
         lists[1].match_any(&Vec::from_iter(carried), true);
-        let names = Vec::from_iter(specs.iter().map(|spec| units_of(spec).swap_remove(0).names.swap_remove(0)));
         lists.iter().try_for_each(|patterns| patterns.refuse_unused(&names))?;
         if !trains_any {
             refuse!("trainable_parameters, frozen_parameters and trainable_layers together leave nothing to train");
@@ -95,7 +94,7 @@ impl Config {
 
     /// The pattern that picks those `experts` of one layer.
     pub fn pattern_of_experts(layer: usize, experts: &[usize]) -> String {
-        format!("layers.{layer}.*.experts.({})", Vec::from_iter(experts.iter().map(usize::to_string)).join("|"))
+        format!("layers.{layer}.*experts.({})", Vec::from_iter(experts.iter().map(usize::to_string)).join("|"))
     }
 }
 

@@ -45,7 +45,7 @@ impl TokenChange {
         let ([a, b], rank) = (Self::tensor_names(&self.module, self.is_embedding), self.rank());
         let factor = |part: Part, tensor: String, width: usize, is_transposed: bool| {
             let spelling = Spelling::of([(tensor, if is_transposed { vec![width, rank] } else { vec![rank, width] })]);
-            let spellings = vec![spelling.reversing(is_transposed.then_some([1, rank, width]))];
+            let spellings = vec![spelling.reversing(is_transposed.then_some([1, 1, rank, width]))];
             let spec =
                 ParameterSpec::new(&format!("{table}.lora_{part:?}"), Kind::Projection, &[rank, width], spellings);
             ParameterSpec { is_packable: false, part: Some(part), ..spec }

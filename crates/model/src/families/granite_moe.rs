@@ -25,6 +25,7 @@ pub(super) const NAMES: MixtureNames = MixtureNames {
     router: ["block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
     gate_up: &[&["block_sparse_moe.input_linear.weight"], &["block_sparse_moe.experts.gate_up_proj"]],
     down: &["block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"],
+    ..MixtureNames::USUAL
 };
 
 fn describe(keys: &Keys, may_share: bool) -> Result<Blueprint> {

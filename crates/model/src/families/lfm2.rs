@@ -28,6 +28,7 @@ const NAMES: MixtureNames = MixtureNames {
         &["feed_forward.experts.gate_up_proj"],
     ],
     down: &["feed_forward.experts.*.w2.weight", "feed_forward.experts.down_proj"],
+    ..MixtureNames::USUAL
 };
 
 fn dense(keys: &Keys) -> Result<Blueprint> {
@@ -48,7 +49,7 @@ fn dense(keys: &Keys) -> Result<Blueprint> {
 }
 
 fn sparse(keys: &Keys) -> Result<Blueprint> {
-    let bias = keys.flag("use_expert_bias")?.then_some("feed_forward.expert_bias");
+    let bias: &[_] = if keys.flag("use_expert_bias")? { &["feed_forward.expert_bias"] } else { &[] };
     let mixture = Mixture::read_as(keys, "moe_intermediate_size", &NAMES)?.with_sigmoid_router(keys, 1e-6, bias)?;
     let dense_layers = keys.get("num_dense_layers")?.unwrap_or(0);
     describe(keys, |layer| {

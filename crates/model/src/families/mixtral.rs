@@ -14,7 +14,7 @@ register_family!(Family::new("MixtralForCausalLM", "mixtral", describe).with_def
         "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001}"#
 ));
 
-const NAMES: MixtureNames = MixtureNames {
+pub(super) const NAMES: MixtureNames = MixtureNames {
     count_key: "num_local_experts",
     router: ["block_sparse_moe.gate.weight", "mlp.gate.weight"],
     gate_up: &[
@@ -22,6 +22,7 @@ const NAMES: MixtureNames = MixtureNames {
         &["mlp.experts.gate_up_proj"],
     ],
     down: &["block_sparse_moe.experts.*.w2.weight", "mlp.experts.down_proj"],
+    ..MixtureNames::USUAL
 };
 
 fn describe(keys: &Keys) -> Result<Blueprint> {

@@ -1,6 +1,7 @@
 //! Nemotron-H and Nemotron 3: a layer is one block, of Mamba-2, attention without positions, experts or an MLP.
 
 use anyhow::Result;
+use flashover_slots::ExpertActivation;
 
 use crate::blocks::{Attention, AttentionNames, Mamba, MambaShape, Mixture, MixtureNames, Mlp, Norm, shared};
 use crate::blueprint::{Blueprint, Layer};
@@ -23,6 +24,7 @@ const NAMES: MixtureNames = MixtureNames {
     router: ["mixer.gate.weight"; 2],
     gate_up: &[&["mixer.experts.*.up_proj.weight"], &["mixer.experts.up_proj"]],
     down: &["mixer.experts.*.down_proj.weight", "mixer.experts.down_proj"],
+    ..MixtureNames::USUAL
 };
 
 fn describe(keys: &Keys) -> Result<Blueprint> {
@@ -41,8 +43,6 @@ fn describe(keys: &Keys) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(layers, &norm, "model.norm_f");
     blueprint.names = blueprint.names.under(&["backbone.", "model."]);
     (blueprint.names.embedding, blueprint.names.carried) = ("model.embeddings.weight", &["mtp."]);
-    // It names Python files that are not saved, and transformers has the family itself.
-    blueprint.unsaved_keys = &["auto_map"];
     blueprint.freezes_padding = false;
     Ok(blueprint)
 }
@@ -74,8 +74,8 @@ fn mlp(keys: &Keys, width_key: &str, parent: &'static str) -> Result<Mlp> {
 fn mixture(keys: &Keys) -> Result<Mixture> {
     keys.require("n_group", &[1.into()])?;
     let mixture = Mixture::read_as(keys, "moe_intermediate_size", &NAMES)?
-        .with_squared_relu()
-        .with_sigmoid_router(keys, 1e-20, Some("mixer.gate.e_score_correction_bias"))?
+        .with_activation(ExpertActivation::SquaredRelu)
+        .with_sigmoid_router(keys, 1e-20, &["mixer.gate.e_score_correction_bias"])?
         .with_shared_expert(mlp(keys, "moe_shared_expert_intermediate_size", "mixer.shared_experts")?);
     Ok(match keys.optional_size("moe_latent_size", MAX_HIDDEN)? {
         Some(width) => {

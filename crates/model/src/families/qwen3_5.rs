@@ -4,32 +4,40 @@ use anyhow::Result;
 
 use super::{qwen2_moe, qwen3_next};
 use crate::blocks::{DeltaNet, Mixture, MixtureNames, Mlp, RopeKeys, SharedBlock, shared};
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, Names};
 use crate::family::Family;
 use crate::keys::Keys;
 use crate::register_family;
 
 register_family!(
-    Family::new("Qwen3_5ForConditionalGeneration", "qwen3_5", |keys| describe(keys, dense(keys)?, BESIDE_A_TOWER))
-        .with_defaults(DEFAULTS)
-        .multimodal()
+    Family::new("Qwen3_5ForConditionalGeneration", "qwen3_5", |keys| describe(
+        keys,
+        dense(keys)?,
+        Names::BESIDE_A_TOWER
+    ))
+    .with_defaults(DEFAULTS)
+    .multimodal()
 );
 register_family!(
-    Family::new("Qwen3_5ForCausalLM", "qwen3_5_text", |keys| describe(keys, dense(keys)?, ALONE))
+    Family::new("Qwen3_5ForCausalLM", "qwen3_5_text", |keys| describe(keys, dense(keys)?, Names::WITHOUT_ITS_TOWER))
         .with_defaults(DEFAULTS)
 );
 register_family!(
     Family::new("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", |keys| describe(
         keys,
         sparse(keys)?,
-        BESIDE_A_TOWER
+        Names::BESIDE_A_TOWER
     ))
     .with_defaults(DEFAULTS)
     .multimodal()
 );
 register_family!(
-    Family::new("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", |keys| describe(keys, sparse(keys)?, ALONE))
-        .with_defaults(DEFAULTS)
+    Family::new("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", |keys| describe(
+        keys,
+        sparse(keys)?,
+        Names::WITHOUT_ITS_TOWER
+    ))
+    .with_defaults(DEFAULTS)
 );
 
 const DEFAULTS: &str = r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "head_dim": 256,
@@ -37,8 +45,6 @@ const DEFAULTS: &str = r#"{"max_position_embeddings": 32768, "rms_norm_eps": 1e-
     "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256,
     "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
     "router_aux_loss_coef": 0.001}"#;
-const BESIDE_A_TOWER: &[&str] = &["model.language_model.", "model.", "model.language_model."];
-const ALONE: &[&str] = &["model.", "model.language_model.", "model."];
 
 /// They are published stacked.
 const NAMES: MixtureNames = {
@@ -60,7 +66,7 @@ fn sparse(keys: &Keys) -> Result<SharedBlock> {
 
 fn describe(keys: &Keys, feed_forward: SharedBlock, roots: &'static [&'static str]) -> Result<Blueprint> {
     // On text, the three axes of its multimodal rotation all have the token's position, so it is the plain one.
-    let rope = RopeKeys { is_respelled: false, ..RopeKeys::PARTIAL };
+    let rope = RopeKeys::PARTIAL.as_written();
     let mut blueprint = qwen3_next::hybrid(keys, &DeltaNet::read(keys, false)?, rope, |_| Ok(feed_forward.clone()))?;
     blueprint.names = blueprint.names.under(roots);
     blueprint.names.carried = &["model.visual.", "mtp."];

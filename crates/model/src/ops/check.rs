@@ -6,8 +6,8 @@ use flashover_backend::{DType, Device, Parameter, Role, Tensor};
 use flashover_slots::{AttentionOptions, Heads, Plain, RotaryTable, Router, RoutingRule, Sequences};
 
 use super::{
-    RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, qk_norm, split_columns, triple_gate,
-    uncertainty_of,
+    HeadNorm, RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, grow_queries, latent_heads,
+    qk_norm, scale_shares, scaled_sum, split_columns, triple_gate, uncertainty_of,
 };
 
 /// A case's results by name.
@@ -30,6 +30,7 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
         compare(format!("embedding, {shape}"), rounded, &|device| embedding_case(device, tokens, width))?;
         compare(format!("listed rows, {shape}"), rounded, &|device| rows_case(device, tokens, width))?;
         if has_every_family {
+            compare(format!("scalings, {shape}"), rounded, &|device| scaling_case(device, tokens, width))?;
             compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
             compare(format!("triple gate, {shape}"), rounded, &|device| triple_gate_case(device, tokens, width))?;
         }
@@ -42,28 +43,46 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
         (0, 3, Heads::new(2, 1, 64), None),
         (1, 0, Heads::new(1, 1, 2), None),
         (1, 1500, Heads::new(8, 2, 128), None),
-        (37, 70, Heads::new(6, 3, 10), Some(21)),
+        (37, 70, Heads::new(6, 3, 10).with_value_size(14), Some(21)),
         (5, 30, Heads::new(1, 1, 1024), Some(1)),
     ] {
         compare(format!("cached attention, {tokens} tokens after {past}, {heads:?}"), rounded, &|device| {
             let qkv = random_tensor(device, &[tokens, heads.qkv_width()], 1.0, 1)?;
-            let cache = random_tensor(device, &[past + tokens, 2 * heads.key_width()], 1.0, 2)?;
+            let cache = random_tensor(device, &[past + tokens, heads.key_width() + heads.value_width()], 1.0, 2)?;
             let options = AttentionOptions::new(2.0 / (heads.size as f32).sqrt(), window);
-            Ok(vec![("output", attend_cached(&qkv, &cache, &heads, &options)?)])
+            let (sinks, attend) = (random_tensor(device, &[heads.query], 2.0, 3)?, |sinks| {
+                attend_cached(&qkv, &cache, &heads, &options, sinks)
+            });
+            Ok(vec![("output", attend(None)?), ("output with sinks", attend(Some(&sinks))?)])
         })?;
     }
     for (rows, vocabulary) in [(0, 8), (3, 1), (37, 50_277)] {
         compare(format!("uncertainty, {rows} x {vocabulary}"), 1e-4, &|device| {
             let logits = random_tensor(device, &[rows, vocabulary + 5], 3.0, 1)?.cast(DType::F32)?;
-            Ok(vec![("entropy and varentropy", uncertainty_of(&logits, vocabulary, 0.5)?)])
+            let of_cap = |cap| uncertainty_of(&logits, vocabulary, 0.5, cap);
+            Ok(vec![("entropy and varentropy", of_cap(None)?), ("with a cap", of_cap(Some(2.0))?)])
         })?;
     }
     if !has_every_family {
         return Ok(findings);
     }
     // Tokens, query and key columns, then the width of each weight.
-    for shape in [[0, 8, 8, 4, 4], [3, 18, 6, 6, 6], [700, 1024, 256, 128, 128], [301, 2048, 512, 2048, 512]] {
-        compare(format!("query-key norm, {shape:?}"), rounded, &|device| qk_norm_case(device, shape))?;
+    for shape in [
+        [0, 8, 8, 4, 4],
+        [3, 18, 6, 6, 6],
+        [700, 1024, 256, 128, 128],
+        [301, 2048, 512, 2048, 512],
+        [50, 1024, 0, 512, 512],
+    ] {
+        for values in [false, true] {
+            compare(format!("query-key norm, {shape:?}, of values {values}"), rounded, &|device| {
+                qk_norm_case(device, shape, values)
+            })?;
+        }
+    }
+    // Tokens, heads, and the sizes of a key's two parts and of a value.
+    for shape in [[0, 2, 8, 8, 8], [5, 3, 16, 8, 24], [301, 16, 128, 64, 128]] {
+        compare(format!("latent heads, {shape:?}"), rounded, &|device| latent_heads_case(device, shape))?;
     }
     // Tokens, and the width of each of four runs.
     for shape in [[0, 8], [3, 5], [777, 136], [300, 1030]] {
@@ -127,22 +146,65 @@ fn rows_case(device: Device, rows: usize, width: usize) -> Result<Results> {
 fn split_case(device: Device, [tokens, width]: [usize; 2]) -> Result<Results> {
     let random = |runs: usize, seed| random_tensor(device, &[tokens, runs * width], 1.0, seed);
     let run = |index: usize| index * width..(index + 1) * width;
-    let traced = split_columns(random(4, 1)?, [vec![run(3), run(0), run(2)], vec![run(1)]])?;
+    let traced = split_columns(
+        random(4, 1)?,
+        [vec![run(3), run(0), run(2)], vec![run(1)]],
+        &Sequences::new(device, &[0, tokens])?,
+    )?;
     let ([first, second], [gradient]) = (traced.outputs, (traced.backward)([random(3, 2)?, random(1, 3)?])?);
     Ok(vec![("first output", first), ("second output", second), ("gradient", gradient)])
 }
 
-fn qk_norm_case(device: Device, [tokens, queries, keys, query_width, key_width]: [usize; 5]) -> Result<Results> {
+fn qk_norm_case(
+    device: Device,
+    [tokens, queries, keys, query_width, key_width]: [usize; 5],
+    norms_values: bool,
+) -> Result<Results> {
     let random = |seed| random_tensor(device, &[tokens, queries + 2 * keys], 3.0, seed);
-    let weights = [parameter(device, &[query_width], 1)?, parameter(device, &[key_width], 2)?];
-    let traced = qk_norm(random(3)?, queries, &weights, [0.5, 0.25])?;
+    let weights = &[parameter(device, &[query_width], 1)?, parameter(device, &[key_width], 2)?][..1 + keys.min(1)];
+    let traced =
+        qk_norm(random(3)?, weights, HeadNorm { query_columns: queries, epsilon: 0.5, offset: 0.25, norms_values })?;
     let ([output], [input]) = (traced.outputs, (traced.backward)([random(4)?])?);
-    let (query, key) = (gradient_of(&weights[0])?, gradient_of(&weights[1])?);
+    let mut results = vec![("output", output), ("gradient of qkv", input)];
+    for (name, weight) in ["query weight's gradient", "key weight's gradient"].into_iter().zip(weights) {
+        results.push((name, gradient_of(weight)?));
+    }
+    Ok(results)
+}
+
+fn latent_heads_case(device: Device, [tokens, count, unrotated, rotated, values]: [usize; 5]) -> Result<Results> {
+    let heads = Heads::new(count, count, unrotated + rotated).with_value_size(values);
+    let random = |width, seed| random_tensor(device, &[tokens, width], 1.0, seed);
+    let table = |seed| random_tensor(device, &[tokens + 1, rotated / 2], 1.0, seed)?.cast(DType::F32);
+    let parts = [random(heads.query_width(), 1)?, random(count * (unrotated + values), 2)?, random(rotated, 3)?];
+    let sequences = Sequences::new(device, &[0, tokens / 3, tokens])?;
+    let traced = latent_heads(parts, heads, RotaryTable::new(table(4)?, table(5)?), true, &sequences)?;
+    let ([output], [queries, keys, rotary_key]) = (traced.outputs, (traced.backward)([random(heads.qkv_width(), 6)?])?);
     Ok(vec![
         ("output", output),
-        ("gradient of qkv", input),
-        ("query weight's gradient", query),
-        ("key weight's gradient", key),
+        ("gradient of queries", queries),
+        ("of keys and values", keys),
+        ("of the rotary key", rotary_key),
+    ])
+}
+
+fn scaling_case(device: Device, tokens: usize, width: usize) -> Result<Results> {
+    let random = |width, seed| random_tensor(device, &[tokens, width], 1.0, seed);
+    let sum = scaled_sum([random(width, 1)?, random(width, 2)?], Tensor::from_slice(device, &[1], &[0.7f32])?)?;
+    let ([sum], [of_term, _]) = (sum.outputs, (sum.backward)([random(width, 3)?])?);
+    let [grown] =
+        grow_queries(random(width, 4)?, width / 2, &Sequences::new(device, &[0, tokens / 3, tokens])?, 0.5, 100)?
+            .outputs;
+    let (scales, logits) = (parameter(device, &[width], 5)?, random(width, 6)?.cast(DType::F32)?);
+    let routing = scale_shares(Plain.route(&logits, None, &RoutingRule::new(3, true))?, &scales)?;
+    let of_logits = routing.logit_gradients(&random(3, 7)?.cast(DType::F32)?)?;
+    Ok(vec![
+        ("sum", sum),
+        ("gradient of a term", of_term),
+        ("grown queries", grown),
+        ("shares", routing.shares().clone()),
+        ("gradient of the logits", of_logits),
+        ("gradient of the shares' scales", gradient_of(&scales)?),
     ])
 }
 

@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::SaveOptions;
 use crate::model::{Held, Model};
-use crate::weights::{Precision, chunks};
+use crate::spec::CHUNK;
+use crate::weights::Precision;
 
 /// A random number for each value of one parameter, the same in every save and on any number of ranks.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +102,7 @@ impl Model {
     fn round(&self, held: &Held, options: &SaveOptions) -> Result<()> {
         let (exact, noise) = (held.updated.exact()?, self.noise_for(held, options));
         let exact = exact.reshape(&[exact.len()]);
-        for chunk in chunks(0..exact.len()) {
+        for chunk in (0..exact.len()).step_by(CHUNK).map(|start| start..exact.len().min(start + CHUNK)) {
             let (first, part) = (held.updated_start + chunk.start, exact.rows(chunk));
             let values = held.saved_precision(options).rounded(&part, first, noise)?;
             part.assign(&Tensor::from_slice(self.device(), part.shape(), &values)?)?;

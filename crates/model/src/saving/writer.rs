@@ -6,14 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use flashover_backend::{DType, Device, Tensor};
+use flashover_backend::{Device, Tensor};
 use flashover_files::write_atomically_with;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::rounding::Noise;
 use crate::spec::{ParameterSpec, Piece};
-use crate::weights::{Carried, Precision, TensorFiles, chunks, reverse_axes};
+use crate::weights::{Carried, Precision, TensorFiles, reverse_axes};
 
 /// One tensor to write.
 pub(super) struct Output {
@@ -79,7 +79,7 @@ impl Output {
     pub(super) fn file_type(&self) -> Dtype {
         match &self.source {
             Source::Given(_, precision) => precision.file_type(),
-            Source::Files(files) => files.raw(&self.piece.name).expect("it was listed").dtype,
+            Source::Files(files) => files.file_type(&self.piece.name),
         }
     }
 
@@ -87,15 +87,11 @@ impl Output {
         if let Source::Given(source, precision) = self.source { Some((source, precision)) } else { None }
     }
 
-    /// Flat, and in the file's order.
+    /// Flat, and in the order of memory.
     fn values(&self, source: &Tensor) -> Result<Tensor> {
-        let mut values = match &self.ones {
-            None if self.piece.reversed.is_none() => return Ok(source.reshape(&[source.len()])),
-            None => source.cast(DType::F32)?.to_vec()?,
-            Some(_) => vec![0.0; self.piece.elements.end],
-        };
-        self.ones.iter().flatten().for_each(|&place| values[place] = 1.0);
-        let values = self.piece.reversed.map(|sizes| reverse_axes(&values, sizes)).unwrap_or(values);
+        let Some(ones) = &self.ones else { return Ok(source.reshape(&[source.len()])) };
+        let mut values = vec![0f32; self.piece.elements.end];
+        ones.iter().for_each(|&place| values[place] = 1.0);
         Tensor::from_slice(Device::Cpu, &[values.len()], &values)
     }
 
@@ -143,16 +139,18 @@ pub(super) fn write_file(
             let (tensor, precision) = match &of_one_source[0].source {
                 Source::Given(index, precision) => (source(*index)?, *precision),
                 Source::Files(files) => {
-                    let mut stored = of_one_source.iter().flat_map(|output| files.raw(&output.piece.name));
-                    stored.try_for_each(|tensor| file.write_all(tensor.bytes))?;
+                    of_one_source.iter().try_for_each(|output| file.write_all(&files.bytes(&output.piece.name)))?;
                     continue;
                 }
             };
             for output in of_one_source {
                 let values = output.values(&tensor)?;
-                for chunk in chunks(output.piece.elements.clone()) {
+                for chunk in output.piece.chunks(output.piece.elements.clone()) {
                     output.encode(&values.rows(chunk.clone()), chunk.start, precision, &mut bytes)?;
-                    file.write_all(&bytes)?;
+                    match output.piece.reversed {
+                        Some(sizes) => file.write_all(&reverse_axes(&bytes, sizes))?,
+                        None => file.write_all(&bytes)?,
+                    }
                 }
             }
         }

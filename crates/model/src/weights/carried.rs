@@ -26,7 +26,7 @@ pub(crate) struct Carried {
 impl Carried {
     pub(super) fn read(repository: &Repository, config: &Config, files: Arc<TensorFiles>) -> Result<Self> {
         let (mut tensors, mut processor_files) = (files.names(), Vec::new());
-        tensors.retain(|name| config.blueprint.names.carries(name));
+        tensors.retain(|name| config.blueprint.carries(name));
         for name in PROCESSOR_FILES.into_iter().filter(|_| config.is_multimodal()) {
             for path in repository.fetch(|file| file == name)? {
                 processor_files.push((name, read_document(&path)?));

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_backend::{DType, Device, Tensor};
 use flashover_files::hub::Repository;
 use flashover_files::{from_value, read_document, refuse};
 use serde::Deserialize;
 
 use super::reader::{RawTensor, TensorFiles};
-use super::{Carried, INDEX_FILE, Precision, SINGLE_FILE};
+use super::{Carried, INDEX_FILE, Precision, SINGLE_FILE, encoded};
 use crate::config::{Config, PREFIX, TokenChange};
 use crate::options::LoadOptions;
 use crate::spec::{ParameterSpec, Part, Piece, module_of};
@@ -48,11 +48,15 @@ impl Checkpoint {
                 files.rename(&name, &name.replacen(root, names.root, 1));
             }
         }
-        let (files, folder) = (Arc::new(files), repository.folder().display());
+        let (mut specs, folder) = (stored.parameters(), repository.folder().display());
+        if let Some(encoding) = stored.encoding {
+            encoded::recognize(&mut files, encoding, &specs)
+                .with_context(|| format!("the tensors in {folder} do not fit its quantization_config"))?;
+        }
+        let files = Arc::new(files);
         let carried = Carried::read(repository, stored, files.clone())?;
         let is_quantized =
             |module: &str| stored.quantization.is_some() && files.shape(&format!("{module}.qweight")).is_some();
-        let mut specs = stored.parameters();
         for matrices in specs.iter().filter(|spec| spec.is_packable).map(ParameterSpec::matrices) {
             let [packed, dense] =
                 [true, false].map(|wanted| matrices.iter().find(|(it, _)| is_quantized(it) == wanted));
@@ -68,7 +72,7 @@ impl Checkpoint {
         let redundant = |name: &str| {
             name.rsplit_once('.').is_some_and(|(module, end)| QUANTIZED.contains(&end) && is_quantized(module))
                 || names.buffers.iter().any(|end| name.ends_with(end))
-                || names.carries(name)
+                || stored.blueprint.carries(name)
                 || (stored.tied && names.head.contains(&name))
         };
         let mut located =
@@ -140,7 +144,7 @@ impl Checkpoint {
             let Located { files, pieces } = &self.located[&spec.name];
             let (rows, (bytes, precision)) = (pieces[0].shape[0], files.get(&pieces[0].name).expect("it was located"));
             if rows < self.config.vocabulary {
-                let mean = mean_row(bytes, precision, self.config.hidden);
+                let mean = mean_row(&bytes, precision, self.config.hidden);
                 precision
                     .upload(&mean.repeat(self.config.vocabulary - rows), &tensor.rows(rows..self.config.vocabulary))?;
             }
@@ -170,6 +174,20 @@ impl Checkpoint {
     /// Whether the files have a parameter's own values, and not a quantizer's tensors in their place.
     pub fn is_dense(&self, spec: &ParameterSpec) -> bool {
         self.located.contains_key(&spec.name)
+    }
+
+    /// Whether the files have all of a parameter in the config's [`Encoding`](crate::Encoding).
+    pub fn is_encoded(&self, spec: &ParameterSpec) -> bool {
+        self.located.get(&spec.name).is_some_and(|it| it.pieces.iter().all(|piece| it.files.is_encoded(piece)))
+    }
+
+    /// Of such a parameter, the words of the matrix of so many `rows` that starts at its value number `first`.
+    pub fn encoded_matrix(&self, spec: &ParameterSpec, first: usize, rows: usize) -> Option<Vec<i32>> {
+        let Located { files, pieces } = self.located.get(&spec.name)?;
+        let piece = pieces.get(pieces.partition_point(|piece| piece.elements.end <= first))?;
+        let encoded = files.encoded(piece)?;
+        let start = (first - piece.elements.start) / encoded.columns;
+        Some(encoded.words(start..start + rows))
     }
 
     /// Any tensor of the base model's files, by its name there.

@@ -42,6 +42,10 @@ impl Precision {
         }
     }
 
+    pub(crate) fn of_file_type(dtype: Dtype) -> Option<Self> {
+        Self::ALL.into_iter().find(|precision| precision.file_type() == dtype)
+    }
+
     pub(crate) fn file_type(self) -> Dtype {
         match self {
             Self::F32 => Dtype::F32,

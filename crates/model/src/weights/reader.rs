@@ -1,5 +1,6 @@
 //! Memory-mapped weight files, matched against the parameters that they should hold.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
@@ -12,8 +13,10 @@ use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::encoded::EncodedRows;
 use super::pickled::{self, Pickled};
-use super::{Precision, chunks, reverse_axes};
+use super::{Precision, reverse_axes};
+use crate::encoding::Encoding;
 use crate::spec::{ParameterSpec, Piece};
 
 /// Room for about 200,000 tensors in one file.
@@ -36,12 +39,13 @@ pub struct RawTensor<'a> {
 impl RawTensor<'_> {
     /// Its values, if they are floating-point.
     pub fn floats(&self) -> Option<Vec<f32>> {
-        let mut values = vec![0.0; self.shape.iter().product()];
-        Precision::ALL
-            .into_iter()
-            .find(|precision| precision.file_type() == self.dtype)?
-            .decode(self.bytes, &mut values);
+        let (precision, mut values) = (self.precision()?, vec![0.0; self.shape.iter().product()]);
+        precision.decode(self.bytes, &mut values);
         Some(values)
+    }
+
+    pub(super) fn precision(&self) -> Option<Precision> {
+        Precision::of_file_type(self.dtype)
     }
 
     /// Its values, if they are 32-bit integers.
@@ -60,6 +64,8 @@ enum Source {
     Pickled(Pickled),
     /// One tensor that was made from others.
     Made(Vec<u8>),
+    /// One that stands for these codes and scales.
+    Encoded(Encoding, [Entry; 2]),
 }
 
 #[derive(Clone)]
@@ -173,8 +179,26 @@ impl TensorFiles {
     }
 
     /// The bytes and format of the tensor `name`, if there is one in a format that we read.
-    pub(crate) fn get(&self, name: &str) -> Option<(&[u8], Precision)> {
-        Some((self.raw(name)?.bytes, self.tensors[name].precision()?))
+    pub(crate) fn get(&self, name: &str) -> Option<(Cow<'_, [u8]>, Precision)> {
+        let precision = self.tensors.get(name)?.precision()?;
+        Some((self.bytes(name), precision))
+    }
+
+    /// The format in which [`TensorFiles::bytes`] gives a tensor that there is.
+    pub(crate) fn file_type(&self, name: &str) -> Dtype {
+        self.tensors[name].dtype
+    }
+
+    /// As it is stored, or decoded if it is FP8.
+    pub(crate) fn bytes(&self, name: &str) -> Cow<'_, [u8]> {
+        let (entry, shape) = (&self.tensors[name], self.tensors[name].shape.clone());
+        let piece = Piece { name: name.to_owned(), elements: 0..shape.iter().product(), shape, reversed: None };
+        let Some(rows) = self.encoded(&piece) else {
+            return self.raw_of(entry).expect("it is not encoded").bytes.into();
+        };
+        let mut bytes = vec![0; piece.elements.len() * Precision::BF16.bytes()];
+        Precision::BF16.encode(&rows.values(0..piece.elements.len() / rows.columns), &mut bytes);
+        bytes.into()
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -210,12 +234,36 @@ impl TensorFiles {
         self.tensors.insert(name.to_owned(), entry);
     }
 
+    /// They seem to have the tensor `name`, in bfloat16, in place of its codes and its scales.
+    pub(super) fn join_encoded(&mut self, name: &str, shape: &[usize], encoding: Encoding, parts: [&str; 2]) {
+        let entry = Entry { file: self.sources.len(), bytes: 0..0, shape: shape.into(), dtype: Dtype::BF16 };
+        self.sources
+            .push(Source::Encoded(encoding, parts.map(|part| self.tensors.remove(part).expect("it was checked"))));
+        self.tensors.insert(name.to_owned(), entry);
+    }
+
+    pub(super) fn is_encoded(&self, located: &Piece) -> bool {
+        matches!(self.sources[self.tensors[&located.name].file], Source::Encoded(..))
+    }
+
+    pub(super) fn encoded(&self, located: &Piece) -> Option<EncodedRows<'_>> {
+        let Source::Encoded(encoding, [codes, scales]) = &self.sources[self.tensors[&located.name].file] else {
+            return None;
+        };
+        Some(EncodedRows::new(*encoding, [self.raw_of(codes)?, self.raw_of(scales)?], located))
+    }
+
+    /// `None` too for one that is encoded.
     pub(crate) fn raw(&self, name: &str) -> Option<RawTensor<'_>> {
-        let entry = self.tensors.get(name)?;
+        self.raw_of(self.tensors.get(name)?)
+    }
+
+    fn raw_of<'a>(&'a self, entry: &'a Entry) -> Option<RawTensor<'a>> {
         let bytes = match &self.sources[entry.file] {
             Source::Safetensors(map) => &map[entry.bytes.clone()],
             Source::Pickled(pickled) => &pickled.tensors()[entry.bytes.start].data,
             Source::Made(bytes) => bytes,
+            Source::Encoded(..) => return None,
         };
         Some(RawTensor { bytes, shape: &entry.shape, dtype: entry.dtype })
     }
@@ -224,30 +272,38 @@ impl TensorFiles {
     /// others. Past the pieces' end they are zeros.
     pub(crate) fn read(&self, pieces: &[Piece], first: usize, target: &Tensor) -> Result<()> {
         let (target, end) = (target.reshape(&[target.len()]), first + target.len());
-        for piece in pieces {
-            let (entry, (stored, precision)) =
-                (&self.tensors[&piece.name], self.get(&piece.name).expect("it was located"));
-            if let Some([first_axis, middle, last]) = piece.reversed {
-                let values = self.raw(&piece.name).and_then(|raw| raw.floats()).expect("it was located");
-                let mut values = reverse_axes(&values, [last, middle, first_axis]);
-                values.resize(end, 0.0);
-                let own = &values[first..];
-                return target.assign(&Tensor::from_slice(target.device(), &[own.len()], own)?);
-            }
-            for chunk in chunks(piece.elements.start.max(first)..piece.elements.end.min(end)) {
-                let start = (chunk.start - piece.elements.start) * precision.bytes();
-                let bytes = &stored[start..start + chunk.len() * precision.bytes()];
-                if target.device() != Device::Cpu {
-                    fault_in(bytes);
-                }
-                precision.upload(bytes, &target.rows(chunk.start - first..chunk.end - first))?;
-                if let Source::Safetensors(map) = &self.sources[entry.file] {
-                    release(map, entry.bytes.start + start..entry.bytes.start + start + bytes.len());
-                }
+        for piece @ Piece { elements, .. } in pieces {
+            for chunk in piece.chunks(elements.start.max(first)..elements.end.min(end)) {
+                let within = chunk.start - elements.start..chunk.end - elements.start;
+                self.read_chunk(piece, within, &target.rows(chunk.start - first..chunk.end - first))?;
             }
         }
         let filled = pieces.last().map_or(0, |piece| piece.elements.end).clamp(first, end);
         target.rows(filled - first..target.len()).clear()
+    }
+
+    /// `wanted` counts from the piece's start.
+    fn read_chunk(&self, piece: &Piece, wanted: Range<usize>, target: &Tensor) -> Result<()> {
+        let covering = |unit: usize| wanted.start / unit * unit..wanted.end.next_multiple_of(unit);
+        if let Some(encoded) = self.encoded(piece) {
+            let (columns, whole) = (encoded.columns, covering(encoded.columns));
+            let values = encoded.values(whole.start / columns..whole.end / columns);
+            return Precision::F32
+                .upload(bytemuck::cast_slice(&values[wanted.start - whole.start..][..wanted.len()]), target);
+        }
+        let (entry, precision, whole) =
+            (&self.tensors[&piece.name], self.precision(piece), covering(piece.run().unwrap_or(1)));
+        let (size, stored) = (precision.bytes(), self.raw_of(entry).expect("it is not encoded").bytes);
+        let bytes = &stored[whole.start * size..whole.end * size];
+        if target.device() != Device::Cpu {
+            fault_in(bytes);
+        }
+        let ordered = piece.reversed.map_or(Cow::from(bytes), |[a, b, c, d]| reverse_axes(bytes, [d, c, b, a]).into());
+        precision.upload(&ordered[(wanted.start - whole.start) * size..][..wanted.len() * size], target)?;
+        if let Source::Safetensors(map) = &self.sources[entry.file] {
+            release(map, entry.bytes.start + whole.start * size..entry.bytes.start + whole.end * size);
+        }
+        Ok(())
     }
 
     pub(crate) fn precision(&self, located: &Piece) -> Precision {
@@ -257,7 +313,7 @@ impl TensorFiles {
 
 impl Entry {
     fn precision(&self) -> Option<Precision> {
-        Precision::ALL.into_iter().find(|precision| precision.file_type() == self.dtype)
+        Precision::of_file_type(self.dtype)
     }
 }
 

@@ -41,8 +41,8 @@ fn what_is_wrong_or_not_implemented_is_refused_by_key() {
     let cases = [
         (
             "llama",
-            json!({"architectures": ["GptOssForCausalLM"]}),
-            "GptOssForCausalLM, which Flashover lacks; it has GPTNeoXForCausalLM, ",
+            json!({"architectures": ["FalconForCausalLM"]}),
+            "FalconForCausalLM, which Flashover lacks; docs/models.md lists",
         ),
         ("llama", json!({"architectures": null, "model_type": "gpt2"}), "model_type is gpt2"),
         ("llama", json!({"model_type": "mistral"}), "model_type is mistral"),

@@ -6,8 +6,10 @@ use anyhow::Result;
 use flashover_backend::{Device, Tensor};
 
 use super::harness::{Trial, compare};
-use super::{Finding, each, fan_in};
-use crate::{Admitted, ExpertActivation, ExpertWeights, Experts, Feature, Plain, Router, RoutingRule, Scoring};
+use super::{Finding, each, fan_in, fill_column};
+use crate::{
+    Admitted, ExpertActivation, ExpertGroups, ExpertWeights, Experts, Feature, Plain, Router, RoutingRule, Scoring,
+};
 
 /// `[tokens * experts]`, with ties. If `skewed`, one expert is idle and another takes most tokens.
 fn logits(trial: &mut Trial, [tokens, experts]: [usize; 2], skewed: bool) -> Result<Vec<f32>> {
@@ -28,14 +30,18 @@ fn logits(trial: &mut Trial, [tokens, experts]: [usize; 2], skewed: bool) -> Res
 
 /// Checks a router's choices, their shares and the logits' gradients, with ties and up to 1,024 experts.
 pub fn router(slot: &dyn Router, device: Device) -> Result<Vec<Finding>> {
-    let shapes = [[0, 4, 2], [1, 3, 3], [301, 40, 8], [77, 512, 10], [45, 1024, 37]];
-    let sigmoid = slot.supports(Feature::SigmoidRouter).then_some(Scoring::Sigmoid { scale: 2.5, epsilon: 1e-3 });
+    let ungrouped = [[0, 4, 2], [1, 3, 3], [301, 40, 8], [77, 512, 10], [45, 1024, 37]].map(|shape| (shape, None));
+    let grouped = [([90, 256, 8], (8, 4)), ([33, 6, 2], (3, 1)), ([40, 160, 6], (32, 31))];
+    let grouped = grouped.map(|(shape, (count, allowed))| (shape, Some(ExpertGroups::new(count, allowed))));
+    let shapes = ungrouped.into_iter().chain(grouped.into_iter().filter(|_| slot.supports(Feature::GroupedRouting)));
+    let scale = if slot.supports(Feature::ScaledShares) { 2.5 } else { 1.0 };
+    let sigmoid = slot.supports(Feature::SigmoidRouter).then_some(Scoring::Sigmoid { epsilon: 1e-3 });
     let scorings =
         [(Scoring::Softmax, false)].into_iter().chain(sigmoid.into_iter().flat_map(|it| [(it, false), (it, true)]));
     let kinds = Vec::from_iter(scorings.flat_map(|kind| [(kind, true), (kind, false)]));
-    let cases = shapes.into_iter().flat_map(|shape| kinds.iter().map(move |&kind| (shape, kind)));
-    each(cases, |([tokens, experts, top_k], ((scoring, has_bias), renormalize))| {
-        let rule = RoutingRule { top_k, renormalize, scoring };
+    let cases = shapes.flat_map(|shape| kinds.iter().map(move |&kind| (shape, kind)));
+    each(cases, |(([tokens, experts, top_k], groups), ((scoring, has_bias), renormalize))| {
+        let rule = RoutingRule { top_k, renormalize, scoring, scale, groups };
         let label = format!("router, {tokens} tokens, {experts} experts, {rule:?}, bias {has_bias}");
         compare(&label, [slot, &Plain], device, |slot, trial| {
             let logits = logits(trial, [tokens, experts], false)?;
@@ -75,11 +81,14 @@ pub fn experts(slot: &dyn Experts, device: Device) -> Result<Vec<Finding>> {
         (40, [6, 72, 40], 1, true, true, Some(0..1)),
         (70, [512, 32, 16], 10, true, false, None),
     ];
-    let ungated = slot.supports(Feature::UngatedExperts).then_some(ExpertActivation::SquaredRelu);
-    let cases =
-        [ExpertActivation::SwiGlu].into_iter().chain(ungated).flat_map(|it| cases.clone().map(|case| (it, case)));
+    let others = [ExpertActivation::SquaredRelu, ExpertActivation::GeGlu, ExpertActivation::ClampedSwiGlu];
+    let others = others.into_iter().filter(|it| it.feature().is_some_and(|feature| slot.supports(feature)));
+    let of_others = others.flat_map(|it| [1, 3, 5, 6, 7, 9].map(|index| (it, cases[index].clone())));
+    let cases = cases.clone().map(|case| (ExpertActivation::SwiGlu, case)).into_iter().chain(of_others);
     each(cases, |(activation, (tokens, [experts, hidden, intermediate], top_k, renormalize, skewed, at_hand))| {
-        let is_sigmoid = skewed && top_k > 1 && slot.supports(Feature::SigmoidRouter);
+        let is_sigmoid = skewed && top_k > 1 && slot.supports(Feature::GivenRouting);
+        let is_clamped = activation == ExpertActivation::ClampedSwiGlu;
+        let has_biases = (is_clamped || top_k == 4) && slot.supports(Feature::ExpertBiases);
         let held = at_hand.clone().unwrap_or(0..experts);
         let label = format!(
             "{activation:?} experts {held:?}, {tokens} tokens, top {top_k} of {experts}, {hidden} by {intermediate}"
@@ -94,13 +103,22 @@ pub fn experts(slot: &dyn Experts, device: Device) -> Result<Vec<Finding>> {
             let logits = logits(trial, [tokens, experts], skewed)?;
             let mut rule = RoutingRule::new(top_k, renormalize);
             let mut weights = ExpertWeights::with_activation(activation, [gate_up, down], &rule);
+            if has_biases {
+                let of_gate_up = trial.parameter("gate_up bias", &weights.gate_up.shape()[..2], 0.5)?;
+                // Far past each limit, since rounding decides the gradient of a value that is close to one.
+                let past_limits = [(0, 20.0), (1, -20.0), (intermediate + 2, 20.0), (intermediate + 3, -20.0)];
+                for (column, value) in past_limits.into_iter().filter(|_| is_clamped) {
+                    fill_column(&of_gate_up.value()?, column, value)?;
+                }
+                weights.biases = Some([of_gate_up, trial.parameter("down bias", &[held.len(), hidden], 1.0)?]);
+            }
             if at_hand.is_some() {
                 let chosen = rule.choose(&logits, None, experts);
                 weights.admitted = Some(admit(trial.device, &chosen, top_k, &held)?);
             }
             let logits = Tensor::from_slice(trial.device, &[tokens, experts], &logits)?;
             if is_sigmoid {
-                rule.scoring = Scoring::Sigmoid { scale: 2.5, epsilon: 0.0 };
+                (rule.scoring, rule.scale) = (Scoring::Sigmoid { epsilon: 0.0 }, 2.5);
                 weights.routing = Some(Plain.route(&logits, None, &rule)?);
             }
             let traced = slot.forward(trial.random(&[tokens, hidden], 1.0)?, logits, &weights)?;

@@ -52,11 +52,10 @@ pub fn linear(slot: &dyn Linear, device: Device) -> Result<Vec<Finding>> {
     })
 }
 
-/// Overwrites a matrix's first column.
-fn fill_first_column(matrix: &Tensor, value: f32) -> Result<()> {
+fn fill_column(matrix: &Tensor, index: usize, value: f32) -> Result<()> {
     let [rows, _] = matrix.dims();
     let column = Tensor::from_slice(matrix.device(), &[rows, 1], &vec![value; rows])?;
-    matrix.copy_columns(0, &column.cast(matrix.dtype())?, 0..1)
+    matrix.copy_columns(index, &column.cast(matrix.dtype())?, 0..1)
 }
 
 /// Checks RMSNorm and LayerNorm, alone and with the residual add.
@@ -102,12 +101,16 @@ pub fn norm(slot: &dyn Norm, device: Device) -> Result<Vec<Finding>> {
     Ok([rms, layer, offset].concat())
 }
 
-/// Checks SwiGLU, both forms of GELU, and the squared ReLU.
+/// Checks SwiGLU, GeGLU, both forms of GELU, and the squared ReLU.
 pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>> {
     let cases = [(0, 64, 1.0), (1, 8, 1.0), (13, 37, 3.0), (131, 1544, 3.0), (5, 64, 60.0)];
     each(cases, |(tokens, width, deviation)| {
         let swiglu = compare(&format!("swiglu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
             let traced = slot.swiglu(trial.random(&[tokens, 2 * width], deviation)?)?;
+            trial.trace(["input"], traced)
+        })?;
+        let geglu = compare(&format!("geglu, {tokens} tokens of {width}"), [slot, &Plain], device, |slot, trial| {
+            let traced = slot.geglu(trial.random(&[tokens, 2 * width], deviation)?)?;
             trial.trace(["input"], traced)
         })?;
         let gelu = each([Gelu::Exact, Gelu::Tanh], |form| {
@@ -121,7 +124,7 @@ pub fn activation(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>>
                 let traced = slot.squared_relu(trial.random(&[tokens, width], deviation)?)?;
                 trial.trace(["input"], traced)
             })?;
-        Ok([swiglu, gelu, relu].concat())
+        Ok([swiglu, geglu, gelu, relu].concat())
     })
 }
 
@@ -154,9 +157,9 @@ pub fn rotary(slot: &dyn Rotary, device: Device) -> Result<Vec<Finding>> {
     })
 }
 
-/// Checks attention, with grouped heads and sliding windows.
+/// Checks attention, with grouped heads and sliding windows, and with sinks and unequal heads if the slot takes them.
 pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
-    let cases: [(&[usize], _, _); 16] = [
+    let cases: [(&[usize], _, _); 19] = [
         (&[], Heads::new(2, 1, 64), None),
         (&[1, 2, 63, 64, 65, 0, 127, 128, 129, 7], Heads::new(6, 2, 64), None),
         (&[531], Heads::new(2, 2, 64), None),
@@ -173,14 +176,32 @@ pub fn attention(slot: &dyn Attention, device: Device) -> Result<Vec<Finding>> {
         (&[70, 1, 33], Heads::new(4, 4, 32), None),
         (&[5, 131], Heads::new(4, 2, 80), None),
         (&[77], Heads::new(1, 1, 137), Some(50)),
+        (&[], Heads::new(2, 1, 512), None),
+        (&[1, 600, 0, 37], Heads::new(4, 2, 512), None),
+        (&[70, 9], Heads::new(3, 1, 259), Some(20)),
     ];
-    each(cases, |(lengths, heads, window)| {
-        let label = format!("attention, lengths {lengths:?}, {heads:?}, window {window:?}");
+    let unequal: [(&[usize], _, _); 5] = [
+        (&[], Heads::new(2, 2, 192).with_value_size(128), None),
+        (&[1, 31, 33, 0, 261, 64, 7], Heads::new(3, 3, 192).with_value_size(128), None),
+        (&[203, 40], Heads::new(4, 2, 192).with_value_size(128), Some(45)),
+        (&[9, 30], Heads::new(2, 1, 12).with_value_size(20), None),
+        (&[45, 3], Heads::new(2, 2, 320).with_value_size(72), None),
+    ];
+    let unequal = unequal.into_iter().filter(|_| slot.supports(Feature::UnequalHeads));
+    let with_sinks = [0, 1, 3, 5, 8, 11].map(|index| (cases[index], true));
+    let with_sinks = with_sinks.into_iter().filter(|_| slot.supports(Feature::AttentionSinks));
+    let cases = cases.into_iter().chain(unequal).map(|case| (case, false)).chain(with_sinks);
+    each(cases, |((lengths, heads, window), has_sinks)| {
+        let label = format!("attention, lengths {lengths:?}, {heads:?}, window {window:?}, sinks {has_sinks}");
         compare(&label, [slot, &Plain], device, |slot, trial| {
             let (sequences, options) =
                 (sequences(trial.device, lengths)?, AttentionOptions::new(2.0 * fan_in(heads.size), window));
             let qkv = trial.random(&[sequences.tokens(), heads.qkv_width()], 1.0)?;
-            let [gradient] = trial.backward(slot.forward(qkv, &heads, &options, &sequences)?)?;
+            let traced = match has_sinks.then(|| trial.parameter("sinks", &[heads.query], 2.0)).transpose()? {
+                Some(sinks) => slot.forward_with_sinks(qkv, &heads, &options, &sinks, &sequences),
+                None => slot.forward(qkv, &heads, &options, &sequences),
+            };
+            let [gradient] = trial.backward(traced?)?;
             let (keys, values) = (heads.query_width(), heads.query_width() + heads.key_width());
             for (name, columns) in [("queries", 0..keys), ("keys", keys..values), ("values", values..heads.qkv_width())]
             {
@@ -206,9 +227,12 @@ pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
         (9, 99, 16, 256_384, 256_384, 1.0, 0.05),
     ];
     // All but the largest run again with float32 logits.
-    let cases = cases.map(|case| (case, false)).into_iter().chain(cases[..7].iter().map(|&case| (case, true)));
-    each(cases, |((tokens, unlabelled, hidden, vocabulary, padded, scale, regularization), float32)| {
-        let logits = if float32 { ", float32 logits" } else { "" };
+    let in_float32 = cases[..7].iter().map(|&case| (case, true, None));
+    let capped = [(3, false), (5, true), (7, false)].map(|(index, float32)| (cases[index], float32, Some(2.0)));
+    let capped = capped.into_iter().filter(|_| slot.supports(Feature::SoftCappedLogits));
+    let cases = cases.map(|case| (case, false, None)).into_iter().chain(in_float32).chain(capped);
+    each(cases, |((tokens, unlabelled, hidden, vocabulary, padded, scale, regularization), float32, soft_cap)| {
+        let logits = format!(", float32 logits {float32}, cap {soft_cap:?}");
         compare(
             &format!("head, {tokens} tokens of {hidden}, vocabulary {vocabulary}{logits}"),
             [slot, &Plain],
@@ -218,11 +242,11 @@ pub fn head(slot: &dyn Head, device: Device) -> Result<Vec<Finding>> {
                 let (mut weights, states) =
                     (HeadWeights::new(weight, vocabulary, scale), trial.random(&[tokens, hidden], 1.0)?);
                 (weights.label_smoothing, weights.z_loss) = (regularization, regularization / 2.0);
-                weights.float32_logits = float32;
+                (weights.float32_logits, weights.soft_cap) = (float32, soft_cap);
                 if float32 && scale == 1.0 && regularization == 0.0 {
                     // Adds 64 to every logit, which bf16 would then round to halves.
-                    fill_first_column(&weights.weight.value()?, 0.25)?;
-                    fill_first_column(&states, 256.0)?;
+                    fill_column(&weights.weight.value()?, 0, 0.25)?;
+                    fill_column(&states, 0, 256.0)?;
                 }
                 let rows: Vec<usize> = (0..tokens).filter(|row| row % unlabelled != 0).collect();
                 let ids: Vec<u32> =

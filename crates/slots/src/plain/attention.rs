@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use burn::tensor::Tensor as BurnTensor;
 use burn::tensor::activation::softmax;
-use flashover_backend::{Device, Tensor};
+use flashover_backend::{Device, Parameter, Tensor};
 
 use super::{COPIES, FLOAT, Plain};
 use crate::formula::{Backend, Formula, Matrix, evaluate, indices, share, share_indices, times_transposed};
@@ -30,7 +30,7 @@ struct Rotation {
 
 impl Formula for Rotation {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        let (Heads { query, key_value, size }, [tokens, width]) = (self.heads, inputs[0].dims());
+        let (Heads { query, key_value, size, .. }, [tokens, width]) = (self.heads, inputs[0].dims());
         let (pairs, rotated) = (self.table.cos.shape()[1], query + key_value);
         let [cos, sin] = [&self.table.cos, &self.table.sin]
             .map(|table| share::<B, 2>(table).select(0, share_indices(&self.positions)).reshape([tokens, 1, pairs]));
@@ -59,8 +59,9 @@ impl Rotary for Plain {
     }
 }
 
-/// Of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`.
+/// Of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`. Any sinks come last.
 struct Attend {
+    has_sinks: bool,
     heads: Heads,
     scale: f32,
     /// For each query, the keys that it sees.
@@ -69,33 +70,36 @@ struct Attend {
 
 impl Attend {
     /// `histories` has, for each query, the keys from the start of its sequence to its own.
-    fn new(heads: &Heads, options: &AttentionOptions, histories: impl Iterator<Item = Range<usize>>) -> Self {
+    fn new(
+        heads: &Heads,
+        options: &AttentionOptions,
+        has_sinks: bool,
+        histories: impl Iterator<Item = Range<usize>>,
+    ) -> Self {
         let window = options.sliding_window.unwrap_or(usize::MAX);
         let visible = histories.map(|keys| keys.start.max(keys.end.saturating_sub(window))..keys.end).collect();
-        Self { heads: *heads, scale: options.scale, visible }
+        Self { has_sinks, heads: *heads, scale: options.scale, visible }
     }
 }
 
 impl Formula for Attend {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        let (inputs, sinks) = inputs.split_at(inputs.len() - usize::from(self.has_sinks));
         let (heads, qkv) = (self.heads, &inputs[0]);
-        let own_keys_values = || qkv.clone().narrow(1, heads.query_width(), 2 * heads.key_width());
+        let own_keys_values = || qkv.clone().narrow(1, heads.query_width(), heads.key_width() + heads.value_width());
         let keys_values = inputs.get(1).cloned().unwrap_or_else(own_keys_values);
         let (queries, keys) = (qkv.dims()[0], keys_values.dims()[0]);
 
         // [key_value, tokens * heads in the group, size]: a group's query heads share one product.
-        let by_head = |matrix: &Matrix<B>, start: usize, count: usize| {
+        let by_head = |matrix: &Matrix<B>, start: usize, count: usize, size: usize| {
             let (tokens, group) = (matrix.dims()[0], count / heads.key_value);
-            let grouped = matrix.clone().narrow(1, start, count * heads.size).reshape([
-                tokens,
-                heads.key_value,
-                group * heads.size,
-            ]);
-            grouped.swap_dims(0, 1).reshape([heads.key_value, tokens * group, heads.size])
+            let grouped =
+                matrix.clone().narrow(1, start, count * size).reshape([tokens, heads.key_value, group * size]);
+            grouped.swap_dims(0, 1).reshape([heads.key_value, tokens * group, size])
         };
-        let query = by_head(qkv, 0, heads.query);
-        let key = by_head(&keys_values, 0, heads.key_value);
-        let value = by_head(&keys_values, heads.key_width(), heads.key_value);
+        let query = by_head(qkv, 0, heads.query, heads.size);
+        let key = by_head(&keys_values, 0, heads.key_value, heads.size);
+        let value = by_head(&keys_values, heads.key_width(), heads.key_value, heads.value_size);
 
         let rows = queries * heads.group();
         let all_keys = indices(0..keys, qkv).reshape([1, 1, keys]).expand([1, rows, keys]);
@@ -106,10 +110,16 @@ impl Formula for Attend {
         let masked = all_keys.clone().lower(bound(|it| it.start)).bool_or(all_keys.greater_equal(bound(|it| it.end)));
 
         let scores = times_transposed(query, key) * self.scale;
-        let weights = softmax(scores.mask_fill(masked.expand([heads.key_value, rows, keys]), f32::MIN), 2);
+        let scores = scores.mask_fill(masked.expand([heads.key_value, rows, keys]), f32::MIN);
+        let weights = match sinks.first() {
+            Some(sinks) => {
+                softmax(BurnTensor::cat(vec![scores, by_head(sinks, 0, heads.query, 1)], 2), 2).narrow(2, 0, keys)
+            }
+            None => softmax(scores, 2),
+        };
         let output = times_transposed(weights, value.swap_dims(1, 2));
-        let by_token = output.reshape([heads.key_value, queries, heads.group() * heads.size]).swap_dims(0, 1);
-        by_token.reshape([queries, heads.query_width()])
+        let by_token = output.reshape([heads.key_value, queries, heads.group() * heads.value_size]).swap_dims(0, 1);
+        by_token.reshape([queries, heads.output_width()])
     }
 }
 
@@ -126,6 +136,33 @@ fn blocks(sequences: &Sequences, most: usize) -> Vec<Vec<Range<usize>>> {
 }
 
 /// One block of sequences at a time, with memory quadratic in its length.
+fn attend(
+    qkv: Tensor,
+    heads: &Heads,
+    options: &AttentionOptions,
+    sinks: Option<&Parameter>,
+    sequences: &Sequences,
+) -> Result<Traced<1, 1>> {
+    let output = Tensor::empty(qkv.device(), &[sequences.tokens(), heads.output_width()], qkv.dtype())?;
+    let mut parts = Vec::new();
+    for block in blocks(sequences, block_tokens(qkv.device() != Device::Cpu)) {
+        let tokens = block[0].start..block[block.len() - 1].end;
+        let from_start = block.iter().map(|sequence| sequence.start - tokens.start..sequence.end - tokens.start);
+        let histories = from_start.flat_map(|own| own.clone().map(move |token| own.start..token + 1));
+        let formula = Attend::new(heads, options, sinks.is_some(), histories);
+        let Traced { outputs: [part], backward } = formula.trace([qkv.rows(tokens.clone())], sinks.as_slice())?;
+        output.rows(tokens.clone()).copy_from(&part)?;
+        parts.push((tokens, backward));
+    }
+    Ok(Traced::new([output], move |[upstream]| {
+        let gradient = qkv.empty_like()?;
+        for (tokens, backward) in parts {
+            gradient.rows(tokens.clone()).copy_from(&backward([upstream.rows(tokens)])?[0])?;
+        }
+        Ok([gradient])
+    }))
+}
+
 impl Attention for Plain {
     fn forward(
         &self,
@@ -134,24 +171,18 @@ impl Attention for Plain {
         options: &AttentionOptions,
         sequences: &Sequences,
     ) -> Result<Traced<1, 1>> {
-        let output = Tensor::empty(qkv.device(), &[sequences.tokens(), heads.query_width()], qkv.dtype())?;
-        let mut parts = Vec::new();
-        for block in blocks(sequences, block_tokens(qkv.device() != Device::Cpu)) {
-            let tokens = block[0].start..block[block.len() - 1].end;
-            let from_start = block.iter().map(|sequence| sequence.start - tokens.start..sequence.end - tokens.start);
-            let histories = from_start.flat_map(|own| own.clone().map(move |token| own.start..token + 1));
-            let formula = Attend::new(heads, options, histories);
-            let Traced { outputs: [part], backward } = formula.trace([qkv.rows(tokens.clone())], &[])?;
-            output.rows(tokens.clone()).copy_from(&part)?;
-            parts.push((tokens, backward));
-        }
-        Ok(Traced::new([output], move |[upstream]| {
-            let gradient = qkv.empty_like()?;
-            for (tokens, backward) in parts {
-                gradient.rows(tokens.clone()).copy_from(&backward([upstream.rows(tokens)])?[0])?;
-            }
-            Ok([gradient])
-        }))
+        attend(qkv, heads, options, None, sequences)
+    }
+
+    fn forward_with_sinks(
+        &self,
+        qkv: Tensor,
+        heads: &Heads,
+        options: &AttentionOptions,
+        sinks: &Parameter,
+        sequences: &Sequences,
+    ) -> Result<Traced<1, 1>> {
+        attend(qkv, heads, options, Some(sinks), sequences)
     }
 
     fn supports(&self, _: Feature) -> bool {
@@ -165,12 +196,19 @@ impl Attention for Plain {
 }
 
 /// Attention for generation: the queries of `qkv` are the last tokens of one sequence, whose keys and values, theirs
-/// included, are the rows of `cache`, `[all tokens, 2 * key_value * size]`. Returns `[new tokens, query * size]`.
-pub fn attend_cached(qkv: &Tensor, cache: &Tensor, heads: &Heads, options: &AttentionOptions) -> Result<Tensor> {
+/// included, are the rows of `cache`, `[all tokens, key and value columns]`. Returns `[new tokens, query * value_size]`.
+pub fn attend_cached(
+    qkv: &Tensor,
+    cache: &Tensor,
+    heads: &Heads,
+    options: &AttentionOptions,
+    sinks: Option<&Tensor>,
+) -> Result<Tensor> {
     let (queries, keys) = (qkv.shape()[0], cache.shape()[0]);
     if queries == 0 {
-        return Tensor::empty(qkv.device(), &[0, heads.query_width()], qkv.dtype());
+        return Tensor::empty(qkv.device(), &[0, heads.output_width()], qkv.dtype());
     }
     let histories = (keys - queries..keys).map(|token| 0..token + 1);
-    evaluate(&Attend::new(heads, options, histories), &[qkv.clone(), cache.clone()])
+    let operands = Vec::from_iter([qkv, cache].into_iter().chain(sinks).cloned());
+    evaluate(&Attend::new(heads, options, sinks.is_some(), histories), &operands)
 }

@@ -87,9 +87,23 @@ impl Norm for Plain {
     }
 }
 
-pub(super) fn swiglu<B: Backend>(gate_up: Matrix<B>) -> Matrix<B> {
+pub(super) fn halves<B: Backend>(gate_up: Matrix<B>) -> [Matrix<B>; 2] {
     let half = gate_up.dims()[1] / 2;
-    silu(gate_up.clone().narrow(1, 0, half)) * gate_up.narrow(1, half, half)
+    [0, half].map(|start| gate_up.clone().narrow(1, start, half))
+}
+
+pub(super) fn swiglu<B: Backend>(gate_up: Matrix<B>) -> Matrix<B> {
+    let [gate, up] = halves(gate_up);
+    silu(gate) * up
+}
+
+pub(super) struct GeGlu;
+
+impl Formula for GeGlu {
+    fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
+        let [gate, up] = halves(inputs[0].clone());
+        Gelu::Tanh.apply(&[gate]) * up
+    }
 }
 
 struct SwiGlu;
@@ -123,6 +137,10 @@ impl Formula for Gelu {
 impl Activation for Plain {
     fn gelu(&self, input: Tensor, form: Gelu) -> Result<Traced<1, 1>> {
         form.trace([input], &[])
+    }
+
+    fn geglu(&self, gate_up: Tensor) -> Result<Traced<1, 1>> {
+        GeGlu.trace([gate_up], &[])
     }
 
     fn squared_relu(&self, input: Tensor) -> Result<Traced<1, 1>> {

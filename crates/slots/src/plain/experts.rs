@@ -4,22 +4,25 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
+use burn::tensor::activation::sigmoid;
 use flashover_backend::{DType, Parameter, Tensor, product};
 
-use super::dense::{SquaredRelu, swiglu};
+use super::dense::{GeGlu, SquaredRelu, halves, swiglu};
 use super::rows::select_rows;
 use super::{FLOAT, Plain};
-use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format};
+use crate::formula::{Backend, Formula, Matrix, differentiable, in_compute_format, share, times_transposed};
 use crate::indices::upload_indices;
 use crate::{ExpertActivation, ExpertSizes, ExpertWeights, Experts, Feature, Footprint, Hardware, Routing, Traced};
 
-/// Of `[hidden, shares]`. Its products add to the weights' gradients themselves.
+/// Of `[hidden, shares]` and any biases. Its products add to the weights' gradients themselves.
 struct Mixture {
     weights: ExpertWeights,
     /// Brings the choices into the order of their experts, with those last that are not computed here.
     sorting: Permutation,
     /// Each expert that has tokens, with its sorted choices.
     groups: Rc<[(usize, Range<usize>)]>,
+    /// With biases, `[choices, experts]`: ones that mark each sorted choice's expert.
+    marks: Option<Tensor>,
 }
 
 impl Mixture {
@@ -33,7 +36,12 @@ impl Mixture {
         let groups = (0..held).map(|expert| (expert, start_of(expert)..start_of(expert + 1)));
         let mut targets = vec![0; sources.len()];
         sources.iter().enumerate().for_each(|(row, &choice)| targets[choice] = row);
+        let marks = sources.iter().flat_map(|&choice| (0..held).map(move |expert| (choice, expert)));
+        let marks = marks.map(|(choice, expert)| f32::from(holders[choice] == expert));
+        let marks =
+            weights.biases.as_ref().map(|_| Tensor::from_slice(device, &[sources.len(), held], &Vec::from_iter(marks)));
         Ok(Self {
+            marks: marks.transpose()?,
             weights: weights.clone(),
             groups: groups.filter(|(_, rows)| !rows.is_empty()).collect(),
             sorting: Permutation {
@@ -80,14 +88,26 @@ impl Formula for Mixture {
         let ([tokens, width], shares) = (inputs[0].dims(), inputs[1].clone());
         let by_choice = inputs[0].clone().reshape([tokens, 1, width]).expand([tokens, *top_k, width]);
         let sorted = self.sorting.move_rows(by_choice.reshape([tokens * top_k, width]));
-        let activations = match (self.weights.activation, self.project(sorted, gate_up)) {
+        let with_bias = |rows: Matrix<B>, bias: Option<&Matrix<B>>| match self.marks.as_ref().zip(bias) {
+            Some((marks, bias)) => rows + times_transposed(share(marks), bias.clone().transpose()),
+            None => rows,
+        };
+        let activations = match (self.weights.activation, with_bias(self.project(sorted, gate_up), inputs.get(2))) {
+            (ExpertActivation::GeGlu, projections) => GeGlu.apply(&[projections]),
+            (ExpertActivation::ClampedSwiGlu, projections) => clamped_swiglu(projections),
             (ExpertActivation::SwiGlu, projections) => swiglu(projections),
             (ExpertActivation::SquaredRelu, projections) => SquaredRelu.apply(&[projections]),
         };
-        let results = self.sorting.inverse().move_rows(self.project(activations, down));
+        let results = self.sorting.inverse().move_rows(with_bias(self.project(activations, down), inputs.get(3)));
         let weighted = results.reshape([tokens, *top_k, width]) * shares.reshape([tokens, *top_k, 1]);
         weighted.sum_dim(1).reshape([tokens, width])
     }
+}
+
+fn clamped_swiglu<B: Backend>(gate_up: Matrix<B>) -> Matrix<B> {
+    let ([gate, up], limit) = (halves(gate_up), ExpertActivation::LIMIT);
+    let gate = gate.clamp_max(limit);
+    sigmoid(gate.clone() * ExpertActivation::SHARPNESS) * gate * (up.clamp(-limit, limit) + 1.0)
 }
 
 /// Both are I32 `[rows]`: where each row of the result comes from, and where each row of the input goes.
@@ -120,7 +140,8 @@ impl Experts for Plain {
                 Ok([hidden.zeros_like()?, router_logits.zeros_like()?])
             }));
         }
-        let Traced { outputs, backward } = mixture.trace([hidden, routing.shares().clone()], &[])?;
+        let Traced { outputs, backward } =
+            mixture.trace([hidden, routing.shares().clone()], &Vec::from_iter(weights.biases.iter().flatten()))?;
         Ok(Traced::new(outputs, move |upstream| {
             let [of_hidden, of_shares] = backward(upstream)?;
             Ok([of_hidden, routing.logit_gradients(&of_shares)?])

@@ -32,6 +32,11 @@ impl Formula for CrossEntropy<'_> {
         let projection = Projection::new(weight.clone(), None).with_float32_output();
         let project = |[hidden]: [Tensor; 1]| Linear::forward(&Plain, in_compute_format(&hidden)?, &projection);
         let logits = differentiable([inputs[0].clone()], project) * logit_scale;
+        let logits = match self.weights.soft_cap {
+            // A GPU's tanh may overflow far beyond ten.
+            Some(cap) => (logits / cap).clamp(-10.0, 10.0).tanh() * cap,
+            None => logits,
+        };
         // The padding stays, since burn's kernels take four values at a time only from rows that divide by four.
         let shape @ [targets, padded] = logits.dims();
         let is_padding = (padded > vocabulary).then(|| {

@@ -18,14 +18,15 @@ struct Shares {
 impl Formula for Shares {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
         let (logits, chosen) = (inputs[0].clone(), share_indices(&self.chosen));
-        match (self.rule.scoring, self.rule.renormalize) {
+        let shares = match (self.rule.scoring, self.rule.renormalize) {
             (Scoring::Softmax, true) => softmax(logits.gather(1, chosen), 1),
             (Scoring::Softmax, false) => softmax(logits, 1).gather(1, chosen),
-            (Scoring::Sigmoid { scale, epsilon }, renormalize) => {
+            (Scoring::Sigmoid { epsilon }, renormalize) => {
                 let scores = sigmoid(logits.gather(1, chosen));
-                (if renormalize { scores.clone() / (scores.sum_dim(1) + epsilon) } else { scores }) * scale
+                if renormalize { scores.clone() / (scores.sum_dim(1) + epsilon) } else { scores }
             }
-        }
+        };
+        shares * self.rule.scale
     }
 }
 

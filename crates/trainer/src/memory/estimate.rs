@@ -101,7 +101,7 @@ impl Estimate {
         for spec in config.parameters() {
             let (role, length) = (spec.role(), spec.padded_count());
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
-            let bits = setup.packed_bits(&spec);
+            let bits = setup.packed_bits(&spec).filter(|_| !spec.is_trainable(options.trainable_layers.as_ref()));
             resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
             // A token matrix with factors is kept as it was loaded too.
             if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {

@@ -1,7 +1,7 @@
 //! The head's loops on the CPU.
 
 use flashover_backend::Tensor;
-use flashover_backend::host::{exp, max, sum, vectorized};
+use flashover_backend::host::{exp, max, sigmoid, sum, vectorized};
 use flashover_slots::Labels;
 use rayon::prelude::*;
 
@@ -42,6 +42,10 @@ fn score_row(chunk: &Chunk, logits: &mut [f32], id: usize, weight: Option<f32>) 
     vectorized(
         #[inline(always)]
         || {
+            let slopes = chunk.soft_cap.map(|cap| {
+                logits.iter_mut().for_each(|logit| *logit = cap * (2.0 * sigmoid(2.0 * *logit / cap) - 1.0));
+                Vec::from_iter(logits.iter().map(|logit| 1.0 - (logit / cap).powi(2)))
+            });
             let (target, maximum) = (logits[id], max(logits));
             let correct = target == maximum && !logits[..id].contains(&maximum);
             let expected = peak * target + if floor > 0.0 { floor * sum(logits) } else { 0.0 };
@@ -56,6 +60,7 @@ fn score_row(chunk: &Chunk, logits: &mut [f32], id: usize, weight: Option<f32>) 
                     *logit = *logit * share - weight * floor;
                 }
                 logits[id] -= weight * peak;
+                logits.iter_mut().zip(slopes.unwrap_or_default()).for_each(|(gradient, slope)| *gradient *= slope);
             }
             (maximum - expected + total.ln() - entropy + z_loss * log_sum * log_sum, f32::from(correct))
         },

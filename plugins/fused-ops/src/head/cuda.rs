@@ -27,13 +27,15 @@ pub(super) fn move_rows(
 }
 
 pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
-    let Chunk { logits, gradient, vocabulary, labels, z_loss, ids, weights, losses, correct } = chunk;
+    let Chunk { logits, gradient, vocabulary, labels, z_loss, soft_cap, ids, weights, losses, correct } = chunk;
     let [rows, padded] = logits.dims();
     let launch =
         Launch::new(rows, THREADS).bytes(logits.byte_len() + weights.as_ref().map_or(0, |_| gradient.byte_len()));
-    let kernel = match logits.dtype().element() {
-        Element::F32 => "cross_entropy_float32",
-        Element::BF16 => "cross_entropy",
+    let kernel = match (logits.dtype().element(), soft_cap) {
+        (Element::F32, None) => "cross_entropy_float32",
+        (Element::BF16, None) => "cross_entropy",
+        (Element::F32, Some(_)) => "capped_cross_entropy_float32",
+        (Element::BF16, Some(_)) => "capped_cross_entropy",
     };
     let (vocabulary, padded) = (*vocabulary as i32, padded as i32);
     // SAFETY: each tensor has an entry for each block, and the caller asserted that the ids are in the vocabulary.
@@ -53,6 +55,7 @@ pub(super) fn cross_entropy(gpu: &Gpu, chunk: &Chunk) -> Result<()> {
                 &labels.peak,
                 &labels.entropy,
                 z_loss,
+                &soft_cap.unwrap_or_default(),
                 losses,
                 correct,
             ],

@@ -19,6 +19,7 @@ struct Chunk {
     vocabulary: usize,
     labels: Labels,
     z_loss: f32,
+    soft_cap: Option<f32>,
     ids: Tensor,
     weights: Option<Tensor>,
     losses: Tensor,
@@ -70,6 +71,11 @@ impl Head for Fused {
         let all_gradients = matrix(hidden.dtype())?;
         let widened = weights.float32_logits && hidden.dtype() != DType::F32;
         let all_logits = if widened { matrix(DType::F32)? } else { all_gradients.clone() };
+        // Each addition to a bf16 gradient is a pass of its own over the matrix, and one in float32 is part of the product.
+        let is_summed = size < targets.len() && parameter.is_trainable() && result.hidden_gradient.is_some();
+        let sum =
+            (is_summed && weight.dtype() == DType::BF16).then(|| Tensor::empty(device, weight.shape(), DType::F32));
+        let sum = sum.transpose()?;
         for start in (0..targets.len()).step_by(size) {
             let part = start..targets.len().min(start + size);
             let rows = targets.device_rows().rows(part.clone());
@@ -81,6 +87,7 @@ impl Head for Fused {
                 vocabulary: *vocabulary,
                 labels: weights.labels(),
                 z_loss: weights.z_loss,
+                soft_cap: weights.soft_cap,
                 ids: targets.device_ids().rows(part.clone()),
                 weights: targets.weights().map(|weights| weights.rows(part.clone())),
                 losses: result.losses.rows(part.clone()),
@@ -93,19 +100,23 @@ impl Head for Fused {
             }
 
             let Some(hidden_gradient) = &result.hidden_gradient else { continue };
-            let weight_gradient = product(chunk.gradient.t(), &labelled).scaled(*logit_scale);
-            parameter.add_gradient_product(weight_gradient.named("head, weight gradient"))?;
+            let of_weight = product(chunk.gradient.t(), &labelled).scaled(*logit_scale).named("head, weight gradient");
+            match &sum {
+                Some(sum) => of_weight.store(sum, start > 0),
+                None => parameter.add_gradient_product(of_weight),
+            }?;
             product(&chunk.gradient, &weight)
                 .scaled(*logit_scale)
                 .named("head, input gradient")
                 .store(&labelled, false)?;
             move_rows(hidden_gradient, &labelled, &rows, Direction::Spread)?;
         }
+        sum.iter().try_for_each(|sum| parameter.add_gradient(sum))?;
         Ok(result)
     }
 
     fn supports(&self, feature: Feature) -> bool {
-        feature == Feature::Float32OnGpu
+        matches!(feature, Feature::Float32OnGpu | Feature::SoftCappedLogits)
     }
 
     fn memory(&self, hardware: Hardware, sizes: HeadSizes) -> Footprint {

@@ -1,6 +1,7 @@
 //! The two sets of kernels, and the shape in which each kernel is launched.
 
 use flashover_cuda::{Gpu, Launch, Module, kernel_module};
+use flashover_slots::Heads;
 
 use super::schedule::{Held, SLAB_TOKENS};
 
@@ -24,6 +25,7 @@ kernel_module!(static PORTABLE_128 = portable("attention_128", &["HEAD_SIZE=128"
 kernel_module!(static PORTABLE_256 = portable("attention_256", &["HEAD_SIZE=256"]));
 kernel_module!(static HOPPER_64 = hopper("attention_64_hopper", &["HEAD_SIZE=64"]));
 kernel_module!(static HOPPER_128 = hopper("attention_128_hopper", &["HEAD_SIZE=128"]));
+kernel_module!(static HOPPER_192 = hopper("attention_192_hopper", &["HEAD_SIZE=192", "VALUE_SIZE=128"]));
 kernel_module!(static HOPPER_256 = hopper("attention_256_hopper", &["HEAD_SIZE=256"]));
 
 /// Four warps, which hold one slab.
@@ -75,21 +77,25 @@ pub(super) struct Kernels {
     pub(super) module: &'static Module,
     pub(super) hopper: bool,
     pub(super) head_size: usize,
+    pub(super) value_size: usize,
 }
 
 impl Kernels {
-    /// The smallest that take heads of `least_size`, if any do.
-    pub(super) fn find(gpu: &'static Gpu, least_size: usize) -> Option<Self> {
-        let (module, hopper, head_size) = match (gpu.use_hopper_kernels(), least_size) {
-            (false, ..=64) => (&PORTABLE_64, false, 64),
-            (true, ..=64) => (&HOPPER_64, true, 64),
-            (false, ..=128) => (&PORTABLE_128, false, 128),
-            (true, ..=128) => (&HOPPER_128, true, 128),
-            (false, ..=256) => (&PORTABLE_256, false, 256),
-            (true, ..=256) => (&HOPPER_256, true, 256),
-            _ => return None,
+    /// The smallest that take these heads, if any do.
+    pub(super) fn find(gpu: &'static Gpu, heads: &Heads) -> Option<Self> {
+        let hopper = gpu.use_hopper_kernels();
+        let sets: &[(&'static Module, usize, usize)] = match hopper {
+            true => &[(&HOPPER_64, 64, 64), (&HOPPER_128, 128, 128), (&HOPPER_192, 192, 128), (&HOPPER_256, 256, 256)],
+            false => &[(&PORTABLE_64, 64, 64), (&PORTABLE_128, 128, 128), (&PORTABLE_256, 256, 256)],
         };
-        Some(Self { gpu, module, hopper, head_size })
+        let fits = |&&(_, size, value_size): &&_| heads.size <= size && heads.value_size <= value_size;
+        sets.iter().find(fits).map(|&(module, head_size, value_size)| Self {
+            gpu,
+            module,
+            hopper,
+            head_size,
+            value_size,
+        })
     }
 
     /// In their order.
@@ -102,7 +108,7 @@ impl Kernels {
 
     /// `BOX_TOKENS` of `tiles.cuh`.
     pub(super) fn box_tokens(&self) -> usize {
-        if self.head_size == 256 { 32 } else { SLAB_TOKENS }
+        if self.head_size > 128 { 32 } else { SLAB_TOKENS }
     }
 
     /// The slabs in a task.

@@ -3,31 +3,38 @@
 mod float32;
 mod kernels;
 mod schedule;
+pub(crate) mod wide;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
-use flashover_backend::{DType, Device, Tensor};
-use flashover_cuda::{Argument, DevicePointer, Element, Gpu, Swizzle, TensorMap};
+use flashover_backend::{DType, Device, Parameter, Tensor};
+use flashover_cuda::{Argument, DevicePointer, Element, Gpu, Launch, Module, Swizzle, TensorMap, kernel_module};
 use flashover_slots::{AttentionOptions, Heads, Sequences, Traced};
 
 use self::kernels::{Kernels, Pass};
 use self::schedule::{Held, Task, Visibility};
 use crate::widening::widened;
 
+kernel_module!(static SINKS = Module::new("attention sinks", include_str!("../../kernels/sinks.cu")));
+
+/// The slot has found no obstacle.
 pub(crate) fn forward(
     gpu: &'static Gpu,
     qkv: Tensor,
     heads: &Heads,
     options: &AttentionOptions,
+    sinks: Option<&Parameter>,
     sequences: &Sequences,
 ) -> Result<Traced<1, 1>> {
-    let kernels = Kernels::find(gpu, heads.size).expect("the slot has checked the size of a head");
     if qkv.dtype() == DType::F32 {
         return float32::attend(gpu, qkv, heads, options, sequences);
     }
-    widened(qkv, heads, kernels.head_size, |qkv, heads| attend(kernels, qkv, heads, options, sequences))
+    let Some(kernels) = Kernels::find(gpu, heads) else { return wide::attend(gpu, qkv, heads, options, sequences) };
+    widened(qkv, heads, [kernels.head_size, kernels.value_size], |qkv, heads| {
+        attend(kernels, qkv, heads, options, sinks, sequences)
+    })
 }
 
 fn attend(
@@ -35,26 +42,30 @@ fn attend(
     qkv: Tensor,
     heads: &Heads,
     options: &AttentionOptions,
+    sinks: Option<&Parameter>,
     sequences: &Sequences,
 ) -> Result<Traced<1, 1>> {
     let (device, window) = (qkv.device(), options.sliding_window);
     let schedule =
         sequences.cached((heads, window, kernels.hopper), || Schedule::new(&kernels, heads, window, sequences))?;
     let layer = Layer {
-        output: Tensor::empty(device, &[sequences.tokens(), heads.query_width()], DType::BF16)?,
+        output: Tensor::empty(device, &[sequences.tokens(), heads.output_width()], DType::BF16)?,
         log_sum_exp: Tensor::empty(device, &[heads.query, schedule.queries.limits.len()], DType::F32)?,
         qkv,
+        sinks: sinks.map(Parameter::value).transpose()?,
         heads: *heads,
         scale: options.scale,
         kernels,
         schedule,
     };
     layer.run(Pass::Forward, None)?;
+    let trained_sinks = sinks.filter(|sinks| sinks.is_trainable()).cloned();
     Ok(Traced::new([layer.output.clone()], move |[upstream]| {
         assert!(upstream.shape() == layer.output.shape() && upstream.dtype() == DType::BF16, "{upstream:?}");
         let gradients =
             Gradients { output: upstream, qkv: layer.qkv.empty_like()?, delta: layer.log_sum_exp.empty_like()? };
         layer.kernels.backward_passes().iter().try_for_each(|&pass| layer.run(pass, Some(&gradients)))?;
+        trained_sinks.iter().try_for_each(|sinks| sinks.add_gradient(&layer.sink_gradient(&gradients.delta)?))?;
         Ok([gradients.qkv])
     }))
 }
@@ -101,6 +112,7 @@ struct Layer {
     qkv: Tensor,
     output: Tensor,
     log_sum_exp: Tensor,
+    sinks: Option<Tensor>,
     heads: Heads,
     scale: f32,
     kernels: Kernels,
@@ -131,7 +143,9 @@ impl Layer {
         let launch = kernels
             .launch(pass, problem.task_count as usize)
             .flops(
-                2 * pass.useful_products(kernels.backward_passes().len()) * self.schedule.pairs * heads.query_width(),
+                pass.useful_products(kernels.backward_passes().len())
+                    * self.schedule.pairs
+                    * (heads.query_width() + heads.output_width()),
             )
             .bytes(match pass {
                 Pass::Forward => qkv_bytes + output_bytes,
@@ -140,6 +154,23 @@ impl Layer {
             });
         // SAFETY: the tensors have the shapes that `Problem` states, and the tasks stay within the padded tokens.
         unsafe { kernels.gpu.launch(kernels.module, pass.kernel(), launch, &arguments) }
+    }
+
+    /// Float32 `[query heads]`.
+    fn sink_gradient(&self, delta: &Tensor) -> Result<Tensor> {
+        let [heads, padded] = delta.dims();
+        let gradient = Tensor::empty(delta.device(), &[heads], DType::F32)?;
+        let (launch, tokens) = (Launch::new(heads, 1024).bytes(2 * delta.byte_len()), self.qkv.shape()[0] as i32);
+        // SAFETY: there is a sink for each head, and the passes have left both statistics for each token.
+        unsafe {
+            self.kernels.gpu.launch(
+                &SINKS,
+                "attention_sink_gradient",
+                launch,
+                &[&gradient, &self.sinks, &self.log_sum_exp, delta, &tokens, &(padded as i32)],
+            )
+        }?;
+        Ok(gradient)
     }
 
     fn problem(&self, pass: Pass, gradients: Option<&Gradients>) -> Result<Problem> {
@@ -154,6 +185,7 @@ impl Layer {
             qkv_gradient: gradients.map_or(0, |gradients| gradients.qkv.pointer()),
             log_sum_exp: self.log_sum_exp.pointer(),
             delta: gradients.map_or(0, |gradients| gradients.delta.pointer()),
+            sinks: self.sinks.as_ref().map_or(0, Tensor::pointer),
             limits: side.limits.pointer(),
             tasks: side.tasks.pointer(),
             tasks_taken: self.schedule.tasks_taken.pointer(),
@@ -177,6 +209,7 @@ struct Problem {
     qkv_gradient: DevicePointer,
     log_sum_exp: DevicePointer,
     delta: DevicePointer,
+    sinks: DevicePointer,
     limits: DevicePointer,
     tasks: DevicePointer,
     tasks_taken: DevicePointer,

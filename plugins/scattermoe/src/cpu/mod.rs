@@ -1,8 +1,8 @@
 //! The experts on the CPU. Each thread takes a whole expert at a time, so that its rows stay in that core's cache.
 
+mod activations;
+mod biases;
 mod sorting;
-mod squared_relu;
-mod swiglu;
 mod tasks;
 
 use anyhow::Result;
@@ -47,9 +47,15 @@ impl Saved {
             let mut activations = vec![0.0; task.rows() * intermediate];
             task.gather(&hidden, rows);
             task.with_weight(gate_up, |weight| task.multiply(projections, rows, weight.t()))?;
-            let activate = if self.sizes.is_gated { swiglu::forward } else { squared_relu::forward };
-            activate(projections, task.row_weights, &mut activations);
-            task.with_weight(down, |weight| task.multiply(rows, &activations, weight.t()))
+            if let Some(bias) = self.weights.bias(0)? {
+                biases::add(projections, &bias.entry(task.expert).read(), std::iter::repeat(1.0));
+            }
+            activations::forward(self.sizes.activation, projections, task.row_weights, &mut activations);
+            task.with_weight(down, |weight| task.multiply(rows, &activations, weight.t()))?;
+            if let Some(bias) = self.weights.bias(1)? {
+                biases::add(rows, &bias.entry(task.expert).read(), task.row_weights.iter().copied());
+            }
+            Ok(())
         })?;
         self.sum_rows(&rows)
     }
@@ -68,11 +74,19 @@ impl Saved {
             let mut activations = vec![0.0; task.rows() * intermediate];
             task.gather(&upstream, rows);
             task.with_weight(down, |weight| task.multiply(&mut activations, rows, weight))?;
-            let differentiate = if self.sizes.is_gated { swiglu::backward } else { squared_relu::backward };
-            differentiate(projections, task.row_weights, &mut activations, weight_gradients);
+            activations::backward(
+                self.sizes.activation,
+                projections,
+                task.row_weights,
+                &mut activations,
+                weight_gradients,
+            );
             task.add_gradient(target, rows, &activations);
             Ok(())
         })?;
+        if let Some(biases) = &self.weights.biases {
+            biases::backward(&self.sorting, biases, [&projections, &upstream], &mut weight_gradients)?;
+        }
         let shares = tasks.split(&mut rows).zip(tasks.split(&mut projections));
         tasks.run_with_gradient(gate_up, shares, |task, (rows, projection_gradients), target| {
             if target.is_some() {

@@ -70,7 +70,7 @@ mod tests {
         ) {
             let tokens = logits.len() / experts;
             let chosen = RoutingRule::new(top_k, true).choose(&logits[..tokens * experts], None, experts);
-            let sizes = Sizes { tokens, experts, scored: experts, rows: tokens * top_k, top_k, hidden: 1, intermediate: 1, is_gated: true };
+            let sizes = Sizes { tokens, experts, scored: experts, rows: tokens * top_k, top_k, hidden: 1, intermediate: 1, activation: flashover_slots::ExpertActivation::SwiGlu };
             let sorting = Sorting::new(sizes, &chosen, &vec![1.0; chosen.len()]);
             prop_assert!(sorting.spans.iter().cloned().flatten().eq(0..tokens * top_k));
             for span in &sorting.spans {

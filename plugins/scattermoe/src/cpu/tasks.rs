@@ -11,7 +11,7 @@ use super::sorting::Sorting;
 
 /// One expert with at least one row. Its methods take its own rows of an array, and infer their width.
 pub(super) struct Task<'a> {
-    expert: usize,
+    pub(super) expert: usize,
     row_tokens: &'a [usize],
     pub(super) row_weights: &'a [f32],
     parallel_products: bool,

@@ -19,6 +19,18 @@ pub(super) enum States<'a> {
     ByRow(&'a Tensor),
 }
 
+impl<'a> States<'a> {
+    /// The tensor, which must have that `width`, and each row's place in it unless that is its own.
+    pub(super) fn checked(self, sorting: &'a Sorting, width: usize) -> (&'a Tensor, Option<&'a Tensor>) {
+        let (states, tokens, rows) = match self {
+            Self::ByToken(states) => (states, Some(&sorting.row_tokens), sorting.sizes.tokens),
+            Self::ByRow(states) => (states, None, sorting.sizes.rows),
+        };
+        assert_eq!(states.shape(), [rows, width]);
+        (states, tokens)
+    }
+}
+
 /// With `y = x (W + scale * bᵀa)ᵀ`, the gradient of `a` is `scale * (dy bᵀ)ᵀ x`, and that of `b` is `scale * (x aᵀ)ᵀ dy`.
 pub(super) fn add_gradients(sorting: &Sorting, factors: &LowRank, inputs: States, upstream: States) -> Result<()> {
     add_gradient(sorting, factors, (&factors.a, inputs), (&factors.b, upstream))?;
@@ -65,10 +77,7 @@ fn arguments<'a>(
     sorting: &'a Sorting,
     (factor, states): (&Parameter, States<'a>),
 ) -> (&'a Tensor, Option<&'a Tensor>, i32) {
-    let (states, tokens, rows) = match states {
-        States::ByToken(states) => (states, Some(&sorting.row_tokens), sorting.sizes.tokens),
-        States::ByRow(states) => (states, None, sorting.sizes.rows),
-    };
-    assert!(states.shape() == [rows, factor.shape()[2]] && factor.shape()[0] == sorting.sizes.experts, "{states:?}");
+    let (states, tokens) = states.checked(sorting, factor.shape()[2]);
+    assert_eq!(factor.shape()[0], sorting.sizes.experts, "{factor:?}");
     (states, tokens, factor.shape()[2] as i32)
 }

@@ -1,6 +1,7 @@
 //! The experts on CUDA. Nothing here waits for the GPU: only the device knows how many rows each expert has.
 
 mod adapters;
+mod biases;
 mod products;
 mod sorting;
 
@@ -16,6 +17,7 @@ use crate::slot::Sizes;
 
 const HEADERS: &[(&str, &str)] = &[
     ("layer.cuh", include_str!("../../kernels/layer.cuh")),
+    ("activations.cuh", include_str!("../../kernels/activations.cuh")),
     ("products.cuh", include_str!("../../kernels/products.cuh")),
     ("copiers.cuh", include_str!("../../kernels/copiers.cuh")),
     ("deferred.cuh", include_str!("../../kernels/deferred.cuh")),
@@ -65,11 +67,17 @@ impl Saved {
     fn forward(&self) -> Result<Tensor> {
         let (Self { hidden, weights, sorting, .. }, sizes) = (self, self.sorting.sizes);
         let activations = self.rows_of(sizes.intermediate, DType::BF16)?;
-        self.launch(Product::GateUp { hidden, gate_up: &weights.gate_up.value()?, activations: &activations })?;
+        let bias = weights.bias(0)?;
+        self.launch(Product::GateUp {
+            hidden,
+            gate_up: &weights.gate_up.value()?,
+            bias: bias.as_ref(),
+            activations: &activations,
+        })?;
         let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
         self.launch(Product::Down { activations: &activations, down: &weights.down.value()?, row_results })?;
         drop(activations);
-        sorting.sum_rows(row_results)
+        sorting.sum_rows(row_results, weights.bias(1)?)
     }
 
     fn backward(self, upstream: &Tensor) -> Result<[Tensor; 2]> {
@@ -79,7 +87,7 @@ impl Saved {
         let share_gradients = self.gradients_of_parameters(upstream)?;
         let row_results = &self.rows_of(sizes.hidden, DType::BF16)?;
         self.launch(Product::HiddenGradient { gate_up: &weights.gate_up.value()?, row_results })?;
-        Ok([sorting.sum_rows(row_results)?, share_gradients])
+        Ok([sorting.sum_rows(row_results, None)?, share_gradients])
     }
 
     /// Turns the projections into their gradients, adds the weights' gradients, and returns those of the shares.
@@ -91,6 +99,11 @@ impl Saved {
         let row_weight_gradients = &self.rows_of(sizes.intermediate.div_ceil(STRIP_COLUMNS), DType::F32)?;
         self.launch(Product::ProjectionGradient { upstream, down, activations, row_weight_gradients })?;
         let share_gradients = sorting.share_gradients(row_weight_gradients)?;
+        if let Some([of_gate_up, of_down]) = &weights.biases {
+            biases::add_gradient(sorting, of_gate_up, States::ByRow(&self.projections))?;
+            biases::add_gradient(sorting, of_down, States::ByToken(upstream))?;
+            biases::add_to_shares(sorting, of_down, upstream, &share_gradients)?;
+        }
         if let Some(factors) = weights.gate_up.low_rank() {
             adapters::add_gradients(sorting, factors, States::ByToken(hidden), States::ByRow(&self.projections))?;
         }

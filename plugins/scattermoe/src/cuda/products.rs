@@ -4,17 +4,39 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use flashover_backend::{GradientWrite, Tensor};
 use flashover_cuda::{Argument, DevicePointer, Element, Launch, Module, Swizzle, TensorMap, kernel_module};
+use flashover_slots::ExpertActivation;
 
 use super::HEADERS;
 use super::sorting::{Sorting, most_blocks};
 use crate::slot::Sizes;
 
-kernel_module!(static PORTABLE = Module::new("expert products", include_str!("../../kernels/portable.cu")).with_headers(HEADERS));
-kernel_module!(
-    static HOPPER = Module::new("expert products for Hopper", include_str!("../../kernels/hopper.cu"))
-        .with_headers(HEADERS)
-        .hopper_only()
-);
+const fn portable(name: &'static str, defines: &'static [&'static str]) -> Module {
+    Module::new(name, include_str!("../../kernels/portable.cu")).with_headers(HEADERS).with_defines(defines)
+}
+
+const fn hopper(name: &'static str, defines: &'static [&'static str]) -> Module {
+    Module::new(name, include_str!("../../kernels/hopper.cu")).with_headers(HEADERS).with_defines(defines).hopper_only()
+}
+
+kernel_module!(static PORTABLE_SWIGLU = portable("SwiGLU experts", &["ACTIVATION=SwiGlu"]));
+kernel_module!(static PORTABLE_RELU = portable("ReLU experts", &["ACTIVATION=SquaredRelu"]));
+kernel_module!(static PORTABLE_GEGLU = portable("GeGLU experts", &["ACTIVATION=GeGlu"]));
+kernel_module!(static PORTABLE_CLAMPED = portable("clamped experts", &["ACTIVATION=ClampedSwiGlu"]));
+kernel_module!(static HOPPER_SWIGLU = hopper("SwiGLU experts for Hopper", &["ACTIVATION=SwiGlu"]));
+kernel_module!(static HOPPER_RELU = hopper("ReLU experts for Hopper", &["ACTIVATION=SquaredRelu"]));
+kernel_module!(static HOPPER_GEGLU = hopper("GeGLU experts for Hopper", &["ACTIVATION=GeGlu"]));
+kernel_module!(static HOPPER_CLAMPED = hopper("clamped experts for Hopper", &["ACTIVATION=ClampedSwiGlu"]));
+
+/// The portable one, and Hopper's.
+fn modules(activation: ExpertActivation) -> [&'static Module; 2] {
+    match activation {
+        ExpertActivation::SwiGlu => [&PORTABLE_SWIGLU, &HOPPER_SWIGLU],
+        ExpertActivation::SquaredRelu => [&PORTABLE_RELU, &HOPPER_RELU],
+        ExpertActivation::GeGlu => [&PORTABLE_GEGLU, &HOPPER_GEGLU],
+        ExpertActivation::ClampedSwiGlu => [&PORTABLE_CLAMPED, &HOPPER_CLAMPED],
+        other => unreachable!("it does not say that it supports {other:?}"),
+    }
+}
 
 pub(super) const TILE_ROWS: usize = 128;
 /// Also the width of a portable kernel's tile.
@@ -31,6 +53,7 @@ pub(super) enum Product<'a> {
     GateUp {
         hidden: &'a Tensor,
         gate_up: &'a Tensor,
+        bias: Option<&'a Tensor>,
         activations: &'a Tensor,
     },
     Down {
@@ -59,10 +82,22 @@ pub(super) enum Product<'a> {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Gradient {
+pub(super) struct Gradient {
     values: DevicePointer,
     seed: u32,
     accumulate: i32,
+}
+
+impl From<&GradientWrite> for Gradient {
+    fn from(write: &GradientWrite) -> Self {
+        Self { values: write.tensor.pointer(), seed: write.seed, accumulate: write.accumulate.into() }
+    }
+}
+
+impl Argument for Gradient {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
 }
 
 /// Mirrors `Layer` in `layer.cuh`.
@@ -74,6 +109,7 @@ struct Layer {
     row_weights: DevicePointer,
     hidden: DevicePointer,
     gate_up: DevicePointer,
+    gate_up_bias: DevicePointer,
     down: DevicePointer,
     output_gradient: DevicePointer,
     projections: DevicePointer,
@@ -124,16 +160,17 @@ impl<'a> Product<'a> {
         };
         let Call { kernel, mapped, tiles, matrices } = self.describe(sizes, projections, &mut layer);
         let flops = 2 * matrices * sizes.rows * sizes.hidden * sizes.intermediate;
+        let [portable, hopper] = modules(sizes.activation);
         if gpu.use_hopper_kernels() {
             let launch =
                 Launch::new(gpu.multiprocessors().min(tiles), HOPPER_THREADS).shared_bytes(HOPPER_SHARED_BYTES);
             let [left, right] = mapped.map(panels);
             // SAFETY: the caller vouches for the tensors, and the sorting's indices lie within them.
-            unsafe { gpu.launch(&HOPPER, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
+            unsafe { gpu.launch(hopper, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
         } else {
             let launch = Launch::new(tiles, PORTABLE_THREADS).shared_bytes(PORTABLE_SHARED_BYTES);
             // SAFETY: as above.
-            unsafe { gpu.launch(&PORTABLE, kernel, launch.flops(flops), &[&layer]) }
+            unsafe { gpu.launch(portable, kernel, launch.flops(flops), &[&layer]) }
         }
     }
 
@@ -141,10 +178,11 @@ impl<'a> Product<'a> {
         let row_tiles = |width: usize| most_blocks(sizes) * width.div_ceil(STRIP_COLUMNS);
         let halves = sizes.projections() / sizes.intermediate;
         let (kernel, mapped, tiles, matrices) = match self {
-            Self::GateUp { hidden, gate_up, activations } => {
+            Self::GateUp { hidden, gate_up, bias, activations } => {
+                layer.gate_up_bias = bias.map_or(0, Tensor::pointer);
                 [layer.hidden, layer.gate_up, layer.activations] = [hidden, gate_up, activations].map(Tensor::pointer);
                 (
-                    if sizes.is_gated { "moe_gate_up" } else { "moe_up" },
+                    if bias.is_some() { "moe_biased_gate_up" } else { "moe_gate_up" },
                     [gate_up; 2],
                     row_tiles(sizes.projections()),
                     halves,
@@ -159,12 +197,7 @@ impl<'a> Product<'a> {
                 [layer.output_gradient, layer.down] = [upstream, down].map(Tensor::pointer);
                 layer.activations = activations.map_or(0, Tensor::pointer);
                 layer.row_weight_gradients = row_weight_gradients.pointer();
-                (
-                    if sizes.is_gated { "moe_projection_gradient" } else { "moe_up_gradient" },
-                    [down; 2],
-                    row_tiles(sizes.intermediate),
-                    1,
-                )
+                ("moe_projection_gradient", [down; 2], row_tiles(sizes.intermediate), 1)
             }
             Self::HiddenGradient { gate_up, row_results } => {
                 [layer.gate_up, layer.row_results] = [gate_up, row_results].map(Tensor::pointer);
@@ -175,9 +208,9 @@ impl<'a> Product<'a> {
                 layer.activations = activations.map_or(0, Tensor::pointer);
                 let (mut tiles, mut values) = (0, 0);
                 for (gradient, write) in layer.gradients.iter_mut().zip(writes) {
-                    let Some(GradientWrite { tensor, accumulate, seed, .. }) = write else { continue };
-                    *gradient = Gradient { values: tensor.pointer(), seed: *seed, accumulate: (*accumulate).into() };
-                    let [experts, rows, columns] = tensor.dims();
+                    let Some(write) = write else { continue };
+                    *gradient = write.into();
+                    let [experts, rows, columns] = write.tensor.dims();
                     tiles += experts * rows.div_ceil(TILE_ROWS) * columns.div_ceil(STRIP_COLUMNS);
                     values += rows * columns;
                 }

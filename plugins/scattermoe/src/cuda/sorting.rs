@@ -13,7 +13,7 @@ kernel_module!(static SORTING = Module::new("expert sorting", include_str!("../.
 pub(super) const MAX_EXPERTS: usize = 1024;
 const GROUP_TOKENS: usize = 64;
 const SORTING_THREADS: usize = 1024;
-const WARP_SIZE: usize = 32;
+pub(super) const WARP_SIZE: usize = 32;
 /// In a `Span`, and in the head of a `Plan`.
 const SPAN_WORDS: usize = 4;
 
@@ -23,6 +23,9 @@ pub(super) struct Sorting {
     pub(super) sizes: Sizes,
     /// `[tokens, top_k]`: each choice's row, or -1 if it is left out.
     rows: Tensor,
+    /// These two are `[tokens, top_k]` as well, and as they were given.
+    pub(super) experts: Tensor,
+    shares: Tensor,
     pub(super) row_tokens: Tensor,
     pub(super) row_weights: Tensor,
     /// The `Plan` of `layer.cuh`.
@@ -42,6 +45,8 @@ impl Sorting {
             gpu,
             sizes,
             rows: empty(sizes.choices(), DType::I32)?,
+            experts: experts.clone(),
+            shares: weights.clone(),
             row_tokens: empty(sizes.rows, DType::I32)?,
             row_weights: empty(sizes.rows, DType::F32)?,
             plan: empty(SPAN_WORDS * (1 + sizes.experts + most_blocks(sizes)), DType::I32)?,
@@ -76,16 +81,21 @@ impl Sorting {
         Ok(sorting)
     }
 
-    /// Adds up each token's rows: `[rows, hidden]` to `[tokens, hidden]`.
-    pub(super) fn sum_rows(&self, row_results: &Tensor) -> Result<Tensor> {
+    /// Adds up each token's rows: `[rows, hidden]` to `[tokens, hidden]`. A choice's share weighs its expert's `bias`.
+    pub(super) fn sum_rows(&self, row_results: &Tensor, bias: Option<Tensor>) -> Result<Tensor> {
         let Sizes { tokens, hidden, top_k, .. } = self.sizes;
         assert_eq!(row_results.shape(), [self.sizes.rows, hidden]);
         let sums = Tensor::empty(row_results.device(), &[tokens, hidden], DType::BF16)?;
         let launch = Launch::over(sums.len() / 8).bytes(row_results.byte_len() + sums.byte_len());
         let [tokens, hidden, top_k] = &[tokens, hidden, top_k].map(|size| size as i32);
-        // SAFETY: `rows` holds indices into `row_results`, whose shape is asserted.
+        // SAFETY: `rows` holds indices into `row_results`, whose shape is asserted, and the slot has checked the bias.
         unsafe {
-            self.gpu.launch(&SORTING, "moe_sum_rows", launch, &[row_results, &self.rows, &sums, tokens, hidden, top_k])
+            self.gpu.launch(
+                &SORTING,
+                "moe_sum_rows",
+                launch,
+                &[row_results, &self.rows, &sums, &bias, &self.experts, &self.shares, tokens, hidden, top_k],
+            )
         }?;
         Ok(sums)
     }

@@ -98,7 +98,13 @@ fn chat_templates(folder: &Path, keys: &Map<String, Value>) -> Result<BTreeMap<S
         return Ok(templates);
     }
     let named = |entry: &Value| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into()));
-    Ok(match keys.get("chat_template") {
+    // An older multimodal model has its template only in its processor's file.
+    let of_processor = || read_object(&folder.join("chat_template.json")).map(|mut file| file.remove("chat_template"));
+    let source = keys
+        .get("chat_template")
+        .filter(|source| !source.is_null())
+        .map_or_else(of_processor, |it| Ok(Some(it.clone())))?;
+    Ok(match &source {
         Some(Value::String(source)) => BTreeMap::from([("default".into(), source.clone())]),
         Some(Value::Array(entries)) => entries.iter().filter_map(named).collect(),
         _ => templates,

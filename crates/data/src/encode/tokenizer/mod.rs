@@ -3,6 +3,7 @@
 mod classes;
 mod config;
 mod save;
+mod tiktoken;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -34,17 +35,20 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads the tokenizer of a model folder, or gives `None` if the folder has no `tokenizer.json`.
+    /// Reads the tokenizer of a model folder, or gives `None` if the folder has neither `tokenizer.json` nor
+    /// Moonshot's `tiktoken.model`.
     pub fn load(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join("tokenizer.json");
-        if !path.exists() {
+        let [path, ranks] = ["tokenizer.json", tiktoken::FILE].map(|name| folder.join(name));
+        if !path.exists() && !ranks.exists() {
             return Ok(None);
         }
-        let mut pipeline = tokenizers::Tokenizer::from_bytes(read_text(&path)?)
+        let mut config = TokenizerConfig::read(folder)?;
+        let (description, path) =
+            if path.exists() { (read_text(&path)?, path) } else { (tiktoken::convert(&ranks, &mut config)?, ranks) };
+        let mut pipeline = tokenizers::Tokenizer::from_bytes(description)
             .map_err(|error| mistake!("{} is not a tokenizer: {error}", path.display()))?;
         // transformers pads and truncates only when a call asks it to, whatever the file remembers.
         pipeline.with_padding(None).with_truncation(None).map_err(failure)?;
-        let mut config = TokenizerConfig::read(folder)?;
         classes::apply(&mut pipeline, &config)?;
         if let Some(eos) = config.model_eos_ids.first().and_then(|&id| pipeline.id_to_token(id)) {
             config.named_tokens.entry("eos_token".into()).or_insert(eos);

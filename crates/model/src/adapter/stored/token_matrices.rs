@@ -10,7 +10,7 @@ use crate::adapter::{MAX_RANK, PREFIX};
 use crate::config::Config;
 use crate::config::{Form, TokenChange};
 use crate::spec::{Spelling, module_of};
-use crate::weights::reverse_axes;
+use crate::weights::reversed;
 
 /// By the names of the parameters: their changes, and how those that are saved though frozen are.
 type TokenMatrices = (BTreeMap<String, TokenChange>, BTreeMap<String, Spelling>);
@@ -86,7 +86,7 @@ impl Stored {
             let raw = self.files.raw(name)?;
             match (raw.shape, is_transposed) {
                 (&[_, own], false) if own == width => raw.floats(),
-                (&[own, rank], true) if own == width => Some(reverse_axes(&raw.floats()?, [width, rank, 1])),
+                (&[own, rank], true) if own == width => Some(reversed(&raw.floats()?, [1, 1, width, rank])),
                 _ => None,
             }
         };

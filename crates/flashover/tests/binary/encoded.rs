@@ -1,0 +1,90 @@
+//! MXFP4 and FP8 releases against the same models as transformers dequantizes them.
+
+use serde_json::json;
+
+use crate::adapters::loss;
+use crate::checkpoints::{JOB, assert_refused_harmlessly, ending, rewind_to};
+use crate::sandbox::Sandbox;
+use crate::tensors::{Tensors, assert_numbers_close};
+
+const KINDS: [&str; 3] = ["mxfp4", "fp8", "fp8_per_tensor"];
+const LORA: &str = "--peft_method lora --target_modules all-linear";
+
+/// With the release as `model`, and transformers' result as `dense`.
+fn sandbox(kind: &str) -> Sandbox {
+    let sandbox = Sandbox::with_fixture("mixtral");
+    std::fs::remove_dir_all(sandbox.path("model")).unwrap();
+    ["model", "dense"].iter().for_each(|name| sandbox.copy_fixture(&format!("../encoded/{kind}/{name}"), name));
+    sandbox.write_first_rows("first.jsonl", 4);
+    sandbox
+}
+
+#[test]
+fn a_release_trains_as_its_dequantized_twin_does() {
+    let chosen = "--trainable_parameters q_proj o_proj layers.1.*experts.1";
+    for (kind, flags) in KINDS.iter().flat_map(|kind| ["", LORA, "--trainable_layers 1", "--acceleration none"].map(|it| (*kind, it))).chain([("mxfp4", chosen)]) {
+        let sandbox = sandbox(kind);
+        for model in ["model", "dense"] {
+            let outputs = format!("--output_dir {model}-out --dump_gradients {model}.safetensors --save_model_dir {model}-tuned");
+            sandbox.run(&format!("train job.json --model_name_or_path {model} --torch_dtype float32 {outputs} {flags}")).succeeded();
+        }
+        let (label, read) = (format!("{kind} {flags}"), |name: &str| Tensors::read(&sandbox.path(name)));
+        read("model.safetensors").assert_close(&read("dense.safetensors"), 1e-6, &label);
+        // What is only carried along is rounded to bfloat16.
+        read("model-tuned").assert_close(&read("dense-tuned"), 4e-3, &label);
+        assert_numbers_close(&[loss(&sandbox, "model-tuned")], &[loss(&sandbox, "dense-tuned")], 1e-6, &label);
+    }
+}
+
+#[test]
+fn what_is_saved_is_dense_and_says_so() {
+    for kind in KINDS {
+        let sandbox = sandbox(kind);
+        sandbox.run("train job.json --save_model_dir tuned").succeeded();
+        sandbox.run(&format!("train job.json --output_dir lora {LORA} --save_model_dir adapter")).succeeded();
+        sandbox.run("merge --adapter adapter --output_dir merged").succeeded();
+        for folder in ["tuned", "merged"] {
+            let config = sandbox.read_json(&format!("{folder}/config.json"));
+            assert!(config.get("quantization_config").is_none() && config["dtype"] == "bfloat16", "{kind}: {config}");
+            assert!(Tensors::read(&sandbox.path(folder)).0.keys().eq(Tensors::read(&sandbox.path("dense")).0.keys()));
+        }
+        assert_numbers_close(&[loss(&sandbox, "merged")], &[loss(&sandbox, "adapter")], 1e-2, kind);
+    }
+}
+
+#[test]
+fn a_resumed_run_continues_bit_for_bit() {
+    for (kind, flags) in KINDS.into_iter().zip(["--quantization_method mxfp4", "--trainable_layers 1", LORA]) {
+        let sandbox = sandbox(kind);
+        sandbox.run(&format!("{JOB} {flags}")).succeeded();
+        let uninterrupted = ending(&sandbox);
+        rewind_to(&sandbox, 6);
+        assert_eq!(sandbox.run(&format!("{JOB} {flags}")).stderr.matches("{'loss': ").count(), 6);
+        assert!(ending(&sandbox) == uninterrupted, "{kind}");
+    }
+}
+
+#[test]
+fn fp8_may_be_packed_again_in_four_bits_and_mxfp4_may_not() {
+    let (fp8, job) = (sandbox("fp8"), format!("train job.json {LORA} --bnb_qlora nf4"));
+    fp8.run(&job).succeeded();
+    fp8.run(&format!("{job} --model_name_or_path dense --output_dir twin")).succeeded();
+    assert_eq!(fp8.logged("out", "loss"), fp8.logged("twin", "loss"));
+    assert_refused_harmlessly(&sandbox("mxfp4"), &job, "quantized already");
+}
+
+#[test]
+fn scales_that_do_not_fit_the_config_are_refused_by_name() {
+    for (kind, pointer, value, cause) in [
+        ("fp8", "/quantization_config/weight_block_size", json!([8, 4]), "weight_scale_inv is missing or is not"),
+        ("fp8", "/quantization_config/weight_block_size", json!([0, 4]), "weight_block_size is [0, 4]"),
+        ("fp8", "/quantization_config", json!(null), "F8_E4M3"),
+        ("mxfp4", "/intermediate_size", json!(64), "gate_up_proj_blocks is missing or is not uint8"),
+    ] {
+        let sandbox = sandbox(kind);
+        let mut config = sandbox.read_json("model/config.json");
+        *config.pointer_mut(pointer).unwrap() = value;
+        sandbox.write("model/config.json", config.to_string());
+        assert_refused_harmlessly(&sandbox, "train job.json", cause);
+    }
+}

@@ -1,0 +1,125 @@
+//! What all blocks of attention share: their heads, the call of the slot, and the KV cache.
+
+use anyhow::Result;
+use flashover_backend::{Parameter, Tensor};
+use flashover_slots::{AttentionOptions, Footprint, Heads, Var};
+use serde::Serialize;
+
+use super::block::{FLOAT, Sizing, beside};
+use super::rope::Rope;
+use super::scope::Scope;
+use crate::keys::{Keys, MAX_HEAD_SIZE, MAX_HEADS};
+use crate::ops;
+
+pub(super) fn read_heads(keys: &Keys) -> Result<Heads> {
+    let query = keys.size("num_attention_heads", MAX_HEADS)?;
+    let key_value = keys.optional_size("num_key_value_heads", MAX_HEADS)?.unwrap_or(query);
+    if !query.is_multiple_of(key_value) {
+        let problem = format!("is {key_value}, which does not divide the {query} attention heads");
+        return Err(keys.fault("num_key_value_heads", &problem));
+    }
+    let size = keys.optional_size("head_dim", MAX_HEAD_SIZE)?.unwrap_or(keys.hidden()? / query);
+    if !(2..=MAX_HEAD_SIZE).contains(&size) || !size.is_multiple_of(2) {
+        let problem = format!("comes to {size}; it must be an even number from 2 to {MAX_HEAD_SIZE}");
+        return Err(keys.fault("head_dim", &problem));
+    }
+    Ok(Heads::new(query, key_value, size))
+}
+
+pub(super) fn usual_options(heads: Heads) -> AttentionOptions {
+    AttentionOptions::new((heads.size as f64).powf(-0.5) as f32, None)
+}
+
+/// Multiplies a query by `1 + beta * ln(1 + floor(position / length))`, so that attention stays sharp in a long text.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct QueryGrowth {
+    beta: f32,
+    length: usize,
+}
+
+impl QueryGrowth {
+    pub(crate) fn read(keys: &Keys) -> Result<Option<Self>> {
+        let Some(parameters) = Rope::parameters(keys)? else { return Ok(None) };
+        let Some(beta) = parameters.positive_unless_zero("llama_4_scaling_beta")? else { return Ok(None) };
+        Ok(Some(Self {
+            beta: beta as f32,
+            length: parameters.size("original_max_position_embeddings", i32::MAX as usize)?,
+        }))
+    }
+
+    pub(super) fn apply(growth: Option<Self>, scope: &mut Scope, qkv: Var, heads: &Heads) -> Result<Var> {
+        match growth.filter(|growth| scope.sequences.position_count() > growth.length) {
+            Some(Self { beta, length }) => scope.apply([qkv], |_, sequences, [qkv]| {
+                ops::grow_queries(qkv, heads.query_width(), sequences, beta, length)
+            }),
+            None => Ok(qkv),
+        }
+    }
+}
+
+/// The attention slot, or while generating the cache.
+pub(super) fn attend(
+    scope: &mut Scope,
+    qkv: Var,
+    heads: &Heads,
+    options: &AttentionOptions,
+    sinks: Option<Parameter>,
+) -> Result<Var> {
+    match scope.cache::<KvCache>().map(|cache| cache.attend(qkv.value(), heads, options, sinks.as_ref())) {
+        Some(attended) => Ok(scope.tape.input(attended?)),
+        None => scope.apply([qkv], |slots, sequences, [qkv]| match &sinks {
+            Some(sinks) => slots.attention.forward_with_sinks(qkv, heads, options, sinks, sequences),
+            None => slots.attention.forward(qkv, heads, options, sequences),
+        }),
+    }
+}
+
+/// Of the rotary embedding, and of attention itself. The block keeps `more_columns` besides.
+pub(super) fn attention_memory(sizing: &Sizing, hidden: usize, heads: &Heads, more_columns: usize) -> [Footprint; 2] {
+    let Sizing { slots, hardware, value, .. } = *sizing;
+    let kept = value * (heads.qkv_width() + heads.output_width() + more_columns);
+    let split = usize::from(hardware.splits_products()) * FLOAT * (heads.qkv_width() + hidden);
+    let scratch = value * (heads.qkv_width() + heads.output_width()) + split;
+    let fixed = hardware.product_bytes(heads.qkv_width() * hidden);
+    [
+        beside(slots.rotary.memory(hardware, heads), 0, scratch, fixed),
+        beside(slots.attention.memory(hardware, heads), kept, scratch, fixed),
+    ]
+}
+
+/// One layer's keys and values so far.
+#[derive(Default)]
+struct KvCache {
+    /// `[capacity, keys and values]`, of which `tokens` rows are filled.
+    rows: Option<Tensor>,
+    tokens: usize,
+}
+
+impl KvCache {
+    /// Appends the keys and values of `qkv`, and attends to all so far.
+    fn attend(
+        &mut self,
+        qkv: &Tensor,
+        heads: &Heads,
+        options: &AttentionOptions,
+        sinks: Option<&Parameter>,
+    ) -> Result<Tensor> {
+        let (past, total) = (self.tokens, self.tokens + qkv.shape()[0]);
+        let rows = match self.rows.take() {
+            Some(rows) if rows.shape()[0] >= total => rows,
+            outgrown => {
+                let rows = Tensor::empty(
+                    qkv.device(),
+                    &[total.next_power_of_two(), heads.key_width() + heads.value_width()],
+                    qkv.dtype(),
+                )?;
+                outgrown.iter().try_for_each(|outgrown| rows.rows(0..past).copy_from(&outgrown.rows(0..past)))?;
+                rows
+            }
+        };
+        rows.rows(past..total).copy_columns(0, qkv, heads.query_width()..heads.qkv_width())?;
+        self.tokens = total;
+        let sinks = sinks.map(Parameter::value).transpose()?;
+        ops::attend_cached(qkv, &self.rows.insert(rows).rows(0..total), heads, options, sinks.as_ref())
+    }
+}
