@@ -281,6 +281,7 @@ VARIANTS = {
     "gemma4_edge": alone("gemma4", GEMMA4_EDGE, gains=GEMMA4_GAINS, carried=UNUSED_KEYS_AND_VALUES),
     "gemma4_moe": alone("gemma4_text", GEMMA4_TEXT | GEMMA4_EXPERTS, gains=GEMMA4_GAINS),
     "gemma4_unified": alone("gemma4_unified", GEMMA4 | KEYS_AS_VALUES, gains=GEMMA4_GAINS),
+    "gemma4_unified_text": alone("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES, gains=GEMMA4_GAINS),
     "deepseek_v2_moe": alone(
         "deepseek_v2",
         DEEPSEEK
@@ -306,6 +307,7 @@ VARIANTS = {
         "glm4_moe_lite", LATENT | DEEPSEEK_EXPERTS | {"v_head_dim": 24, "rope_parameters": PLAIN_ROPE}
     ),
     "ministral3": alone("mistral3", {"model_type": "ministral3", "head_dim": 16, "rope_parameters": MISTRAL_YARN}),
+    "ministral3_text": alone("ministral3", {"head_dim": 8, "sliding_window": 12, "rope_parameters": MISTRAL_YARN}),
     "mistral4_moe": alone(
         "mistral4",
         LATENT | DEEPSEEK_EXPERTS | {"qk_nope_head_dim": 8, "v_head_dim": 16, "rope_parameters": MISTRAL_YARN},

@@ -28,6 +28,7 @@ struct LayerMemory {
     kept: usize,
     /// Its parts, which run one at a time.
     parts: Vec<Footprint>,
+    built: usize,
 }
 
 impl ActivationMemory {
@@ -61,6 +62,12 @@ impl ActivationMemory {
         }
     }
 
+    /// With weights of so many bytes that are built for a moment within any layer, as packed ones are.
+    pub fn building(mut self, bytes: usize) -> Self {
+        self.layers.iter_mut().chain(&mut self.frozen_layers).for_each(|layer| layer.built = bytes);
+        self
+    }
+
     /// How many layers have a backward pass, and so could be recomputed.
     pub fn recomputable_layers(&self) -> usize {
         self.layers.len()
@@ -71,6 +78,9 @@ impl ActivationMemory {
     pub fn bytes(&self, tokens: usize, longest: usize, recomputed_layers: usize) -> usize {
         // A layer's peak is at the start of its backward pass, above all below it.
         let (mut below, mut peak) = (self.lasting * tokens, 0);
+        for layer in &self.frozen_layers {
+            peak = peak.max(below + layer.bytes_forward(tokens, longest));
+        }
         for (index, layer) in self.layers.iter().enumerate() {
             peak = peak.max(below + layer.bytes(tokens, longest));
             below += tokens * if index < recomputed_layers { self.stream } else { layer.kept };
@@ -91,10 +101,15 @@ impl LayerMemory {
         let mut parts: Vec<_> = parts.collect();
         // The gradients of the residual stream and of the branch are alive throughout.
         parts.iter_mut().for_each(|part| part.scratch += 2 * stream);
-        Self { kept: parts.iter().map(|part| part.kept).sum(), parts }
+        Self { kept: parts.iter().map(|part| part.kept).sum(), parts, built: 0 }
     }
 
     fn bytes(&self, tokens: usize, longest: usize) -> usize {
-        self.kept * tokens + self.parts.iter().map(|part| part.while_running(tokens, longest)).max().unwrap_or(0)
+        self.kept * tokens + self.bytes_forward(tokens, longest)
+    }
+
+    /// The same if it keeps nothing.
+    fn bytes_forward(&self, tokens: usize, longest: usize) -> usize {
+        self.built + self.parts.iter().map(|part| part.while_running(tokens, longest)).max().unwrap_or(0)
     }
 }

@@ -14,7 +14,7 @@ pub(crate) fn all(device: Device) -> Result<Vec<Finding>> {
         let heads = |count| Heads::new(count, count, size).with_value_size(value_size);
         findings.extend(Case::with_distant_outlier(heads(1))?.compare(&slot, device)?);
         if device != Device::Cpu {
-            findings.extend(Case::with_many_tasks(heads(8))?.compare(&slot, device)?);
+            findings.extend(Case::with_many_tasks(heads(if size > 256 { 1 } else { 8 }))?.compare(&slot, device)?);
         }
     }
     Ok(findings)

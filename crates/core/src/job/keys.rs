@@ -84,7 +84,7 @@ job! {
         /// then frozen, but for the rows of new or untrained tokens.
         trainable_layers: Option<LayerSet>,
         /// Only the tensors that match one of these patterns train. A pattern is some whole parts of a checkpoint's
-        /// name, with `*` for any text and `(a|b)` for either, such as `experts` or `layers.3.*.experts.(5|17)`.
+        /// name, with `*` for any text and `(a|b)` for either, such as `experts` or `layers.3.*experts.(5|17)`.
         trainable_parameters: Vec<String>,
         /// The tensors that match one of these patterns do not train, such as `mlp.gate` for Qwen's routers.
         frozen_parameters: Vec<String>,

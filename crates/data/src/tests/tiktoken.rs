@@ -10,7 +10,8 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/ranks");
 #[test]
 fn the_ranks_give_tiktokens_ids_and_so_does_what_is_saved_of_them() {
     let (folder, saved) = (Path::new(FOLDER), tempfile::tempdir().unwrap());
-    let expected: Vec<(String, Vec<u32>)> = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    let expected: Vec<(String, Vec<u32>)> =
+        serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let original = Tokenizer::load(folder).unwrap().unwrap();
     original.save(saved.path()).unwrap();
     assert!(!fs::read_to_string(saved.path().join("tokenizer_config.json")).unwrap().contains("TikToken"));
@@ -23,7 +24,8 @@ fn the_ranks_give_tiktokens_ids_and_so_does_what_is_saved_of_them() {
 
 #[test]
 fn another_makers_ranks_and_a_damaged_line_are_refused() {
-    let [ranks, config] = ["tiktoken.model", "tokenizer_config.json"].map(|name| fs::read_to_string(Path::new(FOLDER).join(name)).unwrap());
+    let [ranks, config] = ["tiktoken.model", "tokenizer_config.json"]
+        .map(|name| fs::read_to_string(Path::new(FOLDER).join(name)).unwrap());
     for (ranks, config, cause) in [
         (ranks.clone(), config.replace("moonshot", "qwen"), "does not say how text is split"),
         (ranks.replacen(" 2\n", " 3\n", 1), config, "line 3, is not a token"),

@@ -10,7 +10,19 @@ use crate::cli;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
-const VARIANTS: [&str; 11] = ["experts", "one_stack", "tied", "untied", "all_linear", "delta_net", "text_only", "mamba", "gpt_oss", "latent", "gemma4"];
+const VARIANTS: [&str; 11] = [
+    "experts",
+    "one_stack",
+    "tied",
+    "untied",
+    "all_linear",
+    "delta_net",
+    "text_only",
+    "mamba",
+    "gpt_oss",
+    "latent",
+    "gemma4",
+];
 const EVERYWHERE: &str = "--peft_method lora --r 3 --target_modules all-linear router --modules_to_save embed_tokens";
 
 fn of_peft(name: &str, file: &str) -> PathBuf {

@@ -39,8 +39,12 @@ fn what_is_chosen_trains_as_in_transformers_and_the_rest_stays() {
         !["embeddings", "A_log", "experts.2.", "up_proj"].iter().any(|part| name.contains(part))
     });
     // Layer 4 borrows the keys and values of layer 1, and every layer its input from the entry.
-    assert_trains("gemma4_edge", "--trainable_layers 3-5", |name| ["3", "4", "5"].iter().any(|at| name.contains(&format!("layers.{at}."))));
-    assert_trains("gemma4_edge", "--trainable_parameters per_layer_model_projection", |name| name.contains("per_layer_model"));
+    assert_trains("gemma4_edge", "--trainable_layers 3-5", |name| {
+        ["3", "4", "5"].iter().any(|at| name.contains(&format!("layers.{at}.")))
+    });
+    assert_trains("gemma4_edge", "--trainable_parameters per_layer_model_projection", |name| {
+        name.contains("per_layer_model")
+    });
     assert_trains("llama", "--trainable_parameters model.norm", |name| name == "model.norm.weight");
 }
 

@@ -22,11 +22,18 @@ fn sandbox(kind: &str) -> Sandbox {
 #[test]
 fn a_release_trains_as_its_dequantized_twin_does() {
     let chosen = "--trainable_parameters q_proj o_proj layers.1.*experts.1";
-    for (kind, flags) in KINDS.iter().flat_map(|kind| ["", LORA, "--trainable_layers 1", "--acceleration none"].map(|it| (*kind, it))).chain([("mxfp4", chosen)]) {
+    for (kind, flags) in KINDS
+        .iter()
+        .flat_map(|kind| ["", LORA, "--trainable_layers 1", "--acceleration none"].map(|it| (*kind, it)))
+        .chain([("mxfp4", chosen)])
+    {
         let sandbox = sandbox(kind);
         for model in ["model", "dense"] {
-            let outputs = format!("--output_dir {model}-out --dump_gradients {model}.safetensors --save_model_dir {model}-tuned");
-            sandbox.run(&format!("train job.json --model_name_or_path {model} --torch_dtype float32 {outputs} {flags}")).succeeded();
+            let outputs =
+                format!("--output_dir {model}-out --dump_gradients {model}.safetensors --save_model_dir {model}-tuned");
+            sandbox
+                .run(&format!("train job.json --model_name_or_path {model} --torch_dtype float32 {outputs} {flags}"))
+                .succeeded();
         }
         let (label, read) = (format!("{kind} {flags}"), |name: &str| Tensors::read(&sandbox.path(name)));
         read("model.safetensors").assert_close(&read("dense.safetensors"), 1e-6, &label);

@@ -7,7 +7,23 @@ use crate::checkpoints::{JOB, assert_refused_harmlessly, ending, rewind_to};
 use crate::sandbox::Sandbox;
 use crate::tensors::{Tensors, assert_numbers_close};
 
-const NEWER: [&str; 15] = ["qwen3_5_moe", "qwen3_next_moe", "granite_hybrid_moe", "nemotron_h_moe", "lfm2_moe", "gpt_oss_moe", "gemma3", "gemma4_edge", "gemma4_moe", "deepseek_v2_moe", "deepseek_v3_moe", "glm4_moe", "ministral3", "mistral4_moe", "minimax_m2_moe"];
+const NEWER: [&str; 15] = [
+    "qwen3_5_moe",
+    "qwen3_next_moe",
+    "granite_hybrid_moe",
+    "nemotron_h_moe",
+    "lfm2_moe",
+    "gpt_oss_moe",
+    "gemma3",
+    "gemma4_edge",
+    "gemma4_moe",
+    "deepseek_v2_moe",
+    "deepseek_v3_moe",
+    "glm4_moe",
+    "ministral3",
+    "mistral4_moe",
+    "minimax_m2_moe",
+];
 
 fn edit_config(sandbox: &Sandbox, edit: impl FnOnce(&mut Value)) {
     let mut config = sandbox.read_json("model/config.json");
@@ -17,7 +33,8 @@ fn edit_config(sandbox: &Sandbox, edit: impl FnOnce(&mut Value)) {
 
 #[test]
 fn a_resumed_run_continues_bit_for_bit() {
-    for (name, flags) in NEWER.into_iter().zip(["", "--optim adamw_8bit", "--torch_dtype bfloat16", ""].iter().cycle()) {
+    for (name, flags) in NEWER.into_iter().zip(["", "--optim adamw_8bit", "--torch_dtype bfloat16", ""].iter().cycle())
+    {
         let sandbox = Sandbox::with_fixture(name);
         sandbox.run(&format!("{JOB} {flags}")).succeeded();
         let uninterrupted = ending(&sandbox);
@@ -43,7 +60,13 @@ fn an_adapter_on_4_bit_weights_learns_and_merges() {
 
 #[test]
 fn a_vision_tower_and_a_routers_bias_reach_every_output_bit_for_bit() {
-    for (name, parts) in [("qwen3_5_moe", &["visual", "mtp"][..]), ("nemotron_h_moe", &["correction_bias"]), ("gemma4_edge", &["vision", "layer_scalar", "4.self_attn.k_"]), ("ministral3", &["vision_tower", "projector"]), ("deepseek_v3_moe", &["eh_proj", "correction_bias"])] {
+    for (name, parts) in [
+        ("qwen3_5_moe", &["visual", "mtp"][..]),
+        ("nemotron_h_moe", &["correction_bias"]),
+        ("gemma4_edge", &["vision", "layer_scalar", "4.self_attn.k_"]),
+        ("ministral3", &["vision_tower", "projector"]),
+        ("deepseek_v3_moe", &["eh_proj", "correction_bias"]),
+    ] {
         let sandbox = Sandbox::with_fixture(name);
         sandbox.write("model/preprocessor_config.json", r#"{"patch_size": 2}"#);
         for command in [
@@ -64,7 +87,10 @@ fn a_vision_tower_and_a_routers_bias_reach_every_output_bit_for_bit() {
         assert!(untouched("model").len() >= 2);
         for folder in ["tuned", "merged", "mean"] {
             assert!(untouched(folder) == untouched("model"), "{name}: {folder}");
-            assert_eq!(sandbox.path(&format!("{folder}/preprocessor_config.json")).exists(), sandbox.read_json("model/config.json")["text_config"].is_object());
+            assert_eq!(
+                sandbox.path(&format!("{folder}/preprocessor_config.json")).exists(),
+                sandbox.read_json("model/config.json")["text_config"].is_object()
+            );
             let [saved, read] = [folder, "model"].map(|it| sandbox.read_json(&format!("{it}/config.json")));
             for key in ["/vision_config", "/text_config/rope_parameters", "/architectures"] {
                 assert_eq!(saved.pointer(key), read.pointer(key), "{name}: {folder}");
@@ -165,7 +191,9 @@ fn the_published_spellings_of_a_rotation_mean_the_same() {
         config["rotary_dim"] = json!((config["head_dim"].as_f64().unwrap() * share) as u64);
         (config["rope_theta"], config["partial_rotary_factor"]) = (rope["rope_theta"].clone(), Value::Null);
     };
-    for (name, respell) in [("gemma3_text", respell_gemma as fn(&mut Value, Value)), ("minimax_m2_moe", respell_minimax)] {
+    for (name, respell) in
+        [("gemma3_text", respell_gemma as fn(&mut Value, Value)), ("minimax_m2_moe", respell_minimax)]
+    {
         let sandbox = Sandbox::with_fixture(name);
         sandbox.write_first_rows("first.jsonl", 4);
         let expected = loss(&sandbox, "model");

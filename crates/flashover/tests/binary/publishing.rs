@@ -149,6 +149,15 @@ fn a_failed_push_loses_nothing_and_an_upload_makes_up_for_it() {
 }
 
 #[test]
+fn a_multimodal_model_is_uploaded_with_its_processors_files() {
+    let (sandbox, hub) = (Sandbox::with_fixture("qwen3_5"), StandIn::start());
+    sandbox.write("model/preprocessor_config.json", r#"{"patch_size": 2}"#);
+    hub.run(&sandbox, "train job.json --push_to_hub --hub_model_id tuned").succeeded();
+    let sent: Value = serde_json::from_slice(&hub.files()["preprocessor_config.json"]).unwrap();
+    assert_eq!(sent, json!({"patch_size": 2}));
+}
+
+#[test]
 fn an_upload_replaces_the_old_model_and_spares_what_people_wrote() {
     let (sandbox, hub) = (cli::sandbox(), StandIn::start());
     hub.run(&sandbox, "upload dense tuned").succeeded();

@@ -145,3 +145,54 @@ fn loaders_that_do_not_fit_the_model_are_refused() {
         run("--model_name_or_path gptq").failed(1, cause);
     }
 }
+
+/// Qwen3.5's experts are published stacked, and GPTQ libraries pack them one by one. The twin has the same values dense.
+#[test]
+fn gptq_experts_load_one_by_one_where_the_family_stacks_them() {
+    use safetensors::Dtype;
+    use safetensors::tensor::TensorView;
+
+    let (sandbox, [mut packed, mut dense]) = (Sandbox::with_fixture("qwen3_5_moe_text"), [Vec::new(), Vec::new()]);
+    let bytes = std::fs::read(fixture("qwen3_5_moe_text/stacked/model.safetensors")).unwrap();
+    for (name, view) in SafeTensors::deserialize(&bytes).unwrap().tensors() {
+        let Some(module) = name.strip_suffix(".weight").filter(|module| module.contains(".experts.")) else {
+            let tensor = (name, view.dtype(), view.shape().to_vec(), view.data().to_vec());
+            packed.push(tensor.clone());
+            dense.push(tensor);
+            continue;
+        };
+        let (outputs, inputs) = (view.shape()[0], view.shape()[1]);
+        let codes = |word: usize| flashover_backend::host::noise(u32::from(view.data()[0]), word);
+        let value =
+            |at: usize| (((codes(at % inputs / 8 * outputs + at / inputs) >> (at % 8 * 4)) & 15) as f32 - 8.0) / 16.0;
+        dense.push((
+            name.clone(),
+            Dtype::F32,
+            vec![outputs, inputs],
+            (0..outputs * inputs).flat_map(|at| value(at).to_le_bytes()).collect(),
+        ));
+        let parts = [
+            (
+                "qweight",
+                Dtype::I32,
+                vec![inputs / 8, outputs],
+                (0..inputs / 8 * outputs).flat_map(|at| codes(at).to_le_bytes()).collect(),
+            ),
+            ("qzeros", Dtype::I32, vec![1, outputs / 8], vec![0x77; outputs / 2]),
+            ("scales", Dtype::F16, vec![1, outputs], half::f16::from_f32(1.0 / 16.0).to_le_bytes().repeat(outputs)),
+            ("g_idx", Dtype::I32, vec![inputs], vec![0; 4 * inputs]),
+        ];
+        packed.extend(parts.map(|(end, dtype, shape, data)| (format!("{module}.{end}"), dtype, shape, data)));
+    }
+    assert!(packed.len() > dense.len());
+    let mut config = sandbox.read_json("model/config.json");
+    for (folder, tensors) in [("dense", dense), ("packed", packed)] {
+        let views = tensors
+            .iter()
+            .map(|(name, dtype, shape, data)| (name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
+        sandbox.write(&format!("{folder}/model.safetensors"), safetensors::serialize(views, None).unwrap());
+        sandbox.write(&format!("{folder}/config.json"), config.to_string());
+        config["quantization_config"] = json!({"quant_method": "gptq", "bits": 4, "group_size": -1});
+    }
+    assert_numbers_close(&[loss_of(&sandbox, "packed")], &[loss_of(&sandbox, "dense")], 1e-6, "GPTQ");
+}

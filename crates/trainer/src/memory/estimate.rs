@@ -130,7 +130,12 @@ impl Estimate {
         let buffers = if has_peers { measured } else { groups * GROUP_BYTES };
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
-        Ok(Self { resident, overhead: habits.overhead + nccl + in_passing + built, activations, capacity })
+        Ok(Self {
+            resident,
+            overhead: habits.overhead + nccl + in_passing,
+            activations: activations.building(built),
+            capacity,
+        })
     }
 
     /// Of a training pass.
