@@ -126,7 +126,9 @@ DEVICE float row_sum(float value) {
     return value;
 }
 
-DEVICE bool sees(const Problem& problem, int query, int key) { return problem.first_keys[query] <= key && key <= query; }
+DEVICE bool sees(const Problem& problem, int query, int key) {
+    return problem.first_keys[query] <= key && key <= query;
+}
 
 template <int PANELS>
 DEVICE void forward(const Problem& problem) {

@@ -21,7 +21,8 @@ struct Row {
 #pragma unroll 2
         for (int column = first / 4 * 4 + lane_column(); column <= last; column += 4 * WARP_SIZE) {
             const float4 own = scaled(scores, column), other = others ? load(others, column) : float4{};
-            const float next = fmaxf(fmaxf(top, fmaxf(own.x, own.y)), fmaxf(own.z, own.w)), kept = fast_exp2(top - next);
+            const float next = fmaxf(fmaxf(top, fmaxf(own.x, own.y)), fmaxf(own.z, own.w));
+            const float kept = fast_exp2(top - next);
             const float4 terms = exponentials(own, next, 1.0f);
             sum = sum * kept + (terms.x + terms.y) + (terms.z + terms.w);
             weighted = weighted * kept + terms.x * other.x + terms.y * other.y + terms.z * other.z + terms.w * other.w;
