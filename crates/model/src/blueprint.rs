@@ -7,6 +7,9 @@ use crate::blocks::{Need, Norm, SharedBlock};
 use crate::keys::Keys;
 use crate::spec::{Kind, ParameterSpec};
 
+/// Names a release's own Python files, which are not saved. A family that transformers has lists it in `unsaved_keys`.
+pub(crate) const REMOTE_CODE: &str = "auto_map";
+
 /// A decoder, apart from its vocabulary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,6 +40,10 @@ pub struct Blueprint {
     pub(crate) tied: Option<bool>,
     /// Keys that would be wrong in a saved config.
     pub(crate) unsaved_keys: &'static [&'static str],
+    /// In place of the family's defaults, if the decoder's own `model_type` decides them.
+    pub(crate) defaults: Option<&'static str>,
+    /// The share of each head that is rotated, if the config gives it only in a key that transformers ignores.
+    pub(crate) unread_rotary_share: Option<f64>,
     /// As [`Names::carried`], for those tensors under the decoder's root that the config decides.
     pub(crate) unused_tensors: Vec<String>,
     /// Whether the family has read `per_layer_config`, which is otherwise refused.
@@ -164,6 +171,8 @@ impl Blueprint {
             needs_float32: false,
             tied: None,
             unsaved_keys: &[],
+            defaults: None,
+            unread_rotary_share: None,
             unused_tensors: Vec::new(),
             reads_layer_configs: false,
         }
@@ -185,7 +194,8 @@ impl Blueprint {
             let own = layer.0.iter().flat_map(Sublayer::parameters);
             own.map(move |spec| spec.in_layer(index, self.names.layers))
         });
-        self.entry.iter().flat_map(|entry| entry.parameters()).chain(of_layers).chain(self.final_norm.parameters())
+        let of_entry = self.entry.iter().flat_map(|entry| entry.parameters()).map(ParameterSpec::below_layers);
+        of_entry.chain(of_layers).chain(self.final_norm.parameters())
     }
 
     pub(crate) fn needs(&self) -> impl Iterator<Item = Need> {

@@ -87,6 +87,7 @@ impl Config {
         let keys = keys.ok_or_else(|| file.fault(TEXT_CONFIG, "is missing"))?.with_defaults(family.defaults);
         keys.require("is_causal", &[true.into()])?;
         let (vocabulary, blueprint) = (keys.size("vocab_size", MAX_VOCABULARY)?, (family.describe)(&keys)?);
+        let keys = keys.with_defaults(blueprint.defaults.unwrap_or(family.defaults));
         if !blueprint.reads_layer_configs {
             keys.require("per_layer_config", &[Map::new().into()])?;
         }
@@ -178,7 +179,9 @@ impl Config {
     pub fn parameters(&self) -> Vec<ParameterSpec> {
         let with_changes = |spec| {
             let (spec, factors) = self.under_adapter(spec);
-            let of_tokens = self.token_parameters(&spec);
+            let is_below_layers = spec.is_below_layers;
+            let of_tokens =
+                self.token_parameters(&spec).into_iter().map(move |it| ParameterSpec { is_below_layers, ..it });
             let chosen = self.chosen_part(&spec.name).map(|part| part.spec.clone());
             [spec].into_iter().chain(of_tokens).chain(chosen).chain(factors.into_iter().flat_map(|(_, pair)| pair))
         };
@@ -195,7 +198,10 @@ impl Config {
         // Some writers keep only the head's name for a tied matrix.
         let aliases = [&[names.embedding][..], if self.tied { names.head } else { &[] }].concat();
         let head = (!self.tied).then(|| token_matrix("head", names.head));
-        let all = [token_matrix("embedding", &aliases)].into_iter().chain(self.blueprint.parameters()).chain(head);
+        let all = [token_matrix("embedding", &aliases).below_layers()]
+            .into_iter()
+            .chain(self.blueprint.parameters())
+            .chain(head);
         all.map(move |mut spec| {
             spec.is_frozen |= self.selection.as_ref().is_some_and(|selection| selection.freezes(&spec.name));
             spec.renaming(|tensor| names.rooted(tensor))
@@ -215,9 +221,19 @@ impl Config {
         self.encoding.zip(settings).is_some_and(|(encoding, settings)| encoding.covers(spec, &settings))
     }
 
+    /// Whether its files are quantized so far that no quantizer may pack them again. FP8 is not.
+    pub fn is_fully_quantized(&self) -> bool {
+        self.quantization.is_some() || self.encoding == Some(Encoding::Mxfp4)
+    }
+
     /// Whether its checkpoint has a vision tower beside the decoder.
     pub fn is_multimodal(&self) -> bool {
         self.family.is_multimodal
+    }
+
+    /// The `partial_rotary_factor` that transformers must be told, if it would miss it in this config.
+    pub fn unread_rotary_share(&self) -> Option<f64> {
+        self.blueprint.unread_rotary_share
     }
 
     pub(crate) fn under_adapter(&self, spec: ParameterSpec) -> (ParameterSpec, Vec<(&Target, [ParameterSpec; 2])>) {
@@ -249,15 +265,15 @@ impl Config {
 
     /// Makes room for `tokens` ids, rounded up to a multiple of `multiple_of`. Never shrinks.
     pub(crate) fn grow_vocabulary(&mut self, tokens: usize, multiple_of: usize) -> Result<()> {
-        match tokens.max(self.vocabulary).checked_next_multiple_of(multiple_of) {
-            Some(size) if size > self.vocabulary && self.base_parameters().any(|spec| spec.kind == Kind::Lookup) => {
-                refuse!(
-                    "add_special_tokens or embedding_size_multiple_of needs {size} ids, but this model's per-layer embeddings \
-                 have only {}; use its tokenizer's unused tokens",
-                    self.vocabulary
-                )
-            }
-            Some(size) if size <= MAX_VOCABULARY => self.vocabulary = size,
+        let fixed_table = self.base_parameters().find(|spec| spec.kind == Kind::Lookup);
+        match (tokens.max(self.vocabulary).checked_next_multiple_of(multiple_of), fixed_table) {
+            (Some(size), Some(table)) if size > self.vocabulary => refuse!(
+                "add_special_tokens or embedding_size_multiple_of needs {size} ids, but the model has {}, and {} cannot \
+                 grow; use its tokenizer's unused tokens",
+                self.vocabulary,
+                table.spellings[0].tensors[0].0
+            ),
+            (Some(size), _) if size <= MAX_VOCABULARY => self.vocabulary = size,
             _ => refuse!(
                 "embedding_size_multiple_of is {multiple_of}; it must be positive and leave at most {MAX_VOCABULARY} ids"
             ),

@@ -36,7 +36,7 @@ impl ActivationMemory {
     pub fn new(config: &Config, slots: &Slots, options: &LoadOptions, hardware: Hardware) -> Self {
         let mut trained = config.parameters();
         trained.retain(|spec| spec.is_trainable(options.trainable_layers.as_ref()));
-        let lowest = trained.first().and_then(|spec| spec.layer.or(spec.is_below_layers().then_some(0)));
+        let lowest = trained.first().and_then(|spec| spec.layer.or(spec.is_below_layers.then_some(0)));
         let lowest = lowest.unwrap_or(usize::MAX);
         let changes_tokens = trained.iter().any(|spec| spec.changes_a_token_matrix());
         let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());

@@ -168,7 +168,7 @@ impl Model {
     fn lowest_trainable_layer(&self) -> Option<usize> {
         let lowest = self.held.iter().find(|held| held.parameter.is_trainable())?;
         let above_layers = lowest.spec.layer.unwrap_or(self.config().layer_count());
-        Some(if lowest.spec.is_below_layers() { 0 } else { above_layers })
+        Some(if lowest.spec.is_below_layers { 0 } else { above_layers })
     }
 
     /// Those of `held` whose gradients a layer's tape completes: all of its own but its first norm's, whose backward

@@ -1,7 +1,7 @@
 //! One parameter, and where it lies in a Hugging Face checkpoint.
 //!
 //! A parameter is its checkpoint tensors end to end, then any padding: queries, keys and values make one matrix, as do
-//! the gate and up projections of all experts. So loading and saving only ever copy ranges.
+//! the gate and up projections of all experts. A tensor may have its axes in another order in the file.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -65,8 +65,10 @@ pub struct ParameterSpec {
     pub name: String,
     /// Its shape in memory, with any padding.
     pub shape: Vec<usize>,
-    /// Its layer; `None` for the embedding, the final norm and the head.
+    /// Its layer; `None` for what lies below the first or above the last.
     pub layer: Option<usize>,
+    /// Whether it is used below the first layer. All else that has no layer lies above the last.
+    pub(crate) is_below_layers: bool,
     /// What it is for.
     pub kind: Kind,
     /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
@@ -148,7 +150,18 @@ impl ParameterSpec {
     pub(crate) fn new(name: &str, kind: Kind, shape: &[usize], spellings: Vec<Spelling>) -> Self {
         let is_packable = matches!(kind, Kind::Attention | Kind::Projection | Kind::Experts);
         let (name, shape, is_frozen) = (name.to_owned(), shape.to_vec(), kind == Kind::Buffer);
-        Self { name, shape, layer: None, kind, is_packable, is_adaptable: true, is_frozen, part: None, spellings }
+        Self {
+            name,
+            shape,
+            layer: None,
+            is_below_layers: false,
+            kind,
+            is_packable,
+            is_adaptable: true,
+            is_frozen,
+            part: None,
+            spellings,
+        }
     }
 
     /// One tensor, under any of several names.
@@ -161,6 +174,10 @@ impl ParameterSpec {
     pub(crate) fn in_layer(self, layer: usize, layers: &str) -> Self {
         let name = name_in_layer(layer, &self.name);
         Self { name, layer: Some(layer), ..self.renaming(|tensor| format!("{layers}.{layer}.{tensor}")) }
+    }
+
+    pub(crate) fn below_layers(self) -> Self {
+        Self { is_below_layers: true, ..self }
     }
 
     /// With other names for its tensors.
@@ -240,11 +257,6 @@ impl ParameterSpec {
     /// Into how many parts a matrix's rows fall in memory, if the checkpoint has those parts' rows in turns.
     pub(crate) fn interleaved_parts(&self) -> usize {
         self.spellings[0].reversed.map_or(1, |[_, parts, ..]| parts)
-    }
-
-    /// Whether it is used below the first layer. All else that has no layer lies above the last.
-    pub(crate) fn is_below_layers(&self) -> bool {
-        self.name.starts_with("embedding")
     }
 
     /// Under an adapter, the base model is not.

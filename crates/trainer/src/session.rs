@@ -12,7 +12,7 @@ use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
 use flashover_distributed::{Group, Sharding};
 use flashover_files::hub::Hub;
 use flashover_files::{mistake, refuse};
-use flashover_model::{LoadOptions, Model, ModelSource};
+use flashover_model::{Encoding, LoadOptions, Model, ModelSource};
 use tracing::info;
 
 use self::adapting::{adapt, fit_vocabulary};
@@ -104,6 +104,12 @@ impl Session {
                 Some((0..config.layer_count()).filter(|&layer| layers.contains(layer)).collect());
         }
         options.check(config)?;
+        if job.expects_mxfp4() && config.encoding != Some(Encoding::Mxfp4) {
+            refuse!(
+                "`quantization_method: mxfp4` is for a model that is published in MXFP4, and this one is not; remove \
+                 the key, and for 4-bit weights set bnb_qlora to nf4"
+            );
+        }
         let specs = config.parameters();
         let stays_packed = config.adapter.is_none() && !self.setup().unpacks_what_trains();
         if stays_packed && specs.iter().any(|spec| self.setup().packed_bits(spec).is_some()) {
@@ -146,6 +152,12 @@ impl Session {
     }
 }
 
+/// The form of the frozen weights, such as `nf4`. Keeping a release packed as it is published changes no value, and does
+/// not count.
+fn quantizer_of(setup: &Setup) -> Option<&'static str> {
+    setup.packing().filter(|_| !setup.unpacks_what_trains())
+}
+
 /// An adapter that was trained on 4-bit weights learned to make up for their errors, so it gets the same ones unless the
 /// job says otherwise.
 fn framework_for(job: &Job, source: &ModelSource, rank: &Rank) -> Result<Framework> {
@@ -155,9 +167,15 @@ fn framework_for(job: &Job, source: &ModelSource, rank: &Rank) -> Result<Framewo
     let Some(format @ ("nf4" | "fp4")) = source.trained_packing().filter(|_| is_open) else { return framework_of(job) };
     if job.acceleration_framework_config_file.is_some() {
         let framework = framework_of(job)?;
-        if framework.setup().packing().is_some() {
+        if quantizer_of(framework.setup()).is_some() {
             return Ok(framework);
         }
+    }
+    if config.is_fully_quantized() {
+        refuse!(
+            "the adapter was trained on {format} weights, and its base is quantized otherwise; name one in full \
+             precision with base_model_name_or_path, or take this one as it is with `bnb_qlora: false`"
+        );
     }
     info!("the adapter was trained on {format} weights, and so runs on them; `bnb_qlora: false` takes the exact ones");
     let mut job = job.clone();

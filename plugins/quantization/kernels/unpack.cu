@@ -1,5 +1,5 @@
 // Unpacks quantized matrices into the compute format. The grid's y is the matrix, each of which has `each` words. Their
-// layouts are in src/blockwise.rs and src/gptq.rs.
+// layouts are in src/blockwise.rs, src/gptq.rs and the model crate's src/encoding.rs.
 #include "prelude.cuh"
 
 // `tables` is the 16 levels of values, and then the 256 of scales. A block takes 1,024 words of codes.

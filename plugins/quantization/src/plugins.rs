@@ -7,7 +7,7 @@ use flashover_backend::check::Finding;
 use flashover_backend::{DType, Device, Parameter, Tensor};
 use flashover_core::{AccelerationPlugin, ModelLoader, PluginKey, Registration, Setup, Values, register_plugin};
 use flashover_files::refuse;
-use flashover_model::{Checkpoint, Config, Encoding, LoadOptions, ParameterSpec};
+use flashover_model::{Checkpoint, Config, LoadOptions, ParameterSpec};
 use serde::Deserialize;
 
 use crate::blockwise::{self, Blockwise, QuantType};
@@ -68,7 +68,7 @@ struct BitsAndBytes {
 
 impl AccelerationPlugin for BitsAndBytes {
     fn check(&self, setup: &Setup) -> Result<()> {
-        if setup.config.quantization.is_some() || setup.config.encoding == Some(Encoding::Mxfp4) {
+        if setup.config.is_fully_quantized() {
             refuse!("the model is quantized already; leave bnb_qlora out, or name one in full precision");
         }
         Ok(())

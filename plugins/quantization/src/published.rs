@@ -64,11 +64,14 @@ impl ModelLoader for Loader {
     }
 
     fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
-        if spec.is_trainable(options.trainable_layers.as_ref()) || !spec.is_packable || !checkpoint.is_encoded(spec) {
+        if spec.is_trainable(options.trainable_layers.as_ref())
+            || !spec.is_packable
+            || !checkpoint.is_encoded(spec, options)
+        {
             return checkpoint.parameter(spec, options);
         }
         Stack::parameter(Arc::new(self.encoding), spec, options, |matrix| {
-            checkpoint.encoded_matrix(spec, matrix.first, matrix.shape[0]).context("a matrix is not encoded")
+            checkpoint.encoded_matrix(spec, options, matrix.first, matrix.shape[0]).context("a matrix is not encoded")
         })
     }
 }

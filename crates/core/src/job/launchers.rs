@@ -33,6 +33,7 @@ impl Job {
             "do_eval" if from_value(value, key)? && !self.may_have_validation_data() => {
                 return Err(lacks_validation_data(key));
             }
+            "quantization_method" => self.origin.expects_mxfp4 = means(&text_of(value), "mxfp4"),
             "deepspeed" => self.check_deepspeed(value).context("deepspeed")?,
             "accelerate_launch_args" => self.check_launch(value).context("accelerate_launch_args")?,
             "accelerator_config" => self.check_accelerator(value).context("accelerator_config")?,

@@ -31,6 +31,7 @@ pub(super) struct Origin {
     pub(super) wants_every_gpu: bool,
     /// It says `do_train: false`.
     pub(super) declines_training: bool,
+    pub(super) expects_mxfp4: bool,
 }
 
 /// A saved job has every key, so this says which of them its author wrote, and where.
@@ -46,6 +47,11 @@ impl Job {
     /// Whether the user wrote `key`, in the file or as a flag, even if at its default.
     pub fn is_given(&self, key: &str) -> bool {
         self.origin.given.contains(key)
+    }
+
+    /// Whether `quantization_method` says that the model is published in MXFP4.
+    pub fn expects_mxfp4(&self) -> bool {
+        self.origin.expects_mxfp4
     }
 
     /// Whether a flag set or unset `key`.

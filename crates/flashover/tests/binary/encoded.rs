@@ -1,7 +1,10 @@
 //! MXFP4 and FP8 releases against the same models as transformers dequantizes them.
 
+use flashover_backend::Device;
+use flashover_model::{LoadOptions, ModelSource};
 use serde_json::json;
 
+use crate::adapter_forms::edit;
 use crate::adapters::loss;
 use crate::checkpoints::{JOB, assert_refused_harmlessly, ending, rewind_to};
 use crate::sandbox::Sandbox;
@@ -93,5 +96,55 @@ fn scales_that_do_not_fit_the_config_are_refused_by_name() {
         *config.pointer_mut(pointer).unwrap() = value;
         sandbox.write("model/config.json", config.to_string());
         assert_refused_harmlessly(&sandbox, "train job.json", cause);
+    }
+}
+
+#[test]
+fn a_resumed_run_finds_its_frozen_layers_packed() {
+    for kind in KINDS {
+        let sandbox = sandbox(kind);
+        sandbox.run(&format!("{JOB} --trainable_layers 1")).succeeded();
+        let source = ModelSource::local(&sandbox.path("model")).unwrap();
+        let (config, resumed) = (source.config(), source.resumed(&sandbox.path("out/checkpoint-6")).unwrap());
+        let mut options = LoadOptions::new(Device::Cpu);
+        options.trainable_layers = Some([1].into());
+        let (origin, mut specs) = (source.checkpoint().unwrap(), config.parameters());
+        specs.retain(|spec| spec.layer == Some(0) && origin.is_encoded(spec, &options));
+        assert!(!specs.is_empty() && specs.iter().all(|spec| resumed.is_encoded(spec, &options)), "{kind}");
+    }
+}
+
+#[test]
+fn an_adapter_from_nf4_weights_runs_on_no_others_unasked() {
+    let [fp8, mxfp4] = ["fp8", "mxfp4"].map(sandbox);
+    let job = format!("train job.json {LORA} --bnb_qlora nf4 --save_model_dir adapter");
+    fp8.run(&job).succeeded();
+    fp8.write("plugins.yaml", "plugins: {peft: {quantization: {as_published: {}}}}");
+    let with_file = loss(&fp8, "adapter --acceleration_framework_config_file plugins.yaml");
+    assert_numbers_close(&[with_file], &[loss(&fp8, "adapter")], 1e-5, "with a framework file");
+
+    mxfp4.run(&format!("{job} --model_name_or_path dense")).succeeded();
+    let eval = "eval --validation_data_path first.jsonl --model_name_or_path adapter --base_model_name_or_path model";
+    mxfp4.run(eval).failed(1, "`bnb_qlora: false`");
+    mxfp4.run(&format!("{eval} --bnb_qlora false")).succeeded();
+}
+
+#[test]
+fn a_run_resumes_whether_or_not_the_release_stays_packed() {
+    let sandbox = sandbox("fp8");
+    sandbox.run(&format!("{JOB} {LORA}")).succeeded();
+    rewind_to(&sandbox, 6);
+    let resumed = sandbox.run(&format!("{JOB} {LORA} --acceleration none"));
+    resumed.succeeded();
+    assert_eq!(resumed.stderr.matches("{'loss': ").count(), 6);
+}
+
+#[test]
+fn dense_files_with_a_leftover_quantization_config_are_refused() {
+    for kind in KINDS {
+        let sandbox = sandbox(kind);
+        let settings = sandbox.read_json("model/config.json")["quantization_config"].take();
+        edit(&sandbox, "dense/config.json", &json!({"quantization_config": settings}));
+        sandbox.run("train job.json --model_name_or_path dense").failed(1, "remove its quantization_config");
     }
 }

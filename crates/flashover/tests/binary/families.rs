@@ -148,7 +148,12 @@ fn what_would_train_another_model_is_refused() {
         ("gemma4_text", "use_bidirectional_attention", json!("all"), "", "use_bidirectional_attention"),
         ("gemma4_text", "num_kv_shared_layers", json!(1), "", "no earlier layer of its type"),
         ("gemma4_text", "per_layer_config", json!({"1": {"sliding_window": 3}}), "", "per_layer_config has `1`"),
-        ("gemma4_edge", "", json!(0), "--embedding_size_multiple_of 64", "per-layer embeddings"),
+        ("gemma4_edge", "", json!(0), "--embedding_size_multiple_of 64", "embed_tokens_per_layer.weight cannot grow"),
+        ("gpt_oss_moe", "", json!(0), "--peft_method lora --modules_to_save router", "move it to target_modules"),
+        ("gpt_oss_moe", "", json!(0), "--peft_method lora --modules_to_save sinks", "`sinks` is not"),
+        ("gpt_oss_moe", "", json!(0), "--peft_method lora --modules_to_save down_proj_bias", "`down_proj_bias` is not"),
+        ("gemma4_moe", "", json!(0), "--peft_method lora --modules_to_save scale", "`scale` is not"),
+        ("gpt_oss_moe", "", json!(0), "--quantization_method mxfp4", "published in MXFP4, and this one is not"),
         ("minimax_m2_moe", "rotary_dim", json!(2), "", "but rotary_dim comes to"),
         ("qwen3_5", "text_config", json!(null), "", "text_config is missing"),
     ] {
@@ -205,5 +210,39 @@ fn the_published_spellings_of_a_rotation_mean_the_same() {
         assert_eq!([loss(&sandbox, "model"), loss(&sandbox, "saved")], [expected; 2], "{name}");
         let share = sandbox.read_json("saved/config.json")["partial_rotary_factor"].as_f64();
         assert_eq!(share.is_some_and(|share| share < 1.0), name == "minimax_m2_moe");
+        for (base, is_missed) in [("model", name == "minimax_m2_moe"), ("saved", false)] {
+            let job = format!("train job.json --model_name_or_path {base} --peft_method lora --max_steps 1");
+            sandbox.run(&format!("{job} --output_dir {base}-out --save_model_dir {base}-adapter")).succeeded();
+            let card = sandbox.read(&format!("{base}-adapter/README.md"));
+            assert_eq!(card.contains(r#"rope_parameters["partial_rotary_factor"] = 0.5"#), is_missed, "{name} {base}");
+        }
     }
+}
+
+#[test]
+fn a_saved_config_names_remote_code_unless_transformers_has_replaced_it() {
+    for (name, is_kept) in
+        [("llama", true), ("deepseek_v3_moe", false), ("minimax_m2_moe", false), ("nemotron_h", false)]
+    {
+        let sandbox = Sandbox::with_fixture(name);
+        edit_config(&sandbox, |config| config["auto_map"] = json!({"AutoConfig": "owner/code--configuration.Config"}));
+        sandbox.run("train job.json --max_steps 1 --save_model_dir saved").succeeded();
+        assert_eq!(sandbox.read_json("saved/config.json").get("auto_map").is_some(), is_kept, "{name}");
+    }
+}
+
+#[test]
+fn ministral_beside_its_tower_has_its_own_default_padding_id() {
+    let gradients = |id: Option<Value>| {
+        let sandbox = Sandbox::with_fixture("ministral3");
+        edit_config(&sandbox, |config| {
+            let decoder = config["text_config"].as_object_mut().unwrap();
+            decoder.remove("pad_token_id");
+            decoder.extend(id.map(|id| ("pad_token_id".to_owned(), id)));
+        });
+        sandbox.run("train job.json --max_steps 1 --dump_gradients gradients.safetensors").succeeded();
+        Tensors::read(&sandbox.path("gradients.safetensors"))
+    };
+    let by_default = gradients(None);
+    assert!(by_default == gradients(Some(json!(11))) && by_default != gradients(Some(Value::Null)));
 }

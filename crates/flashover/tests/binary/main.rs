@@ -22,6 +22,7 @@ mod memory;
 mod merging;
 mod mixing;
 mod mlflow;
+mod multimodal;
 #[cfg(unix)]
 mod mutations;
 mod openmoe;

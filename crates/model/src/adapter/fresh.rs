@@ -116,7 +116,7 @@ impl Adapter {
         }
         let [modules, parameters] = [true, false].map(|is_module| {
             let own = chosen.iter().filter(|site| site.is_module() == is_module);
-            Vec::from_iter(own.map(|site| saved_name(site, &sites, options)).collect::<BTreeSet<_>>())
+            Vec::from_iter(own.map(|site| saved_name(site, &sites, config, options)).collect::<BTreeSet<_>>())
         });
         let json = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name,
@@ -193,7 +193,7 @@ pub(super) fn choose<'a>(sites: &'a [Site<'a>], options: &LoraOptions) -> Result
 }
 
 /// As short as selects nothing else, since servers know only the usual names.
-fn saved_name(site: &Site, all: &[Site], options: &LoraOptions) -> String {
+fn saved_name(site: &Site, all: &[Site], config: &Config, options: &LoraOptions) -> String {
     let is_in_some_layers = |name: &String| name.split('.').any(|part| part.parse::<usize>().is_ok());
     let lists = options.target_modules.iter().chain(&options.target_parameters).chain(&options.modules_to_save);
     let has_some_layers = options.layers.is_some() || !options.layers_to_transform.is_empty();
@@ -201,6 +201,8 @@ fn saved_name(site: &Site, all: &[Site], options: &LoraOptions) -> String {
     let is_namesake = |other: &Site| is_named(&other.path, short) && !is_named(&other.path, within);
     match site.spec.kind {
         _ if has_some_layers || lists.chain(&options.exclude_modules).any(is_in_some_layers) => &site.path,
+        // The towers have modules of the same names.
+        _ if site.is_module() && config.is_multimodal() => &site.path,
         Kind::Attention if !all.iter().any(is_namesake) => short,
         _ => within,
     }
@@ -218,8 +220,15 @@ pub(super) fn trained_whole(
             .spellings
             .iter()
             .filter(|_| !matches!(spec.kind, Kind::Experts | Kind::Router) && !spec.stays_float32());
-        spellings.any(|spelling| spelling.tensors.iter().all(|(tensor, _)| is_named(module_of(tensor), name)))
+        // PEFT restores modules, and no bare parameter.
+        let is_of_module = |tensor: &str| module_of(tensor) != tensor && is_named(module_of(tensor), name);
+        spellings.any(|spelling| spelling.tensors.iter().all(|(tensor, _)| is_of_module(tensor)))
     };
+    let routers = || specs.iter().filter(|spec| spec.kind == Kind::Router).flat_map(|spec| &spec.spellings);
+    let is_router = |name: &&String| routers().any(|it| is_named(module_of(&it.tensors[0].0), name));
+    if let Some(name) = options.modules_to_save.iter().find(is_router) {
+        refuse!("modules_to_save: `{name}` is a router, which an adapter cannot hold whole; move it to target_modules");
+    }
     let (mut whole, mut modules) = (BTreeMap::new(), BTreeSet::new());
     if let Some(name) = options.modules_to_save.iter().find(|name| !specs.iter().any(|spec| holds(spec, name))) {
         let [embedding, head] = [config.embedding_module(), config.head_module()];

@@ -1,5 +1,6 @@
 //! An adapter that PEFT or Flashover saved. As in PEFT, its config says what is adapted, and other factors are left out.
 
+mod idle;
 mod token_matrices;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +12,7 @@ use flashover_files::hub::Repository;
 use flashover_files::{read_document, refuse};
 use serde_json::json;
 
+use self::idle::exclude;
 use super::settings::{Choice, Settings, refuse_variants};
 use super::sites::{Site, last_parts, saved_whole, sites_of};
 use super::{Adapter, CONFIG_FILE, MAX_RANK, PREFIX, Target, WEIGHTS_FILE, older_forms};
@@ -55,14 +57,9 @@ impl Stored {
     /// Puts the adapter on `config`, whose vocabulary and tying follow the saved embedding.
     pub(crate) fn attach(&mut self, config: &mut Config, base_name: &str, revision: Option<&str>) -> Result<()> {
         let (mut settings, names) = (Settings::read(&self.keys)?, config.blueprint.names);
-        if let Some(name) = self.files.names().iter().find(|name| names.carries(name.trim_start_matches(PREFIX))) {
-            refuse!(
-                "the adapter has {name}, which changes a part of the model that Flashover only carries along; merge \
-                 the adapter in PEFT, with merge_and_unload, and name the result"
-            );
-        }
         let root = self.files.names().iter().find_map(|name| names.root_of(name.strip_prefix(PREFIX)?));
         let root = root.unwrap_or(names.root);
+        let idle = self.drop_idle_factors(&config.rooted(root))?;
         let rooted_specs = |config: &Config| config.rooted(root).parameters();
         let token_modules = [config.rooted(root).embedding_module(), config.head_module()];
         settings.resolve_targets(&sites_of(&rooted_specs(config)), &token_modules.each_ref().map(String::as_str));
@@ -83,8 +80,11 @@ impl Stored {
             let sites = sites_of(&specs);
             let paths =
                 sites.iter().flat_map(|it| if it.is_module() { vec![&it.path] } else { it.published.iter().collect() });
-            json.insert("target_modules".into(), json!(paths.map(|it| last_parts(it, 1)).collect::<BTreeSet<_>>()));
+            // Towers have modules of the same short names.
+            let names = paths.map(|it| if config.is_multimodal() { it.as_str() } else { last_parts(it, 1) });
+            json.insert("target_modules".into(), json!(names.collect::<BTreeSet<_>>()));
         }
+        exclude(&mut json, &idle);
         let dropout = self.keys.get("lora_dropout")?.unwrap_or(0.0);
         if !(0.0..1.0).contains(&dropout) {
             return Err(self.keys.fault("lora_dropout", "must be at least 0 and below 1"));

@@ -18,11 +18,15 @@ impl Config {
         json
     }
 
+    /// The `eos_token_id` at the top of a multimodal model's file, which goes before the decoder's.
+    pub(crate) fn outer_eos(&self) -> Option<Value> {
+        self.outer_keys.as_ref()?.get("eos_token_id").ok()?
+    }
+
     /// The `config.json` to save, around the `decoder`'s settings.
     pub(crate) fn to_json(&self, decoder: Map<String, Value>, dtype: &str) -> Map<String, Value> {
         let with_shared_keys = |mut json: Map<String, Value>| {
-            // The second names Python files that are not saved, and transformers has each family itself.
-            json.retain(|key, _| key != QUANTIZATION_KEY && key != "auto_map");
+            json.retain(|key, _| key != QUANTIZATION_KEY);
             json.insert(TIE_KEY.into(), self.tied.into());
             json.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
             json

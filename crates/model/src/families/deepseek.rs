@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use crate::blocks::{LatentAttention, Mixture, MixtureNames, Mlp, RopeKeys, SharedBlock, shared};
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, REMOTE_CODE};
 use crate::family::Family;
 use crate::keys::{Keys, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS};
 use crate::register_family;
@@ -90,5 +90,5 @@ pub(super) fn describe(
     let predicting =
         keys.get(keys.first_written(["num_mtp_layers", "num_nextn_predict_layers"]))?.unwrap_or(0).min(MAX_LAYERS);
     let unused_tensors = (is_sparse.len()..).take(predicting).map(|layer| format!("model.layers.{layer}.")).collect();
-    Ok(Blueprint { unused_tensors, ..blueprint })
+    Ok(Blueprint { unused_tensors, unsaved_keys: &[REMOTE_CODE], ..blueprint })
 }

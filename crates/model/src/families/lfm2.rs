@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::blocks::{
     Attention, AttentionNames, Mixture, MixtureNames, Mlp, Norm, QkNorm, SharedBlock, ShortConvolution, shared,
 };
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, REMOTE_CODE};
 use crate::family::Family;
 use crate::keys::{Keys, MAX_INTERMEDIATE};
 use crate::register_family;
@@ -70,5 +70,5 @@ fn describe(keys: &Keys, feed_forward: impl Fn(usize) -> Result<SharedBlock>) ->
     let blueprint = Blueprint::of_pairs(keys, &Norm::read(keys, "norm_eps")?, modules, |layer| {
         Ok([if attends[layer] { shared(&attention) } else { shared(&convolution) }, feed_forward(layer)?])
     })?;
-    Ok(Blueprint { tied: keys.get("tie_embedding")?, unsaved_keys: &["tie_embedding"], ..blueprint })
+    Ok(Blueprint { tied: keys.get("tie_embedding")?, unsaved_keys: &["tie_embedding", REMOTE_CODE], ..blueprint })
 }

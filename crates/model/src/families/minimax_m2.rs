@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::mixtral;
 use crate::blocks::{Attention, Mixture, QkNorm, Rope, RopeKeys, shared};
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, REMOTE_CODE};
 use crate::family::Family;
 use crate::keys::{Keys, MAX_HEAD_SIZE};
 use crate::register_family;
@@ -19,22 +19,30 @@ const SHARE: &str = "partial_rotary_factor";
 
 fn describe(keys: &Keys) -> Result<Blueprint> {
     keys.require("scoring_func", &["sigmoid".into()])?;
-    let attention = Attention::read_with(&with_rotary_share(keys)?, Some(RopeKeys::PARTIAL))?;
+    let unread_rotary_share = unread_rotary_share(keys)?;
+    let with_share = keys.overridden(unread_rotary_share.map(|share| (SHARE, share.into())));
+    let attention = Attention::read_with(&with_share, Some(RopeKeys::PARTIAL))?;
     let attention = attention.with_qk_norm(QkNorm::AllHeads, keys.positive("rms_norm_eps")?);
     let mixture = Mixture::read_as(keys, "intermediate_size", &mixtral::NAMES)?
         .with_sigmoid_router(keys, 0.0, BIAS)?
         .renormalizing(true);
-    Blueprint::like_llama(keys, |_| Ok([shared(&attention), shared(&mixture)]))
+    let blueprint = Blueprint::like_llama(keys, |_| Ok([shared(&attention), shared(&mixture)]))?;
+    Ok(Blueprint { unread_rotary_share, unsaved_keys: &[REMOTE_CODE], ..blueprint })
 }
 
 /// MiniMax's own code rotates `rotary_dim` values. transformers reads only the share, which a saved config has too.
-fn with_rotary_share(keys: &Keys) -> Result<Keys> {
-    let Some(rotated) = keys.optional_size("rotary_dim", MAX_HEAD_SIZE)? else { return Ok(keys.clone()) };
-    let share = rotated as f64 / keys.size("head_dim", MAX_HEAD_SIZE)? as f64;
+fn unread_rotary_share(keys: &Keys) -> Result<Option<f64>> {
+    let Some(rotated) = keys.optional_size("rotary_dim", MAX_HEAD_SIZE)? else { return Ok(None) };
+    let (share, mut is_written) = (rotated as f64 / keys.size("head_dim", MAX_HEAD_SIZE)? as f64, false);
     for written in Rope::parameters(keys)?.iter().chain([keys]) {
-        if let Some(other) = written.optional_positive(SHARE)?.filter(|&other| other != share) {
-            return Err(written.fault(SHARE, &format!("is {other}, but rotary_dim comes to {share}; make them equal")));
+        match written.optional_positive(SHARE)? {
+            Some(other) if other != share => {
+                return Err(
+                    written.fault(SHARE, &format!("is {other}, but rotary_dim comes to {share}; make them equal"))
+                );
+            }
+            same => is_written |= same.is_some(),
         }
     }
-    Ok(keys.overridden([(SHARE, share.into())]))
+    Ok((!is_written).then_some(share))
 }

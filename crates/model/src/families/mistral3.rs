@@ -12,11 +12,7 @@ use crate::register_family;
 
 register_family!(Family::new("Ministral3ForCausalLM", "ministral3", ministral).with_defaults(MINISTRAL));
 register_family!(Family::new("Mistral4ForCausalLM", "mistral4", small_4).with_defaults(SMALL_4));
-register_family!(
-    Family::new("Mistral3ForConditionalGeneration", "mistral3", beside_a_tower)
-        .with_defaults(r#"{"max_position_embeddings": 131072, "eos_token_id": 2}"#)
-        .multimodal()
-);
+register_family!(Family::new("Mistral3ForConditionalGeneration", "mistral3", beside_a_tower).multimodal());
 
 const MINISTRAL: &str = r#"{"max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "eos_token_id": 2,
     "pad_token_id": 11, "num_key_value_heads": 8, "head_dim": 128, "rope_parameters": {"rope_type": "yarn",
@@ -31,14 +27,14 @@ const EXPERTS: MixtureNames = MixtureNames { count_key: "n_routed_experts", ..Mi
 
 fn beside_a_tower(keys: &Keys) -> Result<Blueprint> {
     keys.require("model_type", &["mistral", "ministral3", "mistral4"].map(Into::into))?;
-    let with_defaults = |defaults| keys.clone().with_defaults(defaults);
-    let decoder = match keys.get::<String>("model_type")?.as_deref() {
-        Some("ministral3") => ministral(&with_defaults(MINISTRAL)),
-        Some("mistral4") => small_4(&with_defaults(SMALL_4)),
-        _ => mistral::describe(&with_defaults(mistral::DEFAULTS)),
-    }?;
+    let (describe, defaults): (fn(&Keys) -> Result<Blueprint>, _) = match keys.get::<String>("model_type")?.as_deref() {
+        Some("ministral3") => (ministral, MINISTRAL),
+        Some("mistral4") => (small_4, SMALL_4),
+        _ => (mistral::describe, mistral::DEFAULTS),
+    };
+    let decoder = describe(&keys.clone().with_defaults(defaults))?;
     // transformers writes `true` at the top of the file, also of a model that is not tied.
-    Ok(Blueprint { names: Names::LLAVA, tied: keys.get("tie_word_embeddings")?, ..decoder })
+    Ok(Blueprint { names: Names::LLAVA, tied: keys.get("tie_word_embeddings")?, defaults: Some(defaults), ..decoder })
 }
 
 fn ministral(keys: &Keys) -> Result<Blueprint> {

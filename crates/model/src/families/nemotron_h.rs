@@ -4,7 +4,7 @@ use anyhow::Result;
 use flashover_slots::ExpertActivation;
 
 use crate::blocks::{Attention, AttentionNames, Mamba, MambaShape, Mixture, MixtureNames, Mlp, Norm, shared};
-use crate::blueprint::{Blueprint, Layer};
+use crate::blueprint::{Blueprint, Layer, REMOTE_CODE};
 use crate::family::Family;
 use crate::keys::{Keys, MAX_HEAD_SIZE, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS};
 use crate::register_family;
@@ -43,7 +43,7 @@ fn describe(keys: &Keys) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(layers, &norm, "model.norm_f");
     blueprint.names = blueprint.names.under(&["backbone.", "model."]);
     (blueprint.names.embedding, blueprint.names.carried) = ("model.embeddings.weight", &["mtp."]);
-    blueprint.freezes_padding = false;
+    (blueprint.freezes_padding, blueprint.unsaved_keys) = (false, &[REMOTE_CODE]);
     Ok(blueprint)
 }
 

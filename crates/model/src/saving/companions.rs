@@ -31,7 +31,11 @@ impl Companions {
         let mut files = carried.processor_files.clone();
         files.extend((shards.len() > 1).then(|| (INDEX_FILE, index_of(config, shards))));
         files.push((GENERATION_FILE, generation_config(config, carried.generation_config.as_ref(), options)));
-        files.push(("config.json", config.to_json(decoder, main_precision.name()).into()));
+        let mut json = config.to_json(decoder, main_precision.name());
+        if config.outer_eos().is_some() {
+            options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut json, id));
+        }
+        files.push(("config.json", json.into()));
         Self(files)
     }
 
@@ -56,7 +60,7 @@ impl Companions {
 }
 
 fn generation_config(config: &Config, source: Option<&Map<String, Value>>, options: &SaveOptions) -> Value {
-    let mut generation = source.cloned().unwrap_or_else(|| special_ids(&config.decoder_json()));
+    let mut generation = source.cloned().unwrap_or_else(|| special_ids(config));
     options.eos_token_ids.iter().rev().for_each(|&id| add_eos(&mut generation, id));
     generation.into()
 }
@@ -74,9 +78,11 @@ fn index_of(config: &Config, shards: &[(PathBuf, Shard)]) -> Value {
     json!({"metadata": metadata, "weight_map": weight_map})
 }
 
-fn special_ids(config: &Map<String, Value>) -> Map<String, Value> {
+fn special_ids(config: &Config) -> Map<String, Value> {
     let is_special = |key: &str| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&key);
-    config.clone().into_iter().filter(|(key, id)| is_special(key) && !id.is_null()).collect()
+    let mut json = config.decoder_json();
+    json.extend(config.outer_eos().map(|ids| ("eos_token_id".to_owned(), ids)));
+    json.into_iter().filter(|(key, id)| is_special(key) && !id.is_null()).collect()
 }
 
 fn add_eos(json: &mut Map<String, Value>, id: u32) {

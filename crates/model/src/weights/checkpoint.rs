@@ -39,6 +39,12 @@ struct Located {
     pieces: Vec<Piece>,
 }
 
+impl Located {
+    fn is_encoded(&self) -> bool {
+        self.pieces.iter().all(|piece| self.files.is_encoded(piece))
+    }
+}
+
 impl Checkpoint {
     /// `config` is `stored` but for any adapter, and any growth of the vocabulary.
     pub(crate) fn open(repository: &Repository, stored: &Config, config: Config) -> Result<Self> {
@@ -77,6 +83,13 @@ impl Checkpoint {
         };
         let mut located =
             locate(&files, specs, redundant, &format!("the tensors in {folder} do not fit its config.json"))?;
+        // The memory plan believes the config.
+        if let Some(encoding) = stored.encoding.filter(|_| !located.values().any(Located::is_encoded)) {
+            refuse!(
+                "in {folder}, config.json says that the weights are {}, but none is; remove its quantization_config",
+                encoding.name()
+            );
+        }
         let (embedding, head) = (&names.rooted(names.embedding), names.head[0]);
         if stored.tied && files.get(embedding).zip(files.get(head)).is_some_and(|(one, other)| one != other) {
             refuse!("in {folder}, {head} differs from {embedding}; set tie_word_embeddings to false in config.json");
@@ -176,14 +189,20 @@ impl Checkpoint {
         self.located.contains_key(&spec.name)
     }
 
-    /// Whether the files have all of a parameter in the config's [`Encoding`](crate::Encoding).
-    pub fn is_encoded(&self, spec: &ParameterSpec) -> bool {
-        self.located.get(&spec.name).is_some_and(|it| it.pieces.iter().all(|piece| it.files.is_encoded(piece)))
+    /// Whether the files that a parameter is loaded from have all of it in the config's [`Encoding`](crate::Encoding).
+    pub fn is_encoded(&self, spec: &ParameterSpec, options: &LoadOptions) -> bool {
+        self.holder_of(spec, options).located.get(&spec.name).is_some_and(Located::is_encoded)
     }
 
     /// Of such a parameter, the words of the matrix of so many `rows` that starts at its value number `first`.
-    pub fn encoded_matrix(&self, spec: &ParameterSpec, first: usize, rows: usize) -> Option<Vec<i32>> {
-        let Located { files, pieces } = self.located.get(&spec.name)?;
+    pub fn encoded_matrix(
+        &self,
+        spec: &ParameterSpec,
+        options: &LoadOptions,
+        first: usize,
+        rows: usize,
+    ) -> Option<Vec<i32>> {
+        let Located { files, pieces } = self.holder_of(spec, options).located.get(&spec.name)?;
         let piece = pieces.get(pieces.partition_point(|piece| piece.elements.end <= first))?;
         let encoded = files.encoded(piece)?;
         let start = (first - piece.elements.start) / encoded.columns;

@@ -1,14 +1,16 @@
-//! Memory-mapped weight files, matched against the parameters that they should hold.
+//! Memory-mapped weight files.
+
+mod locate;
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashover_backend::{Device, Tensor};
-use flashover_files::{Blame, refuse};
+use flashover_files::Blame;
 use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -17,12 +19,10 @@ use super::encoded::EncodedRows;
 use super::pickled::{self, Pickled};
 use super::{Precision, reverse_axes};
 use crate::encoding::Encoding;
-use crate::spec::{ParameterSpec, Piece};
+use crate::spec::Piece;
 
 /// Room for about 200,000 tensors in one file.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
-/// How many tensors an error names for each kind of fault.
-const MAX_NAMED: usize = 5;
 const PAGE_BYTES: usize = 4096;
 
 /// A tensor as a file has it.
@@ -136,46 +136,6 @@ impl TensorFiles {
             (name, Entry { file, bytes, shape: info.shape.clone(), dtype: info.dtype })
         });
         Ok((Source::Safetensors(map), entries.collect()))
-    }
-
-    /// Finds the pieces of each parameter, in whichever spelling the files have. Any tensor that is missing,
-    /// misshapen, or left over and not `ignored` is named in the error, after `heading`.
-    pub(crate) fn locate<'a>(
-        &self,
-        specs: impl IntoIterator<Item = &'a ParameterSpec>,
-        ignored: impl Fn(&str) -> bool,
-        heading: &str,
-    ) -> Result<Vec<Vec<Piece>>> {
-        let mut unclaimed: BTreeSet<&str> = self.tensors.keys().map(String::as_str).collect();
-        let [mut missing, mut misshapen, mut unreadable, mut surplus] =
-            ["missing", "of the wrong shape", "not float32, float16 or bfloat16", "not part of the model"]
-                .map(Fault::new);
-        let mut located = Vec::new();
-        for spec in specs {
-            let is_present = |piece: Piece| self.tensors.contains_key(&piece.name);
-            let spelling = spec.spellings.iter().find(|spelling| spelling.pieces().any(is_present));
-            let mut found = Vec::new();
-            for piece in spelling.unwrap_or(&spec.spellings[0]).pieces() {
-                unclaimed.remove(piece.name.as_str());
-                match self.tensors.get(&piece.name) {
-                    None => missing.add(piece.name),
-                    Some(entry) if entry.shape != piece.shape => {
-                        misshapen.add(format!("{} is {:?}, not {:?}", piece.name, entry.shape, piece.shape));
-                    }
-                    Some(entry) if entry.precision().is_none() => {
-                        unreadable.add(format!("{} is {}", piece.name, entry.dtype))
-                    }
-                    Some(_) => found.push(piece),
-                }
-            }
-            located.push(found);
-        }
-        unclaimed.into_iter().filter(|name| !ignored(name)).for_each(|name| surplus.add(name.to_owned()));
-        let faults: Vec<_> = [missing, misshapen, unreadable, surplus].iter().filter_map(Fault::describe).collect();
-        if !faults.is_empty() {
-            refuse!("{heading}:\n{}", faults.join("\n"));
-        }
-        Ok(located)
     }
 
     /// The bytes and format of the tensor `name`, if there is one in a format that we read.
@@ -329,30 +289,4 @@ fn release(map: &Mmap, bytes: Range<usize>) {
     #[cfg(unix)]
     // SAFETY: the map is a read-only view of a file, so its pages come back unchanged if they are read again.
     let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
-}
-
-/// The tensors that have one kind of fault.
-struct Fault {
-    kind: &'static str,
-    named: Vec<String>,
-    count: usize,
-}
-
-impl Fault {
-    fn new(kind: &'static str) -> Self {
-        Self { kind, named: Vec::new(), count: 0 }
-    }
-
-    fn add(&mut self, tensor: String) {
-        self.count += 1;
-        if self.count <= MAX_NAMED {
-            self.named.push(tensor);
-        }
-    }
-
-    fn describe(&self) -> Option<String> {
-        let unnamed = self.count - self.named.len();
-        let rest = if unnamed > 0 { format!("; and {unnamed} more") } else { String::new() };
-        (self.count > 0).then(|| format!("  {}: {}{rest}", self.kind, self.named.join("; ")))
-    }
 }

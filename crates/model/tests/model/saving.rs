@@ -103,6 +103,15 @@ fn the_config_is_spelled_as_transformers_4_reads_it() {
 }
 
 #[test]
+fn the_end_ids_at_the_top_of_a_multimodal_config_are_kept_and_joined() {
+    let model = load(altered("gemma3", |config, _| config["eos_token_id"] = json!([1, 5])).path());
+    let saved = save(&model, |options| options.eos_token_ids = vec![7]);
+    for file in ["config.json", "generation_config.json"] {
+        assert_eq!(json_in(&saved, file)["eos_token_id"], json!([7, 1, 5]), "{file}");
+    }
+}
+
+#[test]
 fn the_end_id_of_training_joins_those_of_the_model() {
     for (before, after) in
         [(json!(null), json!(7)), (json!(7), json!(7)), (json!(2), json!([7, 2])), (json!([2, 7]), json!([2, 7]))]

@@ -70,10 +70,7 @@ fn less_state(setup: &Setup) -> Vec<String> {
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
         (config.adapter.is_none() && config.selection_fingerprint().is_none(), "set peft_method to lora"),
         (
-            config.adapter.is_some()
-                && !job.is_changed("bnb_qlora")
-                && config.quantization.is_none()
-                && config.encoding != Some(flashover_model::Encoding::Mxfp4),
+            config.adapter.is_some() && !job.is_changed("bnb_qlora") && !config.is_fully_quantized(),
             "set bnb_qlora to nf4",
         ),
         (true, "train fewer layers with trainable_layers"),

@@ -5,12 +5,12 @@ use flashover_data::Tokenizer;
 use flashover_files::card::public_name;
 use flashover_model::{Precision, SaveOptions, Serving};
 
-use super::Session;
+use super::{Session, quantizer_of};
 
 impl Session {
-    /// The form that the frozen weights are kept in, such as `nf4`, if a plugin loads them.
+    /// The form that the frozen weights are kept in, such as `nf4`, if a quantizer loads them.
     pub(crate) fn packing(&self) -> Option<&'static str> {
-        self.setup().packing()
+        quantizer_of(self.setup())
     }
 
     pub(crate) fn save_options(&self) -> SaveOptions {
@@ -33,12 +33,18 @@ impl Session {
         let Some(serving) = self.source.config().serving() else { return String::new() };
         let (base, quoted) = (public_name(self.source.base_name()), serde_json::Value::from(name));
         // `AutoPeftModelForCausalLM` would leave the tower out, rename the decoder, and so match none of the factors.
-        let loaded = match (self.source.config().is_multimodal(), serde_json::Value::from(&*base)) {
-            (true, base) => format!(
-                "base = transformers.AutoModelForImageTextToText.from_pretrained({base})\n\
-                 model = peft.PeftModel.from_pretrained(base, {quoted})"
+        let (config, quoted_base) = (self.source.config(), serde_json::Value::from(&*base));
+        let on_base = format!("model = peft.PeftModel.from_pretrained(base, {quoted})");
+        let loaded = match config.unread_rotary_share() {
+            _ if config.is_multimodal() => {
+                format!("base = transformers.AutoModelForImageTextToText.from_pretrained({quoted_base})\n{on_base}")
+            }
+            Some(share) => format!(
+                "config = transformers.AutoConfig.from_pretrained({quoted_base})\n\
+                 config.rope_parameters[\"partial_rotary_factor\"] = {share}  # transformers misses it in the base's config\n\
+                 base = transformers.AutoModelForCausalLM.from_pretrained({quoted_base}, config=config)\n{on_base}"
             ),
-            _ => format!("model = peft.AutoPeftModelForCausalLM.from_pretrained({quoted})"),
+            None => format!("model = peft.AutoPeftModelForCausalLM.from_pretrained({quoted})"),
         };
         let mut notes = format!(
             "PEFT takes the tokens that end a text from the base model, so load the adapter's own:\n\n```python\n\
