@@ -21,7 +21,10 @@ pub(crate) enum Cause {
     NoTargets,
     EmptyAnswer,
     MalformedCall,
+    ResultInAnswer,
+    SeveralCalls,
     LostInTemplate,
+    RejectedByTemplate,
 }
 
 impl Cause {
@@ -33,6 +36,9 @@ impl Cause {
             Self::NoTargets => "give each row something to learn",
             Self::EmptyAnswer => "fill in the answers, or remove those rows",
             Self::MalformedCall => "write each call as a `name` with `arguments` that are a JSON object",
+            Self::ResultInAnswer => "give each result a message of its own, with the role `tool`",
+            Self::SeveralCalls => "give each call a message of its own, followed by its result",
+            Self::RejectedByTemplate => "mend those rows, or give a `chat_template` that takes them",
             Self::LostInTemplate => {
                 "give a `chat_template` that prints it, use a model whose template does, or take it out of the rows"
             }

@@ -182,6 +182,96 @@ fn reasoning_goes_under_the_key_that_the_template_reads() {
 }
 
 #[test]
+fn a_result_that_is_printed_inside_its_call_is_no_target() {
+    let gemma = "{% for m in messages if m.role != 'tool' %}<|turn|>{{ m.role }}:{% if m.tool_calls %}\
+        {{ m.tool_calls[0].function.name }} {{ m.tool_calls[0].function.arguments | tojson }}\
+        {% for r in messages if r.role == 'tool' %}<|end|>({{ r.content }}){% endfor %}{% endif %}\
+        {{ m.content }}<|end|>{% endfor %}{{ '<|turn|>assistant:' if add_generation_prompt }}";
+    let mut messages = looking(look());
+    messages[1]["content"] = "Wait".into();
+    let (head, call) = ("<|turn|>user:Q<|end|><|turn|>assistant:", r#"look {"at": "é", "n": 2}"#);
+    assert_eq!(
+        chat(gemma, messages.clone()).shown(),
+        [
+            format!("{head}⟦{call}Wait<|end|>⟧"),
+            format!("{head}{call}<|end|>(blue)Wait<|end|><|turn|>assistant:⟦A<|end|>⟧")
+        ]
+    );
+    messages[1]["tool_responses"] = json!([{"name": "look", "response": "blue"}]);
+    chat(gemma, messages).is_refused("message 2 has `tool_responses`; give each result a message of its own");
+}
+
+#[test]
+fn an_answer_follows_the_reasoning_that_its_prompt_keeps() {
+    let drops_when_answered = WITH_CALLS.replace(
+        "{{ m.content if m.content is string }}",
+        "{{ '(' + m.thinking + ')' if m.thinking and (loop.last or messages[-1].role == 'tool') }}{{ m.content }}",
+    );
+    let mut messages = looking(look());
+    messages[1]["thinking"] = "T".into();
+    let (head, call) = ("<|turn|>user:Q<|end|><|turn|>assistant:", r#"(T)<look {"at": "é", "n": 2}><|end|>"#);
+    assert_eq!(
+        chat(&drops_when_answered, messages).shown(),
+        [format!("{head}⟦{call}⟧"), format!("{head}{call}<|turn|>tool:blue<|end|><|turn|>assistant:⟦A<|end|>⟧")]
+    );
+}
+
+#[test]
+fn an_answer_follows_what_only_a_served_prompt_has() {
+    // How a past turn starts, how the prompt ends, and what the model must then write before its answer.
+    for (past, served, bridge) in [
+        ("", "<idea>\n</idea>", ""),
+        ("", "<think></think>", ""),
+        ("</think>", "<think>", "</think>"),
+        ("", "<think>\n", "</think>\n\n"),
+    ] {
+        let template = WITH_CALLS
+            .replace("{{ m.role }}:", &format!("{{{{ m.role }}}}:{{{{ '{past}' if m.role == 'assistant' }}}}"))
+            .replace("assistant:' if", &format!("assistant:{served}' if"));
+        let head = "<|turn|>user:Q<|end|><|turn|>assistant:";
+        let expected = [
+            format!("{head}{served}⟦{bridge}A<|end|>⟧"),
+            format!("{head}{past}A<|end|><|turn|>user:R<|end|><|turn|>assistant:{served}⟦{bridge}B<|end|>⟧"),
+        ];
+        assert_eq!(chat(&template, two_questions()).shown(), expected);
+        let call = chat(&template, looking(look())).shown().remove(0);
+        assert_eq!(call, format!(r#"{head}{served}⟦{bridge}<look {{"at": "é", "n": 2}}><|end|>⟧"#));
+    }
+}
+
+#[test]
+fn reasoning_turns_on_the_switch_that_asks_for_it() {
+    let thinks = CONTENT_ONLY.replace("{{ m.content }}", "{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content }}");
+    let template = format!("{{{{ 'Think!' if enable_thinking }}}}{thinks}");
+    let shown = |row: &Value| under(&template, [row.clone()]).shown().remove(0);
+    let mut row = json!({"messages": [say("user", "Q"), say("assistant", "A")]});
+    assert_eq!(shown(&row), "<|turn|>user:Q<|end|><|turn|>assistant:⟦A<|end|>⟧");
+    row["messages"][1]["thinking"] = "T".into();
+    assert_eq!(shown(&row), "Think!<|turn|>user:Q<|end|><|turn|>assistant:⟦(T)A<|end|>⟧");
+    row["chat_template_kwargs"] = json!({"enable_thinking": false});
+    assert!(shown(&row).starts_with("<|turn|>"));
+}
+
+#[test]
+fn a_row_that_the_template_rejects_is_unusable() {
+    let strict = CONTENT_ONLY
+        .replace("{{ m.role }}", "{{ m.role if m.role in ['user', 'assistant'] else raise_exception('Who?') }}");
+    let rows = [two_questions(), json!([say("cat", "Q"), say("assistant", "A")]), looking(look())];
+    let job = || under(&strict, rows.iter().map(|messages| json!({"messages": messages})));
+    job().is_refused("line 2: the chat template, line 1: invalid operation: Who?; mend those rows");
+    job().is_refused("Who?; the template has no place for a tool's call; give a `chat_template`");
+    assert_eq!(job().with(|settings| settings.max_skipped_rows = 0.7).shown().len(), 1);
+}
+
+#[test]
+fn a_template_that_prints_one_call_of_several_says_so() {
+    let mut messages = looking(look());
+    messages[1]["tool_calls"] = json!([look(), look()]);
+    chat(&WITH_CALLS.replace("c in m.tool_calls", "c in (m.tool_calls or [])[:1]"), messages)
+        .is_refused("prints only one call of a message, and message 2 has 2; give each call a message of its own");
+}
+
+#[test]
 fn a_system_prompt_that_only_a_last_question_gets_is_in_every_prompt() {
     let mistral = "{% for m in messages[1:] %}{% if m.role == 'user' %}[Q]{{ messages[0].content if loop.last }}\
         {{ m.content }}[/Q]{% elif m.tool_calls %}{{ raise_exception('id') if m.tool_calls[0].id | length != 9 }}\

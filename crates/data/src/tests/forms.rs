@@ -140,10 +140,6 @@ fn bad_rows_are_refused_by_line() {
         (json!({"question": "a"}), "cannot tell what to learn: the row has `question`"),
         (json!({"messages": [{"role": "user"}]}), "message 1 of `messages`: it needs `role` and `content`"),
         (json!({"messages": vec![say("user", ""); 2049]}), "column `messages` has more than the limit of 2048"),
-        (
-            json!({"messages": [say("cat", "Q"), say("assistant", "A")]}),
-            "the chat template, line 13: invalid operation: Unknown role: cat",
-        ),
     ];
     for (row, message) in cases {
         Job::on_rows([json!({"input": "a", "output": "b"}), row]).is_refused(&format!("rows.jsonl, line 2: {message}"));

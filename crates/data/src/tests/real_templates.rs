@@ -22,6 +22,8 @@ fn chats() -> Vec<(&'static str, Value)> {
     let apart = json!({"role": "assistant", "reasoning_content": "outThought1", "content": "outAnswer1"});
     let (look, seen) = (calling(json!([call("call_a", "outCity1")])), result("call_a", "inResult1"));
     let both = calling(json!([call("call_a", "outCity1"), call("call_b", "outCity2")]));
+    let (mut remark, mut planned) = (look.clone(), look.clone());
+    (remark["content"], planned["reasoning_content"]) = ("outRemark".into(), "outPlan".into());
     vec![
         ("plain", json!({"messages": [first, one]})),
         ("turns", json!({"messages": [first, one, second, two]})),
@@ -29,6 +31,8 @@ fn chats() -> Vec<(&'static str, Value)> {
         ("tool", json!({"messages": [first, look, seen, one, second, two], "tools": tools})),
         ("call", json!({"messages": [first, look], "tools": tools})),
         ("calls", json!({"messages": [first, both, seen, result("call_b", "inResult2"), one], "tools": tools})),
+        ("remark", json!({"messages": [first, remark, seen, one], "tools": tools})),
+        ("plan", json!({"messages": [first, planned, seen, apart, second, two], "tools": tools})),
         ("thinks", json!({"messages": [first, thinking(1), second, thinking(2)]})),
         ("apart", json!({"messages": [first, apart]})),
     ]

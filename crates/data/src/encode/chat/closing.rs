@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
+use super::opening::ReasoningFrame;
 use super::probe::{Probe, exchanges, tool_chat};
 use crate::encode::tokenizer::Tokenizer;
 
 /// For an answer, and for a turn that ends in calls.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(super) struct Closings {
     pub answer: Option<Closing>,
     pub call: Option<Closing>,
     /// From the end of a question to the start of its answer.
     pub opening: Option<String>,
+    pub reasoning: ReasoningFrame,
 }
 
 #[derive(Clone, Debug)]
@@ -39,7 +41,8 @@ impl Closings {
         let finder = Finder { probe, tokenizer };
         let opening = probe.script(&exchanges(1)).tail(1, true, "").ok();
         let answer = finder.of_answer(opening.as_deref().unwrap_or_default());
-        Self { call: finder.of_call(answer.as_ref()), answer, opening }
+        let reasoning = ReasoningFrame::new(probe, opening.as_deref().unwrap_or_default());
+        Self { call: finder.of_call(answer.as_ref()), answer, opening, reasoning }
     }
 
     pub fn stops(&self) -> impl Iterator<Item = &Stop> {

@@ -17,9 +17,19 @@ pub(super) struct Dialect {
     pub content_as_parts: bool,
     pub knows_developer: bool,
     pub calls: CallDialect,
+    pub call_limit: CallLimit,
     /// Whether a tool's result that is an object is printed as JSON.
     pub takes_data: bool,
     pub reasoning: ReasoningDialect,
+}
+
+/// How many calls of one message it prints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum CallLimit {
+    Zero,
+    One,
+    #[default]
+    Any,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +49,7 @@ pub(super) struct ReasoningDialect {
     pub key: Option<&'static str>,
     /// Whether it reads those tags itself, so that they need not be moved to the key.
     pub reads_tags: bool,
-    /// A variable without which it prints none.
+    /// A variable without which it prints none, or does not ask the model for any.
     pub switch: Option<&'static str>,
 }
 

@@ -1,11 +1,12 @@
 //! Chats through a tokenizer's template, with the assistant's turns as targets and nothing of the row lost.
 //!
-//! `probe` finds the `dialect` that a template reads and `closing` how it ends a turn. A `script` renders a chat with
-//! `marks` around its texts, and from where they land `turns` tells the targets.
+//! `probe` finds the `dialect` that a template reads, `closing` how it ends a turn and `opening` how it starts one. A
+//! `script` renders a chat with `marks` around its texts, and from where they land `turns` tells the targets.
 
 mod closing;
 mod dialect;
 mod marks;
+mod opening;
 mod probe;
 mod render;
 mod script;
@@ -15,18 +16,18 @@ mod turns;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use flashover_files::refuse;
+use flashover_files::{Blame, refuse};
 use minijinja::Value;
 use minijinja::value::Serde;
 
 use self::closing::Closings;
 pub(crate) use self::closing::Stop;
-use self::dialect::Dialect;
+use self::dialect::{CallLimit, Dialect};
 use self::probe::{Probe, exchanges};
 use self::render::Template;
 #[cfg(test)]
 pub(crate) use self::render::renderings_on_this_thread;
-use self::script::{Script, left_out};
+use self::script::{Layout, Script, left_out};
 use self::turns::Turns;
 use super::masking::Targets;
 use super::tokenizer::Tokenizer;
@@ -34,6 +35,7 @@ use crate::forms::{Content, Conversation, Markers, Message, Role};
 use crate::jinja::Globals;
 use crate::settings::TemplateDate;
 use crate::source::row::Row;
+use crate::unusable::{Cause, Unusable};
 
 /// A tokenizer's chat templates, compiled.
 pub(crate) struct ChatTemplate {
@@ -70,7 +72,7 @@ impl ChatTemplate {
     /// As transformers renders it, with no check.
     pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let (template, (dialect, _)) = self.for_chat(conversation);
-        Script::new(template, dialect, conversation, false).text(add_generation_prompt)
+        Script::new(template, dialect, conversation, false).text(add_generation_prompt).users_mistake()
     }
 
     /// The same, for a chat that one text must hold all of.
@@ -80,15 +82,15 @@ impl ChatTemplate {
         if count == 0 {
             return Ok(String::new());
         }
-        let layout = script.lay_out(count, false)?;
-        script.missing_from(&layout).map_or(Ok(layout.text), |what| Err(left_out(what)))
+        let whole = |layout: Layout| script.missing_from(&layout).map_or(Ok(layout.text), |what| Err(left_out(what)));
+        script.lay_out(count, false).and_then(whole).map_err(|error| blame_calls(error, dialect, conversation))
     }
 
     /// For a template that reads a row's columns itself.
     pub fn render_columns(&self, row: &Row) -> Result<String> {
         let renderer = self.default.template.renderer(&serde_json::Map::new(), None);
         let hint = |error: anyhow::Error| error.context(format!("no column holds a chat ({})", row.describe_columns()));
-        Ok(renderer.render_value(Value::from(Serde(&row.0)), false).map_err(hint)?.text)
+        Ok(renderer.render_value(Value::from(Serde(&row.0)), false).users_mistake().map_err(hint)?.text)
     }
 
     /// The texts that teach `conversation`. With `markers`, they say where the turns start and end. With
@@ -108,7 +110,8 @@ impl ChatTemplate {
         };
         // Some templates read a tool's schema only in OpenAI's form.
         let has_bare_tools = conversation.tools.iter().any(|tool| tool.get("function").is_none());
-        texts(false).or_else(|error| if has_bare_tools { texts(true) } else { Err(error) })
+        let texts = texts(false).or_else(|error| if has_bare_tools { texts(true) } else { Err(error) });
+        texts.map_err(|error| blame_calls(error, dialect, &conversation))
     }
 
     /// The tokens that end the assistant's turns in the chats that it has been given.
@@ -145,6 +148,24 @@ impl ChatTemplate {
             (probe.dialect, closings)
         };
         (template, habits.get_or_init(study))
+    }
+}
+
+/// `error` with its cause, if that is a chat with more calls than the template has a place for.
+fn blame_calls(error: anyhow::Error, dialect: &Dialect, Conversation { messages, .. }: &Conversation) -> anyhow::Error {
+    let uses_tools = messages.iter().any(|message| message.role == Role::Tool || !message.calls.is_empty());
+    let several = messages.iter().position(|message| message.calls.len() > 1);
+    match (error.downcast_ref::<Unusable>().map(|unusable| unusable.cause), dialect.call_limit, several) {
+        (Some(Cause::RejectedByTemplate), CallLimit::Zero, _) if uses_tools => {
+            Cause::LostInTemplate.because(format!("{error}; the template has no place for a tool's call"))
+        }
+        (Some(Cause::LostInTemplate | Cause::RejectedByTemplate), CallLimit::One, Some(number)) => {
+            let (count, number) = (messages[number].calls.len(), number + 1);
+            let detail =
+                format!("the chat template prints only one call of a message, and message {number} has {count}");
+            Cause::SeveralCalls.because(detail)
+        }
+        _ => error,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::dialect::{CallDialect, Dialect, END_THINK, ReasoningDialect, THINK};
+use super::dialect::{CallDialect, CallLimit, Dialect, END_THINK, ReasoningDialect, THINK};
 use super::render::Template;
 use super::script::{Layout, Script};
 use crate::forms::{Call, Content, Conversation, Message, Role};
@@ -43,6 +43,9 @@ impl<'a> Probe<'a> {
         // A template may know results and no calls, where the assistant's text holds them.
         if !probe.settle(calls.clone(), |it| &mut it.calls, |it| it.prints_call(&call)) {
             probe.settle(calls, |it| &mut it.calls, |it| it.prints(&result_alone));
+            probe.dialect.call_limit = CallLimit::Zero;
+        } else if !probe.prints(&tool_chat(2)) {
+            probe.dialect.call_limit = CallLimit::One;
         }
         let mut data = tool_chat(1);
         data.messages[2].content = Content::Data(json!({"colour": "teal"}));
@@ -70,9 +73,20 @@ impl<'a> Probe<'a> {
                     it.lay_out(&tagged).is_some_and(|it| it.is_complete() && it.text.matches(END_THINK).count() == 1)
                 };
                 self.settle([has_tags], |it| &mut it.reasoning.reads_tags, reads_tags);
+                if self.dialect.reasoning.switch.is_none() {
+                    self.dialect.reasoning.switch = REASONING_SWITCHES.into_iter().flatten().find(|it| self.is_off(it));
+                }
                 return;
             }
         }
+    }
+
+    /// Whether setting the variable `switch` changes the prompt.
+    fn is_off(&self, switch: &str) -> bool {
+        let mut question = Conversation::of(vec![Message::new(Role::User, "Question")]);
+        let usual = self.script(&question).text(true);
+        question.variables.insert(switch.into(), true.into());
+        matches!((usual, self.script(&question).text(true)), (Ok(usual), Ok(switched)) if usual != switched)
     }
 
     /// Sets a field to the first of `choices` that `works`, and says whether any does.

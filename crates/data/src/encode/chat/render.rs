@@ -5,9 +5,10 @@ use std::ops::Range;
 use anyhow::Result;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Value};
+use minijinja::{Environment, ErrorKind, Value};
 
 use crate::jinja::{Globals, compile, environment, explain, rewrite_tags};
+use crate::unusable::Cause;
 
 // Unicode sets these characters aside for a program's own use, so no text should hold them.
 const GENERATION_START: &str = "\u{FDD0}generation\u{FDD1}";
@@ -91,7 +92,10 @@ impl Renderer<'_> {
         let own = [("messages", messages), ("add_generation_prompt", add_generation_prompt.into())];
         let Template { environment, name, .. } = self.template;
         let tagged = environment.get_template(name)?.render(Value::from_pairs(self.variables().chain(own)));
-        let tagged = tagged.map_err(|error| explain(name, &error))?;
+        let tagged = tagged.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => explain(name, &error),
+            _ => Cause::RejectedByTemplate.because(explain(name, &error).to_string()),
+        })?;
 
         let mut pieces = tagged.split(GENERATION_START);
         let mut rendered = Rendered { text: pieces.next().unwrap_or_default().into(), generations: Vec::new() };

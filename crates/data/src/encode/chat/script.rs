@@ -15,6 +15,8 @@ use crate::unusable::Cause;
 
 pub(super) struct Script<'a> {
     pub messages: &'a [Message],
+    /// Whether the template gets any variable beside the chat, its tools and its documents.
+    pub has_options: bool,
     dialect: &'a Dialect,
     renderer: Renderer<'a>,
     /// With marks in the tools and documents, if there are any.
@@ -78,11 +80,13 @@ impl<'a> Script<'a> {
             variables.insert(switch.into(), true.into());
         }
         variables.extend(conversation.variables.clone());
+        let has_options = variables.keys().any(|key| key != "tools" && key != "documents");
 
         let renderer_of = |variables: &_| template.renderer(variables, dialect.row_column.as_deref());
         let (renderer, surroundings) = (renderer_of(&variables), mark_surroundings(&mut variables, messages));
         let mut script = Self {
             messages,
+            has_options,
             dialect,
             renderer,
             marked_renderer: (!surroundings.is_empty()).then(|| renderer_of(&variables)),
@@ -115,10 +119,17 @@ impl<'a> Script<'a> {
         self.pieces.partition_point(|piece| piece.message < message)
     }
 
+    fn pieces_of(&self, message: usize) -> &[Piece] {
+        &self.pieces[self.pieces_before(message)..self.pieces_before(message + 1)]
+    }
+
     /// Whether message `number` has any text or call.
     pub fn says_anything(&self, number: usize) -> bool {
-        let own = &self.pieces[self.pieces_before(number)..self.pieces_before(number + 1)];
-        own.iter().any(|piece| piece.part != Part::Reasoning)
+        self.pieces_of(number).iter().any(|piece| piece.part != Part::Reasoning)
+    }
+
+    pub fn has_reasoning(&self, number: usize) -> bool {
+        self.pieces_of(number).iter().any(|piece| piece.part == Part::Reasoning)
     }
 
     pub fn text(&self, add_generation_prompt: bool) -> Result<String> {
@@ -189,7 +200,7 @@ impl<'a> Script<'a> {
         Ok(Layout { text, generations, extents, losses, prompts, starts, ends })
     }
 
-    /// Models are served without the reasoning of their earlier turns, of which a remark beside a call may be part.
+    /// Models may be served without the reasoning of their earlier turns, of which a remark beside a call may be part.
     fn is_in_later_prompts(&self, Piece { message, part }: Piece) -> bool {
         let Message { role, calls, .. } = &self.messages[message];
         *role != Role::Assistant || part == Part::Call || (part == Part::Content && calls.is_empty())
@@ -207,13 +218,18 @@ impl<'a> Script<'a> {
         lost.map(|piece| self.describe(piece)).or_else(|| self.missing_from_prompt(layout, 0, layout.text.len()))
     }
 
-    /// Where `layout` has all of message `number`, or else what it lacks.
+    /// Where `layout` has all of message `number`, with no other's text inside it, or else what it lacks.
     pub fn whole_in(&self, layout: &Layout, number: usize) -> Result<Range<usize>, String> {
         let lacking = |part| self.describe(Piece { message: number, part });
         let extent = match (layout.losses[number], &layout.extents[number]) {
             (None, Some(extent)) => extent.clone(),
             (part, _) => return Err(lacking(part.unwrap_or(Part::Content))),
         };
+        // Gemma 4 prints a tool's result between the call and the text beside it.
+        let texts_before = |at| layout.starts.partition_point(|&start| start < at);
+        if texts_before(extent.end) - texts_before(extent.start) > self.pieces_of(number).len() {
+            return Err(format!("a turn of its own for message {}, inside which it prints another", number + 1));
+        }
         // Only text can be marked, so an argument that is a number is known by its name.
         let around = &layout.text[layout.end_before(extent.start)..layout.start_after(extent.end)];
         let mut names = self.messages[number].calls.iter().flat_map(|call| call.arguments.keys());
@@ -244,6 +260,11 @@ impl Layout {
     /// Whether every text of every message was printed.
     pub fn is_complete(&self) -> bool {
         self.losses.iter().all(Option::is_none) && self.prompts.iter().all(|need| need.end != NOWHERE)
+    }
+
+    /// Those of the first `count` messages of which some text was not printed.
+    pub fn incomplete(&self, count: usize) -> Vec<usize> {
+        (0..count).filter(|&number| self.losses[number].is_some()).collect()
     }
 
     /// The template's own text between the texts of message `number` and the next.

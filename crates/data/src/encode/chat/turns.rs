@@ -1,7 +1,8 @@
 //! Turns a chat into texts with targets, so that each answer is learned whole, after all of its prompt.
 //!
 //! Mostly that is one text, as transformers renders it. But a template may drop the reasoning of earlier turns, or move
-//! the system prompt to the last question. Such a turn gets a text of its own: the chat as far as it.
+//! the system prompt to the last question, or start a past turn otherwise than the one to be generated. Such a turn
+//! gets a text of its own: the chat as far as it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,10 +10,10 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::closing::{Closing, Closings, Stop, shared_start};
-use super::dialect::{END_THINK, THINK};
+use super::dialect::END_THINK;
 use super::script::{Layout, Script, left_out};
 use crate::encode::masking::{Targets, responses};
-use crate::forms::{Markers, Role};
+use crate::forms::{Markers, Message, Role};
 use crate::unusable::Cause;
 
 /// The texts of one chat may grow with the square of its turns; this bounds the work.
@@ -28,14 +29,20 @@ pub(super) struct Turns<'a> {
     pub keeps_eos: bool,
 }
 
-/// For each stretch of the template's own text before a turn, how much of it the prompt has.
-type Openings = HashMap<String, usize>;
+/// What is known of the prompts that the model is served with, so that few need to be rendered.
+#[derive(Default)]
+struct Served {
+    /// For each stretch of the template's own text before a turn, what the prompt has in its place.
+    openings: HashMap<String, String>,
+    /// For a turn, the earlier messages that its prompt does not have whole.
+    incomplete: HashMap<usize, Vec<usize>>,
+}
 
 impl Turns<'_> {
     /// In the order of their last turns.
     pub fn texts(&self) -> Result<Vec<Targets>> {
         let (script, mut pending) = (self.script, self.learned()?);
-        let (mut texts, mut rendered_bytes) = (Vec::new(), 0);
+        let (mut texts, mut rendered_bytes, mut served) = (Vec::new(), 0, Served::default());
         // Where no token ends a turn, EOS does, so the text must end with one.
         let stop = self.closings.answer.as_ref().and_then(|closing| closing.stop.as_ref());
         let mut keeps_rest = stop.map_or(self.markers.is_some(), |stop| !self.keeps_eos || self.eos.contains(stop));
@@ -47,14 +54,17 @@ impl Turns<'_> {
                 let detail = "the chat template needs a text for each answer, and they come to over 256 MiB";
                 return Err(Cause::LongerThanModel.because(detail));
             }
-            let intact = |&number: &usize| {
-                let extent = script.whole_in(&layout, number).ok()?;
-                script.missing_from_prompt(&layout, number, extent.start).is_none().then_some((number, extent))
-            };
-            let turns: Vec<_> = pending.iter().filter_map(intact).collect();
+            let mut turns = Vec::new();
+            for &number in &pending {
+                if let Ok(extent) = script.whole_in(&layout, number)
+                    && self.follows_its_prompt(&layout, number, extent.start, &mut served)?
+                {
+                    turns.push((number, extent));
+                }
+            }
             if turns.last().is_some_and(|(number, _)| *number == last) {
                 pending.retain(|number| turns.binary_search_by_key(number, |turn| turn.0).is_err());
-                texts.push(self.together(layout, &turns, count)?);
+                texts.push(self.together(layout, &turns, count, &mut served)?);
             } else if count == last + 1 {
                 pending.pop();
                 texts.push(self.after_its_prompt(layout, last)?);
@@ -72,6 +82,8 @@ impl Turns<'_> {
         }
         if let Some(number) = learned.iter().find(|&&number| !self.script.says_anything(number)) {
             return Err(Cause::EmptyAnswer.because(format!("the answer in message {} is empty", number + 1)));
+        } else if let Some(number) = learned.iter().find(|&&number| holds_results(&messages[number])) {
+            return Err(Cause::ResultInAnswer.because(format!("message {} has `tool_responses`", number + 1)));
         } else if learned.is_empty() {
             let roles: Vec<_> = messages.iter().take(6).map(|it| format!("`{:.40}`", it.role.name())).collect();
             let detail = format!("no message of the assistant is to be learned; the roles are [{}]", roles.join(", "));
@@ -80,11 +92,38 @@ impl Turns<'_> {
         Ok(learned)
     }
 
+    /// Whether what `layout` has before byte `at`, where message `number` starts, is the prompt for that message.
+    fn follows_its_prompt(&self, layout: &Layout, number: usize, at: usize, served: &mut Served) -> Result<bool> {
+        if self.script.missing_from_prompt(layout, number, at).is_some() {
+            return Ok(false);
+        }
+        // Markers say themselves where a turn starts.
+        if self.markers.is_none() {
+            let gap = layout.end_before(at)..at;
+            let opening = self.opening_for(&layout.text, gap.clone(), number, served)?;
+            if self.closings.reasoning.bridge(opening, &layout.text[gap], self.script.has_reasoning(number)).is_some() {
+                return Ok(false);
+            }
+        }
+        // gpt-oss drops the reasoning before a call once the answer is there, but writes that answer with it in view.
+        let incomplete = layout.incomplete(number);
+        if !incomplete.is_empty() && !served.incomplete.contains_key(&number) {
+            served.incomplete.insert(number, self.script.lay_out(number, true)?.incomplete(number));
+        }
+        Ok(incomplete.iter().all(|earlier| served.incomplete[&number].binary_search(earlier).is_ok()))
+    }
+
     /// `turns` are messages that `layout`, which is of `count` messages, has whole, and where their texts lie.
-    fn together(&self, layout: Layout, turns: &[(usize, Range<usize>)], count: usize) -> Result<Targets> {
+    fn together(
+        &self,
+        layout: Layout,
+        turns: &[(usize, Range<usize>)],
+        count: usize,
+        prompts: &mut Served,
+    ) -> Result<Targets> {
         let marked = self.markers.map(|markers| responses(markers, &layout.text, &[])).transpose()?;
         let given = marked.as_deref().unwrap_or(&layout.generations);
-        let (mut openings, mut targets) = (Openings::new(), Targets::default());
+        let mut targets = Targets::default();
         for (number, extent) in turns {
             let (before, next) = (layout.end_before(extent.start), layout.start_after(extent.end));
             let after = &layout.text[extent.end..next];
@@ -107,7 +146,10 @@ impl Turns<'_> {
                 .filter(|span| span.start >= before && (marked.is_some() || span.start <= extent.start))
             {
                 Some(span) => span.start,
-                None => before + self.opening_in(&layout.text, before..extent.start, *number, &mut openings)?,
+                None => {
+                    let opening = self.opening_for(&layout.text, before..extent.start, *number, prompts)?;
+                    before + shared_start(&layout.text[before..extent.start], opening)
+                }
             };
             let given_end = own.last().map(|span| span.end).filter(|&given_end| given_end <= limit);
             let learned_end = given_end.map_or(end, |given_end| given_end.max(stop.unwrap_or(end)));
@@ -147,16 +189,19 @@ impl Turns<'_> {
         }
 
         let (tail_start, before) = (prompt.end_before(prompt.text.len()), layout.end_before(extent.start));
-        let shared = shared_start(&prompt.text[tail_start..], &layout.text[before..extent.start]);
-        let (unshared, mut answer) = (prompt.text[tail_start + shared..].trim(), &layout.text[before + shared..]);
-        let mut text = prompt.text.clone();
-        if unshared.is_empty() || (unshared == THINK && answer.contains(END_THINK) && !answer.contains(THINK)) {
+        let (opening, gap) = (&prompt.text[tail_start..], &layout.text[before..extent.start]);
+        let shared = shared_start(opening, gap);
+        let bridge = self.closings.reasoning.bridge(opening, gap, script.has_reasoning(number));
+        let (mut text, mut answer) = (prompt.text.clone(), &layout.text[before + shared..]);
+        if bridge.is_some() {
+            answer = &layout.text[extent.start..];
+        } else if opening[shared..].trim().is_empty() {
             answer = if text.ends_with('\n') { answer.trim_start() } else { answer };
         } else {
             text.truncate(tail_start + shared);
         }
         let start = text.len();
-        text += answer;
+        text.extend([bridge.as_deref().unwrap_or_default(), answer]);
         // A template that closes the reasoning itself has no place for the row's.
         if let Some(what) = was_cut.filter(|_| text[tail_start..].matches(END_THINK).count() != 1) {
             return Err(left_out(what));
@@ -167,18 +212,22 @@ impl Turns<'_> {
         Ok(targets)
     }
 
-    /// How much of `gap`, the template's own text before message `number`, the prompt has.
-    fn opening_in(&self, text: &str, gap: Range<usize>, number: usize, openings: &mut Openings) -> Result<usize> {
+    /// What the prompt has in place of `gap`, the template's own text before message `number`.
+    fn opening_for<'t>(
+        &self,
+        text: &'t str,
+        gap: Range<usize>,
+        number: usize,
+        served: &'t mut Served,
+    ) -> Result<&'t str> {
         let (head, gap) = (&text[..gap.start], &text[gap]);
         // Templates cannot render an empty chat, so a first message starts where its text does.
-        if number == 0 || self.closings.opening.as_deref() == Some(gap) {
-            return Ok(gap.len());
-        } else if let Some(&length) = openings.get(gap) {
-            return Ok(length);
+        if number == 0 || (!self.script.has_options && self.closings.opening.as_deref() == Some(gap)) {
+            return Ok(gap);
+        } else if !served.openings.contains_key(gap) {
+            served.openings.insert(gap.into(), self.script.tail(number, true, head)?);
         }
-        let length = shared_start(gap, &self.script.tail(number, true, head)?);
-        openings.insert(gap.into(), length);
-        Ok(length)
+        Ok(&served.openings[gap])
     }
 
     /// How much of `gap`, the template's own text after message `number`, belongs to that message.
@@ -216,4 +265,13 @@ impl Turns<'_> {
             range.end = targets.text.len();
         }
     }
+}
+
+/// Gemma's own form has a tool's results in the message that calls it, where they would be learned.
+fn holds_results(message: &Message) -> bool {
+    message
+        .others
+        .get("tool_responses")
+        .and_then(|results| results.as_array())
+        .is_some_and(|results| !results.is_empty())
 }
