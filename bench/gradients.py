@@ -41,13 +41,27 @@ def compare(got: torch.Tensor, want: torch.Tensor) -> tuple[float, float]:
     return float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
 
 
-def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], names_strays: bool = True) -> bool:
+def rounding_limits(rounded: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -> tuple[float, float]:
+    """The limits, or transformers' own worst in bf16 if it misses them: rounding sends tokens to other experts."""
+    cosines, ratios = zip(*(compare(rounded[name], want) for name, want in exact.items()), strict=True)
+    cosine, norm_error = min(cosines), max(abs(ratio - 1) for ratio in ratios)
+    print(f"transformers in bf16 has a lowest cosine of {cosine:.4f} and a largest norm error of {norm_error:.1%}")
+    return min(MIN_COSINE, cosine), max(MAX_NORM_ERROR, norm_error)
+
+
+def agree(
+    ours: dict[str, torch.Tensor],
+    theirs: dict[str, torch.Tensor],
+    names_strays: bool = True,
+    limits: tuple[float, float] = (MIN_COSINE, MAX_NORM_ERROR),
+) -> bool:
     """Prints the tensors that stray, and a summary."""
+    min_cosine, max_norm_error = limits
     strays, worst_cosine, worst_norm_error = 0, 1.0, 0.0
     for name, want in theirs.items():
         cosine, ratio = compare(ours[name], want)
         worst_cosine, worst_norm_error = min(worst_cosine, cosine), max(worst_norm_error, abs(ratio - 1))
-        if not (cosine >= MIN_COSINE and abs(ratio - 1) <= MAX_NORM_ERROR):
+        if not (cosine >= min_cosine and abs(ratio - 1) <= max_norm_error):
             if names_strays:
                 print(f"{name}: cosine {cosine:.4f}, norm ratio {ratio:.3f}")
             strays += 1
@@ -64,12 +78,16 @@ def main() -> None:
     parser.add_argument("data", choices=EXAMPLES_PER_STEP)
     parser.add_argument("dump", metavar="FILE")
     parser.add_argument("--examples", type=int, help="in the step, if not the benchmark's number")
-    parser.add_argument("--float32", action="store_true", help="run transformers in float32, not bf16")
+    parser.add_argument("--float32", action="store_true", help="compare with transformers in float32, not bf16")
     arguments = parser.parse_args()
-    rows = peer.read_rows(arguments.root / f"{arguments.data}.jsonl")
-    model = peer.load_reference(arguments.root / "model", torch.float32 if arguments.float32 else torch.bfloat16)
-    theirs = reference(model, rows[: arguments.examples or EXAMPLES_PER_STEP[arguments.data]])
-    sys.exit(not agree(load_file(arguments.dump), theirs))
+    examples = arguments.examples or EXAMPLES_PER_STEP[arguments.data]
+    rows = peer.read_rows(arguments.root / f"{arguments.data}.jsonl")[:examples]
+    theirs = reference(peer.load_reference(arguments.root / "model", torch.bfloat16), rows)
+    limits = MIN_COSINE, MAX_NORM_ERROR
+    if arguments.float32:
+        exact = reference(peer.load_reference(arguments.root / "model", torch.float32), rows)
+        theirs, limits = exact, rounding_limits(theirs, exact)
+    sys.exit(not agree(load_file(arguments.dump), theirs, limits=limits))
 
 
 if __name__ == "__main__":
