@@ -224,7 +224,7 @@ def mxfp4(benchmark: Benchmark) -> None:
     if not (folder / "long.jsonl").exists():
         benchmark.script("mxfp4_model.py", folder).check_returncode()
     attention = {key: value for key, value in LORA.items() if key != "target_parameters"}
-    for targets, adapters in (("attention", attention), ("attention and experts, rank 8", LORA | {"r": 8})):
+    for targets, adapters in (("attention", attention), ("attention and experts, rank 4", LORA | {"r": 4})):
         keys: dict[str, Any] = dict(adapters, peft_method="lora", memory_limit_gib=SMALLER_CARD_GIB, max_steps=4)
         run = product.train(folder / "model", folder / "long.jsonl", 1, **keys)
         case = f"LoRA on {targets}, {SMALLER_CARD_GIB} GiB limit"

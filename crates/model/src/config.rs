@@ -179,9 +179,7 @@ impl Config {
     pub fn parameters(&self) -> Vec<ParameterSpec> {
         let with_changes = |spec| {
             let (spec, factors) = self.under_adapter(spec);
-            let is_below_layers = spec.is_below_layers;
-            let of_tokens =
-                self.token_parameters(&spec).into_iter().map(move |it| ParameterSpec { is_below_layers, ..it });
+            let of_tokens = self.token_parameters(&spec);
             let chosen = self.chosen_part(&spec.name).map(|part| part.spec.clone());
             [spec].into_iter().chain(of_tokens).chain(chosen).chain(factors.into_iter().flat_map(|(_, pair)| pair))
         };

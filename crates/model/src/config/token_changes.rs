@@ -65,7 +65,8 @@ impl Config {
     pub(crate) fn token_parameters(&self, spec: &ParameterSpec) -> Vec<ParameterSpec> {
         let Some(change) = self.token_changes.get(&spec.name) else { return Vec::new() };
         let count = if matches!(change.form, Form::Rows(_)) { 1 } else { 2 };
-        change.factors(self, &spec.name).into_iter().take(count).collect()
+        let beside_it = |factor| ParameterSpec { is_below_layers: spec.is_below_layers, ..factor };
+        change.factors(self, &spec.name).into_iter().take(count).map(beside_it).collect()
     }
 
     /// Each change with the name of its parameter, as an adapter lists them: that of a tied matrix is the head's too.
