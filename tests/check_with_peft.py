@@ -20,7 +20,8 @@ from make_fixtures import FIXTURES, Json, make_rows, write_json
 
 FAMILIES = sorted(path.parent.name for path in FIXTURES.glob("*/model") if not path.parent.name.endswith("balanced"))
 CASES: list[tuple[str, Json]] = [
-    *VARIANTS.values(),
+    # A job takes no regular expression for its targets, though a stored adapter may have one.
+    *(case for case in VARIANTS.values() if ".*" not in case[1].get("target_modules", "")),
     *((family, {"target_modules": "all-linear"}) for family in FAMILIES),
     ("mixtral", {"target_modules": ["w1", "w3", "gate"], "trainable_layers": 1}),
     ("granite_moe", {"target_modules": ["router", "input_linear"], "modules_to_save": ["lm_head", "norm"]}),
