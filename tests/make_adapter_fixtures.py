@@ -87,8 +87,10 @@ VARIANTS: dict[str, tuple[str, Json]] = {
 
 
 def load_base(folder: Path, text_only: bool = False) -> Any:
-    has_tower = (folder / "config.json").exists() and "vision_config" in (folder / "config.json").read_text()
-    auto = AutoModelForImageTextToText if has_tower and not text_only else AutoModelForCausalLM
+    config = (folder / "config.json").read_text() if (folder / "config.json").exists() else ""
+    # transformers lists Mistral 4's decoder among the models with images, even without a tower.
+    with_images = ("vision_config" in config and not text_only) or '"mistral4"' in config
+    auto = AutoModelForImageTextToText if with_images else AutoModelForCausalLM
     options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
     return unfloor_steps(auto.from_pretrained(folder, **options))
 
