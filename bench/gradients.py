@@ -41,27 +41,13 @@ def compare(got: torch.Tensor, want: torch.Tensor) -> tuple[float, float]:
     return float(got @ want / (got.norm() * want.norm())), float(got.norm() / want.norm())
 
 
-def rounding_limits(rounded: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -> tuple[float, float]:
-    """The limits, or transformers' own worst in bf16 if it misses them: rounding sends tokens to other experts."""
-    cosines, ratios = zip(*(compare(rounded[name], want) for name, want in exact.items()), strict=True)
-    cosine, norm_error = min(cosines), max(abs(ratio - 1) for ratio in ratios)
-    print(f"transformers in bf16 has a lowest cosine of {cosine:.4f} and a largest norm error of {norm_error:.1%}")
-    return min(MIN_COSINE, cosine), max(MAX_NORM_ERROR, norm_error)
-
-
-def agree(
-    ours: dict[str, torch.Tensor],
-    theirs: dict[str, torch.Tensor],
-    names_strays: bool = True,
-    limits: tuple[float, float] = (MIN_COSINE, MAX_NORM_ERROR),
-) -> bool:
+def agree(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor], names_strays: bool = True) -> bool:
     """Prints the tensors that stray, and a summary."""
-    min_cosine, max_norm_error = limits
     strays, worst_cosine, worst_norm_error = 0, 1.0, 0.0
     for name, want in theirs.items():
         cosine, ratio = compare(ours[name], want)
         worst_cosine, worst_norm_error = min(worst_cosine, cosine), max(worst_norm_error, abs(ratio - 1))
-        if not (cosine >= min_cosine and abs(ratio - 1) <= max_norm_error):
+        if not (cosine >= MIN_COSINE and abs(ratio - 1) <= MAX_NORM_ERROR):
             if names_strays:
                 print(f"{name}: cosine {cosine:.4f}, norm ratio {ratio:.3f}")
             strays += 1
@@ -83,11 +69,13 @@ def main() -> None:
     examples = arguments.examples or EXAMPLES_PER_STEP[arguments.data]
     rows = peer.read_rows(arguments.root / f"{arguments.data}.jsonl")[:examples]
     theirs = reference(peer.load_reference(arguments.root / "model", torch.bfloat16), rows)
-    limits = MIN_COSINE, MAX_NORM_ERROR
     if arguments.float32:
         exact = reference(peer.load_reference(arguments.root / "model", torch.float32), rows)
-        theirs, limits = exact, rounding_limits(theirs, exact)
-    sys.exit(not agree(load_file(arguments.dump), theirs, limits=limits))
+        # How far rounding alone moves a gradient, to read beside ours.
+        print("transformers in bf16: ", end="")
+        agree(theirs, exact, names_strays=False)
+        theirs = exact
+    sys.exit(not agree(load_file(arguments.dump), theirs))
 
 
 if __name__ == "__main__":
