@@ -6,6 +6,8 @@ STEPS = 24
 WARM_STEPS = 3
 LEARNING_RATE = 5e-5
 EXAMPLES_PER_STEP = {"instruct": 128, "long": 8}
+# Of the whole Qwen3-30B-A3B, whose examples have 4,096 tokens.
+WHOLE_EXAMPLES, WHOLE_STEPS = 32, 7
 
 HEADLINE = "granite-3b"
 HYBRIDS = ["qwen3.5-35b-8-layers", "granite-4-h-tiny"]

@@ -226,3 +226,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (stretch.entry.master) update_stretch_8bit(stretch, stretch.entry.master, clip, step);
     else update_stretch_8bit(stretch, stretch.entry.weight, clip, step);
 }
+
+// One moment's values, into `wide` or else `narrow`.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    decode_moment(void* words, i64 count, int is_first, float* wide, floatX* narrow) {
+    i64 at = ((i64)blockIdx.x * THREADS + threadIdx.x) * 8;
+    if (at >= count) return;
+    Float8 values = is_first ? Coded<true>(words, count, at).load() : Coded<false>(words, count, at).load();
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        if (at + i >= count) continue;
+        if (wide) wide[at + i] = values[i];
+        else narrow[at + i] = to_floatX(values[i]);
+    }
+}

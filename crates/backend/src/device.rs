@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use flashover_cuda::{Element, Gpu};
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 use crate::DType;
 
@@ -52,8 +52,19 @@ impl Device {
         match self {
             Self::Cpu => {
                 let memory = MemoryRefreshKind::nothing().with_ram();
-                let system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
-                let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+                let (mut system, own) = (
+                    System::new_with_specifics(RefreshKind::nothing().with_memory(memory)),
+                    Pid::from_u32(std::process::id()),
+                );
+                system.refresh_processes_specifics(
+                    ProcessesToUpdate::Some(&[own]),
+                    false,
+                    ProcessRefreshKind::nothing().without_tasks(),
+                );
+                // A container's limit is at the root of what the process sees, and a scheduler's further down.
+                let limits = [system.cgroup_limits(), system.process(own).and_then(Process::cgroup_limits)];
+                let container =
+                    limits.iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss)).min();
                 Ok(system.available_memory().min(container.unwrap_or(u64::MAX)) as usize)
             }
             Self::Cuda(gpu) => {

@@ -3,12 +3,12 @@
 //! A seed follows from the job's seed, the step, the parameter and the contribution's number in the sum. Nothing that
 //! the process did earlier enters it, so a resumed run rounds as one that never stopped.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
 
-use crate::Tensor;
+use crate::{Movable, Tensor};
 
 /// Where a backward pass must put one contribution to a parameter's gradient.
 #[derive(Debug)]
@@ -24,8 +24,8 @@ pub struct GradientWrite {
 
 #[derive(Debug)]
 pub(crate) struct Gradient {
-    /// `None` from [`Parameter::take_gradient`](crate::Parameter::take_gradient) to the next contribution.
-    buffer: Mutex<Option<Tensor>>,
+    /// Vacant from [`Parameter::take_gradient`](crate::Parameter::take_gradient) to the next contribution.
+    pub(crate) buffer: Movable,
     /// In the sum so far. The first overwrites the buffer, which saves clearing it and reading the zeros back.
     contributions: AtomicU32,
     /// The optimizer sets it for each step. It is shared with the siblings, which the optimizer may not know of.
@@ -33,33 +33,28 @@ pub(crate) struct Gradient {
 }
 
 impl Gradient {
-    pub(crate) fn new(buffer: Tensor) -> Arc<Self> {
-        Arc::new(Self { buffer: Mutex::new(Some(buffer)), contributions: 0.into(), step_seed: Arc::default() })
+    pub(crate) fn new(buffer: Movable) -> Arc<Self> {
+        Arc::new(Self { buffer, contributions: 0.into(), step_seed: Arc::default() })
     }
 
     /// Another sum that takes the same steps: a shard's, or that of the weight which a factor adapts.
-    pub(crate) fn sibling(&self, buffer: Option<Tensor>) -> Arc<Self> {
-        Arc::new(Self { buffer: Mutex::new(buffer), contributions: 0.into(), step_seed: self.step_seed.clone() })
+    pub(crate) fn sibling(&self, buffer: Movable) -> Arc<Self> {
+        Arc::new(Self { buffer, contributions: 0.into(), step_seed: self.step_seed.clone() })
     }
 
-    pub(crate) fn buffer(&self) -> MutexGuard<'_, Option<Tensor>> {
-        self.buffer.lock().expect("nothing panics under this lock")
-    }
-
-    /// Counts one more contribution. `allocate` makes a buffer if there is none.
-    pub(crate) fn claim(&self, allocate: impl FnOnce() -> Result<Tensor>) -> Result<GradientWrite> {
-        let (tensor, earlier) = (self.tensor(allocate)?, self.contributions.fetch_add(1, Ordering::Relaxed));
+    /// Counts one more contribution.
+    pub(crate) fn claim(&self) -> Result<GradientWrite> {
+        let (tensor, earlier) = (self.buffer.write()?, self.contributions.fetch_add(1, Ordering::Relaxed));
         let seed = noise_seed(&[self.step_seed.load(Ordering::Relaxed).into(), earlier.into()]);
         Ok(GradientWrite { tensor, accumulate: earlier > 0, seed })
     }
 
     /// The sum so far, or zeros. Looking at a sum does not change how the rest of it is rounded.
-    pub(crate) fn sum(&self, allocate: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        let tensor = self.tensor(allocate)?;
+    pub(crate) fn sum(&self) -> Result<Tensor> {
         if self.contributions.fetch_max(1, Ordering::Relaxed) == 0 {
-            tensor.clear()?;
+            self.buffer.write()?.clear()?;
         }
-        Ok(tensor)
+        self.buffer.read()
     }
 
     pub(crate) fn reset(&self) {
@@ -68,12 +63,6 @@ impl Gradient {
 
     pub(crate) fn reseed(&self, step_seed: u32) {
         self.step_seed.store(step_seed, Ordering::Relaxed);
-    }
-
-    fn tensor(&self, allocate: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        let mut buffer = self.buffer();
-        let tensor = buffer.clone().map_or_else(allocate, Ok)?;
-        Ok(buffer.insert(tensor).clone())
     }
 }
 

@@ -1,12 +1,12 @@
 //! A model's weights, each with the buffer that its gradient accumulates in.
 
 use std::ops::Range;
-use std::sync::{Arc, RwLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 use crate::gradient::{Gradient, GradientWrite};
-use crate::{DType, Device, LowRank, Product, Tensor, noise_seed, product};
+use crate::{DType, Device, LowRank, Movable, Product, Tensor, noise_seed, product};
 
 /// Whether a parameter belongs to routed experts. Optimizer groups and sharding follow from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,11 +22,16 @@ pub trait Packed: std::fmt::Debug + Send + Sync {
     /// Fills `dense`, which is in its device's compute format, with the weight's values from number `first` on. Those
     /// are all of them, or one expert's.
     fn unpack(&self, first: usize, dense: &Tensor) -> Result<()>;
+
+    /// Those of its tensors that offloading may keep on the host.
+    fn movables(&self) -> Vec<Movable> {
+        Vec::new()
+    }
 }
 
 #[derive(Debug, Clone)]
 enum Stored {
-    Dense(Tensor),
+    Dense(Movable),
     Packed(Arc<dyn Packed>),
 }
 
@@ -41,9 +46,9 @@ pub struct Parameter {
     /// Of the weight and its gradient.
     dtype: DType,
     shape: Vec<usize>,
-    stored: Arc<RwLock<Stored>>,
+    stored: Stored,
     low_rank: Option<Arc<LowRank>>,
-    master: Option<Tensor>,
+    master: Option<Movable>,
     gradient: Option<Arc<Gradient>>,
 }
 
@@ -51,13 +56,13 @@ impl Parameter {
     /// A frozen parameter. `value` is in its device's compute format.
     pub fn new(name: &str, value: Tensor, role: Role) -> Self {
         assert_eq!(value.dtype(), value.device().compute_dtype(), "{name} is {value:?}");
-        Self::kept_as(name, Stored::Dense(value.clone()), value.device(), value.shape(), role)
+        Self::kept_as(name, Stored::Dense(Movable::new(value.clone())), value.device(), value.shape(), role)
     }
 
     /// A frozen, shared parameter that stays float32 on any device, as do its gradient and its optimizer state.
     pub fn in_float32(name: &str, value: Tensor) -> Self {
         assert_eq!(value.dtype(), DType::F32, "{name} is {value:?}");
-        let stored = Stored::Dense(value.clone());
+        let stored = Stored::Dense(Movable::new(value.clone()));
         Self { dtype: DType::F32, ..Self::kept_as(name, stored, value.device(), value.shape(), Role::Shared) }
     }
 
@@ -67,29 +72,14 @@ impl Parameter {
     }
 
     fn kept_as(name: &str, stored: Stored, device: Device, shape: &[usize], role: Role) -> Self {
-        let (name, shape, stored) = (name.into(), shape.to_vec(), Arc::new(RwLock::new(stored)));
-        let dtype = device.compute_dtype();
+        let (name, shape, dtype) = (name.into(), shape.to_vec(), device.compute_dtype());
         Self { name, role, decays: true, device, dtype, shape, stored, low_rank: None, master: None, gradient: None }
-    }
-
-    fn stored(&self) -> Stored {
-        self.stored.read().expect("nothing panics under this lock").clone()
-    }
-
-    /// Frees the weight for all clones. Until [`Parameter::reinstate`], each use builds it from `elsewhere`.
-    pub fn evict(&self, elsewhere: Arc<dyn Packed>) {
-        *self.stored.write().expect("nothing panics under this lock") = Stored::Packed(elsewhere);
-    }
-
-    /// Gives all clones this dense weight.
-    pub fn reinstate(&self, value: Tensor) {
-        value.assert_is(self.device, &self.shape, self.dtype);
-        *self.stored.write().expect("nothing panics under this lock") = Stored::Dense(value);
     }
 
     /// Gives a dense parameter a gradient buffer.
     pub fn trainable(self) -> Result<Self> {
-        Ok(Self { gradient: Some(Gradient::new(self.dense().empty_like()?)), ..self })
+        let buffer = Movable::new(Tensor::empty(self.device, &self.shape, self.dense().dtype())?);
+        Ok(Self { gradient: Some(Gradient::new(buffer)), ..self })
     }
 
     /// A frozen stack of matrices plus `low_rank`.
@@ -98,7 +88,11 @@ impl Parameter {
     /// [`Parameter::pass_gradient_to_factors`] does the rest. Or it may add to the factors' gradients itself.
     pub fn adapted(self, low_rank: LowRank) -> Self {
         assert!(!self.is_trainable() && low_rank.fits(self.shape()), "{low_rank:?} does not fit {self:?}");
-        let gradient = low_rank.a.gradient.as_ref().map(|factor| factor.sibling(None));
+        let gradient = low_rank
+            .a
+            .gradient
+            .as_ref()
+            .map(|factor| factor.sibling(Movable::vacant(self.device, &self.shape, self.dtype)));
         Self { low_rank: Some(Arc::new(low_rank)), gradient, ..self }
     }
 
@@ -110,20 +104,19 @@ impl Parameter {
     /// Turns any gradient that an adapted parameter has received into its factors', and frees it.
     pub fn pass_gradient_to_factors(&self) -> Result<()> {
         let (Some(LowRank { a, b, scale }), Some(gradient)) = (self.low_rank(), &self.gradient) else { return Ok(()) };
-        let Some(whole) = gradient.buffer().take() else { return Ok(()) };
+        if gradient.buffer.is_vacant() {
+            return Ok(());
+        }
+        let whole = gradient.buffer.take()?;
         self.reset_gradient();
         a.add_gradient_product(product(&b.value()?, &whole).scaled(*scale))?;
         b.add_gradient_product(product(&a.value()?, whole.t()).scaled(*scale))
     }
 
     #[track_caller]
-    fn dense(&self) -> Tensor {
-        let Stored::Dense(value) = self.stored() else { panic!("{} is packed, and so cannot change", self.name) };
+    fn dense(&self) -> &Movable {
+        let Stored::Dense(value) = &self.stored else { panic!("{} is packed, and so cannot change", self.name) };
         value
-    }
-
-    fn empty(&self) -> Result<Tensor> {
-        Tensor::empty(self.device(), self.shape(), self.dtype)
     }
 
     /// Splits off the flat `range` of a trainable parameter for an optimizer that updates only those values.
@@ -131,16 +124,18 @@ impl Parameter {
     /// The shard is a parameter of the same name whose weight is a view of this one's, and it takes over any master
     /// copy. Its gradient is a view too, unless `own_gradient`, which releases the whole one.
     pub fn split_off_shard(&mut self, range: Range<usize>, own_gradient: bool) -> Result<Self> {
-        let view = |whole: &Tensor| whole.reshape(&[whole.len()]).rows(range.clone());
-        let value = view(&self.dense());
-        let whole_gradient = if own_gradient { self.take_gradient() } else { self.summed_gradient() }?;
-        let whole_gradient = whole_gradient.with_context(|| format!("{} is frozen", self.name))?;
+        let whole = self.gradient.as_ref().with_context(|| format!("{} is frozen", self.name))?;
+        let (shape, stored) = (vec![range.len()], Stored::Dense(self.dense().part(range.clone())));
+        let buffer = if own_gradient {
+            whole.buffer.discard();
+            Movable::new(Tensor::empty(self.device, &shape, self.dtype)?)
+        } else {
+            whole.buffer.part(range.clone())
+        };
         self.reset_gradient();
-        let buffer = if own_gradient { value.empty_like()? } else { view(&whole_gradient) };
-        let gradient = self.gradient.as_ref().map(|whole| whole.sibling(Some(buffer)));
-        let master = self.master.take().map(|master| view(&master).scaled(1.0)).transpose()?;
-        let (shape, stored) = (vec![range.len()], Arc::new(RwLock::new(Stored::Dense(value))));
-        Ok(Self { shape, stored, master, gradient, ..self.clone() })
+        let gradient = Some(whole.sibling(buffer));
+        let master = self.master.take().map(|master| master.part(range).read()?.scaled(1.0)).transpose()?;
+        Ok(Self { shape, stored, master: master.map(Movable::new), gradient, ..self.clone() })
     }
 
     /// Exempts it from weight decay, as norms and biases are.
@@ -152,7 +147,7 @@ impl Parameter {
     pub fn with_master(self, master: Tensor) -> Self {
         let kinds = (self.dense().dtype(), master.dtype(), master.shape(), master.device());
         assert_eq!(kinds, (DType::BF16, DType::F32, self.shape(), self.device()), "{}", self.name);
-        Self { master: Some(master), ..self }
+        Self { master: Some(Movable::new(master)), ..self }
     }
 
     /// Its name in the model.
@@ -193,21 +188,21 @@ impl Parameter {
     /// The dense weight, in the device's compute format unless it was made in float32. The storage is free to build it on demand, so ask again in
     /// the backward pass in place of keeping it.
     pub fn value(&self) -> Result<Tensor> {
-        self.at_hand().map_or_else(|| self.build(0..self.shape()[0]), Ok)
+        self.as_stored().map_or_else(|| self.build(0..self.shape()[0]), Movable::read)
     }
 
     /// One matrix of a stack's [`Parameter::value`]. On the CPU, no other is built.
     pub fn entry(&self, index: usize) -> Result<Tensor> {
         // A GPU's rounding depends on a value's place in what is built, so there a part would differ from the whole.
-        if self.at_hand().is_some() || self.device() != Device::Cpu {
+        if self.as_stored().is_some() || self.device() != Device::Cpu {
             return Ok(self.value()?.entry(index));
         }
         Ok(self.build(index..index + 1)?.entry(0))
     }
 
     /// The dense weight, unless it has to be built.
-    fn at_hand(&self) -> Option<Tensor> {
-        match self.stored() {
+    fn as_stored(&self) -> Option<&Movable> {
+        match &self.stored {
             Stored::Dense(value) if self.low_rank.is_none() => Some(value),
             _ => None,
         }
@@ -217,8 +212,8 @@ impl Parameter {
     fn build(&self, entries: Range<usize>) -> Result<Tensor> {
         let (device, entry_shape) = (self.device(), &self.shape()[1..]);
         let built = Tensor::empty(device, &[&[entries.len()], entry_shape].concat(), self.dtype)?;
-        let base = match self.stored() {
-            Stored::Dense(value) => value.rows(entries.clone()),
+        let base = match &self.stored {
+            Stored::Dense(value) => value.read()?.rows(entries.clone()),
             Stored::Packed(packed) => {
                 packed.unpack(entries.start * entry_shape.iter().product::<usize>(), &built)?;
                 built.clone()
@@ -230,20 +225,45 @@ impl Parameter {
         Ok(built)
     }
 
-    /// The weight at its full precision: the master copy if there is one. After writing to it, call
-    /// [`Parameter::refresh`].
+    /// The weight at its full precision: the master copy if there is one.
     pub fn exact(&self) -> Result<Tensor> {
-        self.master.clone().map_or_else(|| self.value(), Ok)
+        self.master.as_ref().map_or_else(|| self.value(), Movable::read)
     }
 
-    /// Rounds the master copy, if there is one, into the weight.
-    pub fn refresh(&self) -> Result<()> {
-        self.master.as_ref().map_or(Ok(()), |master| self.dense().assign(master))
+    /// The format of that.
+    pub fn exact_dtype(&self) -> DType {
+        self.master.as_ref().map_or(self.dtype, Movable::dtype)
+    }
+
+    /// Has `change` write to the exact weight, wherever it is kept, and rounds a master copy into the weight.
+    pub fn edit(&self, change: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+        self.dense().edit(|weight| match &self.master {
+            Some(master) => master.edit(|exact| change(exact).and_then(|()| weight.assign(exact))),
+            None => change(weight),
+        })
+    }
+
+    /// What its weight is stored in, without any factors.
+    pub fn weight_storage(&self) -> Vec<Movable> {
+        match &self.stored {
+            Stored::Dense(value) => vec![value.clone()],
+            Stored::Packed(packed) => packed.movables(),
+        }
+    }
+
+    /// What its gradient is stored in, unless it is frozen.
+    pub fn gradient_storage(&self) -> Option<Movable> {
+        self.gradient.as_ref().map(|gradient| gradient.buffer.clone())
+    }
+
+    /// What its master copy is stored in, if it has one.
+    pub fn master_storage(&self) -> Option<Movable> {
+        self.master.clone()
     }
 
     /// Claims the gradient for one contribution, which the caller must then write. `None` if frozen.
     pub fn gradient(&self) -> Result<Option<GradientWrite>> {
-        self.gradient.as_ref().map(|gradient| gradient.claim(|| self.empty())).transpose()
+        self.gradient.as_ref().map(|gradient| gradient.claim()).transpose()
     }
 
     /// Makes the rounding of its gradient, and that of the parameters made from it, follow from `step_seed`.
@@ -276,13 +296,13 @@ impl Parameter {
     /// The sum of the contributions since the last optimizer step: zeros if there were none, `None` if frozen.
     /// A contribution to only some rows can be added to it in place.
     pub fn summed_gradient(&self) -> Result<Option<Tensor>> {
-        self.gradient.as_ref().map(|gradient| gradient.sum(|| self.empty())).transpose()
+        self.gradient.as_ref().map(|gradient| gradient.sum()).transpose()
     }
 
     /// The same, and gives the buffer up with it. The next contribution starts a new one.
     pub fn take_gradient(&self) -> Result<Option<Tensor>> {
         let sum = self.summed_gradient()?;
-        self.gradient.iter().for_each(|gradient| *gradient.buffer() = None);
+        self.gradient.iter().for_each(|gradient| gradient.buffer.discard());
         self.reset_gradient();
         Ok(sum)
     }
@@ -290,31 +310,5 @@ impl Parameter {
     /// Forgets the contributions so far.
     pub fn reset_gradient(&self) {
         self.gradient.iter().for_each(|gradient| gradient.reset());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[derive(Debug)]
-    struct Elsewhere(Vec<f32>);
-
-    impl Packed for Elsewhere {
-        fn unpack(&self, first: usize, dense: &Tensor) -> Result<()> {
-            dense.upload(bytemuck::cast_slice(&self.0[first..][..dense.len()]))
-        }
-    }
-
-    #[test]
-    fn every_clone_follows_a_weight_that_moves() -> Result<()> {
-        let pair = |values: [f32; 2]| Tensor::from_slice(Device::Cpu, &[2], &values);
-        let parameter = Parameter::new("weight", pair([1.0, 2.0])?, Role::Shared);
-        let clone = parameter.clone().trainable()?;
-        parameter.evict(Arc::new(Elsewhere(vec![3.0, 4.0])));
-        assert_eq!(clone.value()?.to_vec::<f32>()?, [3.0, 4.0]);
-        parameter.reinstate(pair([5.0, 6.0])?);
-        assert_eq!(clone.value()?.to_vec::<f32>()?, [5.0, 6.0]);
-        Ok(())
     }
 }

@@ -143,6 +143,13 @@ pub trait Callback: Send {
         Ok(())
     }
 
+    /// Whether it must see each step whole: the updated weights in [`on_step_end`](Self::on_step_end), and
+    /// [`on_save`](Self::on_save) before the next step. If no callback does, checkpoints are written and offloaded layers
+    /// are updated while later steps run.
+    fn needs_whole_steps(&self) -> bool {
+        true
+    }
+
     /// What it needs to go on in a resumed run. Checkpoints keep rank 0's.
     fn state(&self) -> Result<Option<Value>> {
         Ok(None)

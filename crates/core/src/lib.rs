@@ -24,6 +24,6 @@ pub use job::{
     Resume, SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Values, reference_pages,
 };
 pub use mixing::{Feedback, Mixer, Mixing};
-pub use plugin::{AccelerationPlugin, ModelLoader, Setup};
+pub use plugin::{AccelerationPlugin, ModelLoader, Offloading, Setup};
 pub use registry::Registration;
 pub use tracker::{Ending, Tracker};

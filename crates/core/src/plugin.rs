@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashover_backend::check::Finding;
 use flashover_backend::{Device, Parameter};
 use flashover_data::{Batching, Dealing, Sampling};
-use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec};
+use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec, Placement};
 use flashover_slots::Slots;
 
 use crate::{Callback, DeviceChoice, Job, Mixing, Tracker};
@@ -90,7 +90,17 @@ pub struct Setup {
     pub sampling: Arc<dyn Sampling>,
     /// Chooses examples during training, if the `data_config` asks for that. It has no plain version.
     pub mixing: Option<Arc<dyn Mixing>>,
+    /// Says what may lie on the host. It has no plain version: without it, everything stays on the device.
+    pub offloading: Option<Arc<dyn Offloading>>,
+    /// The bytes of each machine's memory that offloading and checkpoints' copies may take. Unset, they are the free ones.
+    pub host_memory_limit: Option<usize>,
     pub(crate) loader: Option<Arc<dyn ModelLoader>>,
+}
+
+/// Chooses what leaves the device. The model moves it, and the memory plan counts it.
+pub trait Offloading: Send + Sync {
+    /// For a model of so many layers, from the first choice to the last resort. The plan takes the first that fits.
+    fn placements(&self, layers: usize) -> Vec<Placement>;
 }
 
 impl Setup {
@@ -107,6 +117,11 @@ impl Setup {
     /// Whether such a parameter is unpacked if it trains. Otherwise it cannot train.
     pub fn unpacks_what_trains(&self) -> bool {
         self.loader.as_ref().is_some_and(|loader| loader.is_optional())
+    }
+
+    /// Whether such a parameter can lie on the host.
+    pub fn can_offload_packed(&self) -> bool {
+        self.loader.as_ref().is_some_and(|loader| loader.can_offload())
     }
 
     /// The form that a plugin's loader keeps frozen weights in, if there is such a loader.
@@ -127,6 +142,12 @@ pub trait ModelLoader: Send + Sync {
 
     /// Whether the model loads without it too. It then packs only what is frozen, and gives way to any other loader.
     fn is_optional(&self) -> bool {
+        false
+    }
+
+    /// Whether what it packs is all in [`Packed::movables`](flashover_backend::Packed::movables). Otherwise the plan
+    /// counts it as staying on the device.
+    fn can_offload(&self) -> bool {
         false
     }
 

@@ -11,7 +11,7 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 use crate::blas::{Blas, Element};
 use crate::launch::LoadedModule;
 use crate::profile::Span;
-use crate::{libraries, nvrtc};
+use crate::{Direction, libraries, nvrtc};
 
 /// The A100's: the first with bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
@@ -22,6 +22,8 @@ const PORTABLE_VARIABLE: &str = "FLASHOVER_PORTABLE_KERNELS";
 pub struct Gpu {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
+    /// By [`Direction`].
+    transfer_streams: [Arc<CudaStream>; 2],
     name: String,
     capability: (u32, u32),
     multiprocessors: usize,
@@ -48,6 +50,7 @@ impl Gpu {
         GPU.get_or_init(|| Self {
             context: self.context.clone(),
             stream: self.stream.clone(),
+            transfer_streams: self.transfer_streams.clone(),
             name: self.name.clone(),
             format: Element::F32,
             portable_only: self.portable_only.clone(),
@@ -74,6 +77,7 @@ impl Gpu {
         Blas::check_library()?;
         let gpu = Self {
             stream: context.new_stream()?,
+            transfer_streams: [context.new_stream()?, context.new_stream()?],
             multiprocessors: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 as usize,
             is_integrated: context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
@@ -139,6 +143,12 @@ impl Gpu {
     pub(crate) fn stream(&self) -> Result<sys::CUstream> {
         self.context.bind_to_thread()?;
         Ok(self.stream.cu_stream())
+    }
+
+    /// The same for transfers.
+    pub(crate) fn transfer_stream(&self, direction: Direction) -> Result<&Arc<CudaStream>> {
+        self.context.bind_to_thread()?;
+        Ok(&self.transfer_streams[direction as usize])
     }
 
     pub(crate) fn safe_stream(&self) -> &Arc<CudaStream> {

@@ -4,11 +4,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cudarc::driver::{CudaEvent, CudaStream, sys};
+use cudarc::driver::{CudaStream, sys};
 use libloading::Library;
 
 use crate::libraries::library;
-use crate::{DevicePointer, Element, Gpu};
+use crate::{DevicePointer, Element, Gpu, InFlight};
 
 /// 2.18, the first with `ncclCommSplit`.
 const OLDEST_VERSION: c_int = 21800;
@@ -113,20 +113,6 @@ unsafe impl Send for Communicator {}
 // SAFETY: as above.
 unsafe impl Sync for Communicator {}
 
-/// Transfers that have been queued.
-#[must_use]
-pub struct InFlight {
-    gpu: &'static Gpu,
-    done: CudaEvent,
-}
-
-impl InFlight {
-    /// Makes the GPU's later work wait for them. The host does not wait.
-    pub fn finish(self) -> Result<()> {
-        Ok(self.gpu.safe_stream().wait(&self.done)?)
-    }
-}
-
 impl Communicator {
     /// Meets the other ranks, which all have the same `invitation`.
     pub fn join(gpu: &'static Gpu, invitation: Invitation, rank: usize, ranks: usize) -> Result<Self> {
@@ -161,7 +147,7 @@ impl Communicator {
             let queued = transfers.iter().try_for_each(|&transfer| nccl.check(self.queue(transfer)));
             queued.and(nccl.check((nccl.group_end)()))?;
         }
-        Ok(InFlight { gpu, done: self.stream.record_event(None)? })
+        Ok(InFlight { gpu, done: self.stream.record_event(None)?, wait: "waiting for other ranks" })
     }
 
     unsafe fn queue(&self, transfer: Transfer) -> c_int {

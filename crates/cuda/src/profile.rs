@@ -3,9 +3,10 @@
 use std::fmt;
 
 use anyhow::Result;
-use cudarc::driver::{CudaEvent, sys};
+use cudarc::driver::{CudaEvent, CudaStream, sys};
 
 use crate::Gpu;
+use crate::transfer::WAITING;
 
 const GAPS: &str = "between launches";
 
@@ -13,6 +14,8 @@ pub(crate) struct Span {
     name: String,
     flops: usize,
     bytes: usize,
+    /// Whether it ran on another stream than compute's.
+    is_beside: bool,
     start: CudaEvent,
     end: CudaEvent,
 }
@@ -39,6 +42,8 @@ pub struct KernelTime {
 pub struct Profile {
     /// Slowest first.
     pub kernels: Vec<KernelTime>,
+    /// The copies to and from pinned memory, which run beside the kernels.
+    pub transfers: Vec<KernelTime>,
     /// From the start of the first launch to the end of the last, gaps included.
     pub seconds: f64,
 }
@@ -54,15 +59,17 @@ impl Gpu {
         let spans = self.spans.lock().expect("no launch panics").take().unwrap_or_default();
         let seconds = |start: &CudaEvent, end: &CudaEvent| start.elapsed_ms(end).map(|ms| f64::from(ms) / 1e3);
         let mut profile = Profile::default();
-        if let (Some(first), Some(last)) = (spans.first(), spans.last()) {
+        let of_compute = || spans.iter().filter(|span| !span.is_beside);
+        if let (Some(first), Some(last)) = (of_compute().next(), of_compute().next_back()) {
             profile.seconds = seconds(&first.start, &last.end)?;
         }
         for span in &spans {
-            let index = profile.kernels.iter().position(|kernel| kernel.name == span.name).unwrap_or_else(|| {
-                profile.kernels.push(KernelTime { name: span.name.clone(), ..KernelTime::default() });
-                profile.kernels.len() - 1
+            let all = if span.is_beside { &mut profile.transfers } else { &mut profile.kernels };
+            let index = all.iter().position(|kernel| kernel.name == span.name).unwrap_or_else(|| {
+                all.push(KernelTime { name: span.name.clone(), ..KernelTime::default() });
+                all.len() - 1
             });
-            let kernel = &mut profile.kernels[index];
+            let kernel = &mut all[index];
             kernel.launches += 1;
             kernel.seconds += seconds(&span.start, &span.end)?;
             kernel.flops += span.flops;
@@ -79,12 +86,22 @@ impl Gpu {
         bytes: usize,
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        self.timed_on(self.safe_stream(), name, [flops, bytes], queue)
+    }
+
+    pub(crate) fn timed_on(
+        &self,
+        stream: &CudaStream,
+        name: &str,
+        [flops, bytes]: [usize; 2],
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let mut spans = self.spans.lock().expect("no launch panics");
         let Some(spans) = spans.as_mut() else { return queue() };
-        let record = || self.safe_stream().record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
-        let start = record()?;
+        let record = || stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
+        let (start, is_beside) = (record()?, stream.cu_stream() != self.safe_stream().cu_stream());
         queue()?;
-        spans.push(Span { name: name.to_owned(), flops, bytes, start, end: record()? });
+        spans.push(Span { name: name.to_owned(), flops, bytes, is_beside, start, end: record()? });
         Ok(())
     }
 }
@@ -116,6 +133,16 @@ impl fmt::Display for Profile {
                 &rate(kernel.bytes, 2),
             ])?;
         }
+        for KernelTime { name, seconds, bytes, .. } in &self.transfers {
+            let gigabytes = *bytes as f64 / 1e9;
+            let (milliseconds, rate) = (seconds * 1e3, gigabytes / seconds);
+            writeln!(formatter, "{name}: {gigabytes:.1} GB in {milliseconds:.0} ms, at {rate:.0} GB/s")?;
+        }
+        // The two directions run at once, so with nothing hidden the wait would be about that of the busier one.
+        if let Some(busiest) = self.transfers.iter().map(|transfer| transfer.seconds).reduce(f64::max) {
+            let waited: f64 = self.kernels.iter().filter(|it| it.name == WAITING).map(|it| it.seconds).sum();
+            writeln!(formatter, "hidden behind compute: {:.0}%", 100.0 * (1.0 - waited / busiest).max(0.0))?;
+        }
         Ok(())
     }
 }
@@ -128,9 +155,19 @@ mod tests {
     fn columns_line_up_under_a_name_of_any_length() {
         let kernel =
             |name: &str| KernelTime { name: name.into(), launches: 1, seconds: 1e-3, flops: 1 << 38, bytes: 0 };
-        let profile = Profile { kernels: vec![kernel("a"), kernel(&"long ".repeat(20))], seconds: 4e-3 };
+        let profile =
+            Profile { kernels: vec![kernel("a"), kernel(&"long ".repeat(20))], seconds: 4e-3, ..Profile::default() };
         let table = profile.to_string();
         let ends: Vec<_> = table.lines().skip(1).map(|line| line.find('%')).collect();
         assert_eq!(ends, [table.find("share").map(|start| start + 4); 4], "{table}");
+    }
+
+    #[test]
+    fn the_hidden_share_is_that_of_the_busier_direction() {
+        let time =
+            |name: &str, seconds| KernelTime { name: name.into(), seconds, bytes: 1 << 30, ..Default::default() };
+        let transfers = vec![time("in", 0.04), time("out", 0.02)];
+        let table = Profile { kernels: vec![time(WAITING, 0.01)], transfers, seconds: 0.1 }.to_string();
+        assert!(table.ends_with("out: 1.1 GB in 20 ms, at 54 GB/s\nhidden behind compute: 75%\n"), "{table}");
     }
 }

@@ -150,6 +150,12 @@ impl Group {
         self.rank == 0
     }
 
+    /// How many of its processes are on this machine, and so share its memory. All ranks call it.
+    pub fn local_size(&self) -> Result<usize> {
+        let own = sysinfo::System::host_name();
+        Ok(self.gather(&own)?.into_iter().filter(|name| *name == own).count())
+    }
+
     /// This rank's part of `length` values. The parts are in order and nearly equal, and start at multiples of 8.
     pub fn part(&self, length: usize) -> std::ops::Range<usize> {
         sharding::part_of(length, self.rank, self.size)

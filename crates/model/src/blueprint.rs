@@ -191,7 +191,9 @@ impl Blueprint {
     /// All between the embedding and the head, from the bottom.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = ParameterSpec> {
         let of_layers = self.layers.iter().enumerate().flat_map(move |(index, layer)| {
-            let own = layer.0.iter().flat_map(Sublayer::parameters);
+            let (own, of_first_norm) =
+                (layer.0.iter().flat_map(Sublayer::parameters), layer.0[0].norm.parameters().len());
+            let own = own.enumerate().map(move |(at, spec)| ParameterSpec { opens_layer: at < of_first_norm, ..spec });
             own.map(move |spec| spec.in_layer(index, self.names.layers))
         });
         let of_entry = self.entry.iter().flat_map(|entry| entry.parameters()).map(ParameterSpec::below_layers);

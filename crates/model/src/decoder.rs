@@ -77,13 +77,33 @@ impl<'a> Decoder<'a> {
 
     /// The stream after the lowest `layers`, with nothing kept. `caches` has an entry for each layer, or none.
     pub(crate) fn infer(&self, layers: usize, caches: &mut [Vec<Cache>]) -> Result<Stream<Tensor>> {
-        let tape = &mut Tape::discarding();
-        let embedded = self.embed(tape)?;
-        let mut stream = self.enter(tape, 0, embedded)?;
-        for index in 0..layers {
-            stream = self.layer(tape, index, stream, caches.get_mut(index).map_or(&mut [], Vec::as_mut_slice))?;
+        Ok(Self::infer_together(self.model, &[self], layers, caches)?.remove(0))
+    }
+
+    /// The same for several batches, which all go through one layer before the next. Only a lone one may have `caches`.
+    pub(crate) fn infer_together(
+        model: &Model,
+        decoders: &[&Self],
+        layers: usize,
+        caches: &mut [Vec<Cache>],
+    ) -> Result<Vec<Stream<Tensor>>> {
+        // Training runs only its frozen layers this way, and updates the others as it reaches them.
+        if decoders.iter().any(|decoder| decoder.mode != Mode::Training) {
+            model.finish_update()?;
         }
-        Ok(stream.map(Var::into_value))
+        let (tape, mut streams) = (&mut Tape::discarding(), Vec::new());
+        for decoder in decoders {
+            let embedded = decoder.embed(tape)?;
+            streams.push(decoder.enter(tape, 0, embedded)?);
+        }
+        model.ascend(0..layers, |index| {
+            let caches = caches.get_mut(index).map_or(&mut [][..], Vec::as_mut_slice);
+            for (decoder, stream) in decoders.iter().zip(std::mem::take(&mut streams)) {
+                streams.push(decoder.layer(tape, index, stream, caches)?);
+            }
+            Ok(Vec::new())
+        })?;
+        Ok(streams.into_iter().map(|stream| stream.map(Var::into_value)).collect())
     }
 
     /// The norm at the start of layer `index`, with that layer; past the last one, the final norm.

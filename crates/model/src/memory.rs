@@ -6,6 +6,7 @@ use crate::blocks::Sizing;
 use crate::blueprint::Layer;
 use crate::config::Config;
 use crate::options::LoadOptions;
+use crate::placement::Placement;
 
 /// The peak memory of a training pass, as a function of its size. Each block counts the tensors between its slots, and
 /// asks each slot for the rest.
@@ -30,6 +31,21 @@ struct LayerMemory {
     parts: Vec<Footprint>,
     built: usize,
 }
+
+/// Batches that go through one layer before the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Round {
+    /// Of the largest batch, padding included.
+    pub pass_tokens: usize,
+    /// Of all of them.
+    pub tokens: usize,
+    /// The longest sequence's.
+    pub longest: usize,
+}
+
+/// The tensors of `[T, H]` that a waiting batch has beside what it keeps: the stream or its gradient, and two inputs that
+/// arrive or leave.
+const WAITING_STREAMS: usize = 4;
 
 impl ActivationMemory {
     /// For a model that will be loaded with `options` and given `slots`.
@@ -73,25 +89,41 @@ impl ActivationMemory {
         self.layers.len()
     }
 
-    /// The peak for a pass of `tokens`, padding included, whose longest sequence has `longest`. It never falls as
-    /// `tokens` rises.
-    pub fn bytes(&self, tokens: usize, longest: usize, recomputed_layers: usize) -> usize {
-        // A layer's peak is at the start of its backward pass, above all below it.
-        let (mut below, mut peak) = (self.lasting * tokens, 0);
-        for layer in &self.frozen_layers {
-            peak = peak.max(below + layer.bytes_forward(tokens, longest));
-        }
-        for (index, layer) in self.layers.iter().enumerate() {
-            peak = peak.max(below + layer.bytes(tokens, longest));
-            below += tokens * if index < recomputed_layers { self.stream } else { layer.kept };
-        }
-        peak.max(below + self.head.while_running(tokens, longest))
+    /// The bytes for each token that a recomputed layer keeps.
+    pub fn input_bytes(&self) -> usize {
+        self.stream
     }
 
-    /// A bound on the peak of a pass without gradients: training any one layer holds more.
-    pub fn scoring_bytes(&self, tokens: usize, longest: usize) -> usize {
-        let layers = self.frozen_layers.iter().chain(&self.layers).map(|layer| layer.bytes(tokens, longest));
-        self.lasting * tokens + layers.fold(self.head.while_running(tokens, longest), usize::max)
+    /// The peak during each layer's backward pass, from the lowest up, and last during the head's. The first
+    /// `recomputed_layers` that have one keep only their inputs, and none of those that `placement` has on the host. No
+    /// peak falls as the round grows.
+    pub fn peaks(&self, round: Round, recomputed_layers: usize, placement: &Placement) -> Vec<usize> {
+        let Round { pass_tokens, tokens, longest } = round;
+        let (others, first) = (tokens - pass_tokens, self.frozen_layers.len());
+        let in_transit =
+            if placement.layers.iter().any(|layer| layer.inputs) { 2 * self.stream * pass_tokens } else { 0 };
+        let mut below = self.lasting * tokens + WAITING_STREAMS * self.stream * others + in_transit;
+        let mut peaks =
+            Vec::from_iter(self.frozen_layers.iter().map(|it| below + it.bytes_forward(pass_tokens, longest)));
+        for (index, layer) in self.layers.iter().enumerate() {
+            // A layer's peak is at the start of its backward pass, above all below it.
+            let is_recomputed = index < recomputed_layers;
+            peaks.push(below + layer.bytes(pass_tokens, longest) + if is_recomputed { 0 } else { layer.kept * others });
+            below += match is_recomputed {
+                true if placement.of(Some(first + index)).inputs => 0,
+                true => self.stream * tokens,
+                false => layer.kept * tokens,
+            };
+        }
+        peaks.push(below + self.head.while_running(pass_tokens, longest));
+        peaks
+    }
+
+    /// A bound on the peak of a round without gradients: training any one layer holds more.
+    pub fn scoring_bytes(&self, Round { pass_tokens, tokens, longest }: Round) -> usize {
+        let layers = self.frozen_layers.iter().chain(&self.layers).map(|layer| layer.bytes(pass_tokens, longest));
+        let waiting = self.lasting * tokens + 2 * self.stream * (tokens - pass_tokens);
+        waiting + layers.fold(self.head.while_running(pass_tokens, longest), usize::max)
     }
 }
 

@@ -2,34 +2,43 @@
 
 mod chosen;
 mod factors;
+mod offload;
 mod replicas;
 mod token_matrix;
+mod updating;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use flashover_backend::{DType, Device, LowRank, Parameter};
+use flashover_backend::{DType, Device, HostMemory, LowRank, Parameter, Update};
 use flashover_distributed::Mesh;
 use flashover_files::refuse;
 use flashover_slots::Slots;
 
 use self::chosen::PartlyTrained;
 pub(crate) use self::factors::{Dropout, Factors, with_factors};
+pub(crate) use self::offload::{Departures, fetch};
 pub(crate) use self::replicas::Reduction;
 pub(crate) use self::token_matrix::TokenMatrix;
 use crate::config::Config;
 use crate::options::LoadOptions;
+use crate::placement::Placement;
 use crate::spec::ParameterSpec;
 use crate::weights::{Carried, Checkpoint, Precision};
 
-/// A decoder with its weights on one device.
+/// A decoder that computes on one device.
 pub struct Model {
     /// What computes each part of the decoder. All are plain until replaced.
     pub slots: Slots,
     config: Config,
     device: Device,
     mesh: Mesh,
+    pub(crate) placement: Placement,
+    host_memory: HostMemory,
+    /// One that the layers have yet to get.
+    owed_update: Mutex<Option<Update>>,
     /// What the blocks compute with, by name.
     pub(crate) weights: HashMap<String, Parameter>,
     /// The same parameters as `weights`, each followed by its factors.
@@ -76,7 +85,7 @@ impl Model {
         let (mesh, sharding, rank) =
             (Mesh::new(&options.world, options.sharding)?, options.sharding, options.world.rank());
         let (mut held, mut factors) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-        let mut hold = |spec: ParameterSpec| {
+        let mut hold = |held: &mut Vec<Held>, spec: ParameterSpec| {
             let (mut parameter, stored) = (load(&spec)?, checkpoint.precision(&spec));
             ensure!(
                 parameter.name() == spec.name && parameter.shape() == spec.held_shape(sharding),
@@ -105,6 +114,7 @@ impl Model {
             let (spec, pairs) = config.under_adapter(spec);
             let (is_expert, of_tokens) = (spec.is_expert(), config.token_parameters(&spec));
             let first_held = sharding.held(spec.role(), spec.padded_count(), rank).start;
+            let (first, mut hold) = (held.len(), |spec| hold(&mut held, spec));
             let mut parameter = hold(spec)?;
             if let Some(change) = config.token_changes.get(parameter.name()) {
                 let parts = of_tokens.into_iter().map(&mut hold).collect::<Result<Vec<_>>>()?;
@@ -129,12 +139,16 @@ impl Model {
                 }
             }
             weights.insert(parameter.name().to_owned(), parameter);
+            held[first..].iter().try_for_each(|held| held.place(options))?;
         }
         Ok(Self {
             slots: Slots::default(),
             config,
             device,
             mesh,
+            placement: options.placement.clone(),
+            host_memory: options.host_memory.clone(),
+            owed_update: Mutex::default(),
             weights,
             held,
             factors,
@@ -150,7 +164,7 @@ impl Model {
         &self.config
     }
 
-    /// Where its weights are.
+    /// Where it computes.
     pub fn device(&self) -> Device {
         self.device
     }

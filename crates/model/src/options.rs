@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use flashover_backend::Device;
+use flashover_backend::{Device, HostMemory};
 use flashover_distributed::{Group, Sharding};
 use flashover_files::refuse;
 
 use crate::config::Config;
+use crate::placement::Placement;
 
 /// Where a model goes, and what of it trains.
 #[derive(Clone, Debug)]
@@ -23,6 +24,10 @@ pub struct LoadOptions {
     pub sharding: Sharding,
     /// Those ranks. All must load the model, and then make the same calls on it in the same order.
     pub world: Group,
+    /// What lies on the host between its uses.
+    pub placement: Placement,
+    /// Where it lies there.
+    pub host_memory: HostMemory,
 }
 
 impl LoadOptions {
@@ -34,6 +39,8 @@ impl LoadOptions {
             master_weights: false,
             sharding: Sharding::default(),
             world: Group::default(),
+            placement: Placement::default(),
+            host_memory: HostMemory::new(device),
         }
     }
 

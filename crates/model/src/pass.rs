@@ -1,15 +1,19 @@
-//! A step's batches through the decoder. Training has a tape for each layer, and runs them backward from the top.
-//! Nothing here waits for the device, except to route tokens to other ranks or within a capacity.
+//! A step's batches through the decoder. Nothing here waits for the device, except to route tokens to other ranks or
+//! within a capacity.
 
-use std::ops::Range;
+mod descent;
+mod round;
+mod tapes;
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{Tensor, noise_seed};
-use flashover_slots::{HeadLoss, HeadWeights, Sequences, Tape, Targets, Var, VarId};
+use flashover_distributed::Collective;
+use flashover_slots::{HeadLoss, HeadWeights, Sequences, Targets};
 
+use self::descent::Descent;
 use crate::blocks::{Mode, RouterLog};
 use crate::decoder::{Decoder, Stream};
-use crate::model::{Held, Model, Reduction};
+use crate::model::Model;
 use crate::ops::RouterStatistics;
 
 /// The tokens of one pass, flat: `T` rows in all, of which `N` predict a target.
@@ -42,6 +46,9 @@ pub struct StepOptions {
     pub balance_weight: f32,
     /// How many layers, from the lowest trainable one up, keep only their input and run again in the backward pass.
     pub recomputed_layers: usize,
+    /// How many batches make a round, which goes through one layer before the next. A layer that lies on the host comes
+    /// to the device twice in each round, and all of the round's activations are kept at once.
+    pub batches_in_a_round: usize,
     /// Whether to fill [`PassOutput::expert_load`].
     pub count_expert_load: bool,
     /// For an adapter's dropout: the job's seed and the step's number.
@@ -50,7 +57,13 @@ pub struct StepOptions {
 
 impl Default for StepOptions {
     fn default() -> Self {
-        Self { balance_weight: 1.0, recomputed_layers: 0, count_expert_load: false, seed: [0; 2] }
+        Self {
+            balance_weight: 1.0,
+            recomputed_layers: 0,
+            batches_in_a_round: 1,
+            count_expert_load: false,
+            seed: [0; 2],
+        }
     }
 }
 
@@ -70,13 +83,32 @@ pub struct PassOutput {
     pub expert_load: Option<Tensor>,
 }
 
+/// A step's results, still on the device.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StepOutput {
+    /// One for each batch.
+    pub passes: Vec<PassOutput>,
+    /// F32 `[1]`: the sum of the squares of all ranks' gradients, with each value counted once.
+    pub gradient_squares: Tensor,
+}
+
 impl Model {
     /// Scores a batch's targets.
     pub fn evaluate(&self, batch: &Batch) -> Result<PassOutput> {
-        let (decoder, targets) = self.prepare(batch, Mode::Scoring)?;
-        let stream = decoder.infer(self.config().layer_count(), &mut [])?;
-        let HeadLoss { losses, correct, .. } = self.head_loss(stream, &targets)?;
-        Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
+        Ok(self.evaluate_round(std::slice::from_ref(batch))?.remove(0))
+    }
+
+    /// The same for several, which all go through one layer before the next.
+    pub fn evaluate_round(&self, batches: &[Batch]) -> Result<Vec<PassOutput>> {
+        let passes = batches.iter().map(|batch| self.prepare(batch, Mode::Scoring)).collect::<Result<Vec<_>>>()?;
+        let decoders = Vec::from_iter(passes.iter().map(|(decoder, _)| decoder));
+        let streams = Decoder::infer_together(self, &decoders, self.config().layer_count(), &mut [])?;
+        let score = |(stream, (_, targets)): (_, &(_, Targets))| {
+            let HeadLoss { losses, correct, .. } = self.head_loss(stream, targets)?;
+            Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
+        };
+        streams.into_iter().zip(&passes).map(score).collect()
     }
 
     /// I32 `[sparse layers, experts]`: how many of a batch's tokens, padding aside, each expert takes.
@@ -89,58 +121,30 @@ impl Model {
 
     /// Takes a whole step: each batch with a weight for each of its targets. It adds the gradient of the weighted sum
     /// of their losses to every trainable parameter, and adds up the ranks' gradients. All ranks have as many batches.
-    pub fn train_step(&self, batches: &[(Batch, Vec<f32>)], options: &StepOptions) -> Result<Vec<PassOutput>> {
-        let pass = |(index, (batch, weights)): (usize, &(Batch, Vec<f32>))| {
+    pub fn train_step(&self, batches: &[(Batch, Vec<f32>)], options: &StepOptions) -> Result<StepOutput> {
+        let prepare = |index: usize| {
+            let (batch, weights) = &batches[index];
             let (mut decoder, targets) = self.prepare(batch, Mode::Training)?;
             let place = [self.mesh().world().rank() as u64, index as u64];
             decoder.dropout_seed = Some(noise_seed(&[options.seed, place].concat()).into());
             decoder.routers = self.router_log(batch, options)?;
-            let reduction = Reduction::new(self, index + 1 == batches.len());
-            self.train_pass(&decoder, &targets.with_weights(weights)?, options, reduction)
+            anyhow::Ok((decoder, targets.with_weights(weights)?))
         };
-        batches.iter().enumerate().map(pass).collect()
-    }
-
-    fn train_pass(
-        &self,
-        decoder: &Decoder,
-        targets: &Targets,
-        options: &StepOptions,
-        mut reduction: Reduction,
-    ) -> Result<PassOutput> {
-        let lowest = self.lowest_trainable_layer().context("the model has no trainable parameter")?;
-        let layers = lowest..self.config().layer_count();
-        let (entry, mut stream) = record_entry(decoder, lowest)?;
-        let mut kept = Vec::new();
-        for index in layers.clone() {
-            let layer;
-            (layer, stream) = match index - lowest < options.recomputed_layers {
-                true => run_unrecorded(decoder, index, stream)?,
-                false => record(decoder, index, stream).map(|(recording, output)| (Kept::Tape(recording), output))?,
-            };
-            kept.push(layer);
+        let (mut passes, mut departed_squares) = (Vec::new(), Vec::new());
+        for start in (0..batches.len()).step_by(options.batches_in_a_round) {
+            let end = batches.len().min(start.saturating_add(options.batches_in_a_round));
+            let descent = Descent::new(self, (end == batches.len()).then_some(&mut departed_squares));
+            passes.extend(self.train_round(
+                &(start..end).map(prepare).collect::<Result<Vec<_>>>()?,
+                options,
+                descent,
+            )?);
         }
-        let balance_loss = decoder.routers.settle()?;
-        let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, targets)?;
-        self.pass_gradient_on(self.head().name())?;
-
-        let mut gradients = [None, Some(hidden_gradient.context("the head gave no gradient")?)];
-        for (index, layer) in layers.zip(kept).rev() {
-            let recording = match layer {
-                Kept::Tape(recording) => recording,
-                Kept::Input(residual) => record(decoder, index, restart(decoder, index, residual)?)?.0,
-            };
-            gradients = recording.backward(gradients)?;
-            let completed = self.completed_by(index);
-            self.held[completed.clone()].iter().try_for_each(|held| self.pass_gradient_on(&held.spec.name))?;
-            reduction.start_from(completed.start)?;
-        }
-        entry.backward(gradients)?;
-        self.pass_gradient_on("embedding")?;
-        reduction.finish()?;
-
-        let expert_load = decoder.routers.expert_load().filter(|_| options.count_expert_load);
-        Ok(PassOutput { losses, correct, balance_loss, router_loss: decoder.routers.own_loss(), expert_load })
+        let staying = self.held.iter().filter(|held| !self.placement.of_parameter(&held.spec).gradients);
+        let gradient_squares = self.owned_squares(staying)?;
+        departed_squares.iter().try_for_each(|squares| gradient_squares.accumulate(squares, None))?;
+        self.mesh().world().run(Collective::Sum(gradient_squares.clone()))?;
+        Ok(StepOutput { passes, gradient_squares })
     }
 
     fn prepare<'a>(&'a self, batch: &Batch<'a>, mode: Mode) -> Result<(Decoder<'a>, Targets)> {
@@ -164,22 +168,6 @@ impl Model {
         Ok(RouterLog::new(experts, layers, statistics.transpose()?, options.balance_weight))
     }
 
-    /// 0 if the embedding trains, and the number of layers if only what is above them does.
-    fn lowest_trainable_layer(&self) -> Option<usize> {
-        let lowest = self.held.iter().find(|held| held.parameter.is_trainable())?;
-        let above_layers = lowest.spec.layer.unwrap_or(self.config().layer_count());
-        Some(if lowest.spec.is_below_layers { 0 } else { above_layers })
-    }
-
-    /// Those of `held` whose gradients a layer's tape completes: all of its own but its first norm's, whose backward
-    /// pass is on the tape below.
-    fn completed_by(&self, layer: usize) -> Range<usize> {
-        let is_own = |held: &Held| held.spec.layer == Some(layer);
-        let ends = self.held.iter().position(is_own).zip(self.held.iter().rposition(is_own));
-        let (first, last) = ends.expect("a layer has parameters");
-        first + self.config().blueprint.layers[layer].0[0].norm.parameters().len()..last + 1
-    }
-
     fn head_loss(&self, [residual, hidden]: Stream<Tensor>, targets: &Targets) -> Result<HeadLoss> {
         drop(residual);
         let blueprint = &self.config().blueprint;
@@ -191,71 +179,4 @@ impl Model {
         }
         self.slots.head.loss(hidden, &weights, targets)
     }
-}
-
-/// What a layer leaves for its backward pass.
-enum Kept {
-    Tape(Recording),
-    /// The residual stream below it.
-    Input(Tensor),
-}
-
-/// A tape with the ends that join it to its neighbours.
-struct Recording {
-    tape: Tape,
-    input: Option<Stream<VarId>>,
-    output: Stream<VarId>,
-}
-
-impl Recording {
-    fn finish(tape: Tape, input: Option<Stream<VarId>>, output: Stream) -> (Self, Stream<Tensor>) {
-        (Self { tape, input, output: output.each_ref().map(Var::id) }, output.map(Var::into_value))
-    }
-
-    fn backward(self, upstream: Stream<Option<Tensor>>) -> Result<Stream<Option<Tensor>>> {
-        let seeds = self.output.into_iter().zip(upstream).filter_map(|(id, gradient)| Some((id, gradient?)));
-        let mut gradients = self.tape.backward(seeds)?;
-        Ok(self.input.map_or([None, None], |input| input.map(|id| gradients.take(id))))
-    }
-}
-
-/// Runs all that is below layer `lowest`, recording only the layer's first norm and a trainable embedding.
-fn record_entry(decoder: &Decoder, lowest: usize) -> Result<(Recording, Stream<Tensor>)> {
-    let mut tape = Tape::recording();
-    let residual = if lowest == 0 {
-        decoder.embed(&mut tape)?
-    } else {
-        let [residual, _] = decoder.infer(lowest, &mut [])?;
-        tape.input(residual)
-    };
-    let output = decoder.enter(&mut tape, lowest, residual)?;
-    Ok(Recording::finish(tape, None, output))
-}
-
-fn record(decoder: &Decoder, index: usize, input: Stream<Tensor>) -> Result<(Recording, Stream<Tensor>)> {
-    let mut tape = Tape::recording();
-    let input = input.map(|tensor| tape.input(tensor));
-    let ids = input.each_ref().map(Var::id);
-    let output = decoder.layer(&mut tape, index, input, &mut [])?;
-    Ok(Recording::finish(tape, Some(ids), output))
-}
-
-/// The first run of a recomputed layer. Like the second, it starts from the residual stream alone: a fused norm may
-/// round differently, and the routers would then choose other experts in the backward pass than in the forward.
-fn run_unrecorded(
-    decoder: &Decoder,
-    index: usize,
-    [residual, normed]: Stream<Tensor>,
-) -> Result<(Kept, Stream<Tensor>)> {
-    drop(normed);
-    let tape = &mut Tape::discarding();
-    let input = restart(decoder, index, residual.clone())?.map(|tensor| tape.input(tensor));
-    Ok((Kept::Input(residual), decoder.layer(tape, index, input, &mut [])?.map(Var::into_value)))
-}
-
-/// A layer's input, again. The norm's backward pass is on the tape of the layer below.
-fn restart(decoder: &Decoder, index: usize, residual: Tensor) -> Result<Stream<Tensor>> {
-    let tape = &mut Tape::discarding();
-    let residual = tape.input(residual);
-    Ok(decoder.enter(tape, index, residual)?.map(Var::into_value))
 }

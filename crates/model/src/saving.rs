@@ -3,6 +3,7 @@
 mod adapter;
 mod average;
 mod companions;
+mod deferred;
 mod rounding;
 mod together;
 mod writer;
@@ -15,6 +16,7 @@ use flashover_backend::{DType, Device, Parameter, Tensor};
 use flashover_distributed::Collective;
 
 use self::companions::Companions;
+pub use self::deferred::TensorWriter;
 use self::together::Shard;
 use self::writer::{Output, write_file};
 use crate::config::Config;
@@ -71,7 +73,13 @@ impl Model {
     ///
     /// Several ranks each write shards of their own, and none ever holds more than one whole parameter.
     pub fn save(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
+        self.save_with(&mut TensorWriter::default(), folder, options)
+    }
+
+    /// The same with the weights' files left to `writer`.
+    pub fn save_with(&self, writer: &mut TensorWriter, folder: &Path, options: &SaveOptions) -> Result<()> {
         let world = self.mesh().world();
+        self.finish_update()?;
         world.on_leader(|| prepare_folder(folder))?;
         let (config, packing) = (self.config(), options.packing.clone());
         if config.adapter.is_some() || !config.trained_tokens.is_empty() {
@@ -79,15 +87,32 @@ impl Model {
             world.on_leader(|| record.write(folder))?;
         }
         if let Some(adapter) = &config.adapter {
-            return self.save_adapter(adapter, folder, options);
+            return self.save_adapter(writer, adapter, folder, options);
         }
         let sources: Vec<_> = self.held.iter().filter(|held| !held.spec.is_factor()).collect();
         let outputs = sources.iter().enumerate().map(|(index, held)| self.outputs_of(index, held, options));
         let outputs = outputs.chain(Output::of_carried(&self.carried)).collect();
         let shards = named(&folder.join(SINGLE_FILE), together::plan(outputs, world.size(), options.max_shard_bytes));
         let companions = Companions::new(config, &self.carried, &shards, options);
-        self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
+        self.write_shards(writer, shards, &sources, |index| self.exact_part(sources[index]))?;
         world.on_leader(|| companions.write(folder, options))
+    }
+
+    /// About how much a [deferring](TensorWriter::deferring) writer takes on each rank for a save, for the exact
+    /// weights that it rounds, and for `tensors_each` more tensors like each trainable parameter.
+    pub fn deferred_bytes(&self, options: &SaveOptions, tensors_each: usize) -> usize {
+        let (rounded, mut total, mut largest) = (self.rounded_by_saving(options), 0, 0);
+        for held in self.held.iter().filter(|held| held.spec.is_saved()) {
+            let is_widened = held.unrounded.is_some() || self.partly_trained.contains_key(&held.spec.name);
+            let bytes =
+                held.spec.padded_count() * if is_widened { DType::F32 } else { held.updated.exact_dtype() }.bytes();
+            let is_rounded = rounded.iter().any(|parameter| parameter.name() == held.spec.name);
+            total += bytes * (1 + usize::from(is_rounded) + tensors_each * usize::from(held.updated.is_trainable()));
+            largest = largest.max(bytes);
+        }
+        // Parameters are dealt whole, so a rank can have one more than its share in each kind of file.
+        let ranks = self.mesh().world().size();
+        total.min(total / ranks + (1 + tensors_each) * largest)
     }
 
     fn outputs_of(&self, source: usize, held: &Held, options: &SaveOptions) -> Vec<Output> {
@@ -125,52 +150,61 @@ impl Model {
     }
 
     /// Those of the [`Model::updated_parameters`] that loading a save made with `options` would not restore bit for bit.
-    pub fn rounded_by_saving(&self, options: &SaveOptions) -> Result<Vec<&Parameter>> {
+    pub fn rounded_by_saving(&self, options: &SaveOptions) -> Vec<&Parameter> {
         let mut rounded = Vec::new();
         for held @ Held { updated, stored, .. } in self.held.iter().filter(|held| held.spec.is_saved()) {
             let saved = held.saved_precision(options);
             let as_it_was_read = !updated.is_trainable() && saved.holds(*stored);
             // A whole model has tokens' rows only as a sum, and a chosen part in the format of its parameter.
             let is_lost = held.spec.is_factor() && self.config().adapter.is_none();
-            if is_lost || (!as_it_was_read && !saved.holds(Precision::of(&updated.exact()?))) {
+            if is_lost || (!as_it_was_read && !saved.holds(Precision::holding(updated.exact_dtype()))) {
                 rounded.push(updated);
             }
         }
-        Ok(rounded)
+        rounded
     }
 
-    /// Writes one file with a tensor for each of some [`Model::updated_parameters`], such as its gradient or an
-    /// optimizer's moment: whole, in its own format, and under the names and in the layout of [`Model::save`].
-    pub fn write_tensors(&self, path: &Path, tensors: &[(&Parameter, Tensor)]) -> Result<()> {
-        let parameters: Vec<_> = tensors.iter().map(|(parameter, tensor)| (*parameter, tensor.dtype())).collect();
-        self.write_tensors_among(1, path, &parameters, |index| Ok(tensors[index].1.clone()))
-    }
-
-    /// The same with a file for each rank, numbered as shards are if there are several. Each tensor is like its
-    /// parameter's exact weight, and `tensor` makes it when its turn comes.
-    pub fn write_tensor_shards(
+    /// Writes one file with a tensor for each of some [`Model::updated_parameters`], such as its gradient: whole, in the
+    /// parameter's format, and under the names and in the layout of [`Model::save`]. `tensor` makes each when its turn
+    /// comes.
+    pub fn write_tensors(
         &self,
         path: &Path,
         parameters: &[&Parameter],
         tensor: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<()> {
-        let parameters = parameters.iter().map(|&it| Ok((it, it.exact()?.dtype()))).collect::<Result<Vec<_>>>()?;
-        self.write_tensors_among(self.mesh().world().size(), path, &parameters, tensor)
+        let parameters = Vec::from_iter(parameters.iter().map(|&it| (it, it.dtype())));
+        self.write_tensors_among(1, &mut TensorWriter::default(), path, &parameters, tensor)
+    }
+
+    /// The same with a file for each rank, numbered as shards are if there are several. Each tensor is like its
+    /// parameter's exact weight, as an optimizer's moments are.
+    pub fn write_tensor_shards(
+        &self,
+        writer: &mut TensorWriter,
+        path: &Path,
+        parameters: &[&Parameter],
+        tensor: impl Fn(usize) -> Result<Tensor>,
+    ) -> Result<()> {
+        let parameters = Vec::from_iter(parameters.iter().map(|&it| (it, it.exact_dtype())));
+        self.write_tensors_among(self.mesh().world().size(), writer, path, &parameters, tensor)
     }
 
     fn write_tensors_among(
         &self,
-        writers: usize,
+        ranks: usize,
+        writer: &mut TensorWriter,
         path: &Path,
         parameters: &[(&Parameter, DType)],
         tensor: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<()> {
+        self.finish_update()?;
         let sources = self.holders_of(parameters.iter().map(|(parameter, _)| *parameter))?;
         let outputs = sources.iter().zip(parameters).enumerate();
         let outputs =
             outputs.map(|(at, (held, (_, dtype)))| Output::of(at, &held.spec, Precision::holding(*dtype)).collect());
-        let shards = named(path, together::plan(outputs.collect(), writers, usize::MAX));
-        self.write_shards(shards, &sources, |index| Ok(self.owned_part(sources[index], &tensor(index)?)))
+        let shards = named(path, together::plan(outputs.collect(), ranks, usize::MAX));
+        self.write_shards(writer, shards, &sources, |index| Ok(self.owned_part(sources[index], &tensor(index)?)))
     }
 
     /// Reads what either of those wrote for the same parameters, on any number of ranks, and gives `take` each tensor
@@ -185,7 +219,7 @@ impl Model {
         let heading = format!("the tensors in {} do not fit this run", path.display());
         let located = files.locate(sources.iter().map(|held| &held.spec), |_| false, &heading)?;
         for (index, (pieces, held)) in located.iter().zip(sources).enumerate() {
-            let tensor = held.updated.exact()?.empty_like()?;
+            let tensor = Tensor::empty(self.device(), held.updated.shape(), held.updated.exact_dtype())?;
             files.read(pieces, held.updated_start, &tensor)?;
             take(index, tensor)?;
         }

@@ -69,6 +69,8 @@ pub struct ParameterSpec {
     pub layer: Option<usize>,
     /// Whether it is used below the first layer. All else that has no layer lies above the last.
     pub(crate) is_below_layers: bool,
+    /// Whether it is of its layer's first norm, which runs at the end of the layer below.
+    pub(crate) opens_layer: bool,
     /// What it is for.
     pub kind: Kind,
     /// Whether a quantizer may pack it: a layer's large matrices, unless an adapter trains them whole.
@@ -155,6 +157,7 @@ impl ParameterSpec {
             shape,
             layer: None,
             is_below_layers: false,
+            opens_layer: false,
             kind,
             is_packable,
             is_adaptable: true,
@@ -178,6 +181,11 @@ impl ParameterSpec {
 
     pub(crate) fn below_layers(self) -> Self {
         Self { is_below_layers: true, ..self }
+    }
+
+    /// The layer that alone computes with it, and whose backward pass completes its gradient.
+    pub fn running_layer(&self) -> Option<usize> {
+        self.layer.filter(|_| !self.opens_layer)
     }
 
     /// With other names for its tensors.

@@ -1,5 +1,7 @@
 //! How many steps a run takes, and after which of them it logs, evaluates and saves.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use flashover_core::{Interval, Job};
 use flashover_data::{StepSize, TrainingData};
@@ -18,6 +20,13 @@ pub(crate) fn check_extra_saves(job: &Job, total: usize) -> Result<()> {
         refuse!("save_at_steps has {beyond:?}, but the run ends at step {total}; remove those, or train for longer");
     }
     Ok(())
+}
+
+/// Whether the job asks for a checkpoint after one of these `steps`, which end before the run does.
+pub(crate) fn saves_within(job: &Job, steps: Range<usize>, steps_per_epoch: Option<usize>) -> bool {
+    let (total, ends_epoch) = (steps.end, |step: usize| steps_per_epoch.is_some_and(|it| step.is_multiple_of(it)));
+    let may_save = job.save_strategy != Interval::No || !job.save_at_steps.is_empty();
+    may_save && steps.into_iter().any(|step| Due::after(job, step, total, ends_epoch(step), false).checkpoint)
 }
 
 /// What follows a step.

@@ -21,7 +21,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     let (setup, training) = (session.setup(), data.training.as_ref().context("no training data was prepared")?);
     let micro_batches = setup.job.gradient_accumulation_steps * setup.ranks;
     let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
-    let plan = MemoryPlan::fit(setup, options, training, micro_batches, None)?;
+    let plan = MemoryPlan::fit(setup, options, training, &data.validation, micro_batches, None)?;
 
     mixer_for(setup, training, &data.validation)?;
 
@@ -39,8 +39,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     writeln!(text, "Steps: {}", total_steps(&setup.job, training, size)?)?;
     writeln!(text, "Memory on {}: {plan}", if Habits::of(setup).is_gpu { "a GPU" } else { "the CPU" })?;
     if setup.ranks > 1 {
-        let passes = plan.largest_step.div_ceil(plan.largest_pass);
-        let traffic = Traffic::of(setup, options, plan.largest_step, passes, plan.recomputed_layers);
+        let traffic = Traffic::of(setup, options, plan.largest_step, plan.rounds(), plan.recomputed_layers);
         writeln!(text, "Traffic: each of {} ranks sends up to {traffic} in a step", setup.ranks)?;
     }
     print(text + "\n" + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;

@@ -12,6 +12,7 @@ use serde::Serialize;
 use crate::Rank;
 use crate::console::progress_bar;
 use crate::feed::{passes, scoring_batches};
+use crate::memory::ScoringSize;
 use crate::objective::{CrossEntropy, Objective};
 use crate::session::Session;
 
@@ -71,7 +72,7 @@ pub(crate) fn score(
     model: &Model,
     setup: &Setup,
     sets: &[ValidationSet],
-    token_budget: usize,
+    ScoringSize { token_budget, round_tokens }: ScoringSize,
     should_stop: impl Fn() -> bool,
 ) -> Result<Option<Evaluation>> {
     let (started, world) = (Instant::now(), model.mesh().world());
@@ -80,13 +81,17 @@ pub(crate) fn score(
     for set in sets {
         let (mut loss, mut correct) = (0.0, 0.0);
         for batches in scoring_batches(set.pool().examples(), setup, world, token_budget)? {
-            for batch in passes(&world.agree(batches)?, world)? {
+            let batches = world.agree(batches)?;
+            let passes = passes(&batches, world)?;
+            let largest = world.gather(&passes.iter().map(|pass| pass.ids.len()).max())?.into_iter().flatten().max();
+            for round in passes.chunks((round_tokens / largest.unwrap_or(1)).max(1)) {
                 if world.gather(&should_stop())?.contains(&true) {
                     return Ok(None);
                 }
-                let own = CrossEntropy::SUM.measure(world, &[model.evaluate(&batch)?])?;
+                let own = CrossEntropy::SUM.measure(world, &model.evaluate_round(round)?)?;
                 (loss, correct) = (loss + own.loss, correct + own.correct);
-                bar.inc((batch.padding.iter().filter(|&&is_padding| !is_padding).count() * world.size()) as u64);
+                let tokens = round.iter().flat_map(|batch| batch.padding).filter(|&&is_padding| !is_padding).count();
+                bar.inc((tokens * world.size()) as u64);
             }
         }
         let own = Sums { loss, correct, targets: set.counts().targets };

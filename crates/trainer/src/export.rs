@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashover_core::Setup;
 use flashover_files::{write_atomically, write_atomically_with};
-use flashover_model::{Model, SaveOptions};
+use flashover_model::{Model, SaveOptions, TensorWriter};
 use serde_json::json;
 
 pub(crate) use self::data::DataAccount;
@@ -49,8 +49,14 @@ impl<'a> Export<'a> {
     }
 
     /// Writes `model` into a folder that holds none.
-    pub(crate) fn write(&self, model: &Model, account: &Account, folder: &Path) -> Result<()> {
-        model.save(folder, &self.options)?;
+    pub(crate) fn write(
+        &self,
+        writer: &mut TensorWriter,
+        model: &Model,
+        account: &Account,
+        folder: &Path,
+    ) -> Result<()> {
+        model.save_with(writer, folder, &self.options)?;
         model.mesh().world().on_leader(|| self.write_companions(account, folder))
     }
 

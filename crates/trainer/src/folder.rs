@@ -93,7 +93,13 @@ impl HeldFolder {
         })
     }
 
-    fn draft(&self) -> Result<Draft> {
+    /// It differs whenever the folder has had to be taken again, which this first does if need be.
+    pub(crate) fn tenure(&self) -> Result<String> {
+        let own = || self.hold.as_ref().map(|hold| hold.borrow().token().to_owned()).unwrap_or_default();
+        self.world.on_leader(|| self.reclaim().map(|_| own()))
+    }
+
+    pub(crate) fn draft(&self) -> Result<Draft> {
         let mut folder = None;
         let (moved, name): (Option<PathBuf>, PathBuf) = self.world.on_leader(|| {
             self.reclaim()?;

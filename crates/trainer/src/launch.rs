@@ -119,7 +119,8 @@ fn launch(
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
-    let memory = MemoryPlan::fit(setup, options, &training, micro_batches, recorded.map(|run| run.token_budget))?;
+    let memory =
+        MemoryPlan::fit(setup, options, &training, &validation, micro_batches, recorded.map(|run| run.token_budget))?;
     memory.require_fit(setup, &validation)?;
     info!("memory: {memory}");
 
@@ -160,7 +161,7 @@ fn launch(
     let take_over = |monitors| take_over(job, output, survey, &record.lineage, resumed.as_mut(), monitors);
     let shelf = world.agree(monitors.as_ref().map(take_over).transpose())?.unwrap_or_default();
     world.on_leader(|| data_account.skipped.write_list(&output.path()))?;
-    let model = world.agree(session.framework.load_model(&weights, options))?;
+    let model = session.load(&weights, options, memory.offloaded_tensors())?;
     drop(weights);
     log_sharding(job, &model);
     let mut optimizer = world.agree(step::optimizer_for(job, &model))?;

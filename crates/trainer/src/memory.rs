@@ -1,22 +1,31 @@
-//! Fits the token budget and recomputation to the memory that a run may use, before any weight loads.
+//! Fits the token budget, recomputation and offloading to the memory that a run may use, before any weight loads.
 
 mod estimate;
 mod extent;
+mod holdings;
+mod host;
+mod offloading;
 mod remedies;
+mod scoring;
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use flashover_backend::Device;
 use flashover_core::Setup;
 use flashover_data::{Batch, BatchLimits, StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::refuse;
-use flashover_model::LoadOptions;
+use flashover_model::{LoadOptions, Placement, Round};
+use tracing::info;
 
 use self::estimate::Estimate;
 pub(crate) use self::estimate::Habits;
 use self::extent::{Extent, Grouping};
+use self::offloading::{Demand, placements};
+pub(crate) use self::scoring::{ScoringPlan, ScoringSize};
+use self::scoring::{check_scoring, undivided_of};
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 const LARGEST_BUDGET: usize = 1 << 16;
@@ -33,15 +42,31 @@ pub(crate) struct MemoryPlan {
     estimate: Estimate,
 }
 
+/// What a plan keeps on the host.
+pub(crate) struct Offloaded {
+    pub(crate) placement: Placement,
+    /// At the most.
+    pub(crate) host_bytes: usize,
+}
+
+/// How one step runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Admitted {
+    pub(crate) recomputed_layers: usize,
+    pub(crate) batches_in_a_round: usize,
+}
+
 impl MemoryPlan {
     /// All ranks come to the same plan for a step of `micro_batches` among them. It is made for batches that are full
-    /// of the longest example, or if those do not fit, for the ones that the run really has.
+    /// of the longest example, or if those do not fit, for the ones that the run really has. If those do not fit
+    /// either, it offloads what it may.
     ///
     /// `recorded_budget` is that of the run being resumed. It stays if it can fit, so that steps are split as before.
     pub(crate) fn fit(
         setup: &Setup,
         options: &LoadOptions,
         data: &TrainingData,
+        validation: &[ValidationSet],
         micro_batches: usize,
         recorded_budget: Option<usize>,
     ) -> Result<Self> {
@@ -51,12 +76,22 @@ impl MemoryPlan {
         let step = (batch_size.min(examples) * data.longest()).saturating_mul(micro_batches.div_ceil(setup.ranks));
         let plan_for = |undivided| Self::for_passes(setup, estimate.clone(), undivided, step, recorded_budget);
 
-        let at_worst = plan_for(Extent::of_sequences(grouping.inseparable().min(examples), data.longest()));
-        if at_worst.fits() || !estimate.fits(Extent::default(), 0) {
-            return Ok(at_worst);
+        let (placements, size) = (placements(setup), StepSize::new(batch_size, micro_batches));
+        let measure = || options.world.agree(grouping.measure_training(setup, data, size));
+        let (mut measured, may_offload) = (None, !placements.iter().all(Placement::is_resident));
+        if placements[0].is_resident() {
+            let mut plan = plan_for(Extent::of_sequences(grouping.inseparable().min(examples), data.longest()));
+            if !plan.fits() && estimate.fits(Extent::default(), 0) {
+                plan = plan_for(*measured.insert(measure()?));
+            }
+            if !may_offload || plan.require_fit(setup, validation).is_ok() {
+                return Ok(plan);
+            }
+            info!("the job does not fit the device without offloading: {plan}");
         }
-        let size = StepSize::new(batch_size, micro_batches);
-        Ok(plan_for(options.world.agree(grouping.measure_training(setup, data, size))?))
+        let (undivided, scored) =
+            (measured.map_or_else(measure, Ok)?, options.world.agree(undivided_of(setup, validation))?);
+        Ok(Self::offloaded(setup, &estimate, Demand { undivided, scored, largest_step: step, recorded_budget }))
     }
 
     /// `undivided` is the largest pass that no budget makes smaller.
@@ -78,7 +113,9 @@ impl MemoryPlan {
             // Frozen weights count as if they trained: it is their number that makes large passes pay.
             let as_if_trained = 4 * habits.compute.bytes() * config.parameter_count() / setup.ranks;
             let is_dwarfed = |tokens| {
-                estimate.activations.bytes(tokens, undivided.longest, 0) <= estimate.resident.max(as_if_trained)
+                let round = Round { pass_tokens: tokens, tokens, longest: undivided.longest };
+                let peaks = estimate.activations.peaks(round, 0, &estimate.placement);
+                peaks.into_iter().all(|peak| peak <= estimate.resident().max(as_if_trained))
             };
             let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (habits.is_gpu && is_dwarfed(tokens));
             // Evaluation fills the budget even where a step does not.
@@ -107,15 +144,19 @@ impl MemoryPlan {
         validation.iter().try_for_each(|set| check_scoring(setup, &self.estimate, self.limits.token_budget, set, true))
     }
 
-    /// How many layers a step must recompute, given this rank's `batches` of it. All ranks call it, and get the same.
+    /// How a step runs, given this rank's `batches` of it. All ranks call it, and get the same.
     ///
-    /// That is the plan's number, unless a stream or a mixer has brought a larger batch than was planned for. One that
-    /// cannot fit at all is refused, while the run can still be saved.
-    pub(crate) fn admit(&self, setup: &Setup, world: &Group, batches: &[Batch]) -> Result<usize> {
-        let pass = world.gather(&Extent::of_batches(batches))?.into_iter().fold(Extent::default(), Extent::max);
-        let most = *recomputation_choices(setup, &self.estimate).end();
-        if let Some(layers) = self.estimate.fewest_recomputed(pass, self.recomputed_layers..=most) {
-            return Ok(layers);
+    /// It recomputes the plan's number of layers, unless a stream or a mixer has brought a larger batch than was planned
+    /// for. One that cannot fit at all is refused, while the run can still be saved.
+    pub(crate) fn admit(&self, setup: &Setup, world: &Group, batches: &[Batch]) -> Result<Admitted> {
+        let own = (Extent::of_batches(batches), batches.iter().map(|batch| batch.ids.len()).sum::<usize>());
+        let larger = |one: (Extent, usize), other: (Extent, usize)| (one.0.max(other.0), one.1.max(other.1));
+        let (pass, tokens) = world.gather(&own)?.into_iter().fold(own, larger);
+        let (most, rounds) = (*recomputation_choices(setup, &self.estimate).end(), self.estimate.rounds);
+        if let Some(recomputed_layers) = self.estimate.fewest_recomputed(pass, self.recomputed_layers..=most) {
+            let is_one_round = rounds.cover_a_step || tokens <= rounds.tokens;
+            let batches_in_a_round = if is_one_round { usize::MAX } else { (rounds.tokens / pass.tokens).max(1) };
+            return Ok(Admitted { recomputed_layers, batches_in_a_round });
         }
         let [peak, capacity] = [self.estimate.peak(pass, most), self.estimate.capacity].map(in_gib);
         refuse!(
@@ -126,6 +167,37 @@ impl MemoryPlan {
         )
     }
 
+    pub(crate) fn offloaded_tensors(&self) -> Offloaded {
+        Offloaded { placement: self.estimate.placement.clone(), host_bytes: self.host_peak() }
+    }
+
+    pub(crate) fn scoring_size(&self) -> ScoringSize {
+        ScoringSize { token_budget: self.limits.token_budget, round_tokens: self.estimate.rounds.tokens }
+    }
+
+    /// The most rounds in a step.
+    pub(crate) fn rounds(&self) -> usize {
+        self.largest_step.div_ceil(self.largest_pass.max(self.estimate.rounds.tokens))
+    }
+
+    /// The bytes of the host that each rank has left for the copy of a checkpoint.
+    pub(crate) fn spare_on_host(&self, setup: &Setup) -> usize {
+        let Estimate { host, capacity, .. } = self.estimate;
+        let free = match setup.device {
+            Device::Cuda(gpu) if !gpu.is_integrated() => host.free,
+            _ => host.free.min(capacity).saturating_sub(self.peak()),
+        };
+        free.min(host.allowed).saturating_sub(self.host_peak())
+    }
+
+    fn peak(&self) -> usize {
+        self.estimate.peak(self.pass(), self.recomputed_layers)
+    }
+
+    fn host_peak(&self) -> usize {
+        self.estimate.host_peak(self.pass(), self.recomputed_layers)
+    }
+
     fn pass(&self) -> Extent {
         Extent { tokens: self.largest_pass, longest: self.longest_sequence }
     }
@@ -133,51 +205,6 @@ impl MemoryPlan {
     fn fits(&self) -> bool {
         self.estimate.fits(self.pass(), self.recomputed_layers)
     }
-}
-
-/// The token budget of a model that only evaluates.
-pub(crate) fn evaluation_budget(setup: &Setup, options: &LoadOptions) -> Result<usize> {
-    evaluation_budget_for(setup, options, &[])
-}
-
-/// The same, refusing any of `sets` that does not fit.
-pub(crate) fn evaluation_budget_for(setup: &Setup, options: &LoadOptions, sets: &[ValidationSet]) -> Result<usize> {
-    let estimate = Estimate::new(setup, options)?;
-    if !estimate.fits(Extent::default(), 0) {
-        let [needed, capacity] = [estimate.peak(Extent::default(), 0), estimate.capacity].map(in_gib);
-        refuse!("the model needs {needed:.1} GiB, and {capacity:.1} GiB are allowed; see memory_limit_gib and device");
-    }
-    let (ample, longest) = (Habits::of(setup).ample_tokens, sets.iter().map(|set| set.counts().longest).max());
-    let fits = |tokens| tokens <= ample && estimate.fits_scoring(Extent { tokens, longest: longest.unwrap_or(0) });
-    let budget = setup.job.token_budget.unwrap_or_else(|| largest_budget(fits));
-    sets.iter().try_for_each(|set| check_scoring(setup, &estimate, budget, set, false))?;
-    Ok(budget)
-}
-
-fn check_scoring(
-    setup: &Setup,
-    estimate: &Estimate,
-    budget: usize,
-    set: &ValidationSet,
-    is_training: bool,
-) -> Result<()> {
-    let (grouping, counts) = (Grouping::in_evaluation(setup), set.counts());
-    let pass_of = |undivided| grouping.pass(undivided, budget, counts.tokens);
-    if estimate.fits_scoring(pass_of(Extent::of_sequences(grouping.inseparable(), counts.longest))) {
-        return Ok(());
-    }
-    let pass = pass_of(grouping.measure_validation(setup, set)?);
-    if !estimate.fits_scoring(pass) {
-        let [peak, capacity] = [estimate.scoring_peak(pass), estimate.capacity].map(in_gib);
-        refuse!(
-            "the validation data `{}` does not fit: a batch of {} tokens needs about {peak:.1} GiB of the \
-             {capacity:.1} GiB allowed. To make it fit, {}",
-            set.name(),
-            pass.tokens,
-            remedies::for_scoring(setup, estimate, pass, is_training)
-        );
-    }
-    Ok(())
 }
 
 /// The numbers of recomputed layers that the job allows.
@@ -201,14 +228,16 @@ fn in_gib(bytes: usize) -> f64 {
 
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Estimate { capacity, resident, .. } = self.estimate;
-        let peak = self.estimate.peak(self.pass(), self.recomputed_layers);
-        let [peak, capacity, resident] = [peak, capacity, resident].map(in_gib);
+        let [peak, capacity, resident] = [self.peak(), self.estimate.capacity, self.estimate.resident()].map(in_gib);
         write!(
             formatter,
             "it needs about {peak:.1} GiB of the {capacity:.1} GiB allowed, {resident:.1} of them for weights, \
              gradients and optimizer state, with passes of up to {} tokens and {} layers recomputed",
             self.largest_pass, self.recomputed_layers
-        )
+        )?;
+        if !self.estimate.placement.is_resident() {
+            formatter.write_str(&offloading::describe(&self.estimate, self.host_peak()))?;
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! Every rank runs it, and every decision rests on what they have agreed on, so that they never part ways.
 
 mod callbacks;
+mod checkpoints;
 mod evaluating;
 mod feedback;
 mod logging;
@@ -19,15 +20,15 @@ use flashover_files::hub::Destination;
 use flashover_model::Model;
 use tracing::warn;
 
+use self::checkpoints::{Save, Unfinished};
 use self::feedback::StepFeedback;
-use self::saving::Save;
 pub(crate) use self::saving::upload;
 use crate::cadence::Due;
-use crate::checkpoint::{RunRecord, Shelf};
+use crate::checkpoint::{RunRecord, Saver, Shelf};
 use crate::export::{DataAccount, Export};
 use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
-use crate::memory::MemoryPlan;
+use crate::memory::{Admitted, MemoryPlan};
 use crate::monitor::Monitors;
 use crate::objective::CrossEntropy;
 use crate::schedule::Schedule;
@@ -79,10 +80,14 @@ pub(crate) struct Run<'a> {
     state: RunState,
     progress: Progress,
     feed: Feed,
-    shelf: Shelf,
+    /// Before `signals`, so that those are still only noted while a failed run waits for it.
+    unfinished: Option<Unfinished>,
+    saver: Saver,
     callbacks: Vec<(String, Box<dyn Callback>)>,
     /// Whether any rank has one.
     has_callbacks: bool,
+    /// Whether any of those must not see an update or a checkpoint late.
+    needs_whole_steps: bool,
     /// Only rank 0 has them.
     monitors: Option<Monitors>,
     signals: Signals,
@@ -123,6 +128,9 @@ impl<'a> Run<'a> {
         if let Some((mixer, saved)) = feed.mixer().zip(state.mixer.clone()) {
             plan.world.agree(mixer.restore(saved).context("cannot resume the mixing of the data"))?;
         }
+        let own = callbacks.iter().find(|(_, callback)| callback.needs_whole_steps()).map(|(name, _)| name.clone());
+        let needs_whole_steps = plan.world.gather(&own)?.into_iter().flatten().next();
+        let staging = checkpoints::staging(plan, &model, needs_whole_steps.as_deref(), progress.step)?;
         Ok(Self {
             plan,
             job: &plan.setup.job,
@@ -131,8 +139,10 @@ impl<'a> Run<'a> {
             state,
             progress,
             feed,
-            shelf,
+            unfinished: None,
+            saver: Saver::new(shelf, staging),
             has_callbacks: plan.world.gather(&!callbacks.is_empty())?.contains(&true),
+            needs_whole_steps: needs_whole_steps.is_some(),
             callbacks,
             monitors,
             signals: Signals::listen()?,
@@ -156,11 +166,14 @@ impl<'a> Run<'a> {
             }
             self.notify_any(|callback, progress| callback.on_step_begin(progress))?;
             let started = Instant::now();
-            let (input, recomputed_layers) = match self.next_input() {
+            let (input, admitted) = match self.next_input() {
                 Ok(admitted) => admitted,
                 Err(fault) => return Err(self.save_before_failing(fault)),
             };
-            let taken = self.step(&input, recomputed_layers)?;
+            let taken = self.step(&input, admitted)?;
+            if self.needs_whole_steps {
+                self.model.finish_update()?;
+            }
             self.done.time += started.elapsed();
             // A folder that was removed is taken back before another job can. A failure shows when it is written in.
             [self.plan.output].into_iter().chain(self.plan.model_folder).for_each(|folder| drop(folder.reclaim()));
@@ -169,6 +182,7 @@ impl<'a> Run<'a> {
 
             self.report(taken, input.ends_epoch)?;
             begins_epoch = input.ends_epoch;
+            self.attend_checkpoint()?;
             if self.progress.take_save_request() | self.due(input.ends_epoch).checkpoint {
                 self.save(if self.is_interrupted() { Save::Resumable } else { Save::AsAsked })?;
             } else if self.needs_saving_as_best() {
@@ -219,14 +233,14 @@ impl<'a> Run<'a> {
         Due::after(self.job, self.progress.step, self.plan.total_steps, ends_epoch, self.is_over())
     }
 
-    /// The next step's batches, and how many layers they need recomputed.
-    fn next_input(&mut self) -> Result<(StepInput, usize)> {
+    /// The next step's batches, and how they run.
+    fn next_input(&mut self) -> Result<(StepInput, Admitted)> {
         let Plan { setup, world, memory, .. } = self.plan;
         let input = world.agree(self.feed.next(self.plan, self.progress.step + 1))?;
-        memory.admit(setup, world, &input.batches).map(|layers| (input, layers))
+        memory.admit(setup, world, &input.batches).map(|admitted| (input, admitted))
     }
 
-    fn step(&mut self, input: &StepInput, recomputed_layers: usize) -> Result<Taken> {
+    fn step(&mut self, input: &StepInput, admitted: Admitted) -> Result<Taken> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
         let objective =
@@ -235,7 +249,7 @@ impl<'a> Run<'a> {
             seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
             objective: &objective,
-            recomputed_layers,
+            admitted,
             count_expert_load: is_logged || number == total,
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
         };

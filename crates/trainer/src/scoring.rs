@@ -10,7 +10,7 @@ use crate::cadence::total_steps;
 use crate::evaluation::score;
 use crate::export::{Export, OutputFolder};
 use crate::folder::is_same;
-use crate::memory::{evaluation_budget, evaluation_budget_for};
+use crate::memory::ScoringPlan;
 use crate::{Evaluation, Session};
 
 impl Session {
@@ -33,7 +33,7 @@ impl Session {
 
     /// The most tokens that an evaluation puts through the model at once. Ask before loading it.
     pub fn evaluation_budget(&self) -> Result<usize> {
-        evaluation_budget(self.setup(), &self.frozen_options()?)
+        Ok(ScoringPlan::fit(self.setup(), &self.frozen_options()?, &[])?.size(self.setup(), &[])?.token_budget)
     }
 
     /// Writes its adapter and base model into `output` as one plain model. The device must be the CPU.
@@ -57,7 +57,8 @@ impl Session {
 
     /// Loads the model and scores `sets`.
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
-        let budget = evaluation_budget_for(self.setup(), &self.frozen_options()?, sets)?;
-        score(&self.load_frozen()?, self.setup(), sets, budget, || false)?.context("the evaluation was cut short")
+        let plan = ScoringPlan::fit(self.setup(), &self.frozen_options()?, sets)?;
+        let size = plan.size(self.setup(), sets)?;
+        score(&self.load_frozen_by(&plan)?, self.setup(), sets, size, || false)?.context("the evaluation was cut short")
     }
 }

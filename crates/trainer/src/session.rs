@@ -7,16 +7,19 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use flashover_backend::Device;
 use flashover_core::{Framework, Job, Setup, TorchDtype};
 use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
 use flashover_distributed::{Group, Sharding};
 use flashover_files::hub::Hub;
 use flashover_files::{mistake, refuse};
-use flashover_model::{Encoding, LoadOptions, Model, ModelSource};
+use flashover_model::{Checkpoint, Encoding, LoadOptions, Model, ModelSource};
 use tracing::info;
 
 use self::adapting::{adapt, fit_vocabulary};
 use crate::Rank;
+use crate::console::progress_bar;
+use crate::memory::{Offloaded, ScoringPlan};
 
 /// A job whose model and plugins have been checked against each other.
 pub struct Session {
@@ -79,8 +82,26 @@ impl Session {
 
     /// Loads the model for evaluation or generation.
     pub fn load_frozen(&self) -> Result<Model> {
-        let checkpoint = self.world.agree(self.source.checkpoint())?;
-        self.world.agree(self.framework.load_model(&checkpoint, &self.frozen_options()?))
+        self.load_frozen_by(&ScoringPlan::fit(self.setup(), &self.frozen_options()?, &[])?)
+    }
+
+    pub(crate) fn load_frozen_by(&self, plan: &ScoringPlan) -> Result<Model> {
+        self.load(&self.world.agree(self.source.checkpoint())?, &self.frozen_options()?, plan.offloaded())
+    }
+
+    /// Loads the weights, while another thread pins the host's memory for what is `offloaded`.
+    pub(crate) fn load(&self, weights: &Checkpoint, options: &LoadOptions, offloaded: Offloaded) -> Result<Model> {
+        let (Setup { job, config, device, .. }, mut options) = (self.setup(), options.clone());
+        options.placement = offloaded.placement;
+        let load = || {
+            if offloaded.host_bytes > 0 && *device != Device::Cpu {
+                let bar = progress_bar(job, "pinning host memory (MiB)", 0, offloaded.host_bytes >> 20);
+                options.host_memory.reserve(offloaded.host_bytes, move |bytes| bar.set_position(bytes as u64 >> 20))?;
+            }
+            let bar = progress_bar(job, "loading weights", 0, config.parameters().len());
+            self.framework.load_model(weights, &options, |_| bar.inc(1))
+        };
+        self.world.agree(load())
     }
 
     pub(crate) fn frozen_options(&self) -> Result<LoadOptions> {

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_backend::{AdamW, AdamWSettings, Tensor};
 use flashover_core::Job;
 use flashover_distributed::Group;
-use flashover_model::Model;
+use flashover_model::{Model, StepOutput};
 
 use crate::feed::{StepInput, passes};
+use crate::memory::Admitted;
 use crate::objective::{Measures, Objective, sum, sum_over};
 
 /// What one step does, beside reading its batches.
@@ -17,7 +18,7 @@ pub(crate) struct StepOptions<'a> {
     pub(crate) seed: [u64; 2],
     pub(crate) learning_rate: f64,
     pub(crate) objective: &'a dyn Objective,
-    pub(crate) recomputed_layers: usize,
+    pub(crate) admitted: Admitted,
     pub(crate) count_expert_load: bool,
     pub(crate) dump_gradients: Option<&'a Path>,
 }
@@ -46,7 +47,7 @@ pub(crate) fn optimizer_for(job: &Job, model: &Model) -> Result<AdamW> {
     settings.max_grad_norm = Some(job.max_grad_norm).filter(|&norm| norm > 0.0);
     settings.seed = job.seed;
     settings.eight_bit = job.has_eight_bit_moments();
-    AdamW::new(model.updated_parameters(), settings)
+    model.optimizer(settings)
 }
 
 pub(crate) fn take(
@@ -58,16 +59,18 @@ pub(crate) fn take(
     let (world, balance_weight) = (model.mesh().world(), 1.0 / input.micro_batches as f64);
     let mut step = flashover_model::StepOptions::default();
     (step.balance_weight, step.seed) = (balance_weight as f32, options.seed);
-    (step.recomputed_layers, step.count_expert_load) = (options.recomputed_layers, options.count_expert_load);
+    Admitted { recomputed_layers: step.recomputed_layers, batches_in_a_round: step.batches_in_a_round } =
+        options.admitted;
+    step.count_expert_load = options.count_expert_load;
 
     let batches = passes(&input.batches, world)?;
     let weights = options.objective.weigh(model, &batches)?;
-    let outputs = model.train_step(&Vec::from_iter(batches.into_iter().zip(weights)), &step)?;
+    let StepOutput { passes: outputs, gradient_squares, .. } =
+        model.train_step(&Vec::from_iter(batches.into_iter().zip(weights)), &step)?;
     if let Some(path) = options.dump_gradients {
         dump_gradients(model, path)?;
     }
-    let gradient_norm = optimizer.step_with_squares(options.learning_rate, &model.gradient_squares()?)?;
-    model.share_updates()?;
+    let gradient_norm = model.update(optimizer, options.learning_rate, &gradient_squares)?;
 
     let (config, router_loss) = (model.config(), outputs.iter().map(|pass| pass.router_loss).sum::<f64>());
     let balance_loss = sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
@@ -97,9 +100,6 @@ fn total_load<'a>(world: &Group, passes: impl Iterator<Item = &'a Tensor>) -> Re
 }
 
 fn dump_gradients(model: &Model, path: &Path) -> Result<()> {
-    let mut gradients = Vec::new();
-    for parameter in model.updated_parameters() {
-        gradients.extend(parameter.summed_gradient()?.map(|gradient| (parameter, gradient)));
-    }
-    model.write_tensors(path, &gradients)
+    let trained = Vec::from_iter(model.updated_parameters().filter(|parameter| parameter.is_trainable()));
+    model.write_tensors(path, &trained, |at| trained[at].summed_gradient()?.context("a frozen parameter"))
 }

@@ -15,12 +15,12 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    /// For a rank that runs `tokens` in `passes`.
+    /// For a rank that runs `tokens` in so many `rounds`, each of one pass unless layers are offloaded.
     pub(crate) fn of(
         setup: &Setup,
         options: &LoadOptions,
         tokens: usize,
-        passes: usize,
+        rounds: usize,
         recomputed_layers: usize,
     ) -> Self {
         let (Setup { config, .. }, sharding) = (setup, options.sharding);
@@ -31,7 +31,7 @@ impl Traffic {
             let of_others = (value * sharding.held(role, spec.padded_count(), 0).len()) as f64 * (1.0 - 1.0 / replicas);
             // An all-reduce is a reduce-scatter and an all-gather.
             let reductions =
-                if sharding.divides_gradient(role) { passes } else { 2 - usize::from(sharding.divides_state(role)) };
+                if sharding.divides_gradient(role) { rounds } else { 2 - usize::from(sharding.divides_state(role)) };
             traffic.gradients += of_others * reductions as f64;
             traffic.weights += if sharding.divides_state(role) { of_others } else { 0.0 };
         }

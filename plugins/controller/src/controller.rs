@@ -234,6 +234,10 @@ impl Callback for Controller {
         self.on(Occasion { event: Event::OnSave, path: Some(folder), is_final: false }, progress)
     }
 
+    fn needs_whole_steps(&self) -> bool {
+        self.config.controllers.iter().any(|control| control.triggers.contains(&Event::OnSave))
+    }
+
     fn on_train_end(&mut self, progress: &mut Progress) -> Result<()> {
         self.on(Event::OnLog, progress)?;
         self.on(Event::OnTrainEnd, progress)?;

@@ -95,6 +95,10 @@ impl ModelLoader for QuantType {
         spec.is_packable.then_some(blockwise::BITS)
     }
 
+    fn can_offload(&self) -> bool {
+        true
+    }
+
     fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
         if !spec.is_packable {
             return checkpoint.parameter(spec, options);
@@ -152,6 +156,10 @@ impl ModelLoader for Gptq {
         let matrices = Some(spec.matrices()).filter(|_| spec.is_packable)?;
         let is_stacked = matrices.get(1).is_some_and(|(module, _)| *module == matrices[0].0);
         (!is_stacked).then(|| self.bits_each(matrices[0].1[1]))
+    }
+
+    fn can_offload(&self) -> bool {
+        true
     }
 
     fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {

@@ -63,6 +63,10 @@ impl ModelLoader for Loader {
         Some(32.0 * self.encoding.row_words(columns) as f64 / columns as f64)
     }
 
+    fn can_offload(&self) -> bool {
+        true
+    }
+
     fn load(&self, checkpoint: &Checkpoint, spec: &ParameterSpec, options: &LoadOptions) -> Result<Parameter> {
         if spec.is_trainable(options.trainable_layers.as_ref())
             || !spec.is_packable

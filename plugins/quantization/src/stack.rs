@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashover_backend::{Device, Packed, Parameter, Tensor};
+use flashover_backend::{Device, Movable, Packed, Parameter, Tensor};
 use flashover_cuda::{Gpu, Module, kernel_module};
 use flashover_model::{LoadOptions, ParameterSpec};
 use rayon::prelude::*;
@@ -22,7 +22,7 @@ pub(crate) trait Format: std::fmt::Debug + Send + Sync + 'static {
 pub(crate) struct Stack<F> {
     format: Arc<F>,
     /// Neighbours of one shape, with their words.
-    runs: Vec<([usize; 2], Tensor)>,
+    runs: Vec<([usize; 2], Movable)>,
 }
 
 /// One matrix of a parameter.
@@ -37,7 +37,7 @@ impl<F: Format> Stack<F> {
     pub(crate) fn new(format: Arc<F>, device: Device, matrices: &[([usize; 2], Vec<i32>)]) -> Result<Self> {
         let run = |alike: &[([usize; 2], Vec<i32>)]| {
             let words: Vec<i32> = alike.iter().flat_map(|(_, words)| words).copied().collect();
-            Ok((alike[0].0, Tensor::from_slice(device, &[alike.len(), alike[0].1.len()], &words)?))
+            Ok((alike[0].0, Movable::new(Tensor::from_slice(device, &[alike.len(), alike[0].1.len()], &words)?)))
         };
         let runs = matrices.chunk_by(|a, b| (a.0, a.1.len()) == (b.0, b.1.len())).map(run).collect::<Result<_>>()?;
         Ok(Self { format, runs })
@@ -65,6 +65,7 @@ impl<F: Format> Packed for Stack<F> {
     fn unpack(&self, first: usize, dense: &Tensor) -> Result<()> {
         let (dense, mut start, mut filled) = (dense.reshape(&[dense.len()]), 0, 0);
         for &(shape @ [outputs, inputs], ref words) in &self.runs {
+            let words = words.read()?;
             let ([all, each], size) = (words.dims(), outputs * inputs);
             let [from, to] = [first, first + dense.len()].map(|at| (at.saturating_sub(start) / size).min(all));
             let (words, count) = (&words.rows(from..to), to - from);
@@ -79,6 +80,10 @@ impl<F: Format> Packed for Stack<F> {
         }
         assert_eq!(filled, dense.len());
         Ok(())
+    }
+
+    fn movables(&self) -> Vec<Movable> {
+        self.runs.iter().map(|(_, words)| words.clone()).collect()
     }
 }
 

@@ -22,6 +22,7 @@ pub fn backend(device: Device) -> Result<Vec<Finding>> {
         super::savings::eight_bit_moments,
         super::savings::low_rank_sums,
         super::savings::dropout,
+        super::offload::moves,
     ];
     Ok(checks.into_iter().map(|check| check(device)).collect::<Result<Vec<_>>>()?.concat())
 }

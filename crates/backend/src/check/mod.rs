@@ -1,6 +1,7 @@
 //! Comparing a computation with its reference, for `flashover selftest` and for tests.
 
 mod kernels;
+mod offload;
 mod savings;
 
 use std::fmt;

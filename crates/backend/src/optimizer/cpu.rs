@@ -5,16 +5,17 @@ use rayon::prelude::*;
 
 use super::eight_bit::{BLOCK, blocks};
 use super::{Moment, Moments, Step};
+use crate::Tensor;
 use crate::host::{GRAIN, dot, noise, vectorized};
-use crate::{Device, Tensor};
 
-pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], squares: &Tensor, step: Step) -> Result<Tensor> {
-    let norm = squares.read::<f32>()[0].sqrt();
+/// Each parameter comes with its number among all of the optimizer's.
+pub(super) fn update(numbered: &[(usize, &Moments)], gradients: &[Tensor], norm: &Tensor, step: Step) -> Result<()> {
+    let norm = norm.read::<f32>()[0];
     if norm.is_finite() {
         let clip = (step.max_norm / (norm + 1e-6)).min(1.0);
-        for (number, (moments, gradient)) in all_moments.iter().zip(gradients).enumerate() {
+        for (&(number, moments), gradient) in numbered.iter().zip(gradients) {
             let step = if moments.parameter.decays() { step } else { Step { kept_share: 1.0, ..step } };
-            let (weight, [first, second]) = (moments.parameter.exact()?, &moments.stored);
+            let [weight, first, second] = moments.to_update()?;
             if moments.is_eight_bit() {
                 let step = Step { seed: noise(step.seed, number), ..step };
                 update_eight_bit(
@@ -38,7 +39,7 @@ pub(super) fn update(all_moments: &[Moments], gradients: &[Tensor], squares: &Te
                 });
         }
     }
-    Tensor::from_slice(Device::Cpu, &[1], &[norm])
+    Ok(())
 }
 
 /// The chunks' sums are added in order, so the result does not depend on the number of threads.

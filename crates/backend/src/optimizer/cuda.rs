@@ -1,10 +1,11 @@
-//! The optimizer step on the GPU: four launches for all parameters together.
+//! The optimizer step on the GPU: one launch updates any number of parameters.
 
 use anyhow::Result;
 use flashover_cuda::{Argument, DevicePointer, Gpu, Launch, Module, kernel_module};
 
-use super::{Moments, Step};
-use crate::{DType, Device, Tensor};
+use super::eight_bit::words_for;
+use super::{Moment, Moments, Step};
+use crate::{DType, Device, Tensor, noise_seed};
 
 kernel_module!(static ADAMW = Module::new("adamw", include_str!("../../kernels/adamw.cu")).also_float32());
 
@@ -74,16 +75,29 @@ pub(super) fn sum_of_squares(gpu: &'static Gpu, gradients: &[Tensor]) -> Result<
     Ok(total)
 }
 
+pub(super) fn norm(gpu: &'static Gpu, squares: &Tensor) -> Result<Tensor> {
+    let norm = squares.empty_like()?;
+    // SAFETY: both are one float.
+    unsafe { gpu.launch(&ADAMW, "gradient_norm", Launch::new(1, 1), &[squares, &norm]) }.map(|()| norm)
+}
+
+/// Each parameter comes with its number among all of the optimizer's.
 pub(super) fn update(
     gpu: &'static Gpu,
-    all_moments: &[Moments],
+    numbered: &[(usize, &Moments)],
     gradients: &[Tensor],
-    squares: &Tensor,
-    step: Step,
-) -> Result<Tensor> {
+    norm: &Tensor,
+    mut step: Step,
+) -> Result<()> {
+    let Some(&(first_number, any)) = numbered.first() else { return Ok(()) };
+    // The kernel tells parameters apart by their place in its table, which would repeat in a step of several launches.
+    if first_number > 0 {
+        step.seed = noise_seed(&[step.seed.into(), first_number as u64]);
+    }
     let (mut entries, mut bytes) = (Vec::new(), 0);
-    for (Moments { parameter, stored: [first, second] }, gradient) in all_moments.iter().zip(gradients) {
-        let (weight, exact) = (parameter.value()?, parameter.exact()?);
+    for ((_, moments @ Moments { parameter, .. }), gradient) in numbered.iter().zip(gradients) {
+        let (weight, [exact, first, second]) = (parameter.value()?, moments.to_update()?);
+        weight.assert_writable();
         let has_master = exact.dtype() != weight.dtype();
         entries.push(Entry {
             weight: weight.pointer(),
@@ -98,12 +112,19 @@ pub(super) fn update(
             + gradient.byte_len()
             + usize::from(has_master) * weight.byte_len();
     }
-    let (Table { entries, count, blocks }, norm) = (Table::new(gpu, entries)?, squares.empty_like()?);
-    let kernel = if all_moments.iter().any(Moments::is_eight_bit) { "adamw_8bit" } else { "adamw" };
-    // SAFETY: the table lists live tensors with their sizes, and `squares` and `norm` are one float each.
-    unsafe {
-        gpu.launch(&ADAMW, "gradient_norm", Launch::new(1, 1), &[squares, &norm])?;
-        gpu.launch(&ADAMW, kernel, Launch::new(blocks, THREADS).bytes(bytes), &[&entries, &count, &norm, &step])?;
-    }
-    Ok(norm)
+    let Table { entries, count, blocks } = Table::new(gpu, entries)?;
+    let kernel = if any.is_eight_bit() { "adamw_8bit" } else { "adamw" };
+    // SAFETY: the table lists live tensors with their sizes, since a writable one is not a passing copy. `norm` is one float.
+    unsafe { gpu.launch(&ADAMW, kernel, Launch::new(blocks, THREADS).bytes(bytes), &[&entries, &count, norm, &step]) }
+}
+
+/// Fills `values` from the `words` of an 8-bit moment.
+pub(super) fn decode(gpu: &'static Gpu, moment: Moment, words: &Tensor, values: &Tensor) -> Result<()> {
+    assert_eq!(words.len(), words_for(values.len()));
+    let [wide, narrow] =
+        [true, false].map(|is_wide| Some(values).filter(|_| is_wide == (values.dtype() == DType::F32)));
+    let launch = Launch::new(values.len().div_ceil(8 * THREADS), THREADS).bytes(words.byte_len() + values.byte_len());
+    let (count, is_first) = (values.len() as i64, i32::from(moment == Moment::First));
+    // SAFETY: the words are of as many values, as asserted, and values that are not float32 are in the compute format.
+    unsafe { gpu.launch(&ADAMW, "decode_moment", launch, &[words, &count, &is_first, &wide, &narrow]) }
 }

@@ -5,6 +5,8 @@ mod cuda;
 mod eight_bit;
 mod moments;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 
 pub use self::moments::{Moment, Moments};
@@ -48,7 +50,7 @@ impl Default for AdamWSettings {
 #[derive(Debug)]
 pub struct AdamW {
     settings: AdamWSettings,
-    moments: Vec<Moments>,
+    moments: Arc<[Moments]>,
     device: Device,
     steps: u64,
 }
@@ -71,12 +73,54 @@ struct Step {
     seed: u32,
 }
 
+/// A step of an [`AdamW`] that has begun. It can be applied to some parameters at a time.
+#[derive(Clone)]
+pub struct Update {
+    moments: Arc<[Moments]>,
+    norm: Tensor,
+    step: Step,
+}
+
+impl Update {
+    /// The gradients' norm before clipping, as one float32. If that is not finite, no weight or moment changes.
+    pub fn norm(&self) -> Tensor {
+        self.norm.clone()
+    }
+
+    /// Those of [`AdamW::moments`].
+    pub fn moments(&self) -> &[Moments] {
+        &self.moments
+    }
+
+    /// Updates the parameters at these places among the moments, and resets their gradients. What of their weights and
+    /// moments lies on the host must have been fetched for writing.
+    pub fn apply(&self, numbers: &[usize]) -> Result<()> {
+        let numbered: Vec<_> = numbers.iter().map(|&number| (number, &self.moments[number])).collect();
+        let gradients = gradients_of(numbered.iter().map(|(_, moments)| *moments))?;
+        match self.norm.device() {
+            Device::Cpu => cpu::update(&numbered, &gradients, &self.norm, self.step),
+            Device::Cuda(gpu) => cuda::update(gpu, &numbered, &gradients, &self.norm, self.step),
+        }?;
+        numbered.iter().for_each(|(_, moments)| moments.parameter.reset_gradient());
+        Ok(())
+    }
+}
+
 impl AdamW {
     /// Zero moments for the trainable ones of `parameters`, which are on one device and each listed once.
     pub fn new<'a>(parameters: impl IntoIterator<Item = &'a Parameter>, settings: AdamWSettings) -> Result<Self> {
+        Self::placing(parameters, settings, |_| Ok(()))
+    }
+
+    /// The same, and `place` may move each parameter's moments off the device before the next one's are made.
+    pub fn placing<'a>(
+        parameters: impl IntoIterator<Item = &'a Parameter>,
+        settings: AdamWSettings,
+        place: impl Fn(&Moments) -> Result<()>,
+    ) -> Result<Self> {
         let trainable = parameters.into_iter().filter(|parameter| parameter.is_trainable());
-        let moments =
-            trainable.map(|parameter| Moments::zeros(parameter, settings.eight_bit)).collect::<Result<Vec<_>>>()?;
+        let placed = |parameter| Moments::zeros(parameter, settings.eight_bit).and_then(|it| place(&it).map(|()| it));
+        let moments = trainable.map(placed).collect::<Result<Arc<[_]>>>()?;
         let device = moments.first().context("no parameter is trainable")?.parameter.device();
         let mut optimizer = Self { settings, moments, device, steps: 0 };
         optimizer.set_steps(0);
@@ -87,12 +131,13 @@ impl AdamW {
     ///
     /// Returns the gradients' norm before clipping, as one float32. If that is not finite, no weight or moment changed.
     pub fn step(&mut self, learning_rate: f64) -> Result<Tensor> {
-        let squares = sum_of_squares(self.device, &self.gradients()?)?;
-        self.step_with_squares(learning_rate, &squares)
+        let squares = sum_of_squares(self.device, &gradients_of(self.moments())?)?;
+        let update = self.begin(learning_rate, &squares)?;
+        update.apply(&Vec::from_iter(0..self.moments.len())).map(|()| update.norm)
     }
 
-    /// The same for an optimizer that has only some of the gradients. `squares` is the [`sum_of_squares`] of them all.
-    pub fn step_with_squares(&mut self, learning_rate: f64, squares: &Tensor) -> Result<Tensor> {
+    /// Counts a step. `squares` is the [`sum_of_squares`] of all gradients, those of other optimizers included.
+    pub fn begin(&mut self, learning_rate: f64, squares: &Tensor) -> Result<Update> {
         assert_eq!((squares.len(), squares.dtype(), squares.device()), (1, DType::F32, self.device));
         self.set_steps(self.steps + 1);
         let AdamWSettings { beta1, beta2, epsilon, weight_decay, max_grad_norm, seed, .. } = self.settings;
@@ -106,17 +151,11 @@ impl AdamW {
             max_norm: max_grad_norm.map_or(f32::INFINITY, |norm| norm as f32),
             seed: noise_seed(&[seed, self.steps]),
         };
-        let gradients = self.gradients()?;
         let norm = match self.device {
-            Device::Cpu => cpu::update(&self.moments, &gradients, squares, step),
-            Device::Cuda(gpu) => cuda::update(gpu, &self.moments, &gradients, squares, step),
-        };
-        self.moments.iter().for_each(|moments| moments.parameter.reset_gradient());
-        norm
-    }
-
-    fn gradients(&self) -> Result<Vec<Tensor>> {
-        self.moments.iter().map(|moments| moments.parameter.summed_gradient()?.context("a frozen parameter")).collect()
+            Device::Cpu => Tensor::from_slice(self.device, &[1], &[squares.read::<f32>()[0].sqrt()]),
+            Device::Cuda(gpu) => cuda::norm(gpu, squares),
+        }?;
+        Ok(Update { moments: self.moments.clone(), norm, step })
     }
 
     /// The state of each trainable parameter.
@@ -130,6 +169,10 @@ impl AdamW {
         let next_seed = noise_seed(&[self.settings.seed, steps + 1]);
         self.moments.iter().for_each(|moments| moments.parameter.seed_rounding(next_seed));
     }
+}
+
+fn gradients_of<'a>(all: impl IntoIterator<Item = &'a Moments>) -> Result<Vec<Tensor>> {
+    all.into_iter().map(|moments| moments.parameter.summed_gradient()?.context("a frozen parameter")).collect()
 }
 
 /// Of all the values of `gradients`, which are in the device's compute format or float32, as one float32. The order is fixed.

@@ -61,8 +61,22 @@ impl Tensor {
     #[doc(hidden)]
     #[track_caller]
     pub fn host_bytes(&self) -> Bytes {
+        self.on_host().lend(self.byte_range())
+    }
+
+    pub(crate) fn read_bytes(&self) -> Values<'_, u8> {
+        self.on_host().read(self.byte_range())
+    }
+
+    pub(crate) fn write_bytes(&self) -> ValuesMut<'_, u8> {
+        self.assert_writable();
+        self.on_host().write(self.byte_range())
+    }
+
+    #[track_caller]
+    fn on_host(&self) -> &storage::HostBuffer {
         let Storage::Host(buffer) = &*self.storage else { panic!("{self:?} is not on the CPU") };
-        buffer.lend(self.byte_range())
+        buffer
     }
 
     /// Makes it, and the views taken from it, panic when written to. Kernels trust indices that are kept this way.

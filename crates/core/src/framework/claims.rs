@@ -37,6 +37,7 @@ impl Claims {
         self.slot("batching", plugin, before.batching, &mut after.batching)?;
         self.slot("dealing", plugin, before.dealing, &mut after.dealing)?;
         self.slot("sampling", plugin, before.sampling, &mut after.sampling)?;
+        self.slot("offloading", plugin, before.offloading, &mut after.offloading)?;
         self.slot("mixing", plugin, before.mixing, &mut after.mixing)
     }
 

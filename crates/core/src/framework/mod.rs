@@ -115,9 +115,16 @@ impl Framework {
         settings
     }
 
-    /// Loads the weights, through a plugin's loader if there is one, and installs the slots.
-    pub fn load_model(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model> {
-        let mut model = Model::load_with(checkpoint, options, |spec| self.load_parameter(checkpoint, spec, options))?;
+    /// Loads the weights, through a plugin's loader if there is one, and installs the slots. `on_loaded` hears of each
+    /// parameter.
+    pub fn load_model(
+        &self,
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        on_loaded: impl Fn(&ParameterSpec),
+    ) -> Result<Model> {
+        let load = |spec: &ParameterSpec| self.load_parameter(checkpoint, spec, options).inspect(|_| on_loaded(spec));
+        let mut model = Model::load_with(checkpoint, options, load)?;
         model.slots = self.setup.slots.clone();
         Ok(model)
     }
@@ -163,6 +170,7 @@ impl fmt::Display for ActivePlugin {
         match self.slots.as_slice() {
             [] => formatter.write_str(" and holds no slot"),
             ["mixing"] => formatter.write_str(" and mixes the data"),
+            ["offloading"] => formatter.write_str(" and chooses what lies on the host"),
             slots => write!(formatter, " and replaces the plain {}", slots.join(", ")),
         }
     }
@@ -198,6 +206,8 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         dealing: Arc::new(RoundRobinDealing),
         sampling,
         mixing: None,
+        offloading: None,
+        host_memory_limit: None,
         loader: None,
     }
 }

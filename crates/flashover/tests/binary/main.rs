@@ -2,6 +2,8 @@
 
 mod adapter_forms;
 mod adapters;
+#[cfg(target_os = "linux")]
+mod background;
 mod best;
 mod cards;
 mod checkpoints;
@@ -25,6 +27,7 @@ mod mlflow;
 mod multimodal;
 #[cfg(unix)]
 mod mutations;
+mod offloading;
 mod openmoe;
 mod parity;
 mod published;

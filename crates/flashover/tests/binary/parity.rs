@@ -8,7 +8,7 @@ use crate::tensors::{Tensors, assert_numbers_close};
 const PLUGINS: [&str; 3] = ["--padding_free huggingface", "--fast_kernels true true true", "--fast_moe 1"];
 
 /// Each fixture's name, and whether it has experts.
-fn families() -> Vec<(String, bool)> {
+pub fn families() -> Vec<(String, bool)> {
     let folders = fixture("").read_dir().unwrap().map(Result::unwrap).filter(|entry| entry.path().is_dir());
     let names = folders.map(|entry| entry.file_name().into_string().unwrap());
     names.map(|name| (name.clone(), name.contains("moe") || name.contains("mixtral"))).collect()

@@ -82,11 +82,12 @@ fn unpacked_weights_are_those_of_the_libraries() {
         let source = ModelSource::local(&fixture(&format!("../quantized/{folder}"))).unwrap();
         let job = Job::from_document(&json!({"model_name_or_path": folder, "bnb_qlora": flag}), "job").unwrap();
         let framework = Framework::new(&job, source.config(), Device::Cpu, 1).unwrap();
-        let model = framework.load_model(&source.checkpoint().unwrap(), &LoadOptions::frozen(Device::Cpu)).unwrap();
+        let model =
+            framework.load_model(&source.checkpoint().unwrap(), &LoadOptions::frozen(Device::Cpu), |_| ()).unwrap();
         let packed = model.parameters().zip(source.config().parameters()).filter(|(_, spec)| spec.is_packable);
-        let values: Vec<_> = packed.map(|(parameter, _)| (parameter, parameter.value().unwrap())).collect();
+        let packed = Vec::from_iter(packed.map(|(parameter, _)| parameter));
         let sandbox = Sandbox::new();
-        model.write_tensors(&sandbox.path("unpacked.safetensors"), &values).unwrap();
+        model.write_tensors(&sandbox.path("unpacked.safetensors"), &packed, |at| packed[at].value()).unwrap();
         let expected = Tensors::read(&fixture(&format!("../quantized/{kind}.safetensors")));
         Tensors::read(&sandbox.path("unpacked.safetensors")).assert_close(&expected, 3e-7, kind);
     }

@@ -4,6 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use crate::offloading::rehearsing;
 use crate::parity::assert_matches_transformers;
 use crate::running::{Running, signal, signal_group};
 use crate::sandbox::{Ran, Sandbox};
@@ -95,6 +96,35 @@ fn other_families_and_settings_match_their_oracle_on_several_ranks() {
     ] {
         assert_matches_transformers(fixture, &format!("{halves} {flags}"));
     }
+}
+
+#[test]
+fn offloaded_ranks_train_and_save_as_one_resident_process_does() {
+    let job = "--validation_data_path rows.jsonl --save_strategy steps --save_steps 2";
+    for (fixture, choice) in [
+        ("mixtral_balanced", ""),
+        ("qwen3_5_moe", "--trainable_parameters layers.0.*.experts.(1|2) k_proj"),
+        ("gemma4_edge", "--trainable_layers 2-5"),
+    ] {
+        let alone = trained(fixture, |_| {}, &format!("{} {job} {choice}", on(1)));
+        let degree = if fixture == "gemma4_edge" { "" } else { "--fast_moe 2" };
+        for (ranks, layout) in [(2, "--zero_stage 0"), (2, "--zero_stage 1"), (2, "--zero_stage 2"), (4, degree)] {
+            let flags = format!("{} {job} {choice} {layout} {}", on(ranks), rehearsing("all"));
+            let together = trained(fixture, |_| {}, &flags);
+            assert_same_gradients(&together, &alone, &flags);
+            assert_same_training(&together, &alone, &flags);
+            let saved = |run: &Sandbox| Tensors::read(&run.path("out/checkpoint-2"));
+            saved(&together).assert_close(&saved(&alone), 1e-4, &flags);
+        }
+    }
+}
+
+#[test]
+fn ranks_that_fail_still_finish_their_last_checkpoint() {
+    let sandbox = Sandbox::with_fixture("granite_moe");
+    let job = "train job.json --learning_rate 1e30 --warmup_steps 0 --save_strategy steps --save_steps 1";
+    sandbox.run(&format!("{job} {}", on(2))).failed(203, "step 2 has a loss of");
+    assert!(sandbox.path("out/checkpoint-1/flashover_checkpoint.json").exists());
 }
 
 /// One expert of each rank, none of the second rank's, and a third of a joined matrix.

@@ -34,6 +34,11 @@ impl Running {
         assert!(log.any(|line| line.unwrap().contains(phrase)), "the run ended without `{phrase}`");
     }
 
+    /// Discards the rest of its log, so that it stops for neither a full nor a closed pipe.
+    pub fn read_on(&mut self) {
+        std::thread::spawn(self.log.take().map(|log| move || log.for_each(drop)).unwrap());
+    }
+
     /// Closes the pipe of its log, as `head` does.
     pub fn stop_reading(&mut self) {
         self.log = None;
@@ -73,8 +78,7 @@ impl Running {
         let descendants = self.descendants();
         assert_eq!(descendants.len(), count);
         self.child.kill().unwrap();
-        // The log is still read, so that they do not stop for a full or a closed pipe.
-        std::thread::spawn(self.log.take().map(|log| move || log.for_each(drop)).unwrap());
+        self.read_on();
         await_that("they have ended", || {
             let system = processes();
             let mut left = descendants.iter().filter_map(|&id| system.process(Pid::from_u32(id)));

@@ -7,7 +7,7 @@ use flashover_backend::{Parameter, Tensor, sum_of_squares};
 use flashover_distributed::moe::{MAX_GROUP_SIZE, ParameterGroup, split_groups};
 use flashover_distributed::{Collective, Pending};
 
-use super::{Held, Model, PartlyTrained, TokenMatrix};
+use super::{Held, Model};
 
 impl Model {
     /// What this rank's optimizer updates: each parameter, or under ZeRO its flat shard of it.
@@ -15,28 +15,24 @@ impl Model {
         self.held.iter().map(|held| &held.updated)
     }
 
-    /// After a step's last pass, the sum of the squares of all ranks' gradients, with each value counted once.
-    pub fn gradient_squares(&self) -> Result<Tensor> {
+    /// The sum of the squares of those gradients' values that this rank answers for.
+    pub(crate) fn owned_squares<'a>(&self, all: impl Iterator<Item = &'a Held>) -> Result<Tensor> {
         let mut owned = Vec::new();
-        for held in &self.held {
+        for held in all {
             owned.extend(held.updated.summed_gradient()?.map(|gradient| self.owned_part(held, &gradient)));
         }
-        let squares = sum_of_squares(self.device(), &owned)?;
-        self.mesh().world().run(Collective::Sum(squares.clone()))?;
-        Ok(squares)
+        sum_of_squares(self.device(), &owned)
     }
 
-    /// After the [`Model::updated_parameters`] have changed, gives each rank the shards that the others updated, and
-    /// brings the frozen parameters that have a trained part up to date.
-    pub fn share_updates(&self) -> Result<()> {
+    /// Gives each rank the shards of these parameters that the others update.
+    pub(super) fn share_shards(&self, all: &[&Held]) -> Result<()> {
         let is_divided = |held: &&Held| self.mesh().sharding().divides_state(held.parameter.role());
-        for group in self.trainable_groups(self.held.iter().filter(is_divided)) {
+        for group in self.trainable_groups(all.iter().copied().filter(is_divided)) {
             group.parameters.iter().for_each(Parameter::reset_gradient);
             let shares = group.parameters.iter().map(|parameter| parameter.value().map(Collective::ShareParts));
             self.mesh().replicas(group.role()).start(shares.collect::<Result<_>>()?)?.finish()?;
         }
-        self.partly_trained.values().try_for_each(PartlyTrained::refresh)?;
-        self.token_matrices.values().try_for_each(TokenMatrix::refresh)
+        Ok(())
     }
 
     /// Of a tensor in the shape of `held.updated`, the flat part that this rank answers for.
@@ -55,11 +51,11 @@ impl Model {
     }
 }
 
-/// Adds up one pass's gradients from the top of the model down, each layer's while the next one's are computed.
+/// Adds up one round's gradients from the top of the model down, each layer's while the next one's are computed.
 pub(crate) struct Reduction<'a> {
     model: &'a Model,
     /// Gradients that stay whole accumulate on their rank, and travel once in a step.
-    is_last_pass: bool,
+    is_last_round: bool,
     /// The parameters before this index have yet to start.
     remaining: usize,
     in_flight: Vec<Pending>,
@@ -68,11 +64,12 @@ pub(crate) struct Reduction<'a> {
 }
 
 impl<'a> Reduction<'a> {
-    pub(crate) fn new(model: &'a Model, is_last_pass: bool) -> Self {
-        Self { model, is_last_pass, remaining: model.held.len(), in_flight: Vec::new(), arriving: Vec::new() }
+    pub(crate) fn new(model: &'a Model, is_last_round: bool) -> Self {
+        Self { model, is_last_round, remaining: model.held.len(), in_flight: Vec::new(), arriving: Vec::new() }
     }
 
-    /// Starts on the parameters from index `first` up, whose gradients for this pass are complete.
+    /// Starts on the parameters from index `first` up, whose gradients for this round are complete. Those
+    /// that were started before have then been added up.
     pub(crate) fn start_from(&mut self, first: usize) -> Result<()> {
         let (model, sharding) = (self.model, self.model.mesh().sharding());
         let ready = &model.held[first..std::mem::replace(&mut self.remaining, first)];
@@ -82,7 +79,7 @@ impl<'a> Reduction<'a> {
         self.wait()?;
         for group in model.trainable_groups(ready.iter()) {
             let role = group.role();
-            if sharding.replicas(role) == 1 || !(self.is_last_pass || sharding.divides_gradient(role)) {
+            if sharding.replicas(role) == 1 || !(self.is_last_round || sharding.divides_gradient(role)) {
                 continue;
             }
             let mut sums = Vec::new();
@@ -90,7 +87,7 @@ impl<'a> Reduction<'a> {
                 let shard = &model.held_named(parameter.name())?.updated;
                 let trained = |gradient: Option<Tensor>| gradient.context("a frozen parameter");
                 sums.push(if sharding.divides_gradient(role) {
-                    let own = shard.value()?.empty_like()?;
+                    let own = Tensor::empty(shard.device(), shard.shape(), shard.dtype())?;
                     self.arriving.push((shard, own.clone()));
                     Collective::SumParts { whole: trained(parameter.take_gradient()?)?, own }
                 } else if sharding.divides_state(role) {
@@ -105,7 +102,7 @@ impl<'a> Reduction<'a> {
         Ok(())
     }
 
-    pub(crate) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(&mut self) -> Result<()> {
         self.start_from(0)?;
         self.wait()
     }

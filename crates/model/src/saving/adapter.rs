@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashover_backend::{Parameter, Tensor, product};
 
-use super::SaveOptions;
 use super::companions::Companions;
 use super::rounding::Noise;
 use super::together::Shard;
 use super::writer::Output;
+use super::{SaveOptions, TensorWriter};
 use crate::adapter::WEIGHTS_FILE;
 use crate::config::{Adapter, Form};
 use crate::model::{Held, Model, TokenMatrix};
@@ -17,7 +17,13 @@ use crate::spec::ParameterSpec;
 use crate::weights::{Checkpoint, Precision};
 
 impl Model {
-    pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path, options: &SaveOptions) -> Result<()> {
+    pub(super) fn save_adapter(
+        &self,
+        writer: &mut TensorWriter,
+        adapter: &Adapter,
+        folder: &Path,
+        options: &SaveOptions,
+    ) -> Result<()> {
         let (config, mut outputs) = (self.config(), Vec::new());
         let sources: Vec<_> = self.held.iter().filter(|held| held.spec.is_saved()).collect();
         for (index, held) in sources.iter().enumerate().filter(|(_, held)| !held.spec.changes_a_token_matrix()) {
@@ -33,7 +39,7 @@ impl Model {
         }
         outputs.extend(self.token_outputs(&sources));
         let shards = vec![(folder.join(WEIGHTS_FILE), Shard { writer: 0, outputs })];
-        self.write_shards(shards, &sources, |index| self.exact_part(sources[index]))?;
+        self.write_shards(writer, shards, &sources, |index| self.exact_part(sources[index]))?;
         let companions = Companions::of_adapter(config, adapter, self.carried.generation_config.as_ref(), options);
         self.mesh().world().on_leader(|| companions.write(folder, options))
     }

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use flashover_backend::host::GRAIN;
-use flashover_backend::{DType, Device, Tensor};
+use flashover_backend::{DType, Device, Movable, Tensor};
 use half::{bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -56,7 +56,7 @@ impl Precision {
 impl Model {
     fn round_as_saved(&self, options: &SaveOptions) -> Result<()> {
         let (trained, frozen): (Vec<_>, Vec<_>) =
-            self.changed_by_saving(options)?.into_iter().partition(|held| held.updated.is_trainable());
+            self.changed_by_saving(options).into_iter().partition(|held| held.updated.is_trainable());
         trained.into_iter().try_for_each(|held| self.round(held, options))?;
         // It adds tokens' trained rows to their frozen matrix, which is rounded with them.
         self.share_updates()?;
@@ -66,48 +66,50 @@ impl Model {
     /// Runs `score` between two steps on the weights that a save with `options` writes, and then puts the exact ones
     /// back. All ranks must call it.
     pub fn as_saved<T>(&self, options: &SaveOptions, score: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.finish_update()?;
         let mut kept = Vec::new();
-        for Held { updated, .. } in self.changed_by_saving(options)? {
+        for held @ Held { updated, .. } in self.changed_by_saving(options) {
             // Between steps a gradient's buffer is free.
-            let exact = updated.exact()?;
-            let spare = updated.gradient()?.map(|write| write.tensor).filter(|it| it.dtype() == exact.dtype());
-            let copy = spare.map_or_else(|| Tensor::empty(Device::Cpu, exact.shape(), exact.dtype()), Ok)?;
-            updated.reset_gradient();
-            copy.copy_from(&exact.to_device(copy.device())?)?;
-            kept.push((updated, copy));
+            let spare = updated.gradient_storage().filter(|_| updated.dtype() == updated.exact_dtype());
+            let on_host = || Tensor::empty(Device::Cpu, updated.shape(), updated.exact_dtype()).map(Movable::new);
+            let copy = spare.map_or_else(on_host, Ok)?;
+            copy.edit(|copy| copy.copy_from(&updated.exact()?))?;
+            kept.push((held, copy));
         }
         if kept.is_empty() {
             return score();
         }
         self.round_as_saved(options)?;
         let outcome = score()?;
-        for (parameter, copy) in kept {
-            parameter.exact()?.copy_from(&copy.to_device(self.device())?)?;
-            parameter.refresh()?;
+        for (held, copy) in &kept {
+            held.updated.edit(|exact| exact.copy_from(&copy.read()?))?;
         }
+        let streams_layers = self.placement.streams_layers();
+        kept.iter().filter_map(|(held, _)| held.passing_gradient(streams_layers)).for_each(|spare| spare.discard());
         self.share_updates()?;
         Ok(outcome)
     }
 
-    fn changed_by_saving(&self, options: &SaveOptions) -> Result<Vec<&Held>> {
+    fn changed_by_saving(&self, options: &SaveOptions) -> Vec<&Held> {
         let mut changed = Vec::new();
         for held in self.held.iter().filter(|held| held.spec.is_saved() && !held.spec.is_factor()) {
             let (saved, has_moved) = (held.saved_precision(options), self.has_moved(held));
-            let is_exact = saved.holds(Precision::of(&held.updated.exact()?));
+            let is_exact = saved.holds(Precision::holding(held.updated.exact_dtype()));
             changed.extend((!is_exact && (has_moved || !saved.holds(held.stored))).then_some(held));
         }
-        Ok(changed)
+        changed
     }
 
     fn round(&self, held: &Held, options: &SaveOptions) -> Result<()> {
-        let (exact, noise) = (held.updated.exact()?, self.noise_for(held, options));
-        let exact = exact.reshape(&[exact.len()]);
-        for chunk in (0..exact.len()).step_by(CHUNK).map(|start| start..exact.len().min(start + CHUNK)) {
-            let (first, part) = (held.updated_start + chunk.start, exact.rows(chunk));
-            let values = held.saved_precision(options).rounded(&part, first, noise)?;
-            part.assign(&Tensor::from_slice(self.device(), part.shape(), &values)?)?;
-        }
-        held.updated.refresh()
+        held.updated.edit(|exact| {
+            let (exact, noise) = (exact.reshape(&[exact.len()]), self.noise_for(held, options));
+            for chunk in (0..exact.len()).step_by(CHUNK).map(|start| start..exact.len().min(start + CHUNK)) {
+                let (first, part) = (held.updated_start + chunk.start, exact.rows(chunk));
+                let values = held.saved_precision(options).rounded(&part, first, noise)?;
+                part.assign(&Tensor::from_slice(self.device(), part.shape(), &values)?)?;
+            }
+            Ok(())
+        })
     }
 
     pub(super) fn noise_for(&self, held: &Held, options: &SaveOptions) -> Option<Noise> {

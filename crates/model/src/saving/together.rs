@@ -8,7 +8,8 @@ use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_distributed::Collective;
 
-use super::writer::{Output, sources_of, write_file};
+use super::TensorWriter;
+use super::writer::{Output, sources_of};
 use crate::model::{Held, Model};
 
 /// One file, and the rank that writes it.
@@ -45,6 +46,7 @@ impl Model {
     /// `own_part` gives this rank's flat part of one of the `sources`. If any rank fails to write, all fail.
     pub(super) fn write_shards(
         &self,
+        writer: &mut TensorWriter,
         mut shards: Vec<(PathBuf, Shard)>,
         sources: &[&Held],
         own_part: impl Fn(usize) -> Result<Tensor>,
@@ -56,9 +58,10 @@ impl Model {
             let wanted: Vec<_> = queues.iter().map(|queue| queue.get(round).copied()).collect();
             self.assemble(&wanted, sources, &own_part)
         });
-        let mut own = shards.iter_mut().filter(|(_, shard)| shard.writer == world.rank());
+        writer.paths.extend(shards.iter().map(|(path, _)| path.clone()));
+        let mut own = shards.into_iter().filter(|(_, shard)| shard.writer == world.rank());
         let written = own.try_for_each(|(path, shard)| {
-            write_file(path, &mut shard.outputs, |_| rounds.next().expect("there is a round for each source"))
+            writer.write(&path, shard.outputs, || rounds.next().expect("there is a round for each source"))
         });
         // The others still need this rank's parts, even if its own disk is full.
         if world.size() > 1 {

@@ -146,7 +146,14 @@ proptest! {
     ) {
         let config = changed(&name, json!({})).unwrap();
         let memory = ActivationMemory::new(&config, &Slots::default(), &LoadOptions::new(Device::Cpu), flashover_slots::Hardware::new(false, flashover_backend::DType::F32));
-        prop_assert!(memory.bytes(tokens + 1, longest, recomputed) > memory.bytes(tokens, longest, recomputed));
-        prop_assert!(memory.bytes(tokens, longest, recomputed + 1) <= memory.bytes(tokens, longest, recomputed));
+        let peak = |pass_tokens, others, recomputed| {
+            let round = flashover_model::Round { pass_tokens, tokens: pass_tokens + others, longest };
+            memory.peaks(round, recomputed, &Default::default()).into_iter().max()
+        };
+        for others in [0, 1000] {
+            prop_assert!(peak(tokens + 1, others, recomputed) > peak(tokens, others, recomputed));
+            prop_assert!(peak(tokens, others + 1, recomputed) > peak(tokens, others, recomputed));
+            prop_assert!(peak(tokens, others, recomputed + 1) <= peak(tokens, others, recomputed));
+        }
     }
 }

@@ -143,7 +143,7 @@ pub fn step(model: &Model, rows: &[Row], split: Split) -> Vec<PassOutput> {
     options.count_expert_load = true;
     let batches: Vec<_> = rows.chunks(split.rows_per_pass).map(|it| OwnedBatch::new(it, split.padded_width)).collect();
     let weighted: Vec<_> = batches.iter().map(|batch| (batch.view(), vec![weight; batch.target_ids.len()])).collect();
-    model.train_step(&weighted, &options).unwrap()
+    model.train_step(&weighted, &options).unwrap().passes
 }
 
 pub fn values(tensor: &Tensor) -> Vec<f32> {
@@ -156,9 +156,10 @@ pub fn losses(model: &Model) -> Vec<f32> {
 }
 
 pub fn gradients(model: &Model) -> Tensors {
-    let trainable = model.parameters().filter_map(|parameter| Some((parameter, parameter.summed_gradient().unwrap()?)));
+    let trainable = Vec::from_iter(model.parameters().filter(|parameter| parameter.is_trainable()));
+    let gradient = |at: usize| trainable[at].summed_gradient().map(Option::unwrap);
     let folder = tempfile::tempdir().unwrap();
-    model.write_tensors(&folder.path().join("gradients.safetensors"), &trainable.collect::<Vec<_>>()).unwrap();
+    model.write_tensors(&folder.path().join("gradients.safetensors"), &trainable, gradient).unwrap();
     read_folder(folder.path())
 }
 

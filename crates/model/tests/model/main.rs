@@ -4,5 +4,6 @@ mod checkpoints;
 mod configs;
 mod fixture;
 mod generation;
+mod offloading;
 mod passes;
 mod saving;

@@ -80,7 +80,11 @@ fn a_batch_without_targets_adds_nothing() {
     let before = gradients(&model);
     for rows in [vec![], vec![Row { input_ids: vec![3, 4], labels: vec![-100, -100] }]] {
         let batch = OwnedBatch::new(&rows, 0);
-        assert!(model.train_step(&[(batch.view(), Vec::new())], &StepOptions::default()).unwrap()[0].losses.is_empty());
+        assert!(
+            model.train_step(&[(batch.view(), Vec::new())], &StepOptions::default()).unwrap().passes[0]
+                .losses
+                .is_empty()
+        );
         assert_close("no targets", &gradients(&model), &before, 0.0);
     }
 }

@@ -140,8 +140,7 @@ fn exactly_the_weights_that_a_save_would_round_are_reported() {
             let changed =
                 model.parameters().zip(reloaded.parameters()).filter(|(before, after)| exact(before) != exact(after));
             let changed: Vec<_> = changed.map(|(parameter, _)| parameter.name()).collect();
-            let reported: Vec<_> =
-                model.rounded_by_saving(&options).unwrap().into_iter().map(Parameter::name).collect();
+            let reported: Vec<_> = model.rounded_by_saving(&options).into_iter().map(Parameter::name).collect();
             assert_eq!(reported, changed, "{name} as {precision:?}");
         }
     }
@@ -175,7 +174,7 @@ fn tensors_that_go_with_parameters_come_back_with_their_padding_cleared() {
     let written: Vec<_> =
         model.parameters().map(|parameter| (parameter, parameter.value().unwrap().scaled(0.3).unwrap())).collect();
     let (parameters, mut read) = (Vec::from_iter(model.parameters()), Vec::new());
-    model.write_tensors(&file, &written).unwrap();
+    model.write_tensors(&file, &parameters, |at| Ok(written[at].1.clone())).unwrap();
     assert_refused(
         model.read_tensors(&file, &parameters[1..], |_, _| Ok(())),
         "not part of the model: model.embed_tokens.weight",

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashover_backend::{AdamW, Moment, Parameter};
 use flashover_files::write_atomically;
-use flashover_model::{Model, SaveOptions};
+use flashover_model::{Model, SaveOptions, TensorWriter};
 use serde::{Deserialize, Serialize};
 
 use super::journal::Mark;
@@ -16,7 +16,7 @@ use crate::state::RunState;
 
 pub(super) const STATE_FILE: &str = "resume/state.json";
 const EXACT_WEIGHTS_FILE: &str = "resume/exact_weights.safetensors";
-const MOMENTS_FILES: [(Moment, &str); 2] =
+pub(super) const MOMENTS_FILES: [(Moment, &str); 2] =
     [(Moment::First, "resume/first_moments.safetensors"), (Moment::Second, "resume/second_moments.safetensors")];
 
 /// `resume/state.json`.
@@ -44,18 +44,21 @@ impl Saved {
 
 /// Returns the names for [`Saved::exact_weights`].
 pub(super) fn write_tensors(
+    writer: &mut TensorWriter,
     folder: &Path,
     model: &Model,
     options: &SaveOptions,
     optimizer: &AdamW,
 ) -> Result<Vec<String>> {
     model.mesh().world().on_leader(|| crate::folder::create(&folder.join("resume")))?;
-    let rounded = model.rounded_by_saving(options)?;
+    let rounded = model.rounded_by_saving(options);
     if !rounded.is_empty() {
-        model.write_tensor_shards(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at| rounded[at].exact())?;
+        model.write_tensor_shards(writer, &folder.join(EXACT_WEIGHTS_FILE), &rounded, |at| rounded[at].exact())?;
     }
     for (moment, name) in MOMENTS_FILES {
-        model.write_tensor_shards(&folder.join(name), &trained(optimizer), |at| optimizer.moments()[at].get(moment))?;
+        model.write_tensor_shards(writer, &folder.join(name), &trained(optimizer), |at| {
+            optimizer.moments()[at].get(moment)
+        })?;
     }
     Ok(rounded.iter().map(|parameter| parameter.name().to_owned()).collect())
 }
@@ -66,9 +69,8 @@ pub(super) fn read_tensors(folder: &Path, exact_weights: &[String], model: &Mode
     let rounded: Vec<_> = model.updated_parameters().filter(was_rounded).collect();
     if !rounded.is_empty() {
         model.read_tensors(&folder.join(EXACT_WEIGHTS_FILE), &rounded, |at, exact| {
-            rounded[at].exact()?.assign(&exact)
+            rounded[at].edit(|weight| weight.assign(&exact))
         })?;
-        rounded.iter().try_for_each(|parameter| parameter.refresh())?;
     }
     for (moment, name) in MOMENTS_FILES {
         model.read_tensors(&folder.join(name), &trained(optimizer), |at, read| {

@@ -1,7 +1,8 @@
 //! The `checkpoint-STEP` folders of an `output_dir`.
 //!
 //! A [`Survey`] finds what is there, and the checkpoint that is [`Resumed`]. Once the job is past its refusals, all
-//! that is not of its run moves aside, and the rest is its [`Shelf`], which takes new checkpoints and drops old ones.
+//! that is not of its run moves aside, and the rest is its [`Shelf`], which takes new checkpoints from the
+//! [`Saver`] and drops old ones.
 
 mod contents;
 mod format_1;
@@ -10,8 +11,10 @@ mod journal;
 mod manifest;
 mod record;
 mod resumed;
+mod saver;
 mod shelf;
 mod survey;
+mod writing;
 
 use std::path::{Path, PathBuf};
 
@@ -22,8 +25,10 @@ pub(crate) use self::journal::JOURNAL_FILE;
 use self::manifest::Manifest;
 pub(crate) use self::record::{Lineage, RunRecord};
 pub(crate) use self::resumed::Resumed;
-pub(crate) use self::shelf::{Shelf, Snapshot};
+pub(crate) use self::saver::{Saver, Snapshot, Staging};
+pub(crate) use self::shelf::Shelf;
 pub(crate) use self::survey::Survey;
+pub(crate) use self::writing::Writing;
 
 /// A checkpoint of ours.
 pub(crate) struct Checkpoint {

@@ -4,17 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use flashover_backend::AdamW;
 use flashover_core::Job;
-use flashover_model::{Model, SaveOptions};
 use tracing::{info, warn};
 
-use super::contents::{self, Saved};
+use super::contents::Saved;
 use super::journal::Journal;
 use super::manifest::{Manifest, Place};
 use super::{Checkpoint, Lineage, Resumed, RunRecord, Survey};
-use crate::folder::{self, HeldFolder, first_free, rename};
-use crate::listing::checkpoint_folder;
+use crate::folder::{self, first_free, rename};
 use crate::state::{Best, RunState, Scores, ends_with_best};
 
 /// Only rank 0's lists anything. It remembers what it has saved, so that no save has to read the others.
@@ -41,19 +38,6 @@ enum Role {
     Remains,
     /// It is never deleted: `save_at_steps` asks for it, it was edited, or someone else keeps it.
     Spared,
-}
-
-/// What goes into a checkpoint. Without an optimizer it cannot be resumed.
-#[derive(Clone, Copy)]
-pub(crate) struct Snapshot<'a> {
-    pub(crate) model: &'a Model,
-    /// Writes it, with its tokenizer and card, in a folder.
-    pub(crate) export: &'a dyn Fn(&Path) -> Result<()>,
-    pub(crate) options: &'a SaveOptions,
-    pub(crate) optimizer: Option<&'a AdamW>,
-    pub(crate) run: &'a RunRecord,
-    pub(crate) state: &'a RunState,
-    pub(crate) is_only_as_best: bool,
 }
 
 impl Shelf {
@@ -89,29 +73,33 @@ impl Shelf {
         self.by_step.insert(step, Kept { folder, role });
     }
 
-    /// Writes a checkpoint on all ranks. It appears in `output` by one rename once all of it is on disk.
-    pub(crate) fn publish(&mut self, output: &HeldFolder, snapshot: Snapshot) -> Result<PathBuf> {
-        let Snapshot { model, export, options, optimizer, run: record, state, is_only_as_best } = snapshot;
-        let step = state.trainer.global_step;
-        output.write_draft(|draft| {
-            let draft = draft.path();
-            export(draft)?;
-            let write_tensors = |optimizer| contents::write_tensors(draft, model, options, optimizer);
-            let exact_weights = optimizer.map(write_tensors).transpose()?;
-            output.world().on_leader(|| {
-                let (output, (run, journal)) = (output.path(), self.journal.divide(state)?);
-                self.journal.write(&output)?;
-                run.trainer.write(draft)?;
-                exact_weights.map_or(Ok(()), |exact_weights| Saved { exact_weights, run, journal }.write(draft))?;
-                self.serial = self.serial.saturating_add(1);
-                Manifest::seal(draft, Place { serial: self.serial, step, is_only_as_best }, record)?;
+    /// Brings the journal in `output` up to date, and writes the rest of the run's state into a `draft`. With
+    /// `exact_weights`, that can be resumed.
+    pub(super) fn write_state(
+        &mut self,
+        [output, draft]: [&Path; 2],
+        state: &RunState,
+        exact_weights: Option<Vec<String>>,
+    ) -> Result<()> {
+        let (run, journal) = self.journal.divide(state)?;
+        self.journal.write(output)?;
+        run.trainer.write(draft)?;
+        exact_weights.map_or(Ok(()), |exact_weights| Saved { exact_weights, run, journal }.write(draft))
+    }
 
-                let target = checkpoint_folder(&output, step);
-                self.move_into_place(draft, &target, step)?;
-                self.add(step, target.clone(), if is_only_as_best { Role::OnlyAsBest } else { Role::Ordinary });
-                folder::sync(&output).map(|()| target)
-            })
-        })
+    /// Hashes a `draft` that has all its files, and makes it the checkpoint `target` by one rename.
+    pub(super) fn publish(
+        &mut self,
+        [draft, target]: [&Path; 2],
+        step: usize,
+        is_only_as_best: bool,
+        run: &RunRecord,
+    ) -> Result<()> {
+        self.serial = self.serial.saturating_add(1);
+        Manifest::seal(draft, Place { serial: self.serial, step, is_only_as_best }, run)?;
+        self.move_into_place(draft, target, step)?;
+        self.add(step, target.to_owned(), if is_only_as_best { Role::OnlyAsBest } else { Role::Ordinary });
+        target.parent().map_or(Ok(()), folder::sync)
     }
 
     fn move_into_place(&self, draft: &Path, target: &Path, step: usize) -> Result<()> {
@@ -152,7 +140,7 @@ impl Shelf {
     }
 
     /// Keeps the newest checkpoint, the `best`, and then the next newest up to `save_total_limit` in all.
-    pub(crate) fn drop_surplus(&mut self, job: &Job, best: Option<usize>) -> Result<()> {
+    pub(super) fn drop_surplus(&mut self, job: &Job, best: Option<usize>) -> Result<()> {
         if job.save_total_limit.is_none() && !ends_with_best(job) {
             return Ok(());
         }

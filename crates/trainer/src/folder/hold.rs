@@ -61,6 +61,10 @@ impl Hold {
         &self.path
     }
 
+    pub(super) fn token(&self) -> &str {
+        &self.token
+    }
+
     /// Takes the folder again if it is no longer ours, or one beside it if it is another's. Says whether it had to.
     pub(super) fn reclaim(&mut self, key: &str) -> Result<bool> {
         if self.is_ours() {

@@ -6,11 +6,13 @@ use anyhow::Result;
 use flashover_backend::{DType, Device};
 use flashover_core::Setup;
 use flashover_distributed::Mesh;
-use flashover_model::{ActivationMemory, LoadOptions};
+use flashover_model::{ActivationMemory, LoadOptions, Placement, Round};
 use flashover_slots::Hardware;
 
 use super::GIB;
 use super::extent::Extent;
+use super::holdings::{Held, Holdings};
+use super::host::HostRoom;
 
 /// The allocator holds this much more than the activations themselves.
 const ALLOCATOR_SLACK: f64 = 1.04;
@@ -64,11 +66,23 @@ impl Habits {
 /// The memory of one job as a function of its passes.
 #[derive(Clone, Debug)]
 pub(super) struct Estimate {
-    /// Weights, gradients and optimizer state.
-    pub(super) resident: usize,
-    pub(super) overhead: usize,
+    holdings: Holdings,
+    overhead: usize,
+    has_peers: bool,
     pub(super) activations: ActivationMemory,
     pub(super) capacity: usize,
+    pub(super) host: HostRoom,
+    pub(super) placement: Placement,
+    pub(super) rounds: Rounds,
+}
+
+/// How many of a step's passes go through a layer together. The default is one.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Rounds {
+    /// As many as have this many tokens in all.
+    pub(super) tokens: usize,
+    /// Whether no step has more. Then no gradient exists during a forward pass.
+    pub(super) cover_a_step: bool,
 }
 
 impl Estimate {
@@ -86,70 +100,87 @@ impl Estimate {
         };
         let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
 
-        let (sharding, value) = (options.sharding, habits.compute.bytes());
-        let has_master = options.master_weights && habits.compute != DType::F32;
-        let master = if has_master { size_of::<f32>() } else { 0 };
-        let state = |count: usize| match job.has_eight_bit_moments() {
-            true => master * count + 2 * (count + count / 64),
-            false => (master + 2 * master.max(value)) * count,
-        };
-        // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
-        let mut built = 0;
-        // Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
-        let (mut resident, mut token_matrix, mut layers) = (0, 0, vec![0; config.layer_count()]);
-        let mut previous_bytes = 0;
-        for spec in config.parameters() {
-            let (role, length) = (spec.role(), spec.padded_count());
-            let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
-            let bits = setup.packed_bits(&spec).filter(|_| !spec.is_trainable(options.trainable_layers.as_ref()));
-            resident += bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize);
-            // A token matrix with factors is kept as it was loaded too.
-            if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
-                resident += value * config.padded_vocabulary() * config.hidden;
-            }
-            if bits.is_some() || (spec.is_expert() && config.adapter.is_some()) {
-                built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
-            }
-            // A chosen part follows its parameter, whose whole gradient lasts until the end of its layer.
-            let whole_bytes = std::mem::replace(&mut previous_bytes, held * value);
-            if spec.is_chosen_part() {
-                built = built.max(2 * whole_bytes + held * value);
-            }
-            if !spec.is_trainable(options.trainable_layers.as_ref()) {
-                continue;
-            }
-            resident += state(updated) + value * if sharding.divides_gradient(role) { updated } else { held };
-            match spec.layer {
-                _ if !sharding.divides_gradient(role) => {}
-                Some(layer) => layers[layer] += held * value,
-                None => token_matrix = token_matrix.max(held * value),
-            }
-        }
-        let in_passing = token_matrix + 2 * layers.into_iter().max().unwrap_or(0);
+        let (sharding, holdings) = (options.sharding, Holdings::of(setup, options));
         let groups = if (2..sharding.ranks()).contains(&sharding.ep_degree()) { 3 } else { 1 };
         let buffers = if has_peers { measured } else { groups * GROUP_BYTES };
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self {
-            resident,
-            overhead: habits.overhead + nccl + in_passing,
-            activations: activations.building(built),
+            overhead: habits.overhead + nccl + holdings.unreduced,
+            activations: activations.building(holdings.built),
+            holdings,
+            has_peers: sharding.ranks() > 1,
             capacity,
+            host: HostRoom::measure(setup, &options.world)?,
+            placement: Placement::default(),
+            rounds: Rounds::default(),
         })
     }
 
-    /// Of a training pass.
+    /// With another placement. Unless that streams layers, rounds would gain nothing.
+    pub(super) fn placed(&self, placement: &Placement, rounds: Rounds) -> Self {
+        let rounds = if placement.streams_layers() { rounds } else { Rounds::default() };
+        Self { placement: placement.clone(), rounds, ..self.clone() }
+    }
+
+    /// The weights, gradients and optimizer state that stay on the device.
+    pub(super) fn resident(&self) -> usize {
+        self.holdings.on_device(&self.placement)
+    }
+
+    /// Of a training step whose largest pass this is.
     pub(super) fn peak(&self, pass: Extent, recomputed_layers: usize) -> usize {
-        self.beside(self.activations.bytes(pass.tokens, pass.longest, recomputed_layers))
+        let (away, absent) = (self.holdings.on_host(&self.placement), self.holdings.gradients_below(&self.placement));
+        let (always, layers) = (self.resident() + self.overhead, &away[..away.len() - 1]);
+        // A layer's gradient is computed while the last one's leaves. Ranks hold one more while they add it up, and later
+        // rounds fetch one ahead.
+        let gradients_in_transit = 2 + usize::from(self.has_peers) + usize::from(!self.rounds.cover_a_step);
+        let in_transit = in_a_row(&away, 2, |it| it.weights) + in_a_row(&away, gradients_in_transit, |it| it.gradients);
+        // The forward pass updates streamed layers as it goes: one arrives while another computes and leaves.
+        let in_transit =
+            in_transit.max(if self.placement.streams_layers() { in_a_row(layers, 2, Held::updated) } else { 0 });
+        let activations = self.activations.peaks(self.round(pass), recomputed_layers, &self.placement);
+        let of_passes = activations.into_iter().zip(&absent).map(|(activations, &absent)| {
+            always + in_transit + with_slack(activations) - if self.rounds.cover_a_step { absent } else { 0 }
+        });
+        // In an update by itself, one layer arrives, one is updated and one leaves.
+        let of_update = |at: usize| {
+            always + away[at.saturating_sub(1)..away.len().min(at + 2)].iter().map(Held::updated).sum::<usize>()
+                - absent[at]
+        };
+        // The other parameters may be updated first, beside all gradients.
+        of_passes.chain((0..away.len()).map(of_update)).fold(always + away[layers.len()].updated(), usize::max)
     }
 
     /// Of a pass without gradients.
     pub(super) fn scoring_peak(&self, pass: Extent) -> usize {
-        self.beside(self.activations.scoring_bytes(pass.tokens, pass.longest))
+        let in_transit = in_a_row(&self.holdings.on_host(&self.placement), 2, |it| it.weights);
+        self.resident() + self.overhead + in_transit + with_slack(self.activations.scoring_bytes(self.round(pass)))
+    }
+
+    /// The most that such a training step keeps on the host.
+    pub(super) fn host_peak(&self, pass: Extent, recomputed_layers: usize) -> usize {
+        let away = self.holdings.on_host(&self.placement);
+        let lowest = away.len() - 1 - self.activations.recomputable_layers();
+        let inputs_up_to = |top: usize| {
+            let recomputed = lowest..(lowest + recomputed_layers).min(top + 1);
+            let count = recomputed.filter(|&layer| self.placement.of(Some(layer)).inputs).count();
+            count * self.activations.input_bytes() * self.round(pass).tokens
+        };
+        // The inputs' room is free again as the backward pass comes down, and the gradients take it.
+        let gradients_from = |layer: usize| {
+            away[if self.rounds.cover_a_step { layer } else { 0 }..].iter().map(|it| it.gradients).sum::<usize>()
+        };
+        let passing = (0..away.len()).map(|layer| inputs_up_to(layer) + gradients_from(layer)).max().unwrap_or(0);
+        away.iter().map(|it| it.weights + it.state).sum::<usize>() + passing
     }
 
     pub(super) fn fits(&self, pass: Extent, recomputed_layers: usize) -> bool {
-        self.peak(pass, recomputed_layers) <= self.capacity
+        self.peak(pass, recomputed_layers) <= self.capacity && self.fits_host(pass, recomputed_layers)
+    }
+
+    pub(super) fn fits_host(&self, pass: Extent, recomputed_layers: usize) -> bool {
+        self.placement.is_resident() || self.host_peak(pass, recomputed_layers) <= self.host.allowed
     }
 
     pub(super) fn fits_scoring(&self, pass: Extent) -> bool {
@@ -161,7 +192,16 @@ impl Estimate {
         choices.find(|&layers| self.fits(pass, layers))
     }
 
-    fn beside(&self, activations: usize) -> usize {
-        self.resident + self.overhead + (activations as f64 * ALLOCATOR_SLACK) as usize
+    fn round(&self, pass: Extent) -> Round {
+        Round { pass_tokens: pass.tokens, tokens: pass.tokens.max(self.rounds.tokens), longest: pass.longest }
     }
+}
+
+fn with_slack(activations: usize) -> usize {
+    (activations as f64 * ALLOCATOR_SLACK) as usize
+}
+
+/// The most `bytes` that so many neighbouring layers have.
+fn in_a_row(layers: &[Held], count: usize, bytes: fn(&Held) -> usize) -> usize {
+    layers.windows(count.min(layers.len())).map(|row| row.iter().map(bytes).sum()).max().unwrap_or(0)
 }

@@ -1,6 +1,6 @@
 //! What would make a job fit its memory.
 
-use flashover_backend::DType;
+use flashover_backend::{DType, Device};
 use flashover_core::{Setup, TorchDtype};
 
 use super::estimate::{Estimate, Habits};
@@ -17,8 +17,18 @@ pub(super) fn for_training(setup: &Setup, estimate: &Estimate, pass: Extent, rec
         .then(|| "set gradient_checkpointing to true".to_owned());
     let smaller_batches = "lower per_device_train_batch_size and raise gradient_accumulation_steps";
     let smaller_passes = smaller_passes(setup, Grouping::in_training(setup), smaller_batches, pass, fits);
-    let all: Vec<_> = recomputing.into_iter().chain(smaller_passes).chain(less_state(setup)).collect();
-    all.join(", or ")
+    let more_on_host = match setup.host_memory_limit {
+        _ if estimate.fits_host(pass, recomputed_layers) => None,
+        Some(_) if estimate.host.allowed < estimate.host.free || setup.device == Device::Cpu => {
+            Some("raise host_memory_limit_gib")
+        }
+        _ if setup.device == Device::Cpu => {
+            Some("give the memory of the machine that will train in host_memory_limit_gib")
+        }
+        _ => Some("give the machine or its container more free memory"),
+    };
+    let all = more_on_host.map(str::to_owned).into_iter().chain(recomputing).chain(smaller_passes);
+    Vec::from_iter(all.chain(less_state(setup))).join(", or ")
 }
 
 /// The same for a pass without gradients, which has a run's state beside it if `is_training`.
@@ -62,10 +72,12 @@ fn smaller_passes(
 
 fn less_state(setup: &Setup) -> Vec<String> {
     let (Setup { job, config, .. }, Habits { is_gpu, compute, .. }) = (setup, Habits::of(setup));
+    let has_own_memory = is_gpu && !matches!(setup.device, Device::Cuda(gpu) if gpu.is_integrated());
     applicable([
         (job.torch_dtype == Some(TorchDtype::Float32) && compute == DType::BF16, "set torch_dtype to bfloat16"),
         (setup.ranks > 1 && job.zero_stage < 2, "raise zero_stage"),
         (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
+        (has_own_memory && setup.offloading.is_none(), "set offload to auto"),
         (is_gpu, "use more GPUs with num_processes"),
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),
         (config.adapter.is_none() && config.selection_fingerprint().is_none(), "set peft_method to lora"),

@@ -74,6 +74,6 @@ impl Run<'_> {
     fn score(&self) -> Result<Option<Evaluation>> {
         let Plan { setup, validation, memory, .. } = self.plan;
         let is_signalled = || self.signals.received().is_some();
-        evaluation::score(&self.model, setup, validation, memory.limits.token_budget, is_signalled)
+        evaluation::score(&self.model, setup, validation, memory.scoring_size(), is_signalled)
     }
 }

@@ -1,59 +1,22 @@
-//! What a run leaves behind: checkpoints on the way, and its model and logs at the end.
+//! What a run leaves behind: its best checkpoint, and its model and logs at the end.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashover_distributed::Group;
 use flashover_files::hub::Destination;
+use flashover_model::TensorWriter;
 use tracing::info;
 
 use super::{Plan, Run};
-use crate::checkpoint::Snapshot;
 use crate::export::{Account, keep_replaced};
 use crate::folder::HeldFolder;
-use crate::listing::checkpoint_folder;
 use crate::state::{Best, ends_with_best};
 use crate::{Outcome, Upload};
 
-/// Why a checkpoint is written.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Save {
-    AsAsked,
-    /// The run is stopping before its end, so it needs the optimizer, whatever `save_only_model` says.
-    Resumable,
-    /// Early stopping may end with these weights.
-    OnlyAsBest,
-}
-
 impl Run<'_> {
-    pub(super) fn save(&mut self, why: Save) -> Result<()> {
-        let (Plan { output, export, data, record, world, .. }, step) = (self.plan, self.progress.step);
-        self.note_callbacks()?;
-        if let Some(mut best) = self.find_best(true, false)?.filter(|best| best.step == step) {
-            best.checkpoint = Some(checkpoint_folder(&output.path(), step));
-            self.state.trainer.set_best(Some(best));
-        }
-        let optimizer = (why == Save::Resumable || !self.job.save_only_model).then_some(&self.optimizer);
-        let account = &Account { run: record, data, state: &self.state, step, folders: None };
-        let snapshot = Snapshot {
-            model: &self.model,
-            export: &|folder| export.write(&self.model, account, folder),
-            options: &export.options,
-            optimizer,
-            run: record,
-            state: &self.state,
-            is_only_as_best: why == Save::OnlyAsBest,
-        };
-        let folder = self.shelf.publish(output, snapshot).context("cannot save a checkpoint")?;
-        self.saved_whole = optimizer.map(|_| step);
-        info!("saved {}", folder.display());
-        self.list_skipped_rows()?;
-        world.on_leader(|| self.shelf.drop_surplus(self.job, self.state.trainer.best_global_step))?;
-        self.notify(|callback, progress| callback.on_save(progress, &folder))
-    }
-
     /// A stream shows more of them as it is read.
-    fn list_skipped_rows(&self) -> Result<()> {
+    pub(super) fn list_skipped_rows(&self) -> Result<()> {
         self.plan.world.on_leader(|| self.plan.output.write(|folder| self.plan.data.skipped.write_list(folder)))
     }
 
@@ -63,7 +26,7 @@ impl Run<'_> {
         let mut best = None;
         if ends_with_best(self.job) {
             let (scores, step) = (&self.state.scores, self.progress.step);
-            let kept = self.plan.world.on_leader(|| Ok(self.shelf.best(scores, is_needed)))?;
+            let kept = self.plan.world.on_leader(|| Ok(self.saver.shelf().best(scores, is_needed)))?;
             let present = scores.at(step).filter(|_| or_present).map(|loss| Best { step, loss, checkpoint: None });
             best = kept.into_iter().chain(present).min_by(|one, other| one.loss.total_cmp(&other.loss));
         }
@@ -76,11 +39,6 @@ impl Run<'_> {
         let is_best = |loss: f64| self.state.trainer.best_metric.is_none_or(|best| loss < best);
         let stops_early = self.job.early_stopping_patience.is_some() && ends_with_best(self.job);
         stops_early && !self.is_over() && self.state.scores.at(self.progress.step).is_some_and(is_best)
-    }
-
-    fn save_unsaved_steps(&mut self) -> Result<()> {
-        let is_saved = self.done.steps == 0 || self.saved_whole == Some(self.progress.step);
-        if is_saved { Ok(()) } else { self.save(Save::Resumable) }
     }
 
     /// For a `fault` in the data of the next step.
@@ -104,6 +62,7 @@ impl Run<'_> {
     }
 
     pub(super) fn finish(mut self) -> Result<Outcome> {
+        self.await_checkpoint()?;
         self.log_summary()?;
         self.notify(|callback, progress| callback.on_train_end(progress))?;
         let (plan, best) = (self.plan, self.find_best(true, true)?);
@@ -135,7 +94,7 @@ impl Run<'_> {
             let account = Account { run: record, data, state: &self.state, step, folders: Some([&home, &output]) };
             match &earlier {
                 Some((_, checkpoint)) => world.on_leader(|| export.copy(checkpoint, &account, new)),
-                None => export.write(&self.model, &account, new),
+                None => export.write(&mut TensorWriter::default(), &self.model, &account, new),
             }?;
             world.on_leader(|| match self.job.overwrite_output_dir {
                 true => Ok(()),

@@ -1,0 +1,118 @@
+//! The weights, gradients and optimizer state of one rank, layer by layer, and what a placement makes of them.
+
+use flashover_backend::DType;
+use flashover_core::Setup;
+use flashover_model::{LoadOptions, Placement};
+
+use super::estimate::Habits;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Held {
+    /// Those that can leave the device.
+    pub(super) weights: usize,
+    /// Those of them that an update changes.
+    changing_weights: usize,
+    pub(super) gradients: usize,
+    pub(super) state: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Holdings {
+    /// For each layer, and last for all other parameters.
+    groups: Vec<Held>,
+    /// Packed weights that their loader cannot move.
+    immovable: usize,
+    /// Weights that are built for a moment within a layer.
+    pub(super) built: usize,
+    /// Under ZeRO-2, whole gradients come and go: a token matrix's, a layer's, and that of the layer in flight.
+    pub(super) unreduced: usize,
+}
+
+impl Holdings {
+    pub(super) fn of(setup: &Setup, options: &LoadOptions) -> Self {
+        let (Setup { job, config, .. }, habits) = (setup, Habits::of(setup));
+        let (sharding, value, layers) = (options.sharding, habits.compute.bytes(), config.layer_count());
+        let has_master = options.master_weights && habits.compute != DType::F32;
+        let master = if has_master { size_of::<f32>() } else { 0 };
+        let state = |count: usize| match job.has_eight_bit_moments() {
+            true => master * count + 2 * (count + count / 64),
+            false => (master + 2 * master.max(value)) * count,
+        };
+        let (mut groups, mut immovable, mut built) = (vec![Held::default(); layers + 1], 0, 0);
+        let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], 0);
+        for spec in config.parameters() {
+            let (role, length, group) =
+                (spec.role(), spec.padded_count(), &mut groups[spec.running_layer().unwrap_or(layers)]);
+            let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
+            let is_trainable = spec.is_trainable(options.trainable_layers.as_ref());
+            let bits = setup.packed_bits(&spec).filter(|_| !is_trainable);
+            match bits.map(|bits| (held as f64 * bits / 8.0) as usize) {
+                Some(packed) if !setup.can_offload_packed() => immovable += packed,
+                packed => group.weights += packed.unwrap_or(held * value),
+            }
+            // A token matrix with factors is kept as it was loaded too.
+            if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
+                immovable += value * config.padded_vocabulary() * config.hidden;
+            }
+            // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
+            if bits.is_some() || (spec.is_expert() && config.adapter.is_some()) {
+                built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
+            }
+            // A chosen part follows its parameter, whose whole gradient lasts until the end of its layer.
+            let whole_bytes = std::mem::replace(&mut previous_bytes, held * value);
+            if spec.is_chosen_part() {
+                built = built.max(2 * whole_bytes + held * value);
+                group.changing_weights += whole_bytes;
+            }
+            if !is_trainable {
+                continue;
+            }
+            group.changing_weights += held * value;
+            group.state += state(updated);
+            group.gradients += value * if sharding.divides_gradient(role) { updated } else { held };
+            match spec.layer {
+                _ if !sharding.divides_gradient(role) => {}
+                Some(layer) => whole_gradients[layer] += held * value,
+                None => token_matrix = token_matrix.max(held * value),
+            }
+        }
+        Self { groups, immovable, built, unreduced: token_matrix + 2 * whole_gradients.into_iter().max().unwrap_or(0) }
+    }
+
+    /// Of each layer, and last of the other parameters, what lies on the host.
+    pub(super) fn on_host(&self, placement: &Placement) -> Vec<Held> {
+        let away = |(index, held): (usize, &Held)| {
+            let on_host = placement.of(Some(index).filter(|_| index + 1 < self.groups.len()));
+            Held {
+                weights: held.weights * usize::from(on_host.weights),
+                changing_weights: held.changing_weights * usize::from(on_host.weights),
+                gradients: held.gradients * usize::from(on_host.gradients),
+                state: held.state * usize::from(on_host.state),
+            }
+        };
+        self.groups.iter().enumerate().map(away).collect()
+    }
+
+    /// All that does not.
+    pub(super) fn on_device(&self, placement: &Placement) -> usize {
+        let total = |groups: &[Held]| groups.iter().map(|it| it.weights + it.gradients + it.state).sum::<usize>();
+        self.immovable + total(&self.groups) - total(&self.on_host(placement))
+    }
+
+    /// For each layer and last for the head: the gradients of [`Holdings::on_device`] that do not exist yet when a step's
+    /// first backward pass has come down to it. The update frees them from the bottom up, so they are gone again when it
+    /// has come up to it.
+    pub(super) fn gradients_below(&self, placement: &Placement) -> Vec<usize> {
+        let (staying, streams) = (self.groups.iter().zip(self.on_host(placement)), placement.streams_layers());
+        let own = staying.map(|(all, away)| if streams { all.gradients - away.gradients } else { 0 });
+        own.scan(0, |below, own| Some(std::mem::replace(below, *below + own))).collect()
+    }
+}
+
+impl Held {
+    /// What the update fetches.
+    pub(super) fn updated(&self) -> usize {
+        self.changing_weights + self.gradients + self.state
+    }
+}

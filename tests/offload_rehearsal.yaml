@@ -1,0 +1,5 @@
+plugins:
+  training:
+    memory:
+      offload:
+        rehearse_on_cpu: true
