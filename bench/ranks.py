@@ -17,24 +17,30 @@ import product
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXAMPLES = 32
-# The number of ranks, ep_degree and zero_stage.
-LAYOUTS = [(2, 1, 2), (2, 2, 0), (4, 2, 1), (4, 4, 2)]
+# The number of ranks, ep_degree, zero_stage and context_parallel_size.
+Layout = tuple[int, int, int, int]
+ALONE: Layout = (1, 1, 0, 1)
+LAYOUTS = [(2, 1, 2, 1), (2, 2, 0, 1), (4, 2, 1, 1), (4, 4, 2, 1), (2, 1, 3, 1), (2, 1, 2, 2), (4, 2, 3, 2)]
 # Ranks may differ from one process by this many times what it differs from itself when its passes are cut otherwise.
 ROUNDING_ALLOWED = 1.5
 Tensors = dict[str, torch.Tensor]
 
 
-def train(root: Path, data: str, examples: int, layout: tuple[int, int, int], **keys: Any) -> product.Run:
-    ranks, degree, stage = layout
-    keys = dict(num_processes=ranks, fast_moe=degree, zero_stage=stage, max_steps=2, ddp_timeout=120) | keys
-    return product.train(root / "model", root / f"{data}.jsonl", examples // ranks, **keys)
+def train(root: Path, data: str, examples: int, layout: Layout, **keys: Any) -> product.Run:
+    ranks, degree, stage, sharing = layout
+    keys = (
+        dict(num_processes=ranks, zero_stage=stage, context_parallel_size=sharing, max_steps=2, ddp_timeout=120) | keys
+    )
+    if "expert" in (root / "model" / "config.json").read_text():
+        keys["fast_moe"] = degree
+    return product.train(root / "model", root / f"{data}.jsonl", examples * sharing // ranks, **keys)
 
 
 def read(folder: Path) -> Tensors:
     return {name: it for path in folder.glob("*.safetensors") for name, it in load_file(path, DEVICE).items()}
 
 
-def outcome(root: Path, layout: tuple[int, int, int], **keys: Any) -> tuple[product.Run, Tensors, Tensors]:
+def outcome(root: Path, layout: Layout, **keys: Any) -> tuple[product.Run, Tensors, Tensors]:
     """The run, its first gradients, and the change in its float32 weights."""
     saved, start = (root / "saved").resolve(), read(root / "model")
     outputs = dict(dump_gradients=str(saved / "first/gradients.safetensors"), save_model_dir=str(saved))
@@ -49,9 +55,9 @@ def worst_error(ours: Tensors, theirs: Tensors) -> float:
 
 
 def agreement(root: Path) -> bool:
-    alone, gradients, change = outcome(root, (1, 1, 0))
+    alone, gradients, change = outcome(root, ALONE)
     passed, rounding = True, None
-    for layout in [(1, 1, 0), *LAYOUTS]:
+    for layout in [ALONE, *LAYOUTS]:
         run, own_gradients, own_change = outcome(root, layout, **({} if rounding else {"token_budget": 1024}))
         errors = [worst_error(own_gradients, gradients), worst_error(own_change, change)]
         steps = list(zip(run.steps, alone.steps, strict=True))
@@ -67,14 +73,14 @@ def agreement(root: Path) -> bool:
 
 def memory(root: Path) -> bool:
     passed = True
-    for layout in [(2, 1, 2), (4, 4, 2)]:
+    for layout in [(2, 1, 2, 1), (4, 4, 2, 1), (4, 1, 3, 1), (4, 2, 3, 2)]:
         run = train(root, "long", 4, layout, token_budget=4096)
         estimate = float(re.findall(r"needs about ([\d.]+) GiB", run.output)[0])
         measured = max(run.driver_gib) / layout[0]
         print(f"{layout}: {measured:.2f} GiB a rank by the driver, {estimate} estimated", flush=True)
         passed &= abs(measured / estimate - 1) <= 0.1
     # With one short example for each rank, nearly all is weights, gradients and optimizer state.
-    runs = [train(root, "instruct", layout[0], layout, max_steps=1) for layout in [(1, 1, 0), (4, 4, 2)]]
+    runs = [train(root, "instruct", layout[0], layout, max_steps=1) for layout in [ALONE, (4, 4, 2, 1)]]
     alone, divided = (run.steps[-1]["peak_memory_gib"] for run in runs)
     print(f"allocated: {alone:.2f} GiB alone, {divided:.2f} GiB ({divided / alone:.0%}) at ep_degree 4")
     return passed and divided <= 0.4 * alone

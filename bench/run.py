@@ -152,6 +152,14 @@ def portable(benchmark: Benchmark) -> None:
         benchmark.ours(HEADLINE, data, "portable kernels", env={"FLASHOVER_PORTABLE_KERNELS": "1"}, memory_limit_gib=50)
 
 
+def dispatch(benchmark: Benchmark) -> None:
+    """Expert parallelism's whole path on one rank, which sends all tokens to itself."""
+    for data in EXAMPLES_PER_STEP:
+        usual = benchmark.default_row(data)["tokens_per_s"]
+        benchmark.ours(HEADLINE, data, "dispatch forced on", env={"FLASHOVER_FORCE_DISPATCH": "1"})
+        benchmark.require(benchmark.rows[-1]["tokens_per_s"] >= 0.9 * usual, f"{data}: dispatch costs over 10%")
+
+
 def plugins(benchmark: Benchmark) -> None:
     """The plugins added one by one, to a job of batch 8 and accumulation 16."""
     for case, sections in [("+ padding-free", SCATTERMOE | PADDING_FREE), ("+ ScatterMoE", SCATTERMOE)]:
@@ -264,7 +272,7 @@ SUITES: dict[str, Callable[[Benchmark], None]] = {
             endurance,
         ),
         (lora, lora_peer, eight_bit, deep, mxfp4, frozen, hybrids, families, cuts),
-        (offload, one_card, pauses),
+        (offload, one_card, pauses, dispatch),
     )
     for suite in suites
 }

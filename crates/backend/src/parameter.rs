@@ -138,6 +138,17 @@ impl Parameter {
         Ok(Self { shape, stored, master: master.map(Movable::new), gradient, ..self.clone() })
     }
 
+    /// A flat parameter of the same name and kind whose weight is `values`: a rank's own part of this one's. If this one
+    /// trains, it is a [shard](Self::split_off_shard) of the same values.
+    pub fn stored_in(&self, values: Movable) -> Result<Self> {
+        Ok(Self { shape: vec![values.read()?.len()], stored: Stored::Dense(values), ..self.clone() })
+    }
+
+    /// Whether its weight is kept in a form of its own.
+    pub fn is_packed(&self) -> bool {
+        matches!(self.stored, Stored::Packed(_))
+    }
+
     /// Exempts it from weight decay, as norms and biases are.
     pub fn without_decay(self) -> Self {
         Self { decays: false, ..self }

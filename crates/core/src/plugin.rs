@@ -80,6 +80,10 @@ pub struct Setup {
     pub ranks: usize,
     /// Among how many of them a layer's experts are divided. The model sends tokens to whatever fills the slot there.
     pub ep_degree: usize,
+    /// Whether the memory plan may choose that degree, which it does once the data is known.
+    pub is_ep_degree_open: bool,
+    /// How many ranks share each batch, each with a part of its tokens.
+    pub context_size: usize,
     /// The decoder's replaceable parts.
     pub slots: Slots,
     /// How a step's examples become batches.
@@ -104,6 +108,11 @@ pub trait Offloading: Send + Sync {
 }
 
 impl Setup {
+    /// How many ranks, or groups that share their batches, take examples of their own.
+    pub fn data_ranks(&self) -> usize {
+        self.ranks / self.context_size
+    }
+
     /// Whether the job runs on a GPU. A dry run may plan for one on a machine that has none.
     pub fn is_for_a_gpu(&self) -> bool {
         self.device != Device::Cpu || self.job.device == DeviceChoice::Cuda

@@ -73,6 +73,9 @@ impl Default for Group {
 }
 
 impl Group {
+    /// [Parts](Self::part) start at multiples of this many values.
+    pub const ALIGNMENT: usize = sharding::ALIGNMENT;
+
     /// Meets all the processes of a job. A process does so at most once.
     pub fn join(place: Place, device: Device, watch: Watch) -> Result<Self> {
         match device {

@@ -2,7 +2,7 @@
 //!
 //! Neighbouring ranks share a layer's experts, since they exchange tokens in every layer and are likely on one node.
 //! Ranks `ep_degree` apart hold the same experts. A parameter's replicas are the ranks that hold the same values of it:
-//! all ranks for a shared one. ZeRO divides a parameter's optimizer state and gradient among its replicas.
+//! all ranks for a shared one. ZeRO divides a parameter's optimizer state, gradient and weight among its replicas.
 
 use std::ops::Range;
 
@@ -26,24 +26,46 @@ pub struct Sharding {
     ranks: usize,
     ep_degree: usize,
     zero_stage: u8,
+    context_size: usize,
 }
 
 impl Default for Sharding {
     fn default() -> Self {
-        Self { ranks: 1, ep_degree: 1, zero_stage: 0 }
+        Self { ranks: 1, ep_degree: 1, zero_stage: 0, context_size: 1 }
     }
 }
 
 impl Sharding {
-    /// Stage 1 divides the optimizer's state, and stage 2 the gradients too.
+    /// Stage 1 divides the optimizer's state, stage 2 the gradients too, and stage 3 the layers' large weights as well.
     pub fn new(ranks: usize, ep_degree: usize, zero_stage: u8) -> Result<Self> {
         if ranks == 0 || !ranks.is_multiple_of(ep_degree) {
             refuse!("ep_degree is {ep_degree}, which does not divide the number of ranks, {ranks}");
         }
-        if zero_stage > 2 {
-            refuse!("zero_stage is {zero_stage}; it must be 0, 1 or 2");
+        if zero_stage > 3 {
+            refuse!("zero_stage is {zero_stage}; it must be 0, 1, 2 or 3");
         }
-        Ok(Self { ranks, ep_degree, zero_stage })
+        Ok(Self { ranks, ep_degree, zero_stage, context_size: 1 })
+    }
+
+    /// With so many neighbouring ranks sharing each batch, and each taking a part of its tokens.
+    pub fn with_context_size(self, context_size: usize) -> Result<Self> {
+        if !self.ranks.is_multiple_of(context_size) {
+            refuse!(
+                "context_parallel_size is {context_size}, which does not divide the number of ranks, {}",
+                self.ranks
+            );
+        }
+        Ok(Self { context_size, ..self })
+    }
+
+    /// How many ranks share each batch.
+    pub fn context_size(self) -> usize {
+        self.context_size
+    }
+
+    /// Its stage of ZeRO.
+    pub fn zero_stage(self) -> u8 {
+        self.zero_stage
     }
 
     /// How many ranks there are.
@@ -69,6 +91,11 @@ impl Sharding {
     /// Whether they divide its gradient too, which then is whole only during its layer's backward pass.
     pub fn divides_gradient(self, role: Role) -> bool {
         self.zero_stage >= 2 && self.replicas(role) > 1
+    }
+
+    /// Whether they divide a layer's large weight too, which then is whole only while its layer runs.
+    pub fn divides_weights(self, role: Role) -> bool {
+        self.zero_stage >= 3 && self.replicas(role) > 1
     }
 
     /// Of a whole parameter's `length` values, or of its experts, those that `rank` computes with.
@@ -101,6 +128,7 @@ pub struct Mesh {
     world: Group,
     expert_peers: Group,
     expert_replicas: Group,
+    context: Group,
 }
 
 impl Mesh {
@@ -109,12 +137,17 @@ impl Mesh {
         assert_eq!(world.size(), sharding.ranks, "the sharding is for another world");
         let expert_peers = world.split(|rank| rank / sharding.ep_degree)?;
         let expert_replicas = world.split(|rank| rank % sharding.ep_degree)?;
-        Ok(Self { sharding, world: world.clone(), expert_peers, expert_replicas })
+        let context = world.split(|rank| rank / sharding.context_size)?;
+        Ok(Self { sharding, world: world.clone(), expert_peers, expert_replicas, context })
     }
 
     /// The bytes of the GPU that its groups' buffers take. See [`Group::warm_up`].
     pub fn warm_up(&self) -> Result<usize> {
-        let parts = [&self.expert_peers, &self.expert_replicas].into_iter().filter(|it| it.size() < self.world.size());
+        let context = Some(&self.context).filter(|context| context.size() != self.expert_peers.size());
+        let parts = [&self.expert_peers, &self.expert_replicas]
+            .into_iter()
+            .chain(context)
+            .filter(|it| it.size() < self.world.size());
         parts.chain([&self.world]).map(Group::warm_up).sum()
     }
 
@@ -131,6 +164,11 @@ impl Mesh {
     /// The ranks that hold all the experts between them, this one included.
     pub fn expert_peers(&self) -> &Group {
         &self.expert_peers
+    }
+
+    /// The ranks that share this one's batches.
+    pub fn context(&self) -> &Group {
+        &self.context
     }
 
     /// The ranks that hold the same values of a parameter as this one.
@@ -151,7 +189,7 @@ mod tests {
 
         #[test]
         fn every_value_is_owned_once_by_a_rank_that_updates_it(
-            (degree, replicas, stage, each) in (1..5usize, 1..7usize, 0..3u8, 0..200usize),
+            (degree, replicas, stage, each) in (1..5usize, 1..7usize, 0..4u8, 0..200usize),
             is_expert: bool,
         ) {
             let (sharding, length) = (Sharding::new(degree * replicas, degree, stage).unwrap(), degree * each);

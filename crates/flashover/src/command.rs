@@ -6,8 +6,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 use flashover_core::Key;
 
-use crate::flags::JobArguments;
-use crate::{generate, merge, scaffold, selftest};
+use crate::flags::{FILE, JobArguments};
+use crate::{generate, merge, plan, scaffold, selftest};
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("FLASHOVER_COMMIT"), ")");
 
@@ -23,6 +23,8 @@ pub(crate) enum Command {
     },
     /// Fine-tunes a model
     Train(JobArguments),
+    /// Says how many GPUs a model or a job needs, in which layout, and for how long; needs no GPU and no weights
+    Plan(plan::Arguments),
     /// Scores validation data, and prints one JSON object
     Eval(JobArguments),
     /// Continues a prompt, or answers it as a chat
@@ -102,7 +104,16 @@ impl Command {
         };
         let for_generate =
             |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration" | "bnb_qlora");
+        let for_plan = |key: &Key| {
+            let sizes = "training_data_path max_seq_length per_device_train_batch_size gradient_accumulation_steps \
+                         num_train_epochs max_steps num_processes context_parallel_size host_memory_limit_gib r target_modules";
+            sizes.split(' ').any(|name| name == key.name)
+        };
+        let model_or_job = |argument: clap::Arg| {
+            argument.value_name("MODEL").help("A model's name, folder or config.json, or a job's file")
+        };
         Self::command()
+            .mut_subcommand("plan", |plan| JobArguments::show_only(plan, for_plan).mut_arg(FILE, model_or_job))
             .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
             .mut_subcommand("pick-experts", |pick| JobArguments::show_only(pick, for_eval))
             .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate))

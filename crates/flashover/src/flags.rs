@@ -1,16 +1,16 @@
 //! A job on the command line: its file, and a flag for each of its keys.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use flashover_core::{Job, Key, Shape};
+use flashover_core::{Job, Key, LogLevel, Shape};
 use flashover_distributed::Place;
 use serde_json::{Map, Value};
 
 use crate::console;
 
-const FILE: &str = "JOB";
+pub(crate) const FILE: &str = "JOB";
 
 /// A job's file and flags, as written.
 pub(crate) struct JobArguments {
@@ -29,7 +29,23 @@ impl JobArguments {
         Ok(job)
     }
 
-    /// The same for `eval` and `generate`: on the model that the job trained, unless a flag names another, and without
+    /// The same with a log of only warnings, unless the job has a level.
+    pub(crate) fn into_quiet_job(self) -> Result<Job> {
+        let job = Job::load(self.file.as_deref(), self.flags)?;
+        console::start_log(if job.is_given("log_level") { job.log_level } else { LogLevel::Warning });
+        Ok(job)
+    }
+
+    /// With the `model` that the argument names, if it names one, in place of a job's file.
+    pub(crate) fn or_model(mut self, model: fn(&Path) -> Option<&Path>) -> Self {
+        if let Some(model) = self.file.as_deref().and_then(model) {
+            self.flags.insert("model_name_or_path".to_owned(), model.to_string_lossy().into());
+            self.file = None;
+        }
+        self
+    }
+
+    /// The job of `eval` and `generate`: on the model that the job trained, unless a flag names another, and without
     /// the keys that only shape or inspect a training run.
     pub(crate) fn into_inference_job(self) -> Result<Job> {
         let mut job = self.into_job()?;

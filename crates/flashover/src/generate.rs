@@ -35,7 +35,9 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<()> {
-    let job = arguments.job.into_inference_job()?;
+    let mut job = arguments.job.into_inference_job()?;
+    // One process generates, however many trained.
+    job.set_plugin_key("context_parallel_size", &1.into())?;
     let narrows_sampling = arguments.top_k.is_some() || arguments.top_p.is_some();
     let mut options = GenerationOptions::default();
     options.max_new_tokens = arguments.max_new_tokens;

@@ -7,6 +7,7 @@ mod exit;
 mod flags;
 mod generate;
 mod merge;
+mod plan;
 mod processes;
 mod ranks;
 mod scaffold;
@@ -22,8 +23,9 @@ use flashover_files::hub::Hub;
 use flashover_trainer::{Outcome, Upload};
 // A plugin's crate is linked only if some code mentions it.
 use {
-    flashover_controller as _, flashover_data_mixing as _, flashover_fused_ops as _, flashover_offload as _,
-    flashover_padding_free as _, flashover_quantization as _, flashover_scans as _, flashover_scattermoe as _,
+    flashover_context_parallel as _, flashover_controller as _, flashover_data_mixing as _, flashover_fused_ops as _,
+    flashover_offload as _, flashover_padding_free as _, flashover_quantization as _, flashover_scans as _,
+    flashover_scattermoe as _,
 };
 
 use crate::command::Command;
@@ -51,6 +53,7 @@ fn run(command: Command) -> Result<ExitCode> {
             });
         }
         Command::Eval(job) => return evaluate(job.into_inference_job()?),
+        Command::Plan(arguments) => plan::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
         Command::PickExperts { share, tokens, job } => return pick_experts(job.into_job()?, share, tokens),

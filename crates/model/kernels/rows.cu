@@ -9,6 +9,19 @@ template <typename Value>
 DEVICE void sum_listed_rows(Value* __restrict__ sums, const Value* __restrict__ rows, const int* table, int terms,
                             int width) {
     table += (i64)blockIdx.x * terms;
+    if (width % 8 == 0 && (u64)rows % 16 == 0) {
+        for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
+            Float8 sum = {};
+            for (int term = 0; term < terms; term++) {
+                if (table[term] < 0) continue;
+                Float8 values = load8(rows + (i64)table[term] * width + column);
+#pragma unroll
+                for (int i = 0; i < 8; i++) sum[i] += values[i];
+            }
+            store8(sums + (i64)blockIdx.x * width + column, sum);
+        }
+        return;
+    }
 #pragma unroll 4
     for (int column = threadIdx.x; column < width; column += blockDim.x) {
         float sum = 0.0f;

@@ -1,15 +1,24 @@
 //! The decoder of every family: it walks the blueprint's blocks, forward only. The tape supplies the backward pass.
 
+use std::rc::Rc;
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor, noise_seed};
+use flashover_distributed::Group;
 use flashover_slots::{Projection, Routing, Sequences, Tape, Traced, Var};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::blocks::{Cache, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
+use crate::blocks::{Cache, Context, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
 use crate::blueprint::{Blueprint, Sublayer};
 use crate::model::{Dropout, Model, with_factors};
+use crate::pass::Batch;
 use crate::spec::name_in_layer;
 use crate::{exchange, ops};
+
+/// Has a rank that holds all experts send their tokens to itself, which shows what dispatch costs without a network.
+static FORCES_DISPATCH: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("FLASHOVER_FORCE_DISPATCH").is_some_and(|it| it == "1"));
 
 /// What passes between layers, each `[T, H]`: the residual stream, and its norm by the weight of whatever comes next.
 /// So a layer ends with its successor's norm, and every residual add is fused into a norm.
@@ -22,6 +31,7 @@ pub(crate) struct Decoder<'a> {
     /// `[T]`.
     ids: &'a [u32],
     sequences: Sequences,
+    context: Context,
     /// `[T]`, or empty if there is none.
     padding: &'a [bool],
     mode: Mode,
@@ -34,7 +44,34 @@ pub(crate) struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub(crate) fn new(model: &'a Model, ids: &'a [u32], sequences: Sequences, padding: &'a [bool], mode: Mode) -> Self {
         let (blueprint, routers) = (&model.config().blueprint, RouterLog::default());
-        Self { model, blueprint, ids, sequences, padding, mode, dropout_seed: None, routers, loans: Loans::default() }
+        let context = Context { group: Group::default(), sequences: sequences.clone() };
+        Self {
+            model,
+            blueprint,
+            ids,
+            sequences,
+            context,
+            padding,
+            mode,
+            dropout_seed: None,
+            routers,
+            loans: Loans::default(),
+        }
+    }
+
+    /// For this rank's part of a batch that it may share.
+    pub(crate) fn of_batch(model: &'a Model, batch: &Batch<'a>, mode: Mode) -> Result<Self> {
+        let (group, tokens) = (model.mesh().context().clone(), batch.ids.len());
+        let padding = Some(group.size() * tokens).filter(|end| batch.bounds.last() < Some(end));
+        let whole = Sequences::new(model.device(), &[batch.bounds, padding.as_slice()].concat())?;
+        let own = Self::new(
+            model,
+            batch.ids,
+            whole.part(group.rank() * tokens..(group.rank() + 1) * tokens),
+            batch.padding,
+            mode,
+        );
+        Ok(Self { context: Context { group, sequences: whole }, ..own })
     }
 
     /// The residual stream below the first layer.
@@ -113,8 +150,20 @@ impl<'a> Decoder<'a> {
     }
 
     fn scope<'b>(&'b self, tape: &'b mut Tape, layer: Option<usize>, cache: Option<&'b mut Cache>) -> Scope<'b> {
-        let Self { model, sequences, padding, mode, routers, loans, .. } = self;
-        Scope { tape, slots: &model.slots, sequences, padding, mode: *mode, host: self, routers, loans, layer, cache }
+        let Self { model, sequences, context, padding, mode, routers, loans, .. } = self;
+        Scope {
+            tape,
+            slots: &model.slots,
+            sequences,
+            context,
+            padding,
+            mode: *mode,
+            host: self,
+            routers,
+            loans,
+            layer,
+            cache,
+        }
     }
 }
 
@@ -146,14 +195,17 @@ impl Host for Decoder<'_> {
         local: LocalExperts,
     ) -> Result<Traced<2, 1>> {
         let peers = self.model.mesh().expert_peers();
-        if peers.size() == 1 && kept.is_none() {
+        if peers.size() == 1 && kept.is_none() && !*FORCES_DISPATCH {
             return local(inputs, routing, None);
         }
-        let chosen = kept.map_or_else(|| ops::real_choices(&routing, self.padding), Ok)?;
-        let choices = exchange::Choices { chosen, top_k: routing.experts().shape()[1], experts: routing.scored() };
-        exchange::run_experts(peers, inputs, &choices, |x, logits, admitted| {
-            let routing = reroute(&logits)?;
-            local([x, logits], routing, Some(admitted))
-        })
+        let (all, device) = (routing.experts(), self.model.device());
+        let chosen = kept.map_or_else(|| Ok(all.clone()), |kept| Tensor::from_slice(device, all.shape(), &kept))?;
+        let upload_padding = || ops::integers(device, self.padding.iter().map(|&is_padding| is_padding.into()));
+        let padding =
+            self.padding.contains(&true).then(|| self.sequences.cached("padding", upload_padding)).transpose()?;
+        let choices = ops::Choices { chosen, padding: padding.as_deref().cloned(), experts: routing.scored() };
+        let local =
+            move |[x, logits]: [Tensor; 2], admitted| local([x, logits.clone()], reroute(&logits)?, Some(admitted));
+        exchange::run_experts(peers, inputs, &choices, Rc::new(local))
     }
 }

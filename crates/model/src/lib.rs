@@ -28,6 +28,7 @@ mod source;
 mod spec;
 mod uncertainty;
 mod weights;
+mod work;
 
 pub use adapter::{LoraOptions, Serving};
 pub use blocks::ExpertsConfig;
@@ -52,3 +53,4 @@ pub use uncertainty::Uncertainty;
 pub use weights::{
     Checkpoint, PROCESSOR_FILES, Precision, RECORD_FILE, RawTensor, fingerprint, hash_samples, is_weights_file,
 };
+pub use work::Work;

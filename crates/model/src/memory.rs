@@ -58,7 +58,10 @@ impl ActivationMemory {
         let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());
         let (value, vocabulary) = (hardware.compute.bytes(), config.padded_vocabulary());
         let (ep_degree, sparse_layers) = (options.sharding.ep_degree(), config.sparse_layer_count());
-        let (sizing, stream) = (Sizing { slots, hardware, value, ep_degree, sparse_layers }, value * config.hidden);
+        let (sizing, stream) = (
+            Sizing { slots, hardware, value, ep_degree, context_size: options.sharding.context_size(), sparse_layers },
+            value * config.hidden,
+        );
         let head = HeadSizes::new(vocabulary, config.hidden, trains_head, config.needs_float32());
         // A frozen matrix with trained rows or factors has a whole gradient for a moment.
         let whole_gradient = usize::from(changes_tokens) * value * vocabulary * config.hidden;

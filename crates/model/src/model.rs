@@ -1,9 +1,11 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
 mod chosen;
+mod divided;
 mod factors;
 mod offload;
 mod replicas;
+mod supply;
 mod token_matrix;
 mod updating;
 
@@ -18,9 +20,11 @@ use flashover_files::refuse;
 use flashover_slots::Slots;
 
 use self::chosen::PartlyTrained;
+use self::divided::Divided;
 pub(crate) use self::factors::{Dropout, Factors, with_factors};
 pub(crate) use self::offload::{Departures, fetch};
 pub(crate) use self::replicas::Reduction;
+pub(crate) use self::supply::Supply;
 pub(crate) use self::token_matrix::TokenMatrix;
 use crate::config::Config;
 use crate::options::LoadOptions;
@@ -58,12 +62,14 @@ pub struct Model {
 pub(crate) struct Held {
     pub(crate) spec: ParameterSpec,
     pub(crate) parameter: Parameter,
-    /// `parameter` itself, or the shard of it that this rank updates.
+    /// `parameter` itself, or the shard of it that this rank updates or keeps.
     pub(crate) updated: Parameter,
     /// Where that starts among the values of the whole parameter.
     pub(crate) updated_start: usize,
+    /// Empty unless each rank keeps only a part of the weight.
+    divided: Vec<Divided>,
     pub(crate) stored: Precision,
-    /// Where to find a frozen weight that the device holds rounded or changed.
+    /// Where to find a frozen weight that the device holds rounded, changed, or as a part of its packed form.
     pub(crate) unrounded: Option<Checkpoint>,
 }
 
@@ -92,8 +98,9 @@ impl Model {
                 "{parameter:?} is not {}",
                 spec.name
             );
-            let differs =
-                !Precision::holding(parameter.dtype()).holds(stored) || config.token_changes.contains_key(&spec.name);
+            let differs = !Precision::holding(parameter.dtype()).holds(stored)
+                || config.token_changes.contains_key(&spec.name)
+                || (parameter.is_packed() && spec.is_divided(sharding));
             let unrounded =
                 (!parameter.is_trainable() && differs).then(|| checkpoint.holder_of(&spec, options).clone());
             let (role, held_start) = (spec.role(), sharding.held(spec.role(), spec.padded_count(), rank).start);
@@ -106,7 +113,15 @@ impl Model {
             } else {
                 (parameter.clone(), held_start)
             };
-            held.push(Held { spec, parameter: parameter.clone(), updated, updated_start, stored, unrounded });
+            held.push(Held {
+                spec,
+                parameter: parameter.clone(),
+                updated,
+                updated_start,
+                divided: Vec::new(),
+                stored,
+                unrounded,
+            });
             anyhow::Ok(parameter)
         };
         let (mut token_matrices, mut partly_trained, mut weights) = (BTreeMap::new(), BTreeMap::new(), HashMap::new());
@@ -139,6 +154,14 @@ impl Model {
                 }
             }
             weights.insert(parameter.name().to_owned(), parameter);
+            let base = &mut held[first];
+            if base.spec.is_divided(sharding) {
+                let (role, length) = (base.spec.role(), base.spec.padded_count());
+                base.divide(mesh.replicas(role), sharding.owned(role, length, rank).start)?;
+                partly_trained
+                    .entry(base.spec.name.clone())
+                    .and_modify(|it| it.keep_in(&base.updated, base.updated_start));
+            }
             held[first..].iter().try_for_each(|held| held.place(options))?;
         }
         Ok(Self {

@@ -4,6 +4,7 @@ mod balance;
 mod cached_attention;
 mod centred_rotary;
 mod check;
+mod dispatch;
 mod embedding;
 mod gated_sum;
 mod latent_heads;
@@ -18,6 +19,7 @@ pub(crate) use balance::{BalanceGradient, RouterStatistics};
 pub(crate) use cached_attention::attend_cached;
 pub(crate) use centred_rotary::centred_rotary;
 pub use check::check_kernels;
+pub(crate) use dispatch::{Choices, HALVES, Rows};
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
 pub(crate) use latent_heads::latent_heads;
@@ -48,7 +50,7 @@ pub(crate) fn soft_capped(logit: f32, cap: Option<f32>) -> f32 {
     cap.map_or(logit, |cap| cap * (logit / cap).tanh())
 }
 
-fn integers(device: Device, values: impl IntoIterator<Item = i32>) -> Result<Tensor> {
+pub(crate) fn integers(device: Device, values: impl IntoIterator<Item = i32>) -> Result<Tensor> {
     let values: Vec<i32> = values.into_iter().collect();
     Tensor::from_slice(device, &[values.len()], &values)
 }

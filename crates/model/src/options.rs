@@ -55,6 +55,7 @@ impl LoadOptions {
         if !experts.is_multiple_of(degree) {
             refuse!("ep_degree is {degree}, which does not divide the model's {experts} experts");
         }
+        config.check_context_size(self.sharding.context_size())?;
         let count = config.layer_count();
         match self.trainable_layers.as_ref().map(BTreeSet::last) {
             Some(None) => Ok(()),

@@ -8,15 +8,17 @@ mod tapes;
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{Tensor, noise_seed};
 use flashover_distributed::Collective;
-use flashover_slots::{HeadLoss, HeadWeights, Sequences, Targets};
+use flashover_slots::{HeadLoss, HeadWeights, Targets};
 
-use self::descent::Descent;
 use crate::blocks::{Mode, RouterLog};
 use crate::decoder::{Decoder, Stream};
 use crate::model::Model;
 use crate::ops::RouterStatistics;
 
 /// The tokens of one pass, flat: `T` rows in all, of which `N` predict a target.
+///
+/// Ranks that share a batch each have as many of its rows, in order, and only their own targets. Their `bounds` are those of
+/// the whole batch, and any rows past the last are padding.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
     /// `[T]` token ids.
@@ -75,7 +77,8 @@ pub struct PassOutput {
     pub losses: Tensor,
     /// F32 `[N]`: one where the target has the largest logit, else zero.
     pub correct: Tensor,
-    /// F32 `[1]`: the balance loss without its coefficient or weight, in training, if the model has one.
+    /// F32 `[1]`: the balance loss without its coefficient or weight, in training, if the model has one. Ranks that
+    /// share a batch each have an equal share of it.
     pub balance_loss: Option<Tensor>,
     /// The mean over the layers of the losses of routers with a capacity, with their factors, in training; otherwise zero.
     pub router_loss: f64,
@@ -133,11 +136,11 @@ impl Model {
         let (mut passes, mut departed_squares) = (Vec::new(), Vec::new());
         for start in (0..batches.len()).step_by(options.batches_in_a_round) {
             let end = batches.len().min(start.saturating_add(options.batches_in_a_round));
-            let descent = Descent::new(self, (end == batches.len()).then_some(&mut departed_squares));
+            let squares = (end == batches.len()).then_some(&mut departed_squares);
             passes.extend(self.train_round(
                 &(start..end).map(prepare).collect::<Result<Vec<_>>>()?,
                 options,
-                descent,
+                squares,
             )?);
         }
         let staying = self.held.iter().filter(|held| !self.placement.of_parameter(&held.spec).gradients);
@@ -151,12 +154,13 @@ impl Model {
         self.check_ids(batch.ids)?;
         self.check_ids(batch.target_ids)?;
         let tokens = batch.ids.len();
-        let consistent = batch.bounds.last() == Some(&tokens) && batch.padding.len() == tokens;
+        let is_whole = |&end: &usize| end.div_ceil(self.mesh().context().size()) == tokens;
+        let consistent = batch.bounds.last().is_some_and(is_whole) && batch.padding.len() == tokens;
         ensure!(
             consistent && batch.target_rows.iter().all(|&row| row < tokens),
             "the parts of a batch disagree on its length"
         );
-        let decoder = Decoder::new(self, batch.ids, Sequences::new(self.device(), batch.bounds)?, batch.padding, mode);
+        let decoder = Decoder::of_batch(self, batch, mode)?;
         Ok((decoder, Targets::new(self.device(), batch.target_rows, batch.target_ids)?))
     }
 

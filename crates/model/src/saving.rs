@@ -111,7 +111,8 @@ impl Model {
             largest = largest.max(bytes);
         }
         // Parameters are dealt whole, so a rank can have one more than its share in each kind of file.
-        let ranks = self.mesh().world().size();
+        // Rank 0 writes all of an adapter's weights.
+        let ranks = if self.config().adapter.is_some() { 1 } else { self.mesh().world().size() };
         total.min(total / ranks + (1 + tensors_each) * largest)
     }
 
@@ -121,6 +122,7 @@ impl Model {
 
     fn exact_part(&self, held: &Held) -> Result<Tensor> {
         let (sharding, world) = (self.mesh().sharding(), self.mesh().world().clone());
+        let world_rank = world.rank();
         let mut exact = match &held.unrounded {
             Some(checkpoint) => checkpoint.read(
                 &held.spec,
@@ -129,6 +131,14 @@ impl Model {
             ),
             None => held.updated.exact(),
         }?;
+        let (start, count) = (
+            sharding.held(held.spec.role(), held.spec.padded_count(), world_rank).start,
+            held.updated.shape().iter().product::<usize>(),
+        );
+        // The files give all that this rank computes with, of which it may keep only a part.
+        if exact.len() > count {
+            exact = exact.reshape(&[exact.len()]).rows(held.updated_start - start..held.updated_start - start + count);
+        }
         // An adapter holds a change of tokens apart from its matrix.
         if let Some(matrix) = self.token_matrices.get(&held.spec.name).filter(|_| self.config().adapter.is_none()) {
             matrix.copy_rows_into(&exact)?;

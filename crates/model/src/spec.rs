@@ -188,6 +188,12 @@ impl ParameterSpec {
         self.layer.filter(|_| !self.opens_layer)
     }
 
+    /// Whether each rank keeps only a part of its weight. That takes ZeRO stage 3, and a layer's large matrix.
+    pub fn is_divided(&self, sharding: Sharding) -> bool {
+        let is_large = matches!(self.kind, Kind::Attention | Kind::Projection | Kind::Experts) && !self.is_factor();
+        is_large && self.running_layer().is_some() && sharding.divides_weights(self.role())
+    }
+
     /// With other names for its tensors.
     pub(crate) fn renaming(mut self, rename: impl Fn(&str) -> String) -> Self {
         self.spellings.iter_mut().flat_map(|it| &mut it.tensors).for_each(|(tensor, _)| *tensor = rename(tensor));

@@ -1,7 +1,7 @@
 //! How unsure the model is of each prediction, whatever the right token was.
 
 use anyhow::Result;
-use flashover_slots::{Projection, Sequences};
+use flashover_slots::Projection;
 
 use crate::blocks::Mode;
 use crate::decoder::Decoder;
@@ -27,8 +27,7 @@ impl Model {
     pub fn uncertainty(&self, batch: &Batch) -> Result<Vec<Uncertainty>> {
         self.check_ids(batch.ids)?;
         let (config, device) = (self.config(), self.device());
-        let decoder =
-            Decoder::new(self, batch.ids, Sequences::new(device, batch.bounds)?, batch.padding, Mode::Scoring);
+        let decoder = Decoder::of_batch(self, batch, Mode::Scoring)?;
         let [_, hidden] = decoder.infer(config.layer_count(), &mut [])?;
         let head = Projection::new(self.head().clone(), None).with_float32_output();
         let mut results = Vec::new();

@@ -45,6 +45,18 @@ impl Sequences {
         })
     }
 
+    /// Those of the `tokens` alone, which keep their positions.
+    #[doc(hidden)]
+    pub fn part(&self, tokens: Range<usize>) -> Self {
+        if tokens.len() == self.tokens() {
+            return self.clone();
+        }
+        let mut bounds =
+            Vec::from_iter(self.bounds.iter().map(|&it| it.clamp(tokens.start, tokens.end) - tokens.start));
+        bounds.dedup();
+        Self { bounds: bounds.into(), positions: self.positions.rows(tokens), cache: Arc::default(), ..*self }
+    }
+
     /// One more than there are sequences.
     pub fn bounds(&self) -> &[usize] {
         &self.bounds

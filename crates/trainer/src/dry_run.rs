@@ -9,9 +9,9 @@ use flashover_model::LoadOptions;
 use crate::cadence::total_steps;
 use crate::console::print;
 use crate::feed::mixer_for;
-use crate::memory::{Habits, MemoryPlan};
+use crate::layout::{self, Traffic};
+use crate::memory::{Habits, MemoryPlan, Workload};
 use crate::session::Session;
-use crate::traffic::Traffic;
 
 const EXAMPLES_SHOWN: usize = 3;
 
@@ -19,9 +19,11 @@ const EXAMPLES_SHOWN: usize = 3;
 pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> {
     let data = session.prepare_data(&session.framework.data_settings(), Purpose::Training)?;
     let (setup, training) = (session.setup(), data.training.as_ref().context("no training data was prepared")?);
-    let micro_batches = setup.job.gradient_accumulation_steps * setup.ranks;
+    let micro_batches = setup.job.gradient_accumulation_steps * setup.data_ranks();
     let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
-    let plan = MemoryPlan::fit(setup, options, training, &data.validation, micro_batches, None)?;
+    let workload = Workload::new(Some(training), &data.validation, micro_batches, None);
+    let options = &layout::for_training(setup, options, &workload)?;
+    let plan = MemoryPlan::fit(setup, options, &workload)?;
 
     mixer_for(setup, training, &data.validation)?;
 
@@ -39,11 +41,18 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     writeln!(text, "Steps: {}", total_steps(&setup.job, training, size)?)?;
     writeln!(text, "Memory on {}: {plan}", if Habits::of(setup).is_gpu { "a GPU" } else { "the CPU" })?;
     if setup.ranks > 1 {
-        let traffic = Traffic::of(setup, options, plan.largest_step, plan.rounds(), plan.recomputed_layers);
+        let traffic = Traffic::of(
+            setup,
+            options,
+            plan.largest_step,
+            plan.passes_and_rounds(plan.largest_step)[1],
+            plan.recomputed_layers,
+        );
+        writeln!(text, "Layout: {}", layout::describe(options.sharding))?;
         writeln!(text, "Traffic: each of {} ranks sends up to {traffic} in a step", setup.ranks)?;
     }
     print(text + "\n" + &data.preview(EXAMPLES_SHOWN, session.tokenizer.as_ref())?)?;
-    plan.require_fit(setup, &data.validation)
+    plan.require_fit(setup, &workload)
 }
 
 fn describe(counts: Counts) -> String {

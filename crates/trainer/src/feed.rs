@@ -102,7 +102,9 @@ pub(crate) fn scoring_batches(
 ) -> Result<Prefetch<Result<Vec<Batch>>>> {
     let own_batches = batcher(setup, world, BatchLimits::new(token_budget, setup.config.has_capacity()));
     let micro_batches = in_groups(examples, setup.job.per_device_eval_batch_size.max(1));
-    Prefetch::new(in_groups(micro_batches, MICRO_BATCHES_AT_ONCE * world.size()).map(move |it| it.map(&own_batches)))
+    Prefetch::new(
+        in_groups(micro_batches, MICRO_BATCHES_AT_ONCE * setup.data_ranks()).map(move |it| it.map(&own_batches)),
+    )
 }
 
 fn in_groups<T>(items: impl Iterator<Item = Result<T>>, size: usize) -> impl Iterator<Item = Result<Vec<T>>> {
@@ -113,10 +115,15 @@ fn in_groups<T>(items: impl Iterator<Item = Result<T>>, size: usize) -> impl Ite
     })
 }
 
-/// Makes this rank's batches of the micro-batches of all ranks.
+/// Makes this rank's batches of the micro-batches of all ranks. The budget is that of its own part of each.
 fn batcher(setup: &Setup, world: &Group, limits: BatchLimits) -> impl Fn(Vec<MicroBatch>) -> Vec<Batch> + use<> {
-    let (dealing, batching, rank, ranks) = (setup.dealing.clone(), setup.batching.clone(), world.rank(), world.size());
-    move |micro_batches| batching.batches(&dealing.deal(micro_batches, ranks, limits.keep_micro_batches)[rank], limits)
+    let (dealing, batching, data_ranks) = (setup.dealing.clone(), setup.batching.clone(), setup.data_ranks());
+    let (sharing, rank) = (setup.context_size, world.rank());
+    let limits = BatchLimits::new(limits.token_budget.saturating_mul(sharing), limits.keep_micro_batches);
+    move |micro_batches| {
+        let own = &dealing.deal(micro_batches, data_ranks, limits.keep_micro_batches)[rank / sharing];
+        batching.batches(own, limits).iter().map(|batch| batch.part(rank % sharing, sharing)).collect()
+    }
 }
 
 /// This rank's batches as the model's, and then idle ones until it has as many as any rank.

@@ -18,7 +18,7 @@ use crate::checkpoint::{Identity, Lineage, Resumed, RunRecord, Shelf, Survey};
 use crate::export::{DataAccount, Export};
 use crate::feed::{Feed, mixer_for};
 use crate::folder::{self, COMPLETE_FILE, HeldFolder, unique_name};
-use crate::memory::MemoryPlan;
+use crate::memory::{MemoryPlan, Workload};
 use crate::monitor::Monitors;
 use crate::publish::destination_of;
 use crate::run::{Parts, Plan, Run};
@@ -26,7 +26,7 @@ use crate::schedule::Curve;
 use crate::session::Session;
 use crate::stages::{self, Lora, Settings, Stage};
 use crate::state::TrainerState;
-use crate::{Rank, dry_run, step};
+use crate::{Rank, dry_run, layout, step};
 
 /// How [`train`] ended, if not with an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,14 +114,17 @@ fn launch(
     if validation.is_empty() && (job.eval_strategy != Interval::No || job.eval_on_start) {
         refuse!("the job asks for evaluation, but its data_config has no validation data; give a data set a `split`");
     }
-    let micro_batches = micro_batches_in_a_step(job, world.size(), recorded);
+    let micro_batches = micro_batches_in_a_step(job, setup.data_ranks(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
-    let memory =
-        MemoryPlan::fit(setup, options, &training, &validation, micro_batches, recorded.map(|run| run.token_budget))?;
-    memory.require_fit(setup, &validation)?;
+    let workload = Workload::new(Some(&training), &validation, micro_batches, recorded.map(|run| run.token_budget));
+    let options = &layout::for_training(setup, options, &workload)?;
+    session.framework.set_ep_degree(options.sharding.ep_degree());
+    let setup = session.setup();
+    let memory = MemoryPlan::fit(setup, options, &workload)?;
+    memory.require_fit(setup, &workload)?;
     info!("memory: {memory}");
 
     let mut weights = world.agree(session.source.checkpoint())?;
@@ -163,7 +166,7 @@ fn launch(
     world.on_leader(|| data_account.skipped.write_list(&output.path()))?;
     let model = session.load(&weights, options, memory.offloaded_tensors())?;
     drop(weights);
-    log_sharding(job, &model);
+    log_sharding(&model);
     let mut optimizer = world.agree(step::optimizer_for(job, &model))?;
     if let Some(resumed) = &resumed {
         world.agree(resumed.restore(&model, &mut optimizer))?;
@@ -235,12 +238,12 @@ fn micro_batches_in_a_step(job: &Job, ranks: usize, recorded: Option<&RunRecord>
     kept
 }
 
-fn log_sharding(job: &Job, model: &Model) {
+fn log_sharding(model: &Model) {
     let sharding = model.mesh().sharding();
     if sharding.ranks() > 1 {
         let describe = |count| format!(", each with {} of a layer's {count} experts", count / sharding.ep_degree());
         let experts = moe::expert_count(model.parameters(), sharding).map(describe).unwrap_or_default();
-        info!("{} ranks at ZeRO stage {}{experts}", sharding.ranks(), job.zero_stage);
+        info!("{} ranks at ZeRO stage {}{experts}", sharding.ranks(), sharding.zero_stage());
     }
 }
 

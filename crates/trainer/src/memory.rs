@@ -7,6 +7,7 @@ mod host;
 mod offloading;
 mod remedies;
 mod scoring;
+mod workload;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -14,18 +15,20 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use flashover_backend::Device;
 use flashover_core::Setup;
-use flashover_data::{Batch, BatchLimits, StepSize, TrainingData, ValidationSet};
+use flashover_data::{Batch, BatchLimits};
 use flashover_distributed::Group;
 use flashover_files::refuse;
 use flashover_model::{LoadOptions, Placement, Round};
 use tracing::info;
 
-use self::estimate::Estimate;
 pub(crate) use self::estimate::Habits;
+use self::estimate::{Estimate, Rounds};
 use self::extent::{Extent, Grouping};
+pub(crate) use self::host::GPUS_IN_A_MACHINE;
 use self::offloading::{Demand, placements};
+use self::scoring::check_scoring;
 pub(crate) use self::scoring::{ScoringPlan, ScoringSize};
-use self::scoring::{check_scoring, undivided_of};
+pub(crate) use self::workload::{ASSUMED_LENGTH, Workload};
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 const LARGEST_BUDGET: usize = 1 << 16;
@@ -57,41 +60,41 @@ pub(crate) struct Admitted {
 }
 
 impl MemoryPlan {
-    /// All ranks come to the same plan for a step of `micro_batches` among them. It is made for batches that are full
-    /// of the longest example, or if those do not fit, for the ones that the run really has. If those do not fit
-    /// either, it offloads what it may.
-    ///
-    /// `recorded_budget` is that of the run being resumed. It stays if it can fit, so that steps are split as before.
-    pub(crate) fn fit(
-        setup: &Setup,
-        options: &LoadOptions,
-        data: &TrainingData,
-        validation: &[ValidationSet],
-        micro_batches: usize,
-        recorded_budget: Option<usize>,
-    ) -> Result<Self> {
-        let (estimate, grouping) = (Estimate::new(setup, options)?, Grouping::in_training(setup));
-        let examples = data.counts().map_or(usize::MAX, |counts| counts.examples);
-        let batch_size = setup.job.per_device_train_batch_size;
-        let step = (batch_size.min(examples) * data.longest()).saturating_mul(micro_batches.div_ceil(setup.ranks));
-        let plan_for = |undivided| Self::for_passes(setup, estimate.clone(), undivided, step, recorded_budget);
+    /// All ranks come to the same plan. It is made for batches that are full of the longest example, or if those do not
+    /// fit, for the ones that the run really has. If those do not fit either, it offloads what it may, and logs that.
+    pub(crate) fn fit(setup: &Setup, options: &LoadOptions, workload: &Workload) -> Result<Self> {
+        let on_offloading = |plan: &Self| info!("the job does not fit the device without offloading: {plan}");
+        Self::fit_with(setup, &options.world, Estimate::new(setup, options)?, workload, on_offloading)
+    }
 
-        let (placements, size) = (placements(setup), StepSize::new(batch_size, micro_batches));
-        let measure = || options.world.agree(grouping.measure_training(setup, data, size));
-        let (mut measured, may_offload) = (None, !placements.iter().all(Placement::is_resident));
+    /// The same in silence, for a layout that may not be chosen.
+    pub(crate) fn tentative(setup: &Setup, options: &LoadOptions, workload: &Workload) -> Result<Self> {
+        Self::fit_with(setup, &options.world, Estimate::tentative(setup, options)?, workload, |_| ())
+    }
+
+    fn fit_with(
+        setup: &Setup,
+        world: &Group,
+        estimate: Estimate,
+        workload: &Workload,
+        on_offloading: impl Fn(&Self),
+    ) -> Result<Self> {
+        let (largest_step, recorded_budget, placements) =
+            (workload.largest_step(setup), workload.recorded_budget, placements(setup));
+        let plan_for = |undivided| Self::for_passes(setup, estimate.clone(), undivided, largest_step, recorded_budget);
         if placements[0].is_resident() {
-            let mut plan = plan_for(Extent::of_sequences(grouping.inseparable().min(examples), data.longest()));
+            let mut plan = plan_for(workload.worst_pass(setup));
             if !plan.fits() && estimate.fits(Extent::default(), 0) {
-                plan = plan_for(*measured.insert(measure()?));
+                plan = plan_for(workload.real_pass(setup, world)?);
             }
-            if !may_offload || plan.require_fit(setup, validation).is_ok() {
+            if placements.iter().all(Placement::is_resident) || plan.require_fit(setup, workload).is_ok() {
                 return Ok(plan);
             }
-            info!("the job does not fit the device without offloading: {plan}");
+            on_offloading(&plan);
         }
-        let (undivided, scored) =
-            (measured.map_or_else(measure, Ok)?, options.world.agree(undivided_of(setup, validation))?);
-        Ok(Self::offloaded(setup, &estimate, Demand { undivided, scored, largest_step: step, recorded_budget }))
+        let (undivided, scored) = (workload.real_pass(setup, world)?, workload.scored_pass(setup, world)?);
+        let usual_step = workload.usual_step(setup) as usize;
+        Ok(Self::offloaded(setup, &estimate, Demand { undivided, scored, largest_step, usual_step, recorded_budget }))
     }
 
     /// `undivided` is the largest pass that no budget makes smaller.
@@ -136,12 +139,15 @@ impl MemoryPlan {
     }
 
     /// Refuses a job whose steps or evaluations cannot fit, with the keys that would help.
-    pub(crate) fn require_fit(&self, setup: &Setup, validation: &[ValidationSet]) -> Result<()> {
+    pub(crate) fn require_fit(&self, setup: &Setup, workload: &Workload) -> Result<()> {
         if !self.fits() {
             let advice = remedies::for_training(setup, &self.estimate, self.pass(), self.recomputed_layers);
             refuse!("this job does not fit: {self}. To make it fit, {advice}");
         }
-        validation.iter().try_for_each(|set| check_scoring(setup, &self.estimate, self.limits.token_budget, set, true))
+        workload
+            .validation
+            .iter()
+            .try_for_each(|set| check_scoring(setup, &self.estimate, self.limits.token_budget, set, true))
     }
 
     /// How a step runs, given this rank's `batches` of it. All ranks call it, and get the same.
@@ -152,11 +158,18 @@ impl MemoryPlan {
         let own = (Extent::of_batches(batches), batches.iter().map(|batch| batch.ids.len()).sum::<usize>());
         let larger = |one: (Extent, usize), other: (Extent, usize)| (one.0.max(other.0), one.1.max(other.1));
         let (pass, tokens) = world.gather(&own)?.into_iter().fold(own, larger);
-        let (most, rounds) = (*recomputation_choices(setup, &self.estimate).end(), self.estimate.rounds);
-        if let Some(recomputed_layers) = self.estimate.fewest_recomputed(pass, self.recomputed_layers..=most) {
-            let is_one_round = rounds.cover_a_step || tokens <= rounds.tokens;
-            let batches_in_a_round = if is_one_round { usize::MAX } else { (rounds.tokens / pass.tokens).max(1) };
-            return Ok(Admitted { recomputed_layers, batches_in_a_round });
+        let most = *recomputation_choices(setup, &self.estimate).end();
+        let admitted = match self.estimate.placement.streams_layers() {
+            true => self
+                .batches_in_a_round(pass, tokens)
+                .map(|it| Admitted { recomputed_layers: most, batches_in_a_round: it }),
+            false => self
+                .estimate
+                .fewest_recomputed(pass, self.recomputed_layers..=most)
+                .map(|it| Admitted { recomputed_layers: it, batches_in_a_round: 1 }),
+        };
+        if let Some(admitted) = admitted {
+            return Ok(admitted);
         }
         let [peak, capacity] = [self.estimate.peak(pass, most), self.estimate.capacity].map(in_gib);
         refuse!(
@@ -175,9 +188,18 @@ impl MemoryPlan {
         ScoringSize { token_budget: self.limits.token_budget, round_tokens: self.estimate.rounds.tokens }
     }
 
-    /// The most rounds in a step.
-    pub(crate) fn rounds(&self) -> usize {
-        self.largest_step.div_ceil(self.largest_pass.max(self.estimate.rounds.tokens))
+    /// How many passes, and how many rounds, a rank takes for a step of so many `tokens`.
+    pub(crate) fn passes_and_rounds(&self, tokens: usize) -> [usize; 2] {
+        [self.largest_pass, self.largest_pass.max(self.estimate.rounds.tokens)].map(|size| tokens.div_ceil(size.max(1)))
+    }
+
+    pub(crate) fn layers_run_backward(&self) -> usize {
+        self.estimate.activations.recomputable_layers()
+    }
+
+    /// What offloading brings to the device in a step of so many `rounds`.
+    pub(crate) fn fetched_in_a_step(&self, rounds: usize) -> usize {
+        self.estimate.fetched_in_a_step(rounds)
     }
 
     /// The bytes of the host that each rank has left for the copy of a checkpoint.
@@ -190,12 +212,21 @@ impl MemoryPlan {
         free.min(host.allowed).saturating_sub(self.host_peak())
     }
 
-    fn peak(&self) -> usize {
-        self.estimate.peak(self.pass(), self.recomputed_layers)
+    /// Of the device.
+    pub(crate) fn peak(&self) -> usize {
+        self.either_way().map(|estimate| estimate.peak(self.pass(), self.recomputed_layers)).max().unwrap_or(0)
     }
 
-    fn host_peak(&self) -> usize {
-        self.estimate.host_peak(self.pass(), self.recomputed_layers)
+    pub(crate) fn host_peak(&self) -> usize {
+        self.either_way().map(|estimate| estimate.host_peak(self.pass(), self.recomputed_layers)).max().unwrap_or(0)
+    }
+
+    /// With the rounds that it is made for, and if a step may be larger than those cover, with a pass at a time.
+    fn either_way(&self) -> impl Iterator<Item = Estimate> {
+        let Estimate { placement, rounds, .. } = &self.estimate;
+        let may_exceed = rounds.cover_a_step && rounds.tokens < self.largest_step;
+        std::iter::once(self.estimate.clone())
+            .chain(may_exceed.then(|| self.estimate.placed(placement, Rounds::default())))
     }
 
     fn pass(&self) -> Extent {
@@ -203,7 +234,7 @@ impl MemoryPlan {
     }
 
     fn fits(&self) -> bool {
-        self.estimate.fits(self.pass(), self.recomputed_layers)
+        self.either_way().all(|estimate| estimate.fits(self.pass(), self.recomputed_layers))
     }
 }
 

@@ -10,7 +10,6 @@ use crate::cadence::total_steps;
 use crate::evaluation::score;
 use crate::export::{Export, OutputFolder};
 use crate::folder::is_same;
-use crate::memory::ScoringPlan;
 use crate::{Evaluation, Session};
 
 impl Session {
@@ -22,7 +21,7 @@ impl Session {
     /// Every example that training takes from `data`, as often and in the order that it does.
     pub fn examples_trained_on(&self, data: &TrainingData) -> Result<impl Iterator<Item = Result<Example>> + use<>> {
         let setup = self.setup();
-        let micro_batches = setup.job.gradient_accumulation_steps * setup.ranks;
+        let micro_batches = setup.job.gradient_accumulation_steps * setup.data_ranks();
         let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
         let steps = data.steps(size, setup.sampling.clone(), 0).take(total_steps(&setup.job, data, size)?);
         Ok(steps.flat_map(|step| match step {
@@ -33,7 +32,7 @@ impl Session {
 
     /// The most tokens that an evaluation puts through the model at once. Ask before loading it.
     pub fn evaluation_budget(&self) -> Result<usize> {
-        Ok(ScoringPlan::fit(self.setup(), &self.frozen_options()?, &[])?.size(self.setup(), &[])?.token_budget)
+        Ok(self.scoring_plan(&[])?.1.size(self.setup(), &[])?.token_budget)
     }
 
     /// Writes its adapter and base model into `output` as one plain model. The device must be the CPU.
@@ -57,8 +56,9 @@ impl Session {
 
     /// Loads the model and scores `sets`.
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
-        let plan = ScoringPlan::fit(self.setup(), &self.frozen_options()?, sets)?;
+        let (options, plan) = self.scoring_plan(sets)?;
         let size = plan.size(self.setup(), sets)?;
-        score(&self.load_frozen_by(&plan)?, self.setup(), sets, size, || false)?.context("the evaluation was cut short")
+        score(&self.load_frozen_by(&options, &plan)?, self.setup(), sets, size, || false)?
+            .context("the evaluation was cut short")
     }
 }

@@ -9,17 +9,17 @@ use std::path::PathBuf;
 use anyhow::Result;
 use flashover_backend::Device;
 use flashover_core::{Framework, Job, Setup, TorchDtype};
-use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer};
-use flashover_distributed::{Group, Sharding};
+use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer, ValidationSet};
+use flashover_distributed::Group;
 use flashover_files::hub::Hub;
 use flashover_files::{mistake, refuse};
 use flashover_model::{Checkpoint, Encoding, LoadOptions, Model, ModelSource};
 use tracing::info;
 
 use self::adapting::{adapt, fit_vocabulary};
-use crate::Rank;
 use crate::console::progress_bar;
 use crate::memory::{Offloaded, ScoringPlan};
+use crate::{Rank, layout};
 
 /// A job whose model and plugins have been checked against each other.
 pub struct Session {
@@ -82,11 +82,18 @@ impl Session {
 
     /// Loads the model for evaluation or generation.
     pub fn load_frozen(&self) -> Result<Model> {
-        self.load_frozen_by(&ScoringPlan::fit(self.setup(), &self.frozen_options()?, &[])?)
+        let (options, plan) = self.scoring_plan(&[])?;
+        self.load_frozen_by(&options, &plan)
     }
 
-    pub(crate) fn load_frozen_by(&self, plan: &ScoringPlan) -> Result<Model> {
-        self.load(&self.world.agree(self.source.checkpoint())?, &self.frozen_options()?, plan.offloaded())
+    /// The layout and the memory of a model that only scores, as `sets` ask.
+    pub(crate) fn scoring_plan(&self, sets: &[ValidationSet]) -> Result<(LoadOptions, ScoringPlan)> {
+        let options = layout::for_scoring(self.setup(), &self.frozen_options()?, sets)?;
+        ScoringPlan::fit(self.setup(), &options, sets).map(|plan| (options, plan))
+    }
+
+    pub(crate) fn load_frozen_by(&self, options: &LoadOptions, plan: &ScoringPlan) -> Result<Model> {
+        self.load(&self.world.agree(self.source.checkpoint())?, options, plan.offloaded())
     }
 
     /// Loads the weights, while another thread pins the host's memory for what is `offloaded`.
@@ -104,10 +111,10 @@ impl Session {
         self.world.agree(load())
     }
 
+    /// In the simplest layout that the job allows.
     pub(crate) fn frozen_options(&self) -> Result<LoadOptions> {
-        let Setup { ref job, device, ranks, ep_degree, .. } = *self.setup();
-        let mut options = LoadOptions::frozen(device);
-        (options.sharding, options.world) = (Sharding::new(ranks, ep_degree, job.zero_stage)?, self.world.clone());
+        let mut options = LoadOptions::frozen(self.setup().device);
+        (options.sharding, options.world) = (layout::candidates(self.setup())?[0], self.world.clone());
         Ok(options)
     }
 

@@ -52,6 +52,12 @@ impl AccelerationPlugin for OnlineDataMixing {
 
 impl Mixing for Settings {
     fn start(&self, setup: &Setup, training: &OnlineData, validation: &[ValidationSet]) -> Result<Box<dyn Mixer>> {
+        if setup.context_size > 1 && self.reward_type.scores_each_sequence() {
+            refuse!(
+                "the reward_type of dataprocessor.odm scores whole sequences, which context_parallel_size divides; choose \
+                 validation_loss, train_loss or gradnorm"
+            );
+        }
         let categories = categories::of(self, training, validation)?;
         Ok(Box::new(OnlineMixer::new(self.clone(), &setup.job, categories, training.seed)))
     }

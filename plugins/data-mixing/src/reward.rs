@@ -26,6 +26,10 @@ impl Reward {
         !matches!(self, Self::TrainLoss | Self::Gradnorm)
     }
 
+    pub(crate) fn scores_each_sequence(self) -> bool {
+        self.reads_validation_data() && self != Self::ValidationLoss
+    }
+
     /// For the rewards that read no data.
     pub(crate) fn of_step(self, feedback: &dyn Feedback) -> f64 {
         if self == Self::Gradnorm { 1.0 / (feedback.gradient_norm() + 1e-4) } else { feedback.loss() }

@@ -25,8 +25,8 @@ const KEYS: &[PluginKey] = &[
     .defaulting_to("auto"),
     PluginKey::new::<f64>(
         LIMIT,
-        "The memory of each machine that offloading and the copies of checkpoints may take, in GiB. Unset, it is the free \
-         memory.",
+        "The memory of each machine that offloading and the copies of checkpoints may take, in GiB. Unset, it is nine tenths \
+         of the free memory.",
     ),
 ];
 

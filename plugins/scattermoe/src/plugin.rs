@@ -32,24 +32,18 @@ fn fast_moe(value: &Value) -> Result<Value> {
     settings.filter(|it| it == false || it["ep_degree"].is_number()).context("it takes an ep_degree, true or false")
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 struct ScatterMoe {
-    /// Among how many ranks a layer's experts are divided.
-    ep_degree: usize,
+    /// Among how many ranks a layer's experts are divided. Unset, the memory plan chooses.
+    ep_degree: Option<usize>,
     /// Keeps the experts out of expert parallelism, which a degree of one does too.
     disable_distributed: bool,
 }
 
-impl Default for ScatterMoe {
-    fn default() -> Self {
-        Self { ep_degree: 1, disable_distributed: false }
-    }
-}
-
 impl ScatterMoe {
     fn check_degree(&self, experts: usize, ranks: usize) -> Result<()> {
-        let degree = self.ep_degree;
+        let degree = self.ep_degree.unwrap_or(1);
         if degree == 0 {
             refuse!("`ep_degree` is 0; set it to 1 to keep all the experts on every rank");
         }
@@ -76,7 +70,8 @@ impl AccelerationPlugin for ScatterMoe {
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
         setup.slots.experts = Arc::new(GroupedExperts);
-        setup.ep_degree = self.ep_degree;
+        setup.ep_degree = self.ep_degree.unwrap_or(1);
+        setup.is_ep_degree_open = self.ep_degree.is_none() && !self.disable_distributed;
         Ok(())
     }
 
@@ -97,7 +92,7 @@ mod tests {
     #[test]
     fn a_degree_must_divide_the_ranks_and_the_experts() {
         let refusal = |ep_degree, disable_distributed, ranks| {
-            let error = ScatterMoe { ep_degree, disable_distributed }.check_degree(6, ranks).err()?;
+            let error = ScatterMoe { ep_degree: Some(ep_degree), disable_distributed }.check_degree(6, ranks).err()?;
             assert!(flashover_files::is_mistake(&error));
             Some(error.to_string())
         };

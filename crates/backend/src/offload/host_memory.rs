@@ -1,7 +1,8 @@
 //! A pool of host memory for copies of a device's tensors. For a GPU it is pinned, so that copies overlap with compute.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use flashover_cuda::{Direction, InFlight, PinnedBuffer};
@@ -16,7 +17,23 @@ const ALIGNMENT: usize = 256;
 
 /// It grows as needed, and gives its memory back when it and all of its copies are gone. Clones are the same pool.
 #[derive(Clone)]
-pub struct HostMemory(Arc<Pool>);
+pub struct HostMemory {
+    pool: Arc<Pool>,
+    reserving: Arc<Reserving>,
+}
+
+/// The threads that pin ahead. They are stopped with the pool's last handle, so that none is in the driver at exit.
+struct Reserving {
+    pool: Arc<Pool>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Drop for Reserving {
+    fn drop(&mut self) {
+        self.pool.state().awaited = 0;
+        self.threads.get_mut().into_iter().flat_map(std::mem::take).for_each(|thread| drop(thread.join()));
+    }
+}
 
 struct Pool {
     device: Device,
@@ -44,25 +61,28 @@ unsafe impl Send for Slab {}
 impl HostMemory {
     /// An empty pool for the tensors of `device`.
     pub fn new(device: Device) -> Self {
-        Self(Arc::new(Pool { device, state: Mutex::default() }))
+        let pool = Arc::new(Pool { device, state: Mutex::default() });
+        Self { reserving: Arc::new(Reserving { pool: pool.clone(), threads: Mutex::default() }), pool }
     }
 
     /// Grows by `bytes` on another thread, which tells `on_progress` the pool's size as it goes.
     pub fn reserve(&self, bytes: usize, on_progress: impl Fn(usize) + Send + 'static) -> Result<()> {
-        self.0.state().awaited += bytes;
-        let pool = Arc::downgrade(&self.0);
+        self.pool.state().awaited += bytes;
+        let pool = self.pool.clone();
         let grow = move || {
             // A failure comes again, and is reported, when the memory is needed.
-            while let Some(size) = Weak::upgrade(&pool).and_then(|pool| pool.grow(0).ok().flatten()) {
+            while let Ok(Some(size)) = pool.grow(0) {
                 on_progress(size);
             }
         };
-        Ok(std::thread::Builder::new().name("pinning".into()).spawn(grow).map(drop)?)
+        let thread = std::thread::Builder::new().name("pinning".into()).spawn(grow)?;
+        self.reserving.threads.lock().expect("pushing does not panic").push(thread);
+        Ok(())
     }
 
     /// How much memory it has taken from the system so far.
     pub fn bytes(&self) -> usize {
-        self.0.state().bytes
+        self.pool.state().bytes
     }
 
     /// A copy of a tensor on any device, as it is after the work queued so far. It waits for the copy.
@@ -76,7 +96,7 @@ impl HostMemory {
     pub(super) fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {
         let wanted = bytes.next_multiple_of(ALIGNMENT);
         loop {
-            let mut state = self.0.state();
+            let mut state = self.pool.state();
             if let Some(extents) = state.free.take(wanted) {
                 let starts = extents.iter().map(|it| state.slabs[it.slab].start.wrapping_add(it.offset));
                 let mut runs = Vec::new();
@@ -84,11 +104,11 @@ impl HostMemory {
                     runs.push(std::ptr::slice_from_raw_parts_mut(start, left.min(extent.bytes)));
                     left.saturating_sub(extent.bytes)
                 });
-                return Ok(Arc::new(Block { pool: self.0.clone(), extents, runs }));
+                return Ok(Arc::new(Block { pool: self.pool.clone(), extents, runs }));
             }
             let lacking = wanted - state.free.bytes();
             drop(state);
-            self.0.grow(lacking)?;
+            self.pool.grow(lacking)?;
         }
     }
 }
@@ -216,6 +236,6 @@ impl HostTensor {
 
 impl fmt::Debug for HostMemory {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} bytes of the host for the {}", self.bytes(), self.0.device)
+        write!(formatter, "{} bytes of the host for the {}", self.bytes(), self.pool.device)
     }
 }

@@ -86,7 +86,7 @@ impl Movable {
     }
 
     /// The tensor, to be changed. It stays on the device until it is released. If it was vacant, its values are undefined.
-    pub(crate) fn write(&self) -> Result<Tensor> {
+    pub fn write(&self) -> Result<Tensor> {
         self.fetch(Access::Write)?;
         let mut place = self.place();
         place.arrival = None;

@@ -1,7 +1,7 @@
 //! Turns a job's framework file and flags into active plugins, and calls their hooks in order.
 
 mod claims;
-pub(crate) mod sections;
+mod sections;
 mod selection;
 #[cfg(test)]
 mod tests;
@@ -100,6 +100,11 @@ impl Framework {
     /// Takes the model's config again, after the data has settled which token rows train.
     pub fn set_config(&mut self, config: &Config) {
         self.setup.config = config.clone();
+    }
+
+    /// Takes the degree that the memory plan has chosen.
+    pub fn set_ep_degree(&mut self, degree: usize) {
+        self.setup.ep_degree = degree;
     }
 
     /// The active plugins, in order.
@@ -201,6 +206,8 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         device,
         ranks,
         ep_degree: 1,
+        is_ep_degree_open: false,
+        context_size: 1,
         slots: Slots::default(),
         batching: Arc::new(PaddedBatching),
         dealing: Arc::new(RoundRobinDealing),

@@ -9,12 +9,8 @@ use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::job::sources::FRAMEWORK_VARIABLE;
-use crate::job::upstream::SEE_MIGRATION;
 use crate::registry::is_within;
 use crate::{Job, Registration};
-
-/// fms-acceleration's paths for which no plugin is bundled. A linked plugin may still claim one.
-pub(crate) const UNSUPPORTED_PATHS: &[(&str, &str)] = &[("training.mamba.cp", "Mamba context parallelism")];
 
 /// What stands at a plugin's path.
 pub(super) struct Section {
@@ -103,14 +99,11 @@ impl Sections {
             self.empty_groups.insert(parent.to_owned());
         }
         let registered = plugins.iter().flat_map(|plugin| plugin.all_of.iter().chain(plugin.any_of)).copied();
-        let known: Vec<&str> = registered.chain(UNSUPPORTED_PATHS.iter().map(|(path, _)| *path)).collect();
+        let known: Vec<&str> = registered.collect();
         for (key, value) in children {
             let path = if parent.is_empty() { key.clone() } else { format!("{parent}.{key}") };
-            let unsupported = UNSUPPORTED_PATHS.iter().find(|(lacking, _)| *lacking == path && !value.is_null());
             if let Some(plugin) = plugins.iter().find(|plugin| plugin.paths().any(|own| own == path)) {
                 self.insert(plugin, &path, value, format!("{file}: {path}"))?;
-            } else if let Some((_, feature)) = unsupported {
-                refuse!("{file}: `{path}` asks for {feature}, which is not supported ({SEE_MIGRATION})");
             } else if known.iter().any(|known| is_within(known, &path)) {
                 self.add_group(&path, value, file, plugins)?;
             } else {

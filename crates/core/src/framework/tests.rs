@@ -206,7 +206,6 @@ fn mistakes_in_the_file_name_the_path_and_the_remedy() {
         ("{training: {alpha: 3}}", "must hold settings"),
         ("{training: {alpha: {}}, training.alpha: {}}", "given twice"),
         ("{training: {alpha: {first: 1}}, peft: {alpha: {first: 2}}}", "disagree about `first`"),
-        ("{training: {mamba: {cp: {degree: 2}}}}", "Mamba context parallelism, which is not supported"),
         ("{training: {alpha: {first: 1}, group: {beta: {first: 2}}}}", "a and b both fill the sampling slot"),
         ("{training: {alpha: {loads: true}, group: {beta: {loads: true}}}}", "a and b both load the model"),
     ] {

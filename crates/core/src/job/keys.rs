@@ -170,8 +170,9 @@ job! {
         /// Starts this many processes on this node, one for each GPU. Unset, it is 1; for a job from the
         /// `SFT_TRAINER_CONFIG_JSON_*` variables it is every GPU, unless `SET_NUM_PROCESSES_TO_NUM_GPUS` is false.
         num_processes: Option<usize>,
-        /// What ranks divide among them: 0 nothing, 1 the optimizer's state, 2 the gradients too.
-        zero_stage: u8 = 2,
+        /// What ranks divide among them: 0 nothing, 1 the optimizer's state, 2 the gradients too, 3 the weights as well.
+        /// Unset, it is what `fsdp` or `deepspeed` means, or else 2, or 3 if that is faster or the job needs it.
+        zero_stage: Option<u8>,
         /// Seconds that a rank waits for the others to start, or for one that shows no sign of life. Slow work is no
         /// such silence.
         ddp_timeout: u64 = 1800,

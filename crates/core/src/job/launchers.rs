@@ -1,4 +1,4 @@
-//! The settings of DeepSpeed and accelerate. Most only arrange processes and memory, and are ignored. Any that would
+//! The settings of DeepSpeed and accelerate. Most only arrange processes and memory, and but for the sharding are ignored. Any that would
 //! change what is learned is refused, and so is any that we do not know.
 
 use std::path::PathBuf;
@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use flashover_files::{expand_home, from_value, parse_document, read_document, refuse};
 use serde_json::{Map, Value, json};
 
-use super::Job;
 use super::sources::{is_set, text_of};
 use super::upstream::means;
 use super::validate::lacks_validation_data;
+use super::{Job, sharding};
 
 type Settings = Map<String, Value>;
 
@@ -27,8 +27,14 @@ const SEVERAL_MACHINES: &str = "remove it, and start the ranks with torchrun, sr
 
 impl Job {
     /// Refuses one of `upstream::CONDITIONAL` if it asks for something that this job will not do.
-    pub(super) fn check_against(&mut self, key: &str, value: &Value) -> Result<()> {
+    /// `fsdp_config` is that key's value, or null.
+    pub(super) fn check_against(&mut self, key: &str, value: &Value, fsdp_config: &Value) -> Result<()> {
         match key {
+            "fsdp" => {
+                // Its file has no other part in the job, so one that is not there is no reason to stop.
+                let config = self.settings("fsdp_config", fsdp_config).unwrap_or_default();
+                self.zero_stage = self.zero_stage.or(sharding::of_fsdp(value, &config));
+            }
             "do_train" => self.origin.declines_training = !from_value::<bool>(value, key)?,
             "do_eval" if from_value(value, key)? && !self.may_have_validation_data() => {
                 return Err(lacks_validation_data(key));
@@ -60,7 +66,9 @@ impl Job {
     }
 
     fn check_deepspeed(&mut self, value: &Value) -> Result<()> {
-        for (name, value) in &self.settings("deepspeed", value)? {
+        let settings = self.settings("deepspeed", value)?;
+        self.zero_stage = self.zero_stage.or(sharding::of_deepspeed(&settings));
+        for (name, value) in &settings {
             let (batch, accumulation) = (self.per_device_train_batch_size, self.gradient_accumulation_steps);
             match name.as_str() {
                 "scheduler" => refuse!(
@@ -118,6 +126,7 @@ impl Job {
             of_file.extend(settings);
             settings = of_file;
         }
+        self.zero_stage = self.zero_stage.or(sharding::of_accelerate(&settings));
         for (name, value) in &settings {
             let text = text_of(value);
             let only = |neutral: &[&str], remedy: &str| match neutral.iter().any(|it| means(&text, it)) {
@@ -158,7 +167,9 @@ impl Job {
     fn check_parallelism(&mut self, value: &Value) -> Result<()> {
         for (name, size) in &self.settings("parallelism_config", value)? {
             if ["tp_size", "cp_size", "sp_size"].iter().any(|end| name.ends_with(end)) && !means(&text_of(size), "1") {
-                refuse!("`{name}: {size}` is not supported, since each rank takes examples of its own; remove it");
+                refuse!(
+                    "`{name}: {size}` is not supported; remove it. To divide sequences among ranks, set context_parallel_size"
+                );
             }
         }
         Ok(())

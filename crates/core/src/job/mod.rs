@@ -10,6 +10,7 @@ mod origin;
 mod pairs;
 mod plugin_keys;
 mod reference;
+mod sharding;
 pub(crate) mod sources;
 #[cfg(test)]
 mod tests;

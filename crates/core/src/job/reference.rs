@@ -4,7 +4,6 @@ use super::Job;
 use super::upstream::{
     ADAMW_NAMES, ALIASES, CONDITIONAL, CPU_SWITCHES, EIGHT_BIT_NAMES, HARMLESS, UNSUPPORTED, UNSUPPORTED_VALUES,
 };
-use crate::framework::sections::UNSUPPORTED_PATHS;
 
 /// The file name and generated end of each such page, with the keys of the plugins that are linked in.
 pub fn reference_pages() -> [(&'static str, String); 2] {
@@ -34,7 +33,6 @@ fn upstream_keys() -> String {
     let keys = UNSUPPORTED.iter().map(|it| [code([it.key]), it.feature.to_owned(), code(it.neutral.iter().copied())]);
     let values = UNSUPPORTED_VALUES.iter().map(|(key, values)| [code([*key]), code(values.iter().copied())]);
     let optimizers = [code(["optim"]), format!("all but {}", code(ADAMW_NAMES.iter().chain(EIGHT_BIT_NAMES).copied()))];
-    let paths = UNSUPPORTED_PATHS.iter().map(|(path, feature)| [code([*path]), (*feature).to_owned()]);
     let aliases = ALIASES.iter().copied().chain(CPU_SWITCHES.iter().map(|switch| (*switch, "device: cpu")));
     let harmless = HARMLESS.iter().map(|(reason, names)| [(*reason).to_owned(), code(names.split(' '))]);
     let conditional = CONDITIONAL.iter().map(|(key, accepted)| [code([*key]), (*accepted).to_owned()]);
@@ -42,7 +40,6 @@ fn upstream_keys() -> String {
         table("## Refused keys", ["Key", "Asks for", "Accepted if null or"], keys),
         table("## Keys that are checked against the job", ["Key", "Accepted"], conditional),
         table("## Refused values", ["Key", "Values"], values.chain([optimizers])),
-        table("## Refused plugin paths", ["Path", "Asks for"], paths),
         table("## Other names", ["Key", "Read as"], aliases.map(|(alias, key)| [code([alias]), code([key])])),
         table("## Keys that are ignored, with one notice", ["Why", "Keys"], harmless),
     ];

@@ -167,9 +167,12 @@ impl Keys {
         job.validation_split = job.validation_split.filter(|&share| share != 0.0);
         let sources = |key: &str| self.sources.get(key).copied();
         job.settle_pairs(&sources)?;
+        let fsdp_config =
+            self.foreign.iter().find(|(key, ..)| key == "fsdp_config").map_or(&Value::Null, |(_, it, _)| it);
+        let is_stage_open = job.zero_stage.is_none();
         for (key, value, origin) in &self.foreign {
             upstream::refuse_unsupported(key, value)
-                .and_then(|()| job.check_against(key, value))
+                .and_then(|()| job.check_against(key, value, fsdp_config))
                 .with_context(|| origin.clone())?;
         }
         job.validate()?;
@@ -179,7 +182,13 @@ impl Keys {
         }
         if !self.foreign.is_empty() {
             let names: Vec<_> = self.foreign.iter().map(|(key, ..)| key.as_str()).collect();
-            job.origin.notices.push(format!("ignoring keys that change nothing here: {}", names.join(", ")));
+            let stage =
+                job.zero_stage.filter(|_| is_stage_open).map(|stage| format!(", but for choosing ZeRO stage {stage}"));
+            job.origin.notices.push(format!(
+                "ignoring keys that change nothing here{}: {}",
+                stage.unwrap_or_default(),
+                names.join(", ")
+            ));
         }
         Ok(job)
     }

@@ -43,7 +43,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "They arrange PyTorch's processes; see `zero_stage`",
-        "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap local_rank ddp_backend \
+        "fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap local_rank ddp_backend \
          ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph log_on_each_node \
          log_level_replica",
     ),
@@ -69,12 +69,17 @@ pub(super) const CONDITIONAL: &[(&str, &str)] = &[
     ("do_eval", "`false`; `true` with validation data"),
     (
         "deepspeed",
-        "ZeRO, offloading and precision settings; batch sizes, clipping and AdamW's settings if they are `auto` or the \
+        "The ZeRO stage, which becomes `zero_stage`; other ZeRO, offloading and precision settings; batch sizes, clipping and AdamW's settings if they are `auto` or the \
          job's own; no `scheduler`",
     ),
     (
+        "fsdp",
+        "Any strategy: `full_shard` and `hybrid_shard` become `zero_stage: 3`, `shard_grad_op` 2, and `no_shard` 0",
+    ),
+    ("fsdp_config", "Anything. With `fsdp`, `reshard_after_forward: false` makes the stage 2"),
+    (
         "accelerate_launch_args",
-        "`num_processes`, which is read; one machine, all of its GPUs, and FSDP's, ZeRO's and the launcher's own \
+        "`num_processes` and the sharding, which are read; one machine, all of its GPUs, and FSDP's, ZeRO's and the launcher's own \
          settings; a `config_file` that keeps to the same",
     ),
     ("accelerator_config", "All but `split_batches`, and accumulation other than the job's"),

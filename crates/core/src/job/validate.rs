@@ -43,7 +43,7 @@ impl Job {
             count.map_or(Ok(()), |count| within(key, count, 1..=MAX_COUNT))?;
         }
         within("embedding_size_multiple_of", self.embedding_size_multiple_of, 1..=1 << 16)?;
-        within("zero_stage", self.zero_stage, 0..=2)?;
+        self.zero_stage.map_or(Ok(()), |stage| within("zero_stage", stage, 0..=3))?;
         within("ddp_timeout", self.ddp_timeout, 1..=MAX_COUNT as u64)?;
         self.num_processes.map_or(Ok(()), |count| within("num_processes", count, 1..=1 << 16))?;
         within("warmup_ratio", self.warmup_ratio, 0.0..=1.0)?;

@@ -44,6 +44,21 @@ impl Batch {
         batch
     }
 
+    /// What one of so many `ranks` that share it takes: as many rows as each other one, with the targets among them. The
+    /// bounds stay those of the whole batch, and any rows past the last are padding.
+    pub fn part(&self, rank: usize, ranks: usize) -> Self {
+        let each = self.ids.len().div_ceil(ranks);
+        let rows = rank * each..(rank + 1) * each;
+        let [first, end] = [rows.start, rows.end].map(|bound| self.target_rows.partition_point(|&row| row < bound));
+        Self {
+            ids: rows.clone().map(|row| self.ids.get(row).copied().unwrap_or(PADDING_ID)).collect(),
+            bounds: self.bounds.clone(),
+            padding: rows.clone().map(|row| self.padding.get(row).copied().unwrap_or(true)).collect(),
+            target_rows: self.target_rows[first..end].iter().map(|row| row - rows.start).collect(),
+            target_ids: self.target_ids[first..end].to_vec(),
+        }
+    }
+
     /// How many tokens are not padding.
     pub fn real_tokens(&self) -> usize {
         self.padding.iter().filter(|&&padding| !padding).count()

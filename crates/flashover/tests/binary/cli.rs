@@ -164,7 +164,7 @@ fn mistakes_in_a_framework_file_are_refused_before_any_weight_loads() {
         ("{training: {moe: {scattermoe: {ep_degre: 1}}}}", "did you mean `ep_degree`?"),
         ("{training: {moe: {scattermoe: {ep_degree: 2}}}}", "ep_degree"),
         ("{training: {dataloader: {multipack: {num_processes: 16}}}}", "also needs `training.attention.padding_free`"),
-        ("{training: {mamba: {cp: {degree: 2}}}}", "parallelism, which is not supported"),
+        ("{training: {mamba: {cp: {degree: 2}}}}", "does not divide the number of ranks"),
     ] {
         sandbox.write("plugins.yaml", format!("plugins: {plugins}"));
         train().failed(1, cause);

@@ -16,6 +16,8 @@ mod families;
 mod frameworks;
 #[cfg(unix)]
 mod interruptions;
+#[cfg(all(unix, feature = "mpi"))]
+mod layouts;
 mod long_runs;
 #[cfg(unix)]
 mod lost_ground;
@@ -30,6 +32,7 @@ mod mutations;
 mod offloading;
 mod openmoe;
 mod parity;
+mod plans;
 mod published;
 mod publishing;
 mod quantization;

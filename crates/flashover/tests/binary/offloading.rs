@@ -9,6 +9,8 @@ use crate::parity::{assert_matches_transformers, families};
 use crate::sandbox::{Ran, Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
+/// What the plan leaves to the process itself on the CPU.
+pub const OVERHEAD_MIB: f64 = 300.0;
 const OUTPUTS: &str = "--dump_gradients gradients.safetensors --save_model_dir tuned";
 
 /// Flags with which the CPU offloads as a GPU would.
@@ -91,7 +93,7 @@ fn on_the_cpu_the_key_changes_nothing() {
 }
 
 /// Ten layers of 2 MiB of weights each, and steps of eight rows of 64 tokens.
-fn deep_llama() -> Sandbox {
+pub fn deep_llama() -> Sandbox {
     let (sandbox, hidden, inner) = (Sandbox::with_fixture("llama"), 256, 344);
     let config = json!({
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 64, "hidden_size": hidden,
@@ -129,8 +131,6 @@ fn deep_llama() -> Sandbox {
 
 #[test]
 fn a_job_is_offloaded_as_far_as_its_limit_asks_and_stays_within_it() {
-    /// What the plan leaves to the process itself on the CPU.
-    const OVERHEAD_MIB: f64 = 300.0;
     let job = "--max_steps 2 --per_device_train_batch_size 8 --token_budget 128 --adam_epsilon 1e-3 --validation_data_path rows.jsonl";
     let (resident, log) = trained(deep_llama(), &format!("{job} {}", rehearsing("auto")));
     assert!(!log.contains("offloading needs"), "{log}");

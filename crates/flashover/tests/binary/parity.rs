@@ -16,9 +16,14 @@ pub fn families() -> Vec<(String, bool)> {
 
 #[track_caller]
 pub fn assert_matches_transformers(name: &str, flags: &str) {
+    assert_matches_transformers_with(name, flags, &[]);
+}
+
+#[track_caller]
+pub fn assert_matches_transformers_with(name: &str, flags: &str, variables: &[(&str, &str)]) {
     let (sandbox, label) = (Sandbox::with_fixture(name), format!("{name} {flags}"));
     let outputs = "--dump_gradients gradients.safetensors --save_model_dir tuned --torch_dtype float32";
-    sandbox.run(&format!("train job.json {outputs} {flags}")).succeeded();
+    Ran::of(sandbox.command(&format!("train job.json {outputs} {flags}")).envs(variables.iter().copied())).succeeded();
 
     let expected = fixture_json(&format!("{name}/expected.json"));
     for key in ["loss", "grad_norm", "learning_rate"] {
@@ -150,4 +155,11 @@ fn every_family_follows_transformers_on_a_gpu() {
         Vec::from_iter(Vec::from_iter(threads).into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     assert_passed(&findings);
+}
+
+#[test]
+fn dispatch_on_one_rank_changes_nothing() {
+    for fixture in ["granite_moe", "gpt_oss_moe", "moonlight_moe"] {
+        assert_matches_transformers_with(fixture, "--padding_free false", &[("FLASHOVER_FORCE_DISPATCH", "1")]);
+    }
 }

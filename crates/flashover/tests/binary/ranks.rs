@@ -12,15 +12,15 @@ use crate::tensors::{Tensors, assert_numbers_close, edit_weights};
 
 const OUTPUTS: &str = "--dump_gradients gradients.safetensors --save_model_dir tuned --torch_dtype float32";
 /// Shuffled steps of four micro-batches, once `--gradient_accumulation_steps` is set for the ranks.
-const LONG_JOB: &str = "train job.json --per_device_train_batch_size 1 --train_sampling_strategy random --save_steps 2 \
+pub const LONG_JOB: &str = "train job.json --per_device_train_batch_size 1 --train_sampling_strategy random --save_steps 2 \
                         --save_strategy steps --lr_scheduler_type constant";
 
 /// Flags for steps of four micro-batches of one row.
-fn on(ranks: usize) -> String {
+pub fn on(ranks: usize) -> String {
     format!("--num_processes {ranks} --per_device_train_batch_size 1 --gradient_accumulation_steps {}", 4 / ranks)
 }
 
-fn trained(fixture: &str, prepare: impl Fn(&Sandbox), flags: &str) -> Sandbox {
+pub fn trained(fixture: &str, prepare: impl Fn(&Sandbox), flags: &str) -> Sandbox {
     let sandbox = Sandbox::with_fixture(fixture);
     prepare(&sandbox);
     sandbox.run(&format!("train job.json {OUTPUTS} {flags}")).succeeded();
@@ -28,7 +28,7 @@ fn trained(fixture: &str, prepare: impl Fn(&Sandbox), flags: &str) -> Sandbox {
 }
 
 #[track_caller]
-fn assert_same_training(actual: &Sandbox, expected: &Sandbox, label: &str) {
+pub fn assert_same_training(actual: &Sandbox, expected: &Sandbox, label: &str) {
     for key in ["loss", "grad_norm", "num_tokens", "eval_loss", "expert_imbalance"] {
         assert_numbers_close(
             &actual.logged("out", key),
@@ -42,7 +42,7 @@ fn assert_same_training(actual: &Sandbox, expected: &Sandbox, label: &str) {
 }
 
 #[track_caller]
-fn assert_same_gradients(actual: &Sandbox, expected: &Sandbox, label: &str) {
+pub fn assert_same_gradients(actual: &Sandbox, expected: &Sandbox, label: &str) {
     let [actual, expected] = [actual, expected].map(|run| Tensors::read(&run.path("gradients.safetensors")));
     actual.assert_close(&expected, 1e-4, label);
 }
@@ -125,6 +125,22 @@ fn ranks_that_fail_still_finish_their_last_checkpoint() {
     let job = "train job.json --learning_rate 1e30 --warmup_steps 0 --save_strategy steps --save_steps 1";
     sandbox.run(&format!("{job} {}", on(2))).failed(203, "step 2 has a loss of");
     assert!(sandbox.path("out/checkpoint-1/flashover_checkpoint.json").exists());
+}
+
+#[test]
+fn a_write_that_fails_on_any_rank_ends_the_run_with_its_own_cause() {
+    let sandbox = Sandbox::with_fixture("granite_moe");
+    // One rank of the two may write only small files, as if its disk were full.
+    sandbox.write("limited.sh", "trap '' XFSZ; [ $OMPI_COMM_WORLD_RANK != $1 ] || ulimit -f 40; shift; exec \"$@\"");
+    for rank in ["0", "1"] {
+        let (model, mut mpirun) = (sandbox.command(&format!("{LONG_JOB} --max_steps 1000")), Command::new("mpirun"));
+        mpirun.envs(model.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(sandbox.path(""));
+        // The ranks' shared memory would be a large file too.
+        mpirun.args(["--oversubscribe", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "-n", "2"]);
+        let ran = Ran::of(mpirun.args(["sh", "limited.sh", rank]).arg(model.get_program()).args(model.get_args()));
+        assert!(ran.status == Some(203) && ran.stderr.contains(".safetensors: File too large"), "{ran:?}");
+        assert!(!ran.stderr.contains("No such file") && !sandbox.path("out/checkpoint-2").exists(), "{ran:?}");
+    }
 }
 
 /// One expert of each rank, none of the second rank's, and a third of a joined matrix.

@@ -5,7 +5,8 @@ use flashover_backend::{Parameter, Tensor};
 use flashover_slots::{AttentionOptions, Footprint, Heads, Var};
 use serde::Serialize;
 
-use super::block::{FLOAT, Sizing, beside};
+use super::block::{FLOAT, Mixing, Reach, Sizing, beside};
+use super::context::HeadShare;
 use super::rope::Rope;
 use super::scope::Scope;
 use crate::keys::{Keys, MAX_HEAD_SIZE, MAX_HEADS};
@@ -63,15 +64,41 @@ pub(super) fn attend(
     qkv: Var,
     heads: &Heads,
     options: &AttentionOptions,
-    sinks: Option<Parameter>,
+    mut sinks: Option<Parameter>,
 ) -> Result<Var> {
-    match scope.cache::<KvCache>().map(|cache| cache.attend(qkv.value(), heads, options, sinks.as_ref())) {
-        Some(attended) => Ok(scope.tape.input(attended?)),
-        None => scope.apply([qkv], |slots, sequences, [qkv]| match &sinks {
-            Some(sinks) => slots.attention.forward_with_sinks(qkv, heads, options, sinks, sequences),
-            None => slots.attention.forward(qkv, heads, options, sequences),
-        }),
+    if let Some(attended) =
+        scope.cache::<KvCache>().map(|cache| cache.attend(qkv.value(), heads, options, sinks.as_ref()))
+    {
+        return Ok(scope.tape.input(attended?));
     }
+    let (share, own) = own_heads(heads, scope.context_size());
+    let (keys, values) = (heads.query_width(), heads.query_width() + heads.key_width());
+    let columns = |rank| {
+        [
+            share.of_heads(rank, own.size, 0),
+            share.of_keys(rank, own.size, keys),
+            share.of_keys(rank, own.value_size, values),
+        ]
+        .concat()
+    };
+    let qkv = scope.by_heads(qkv, columns, &mut Vec::from_iter(&mut sinks), |rank| share.of_heads(rank, 1, 0))?;
+    let sequences = &scope.context.sequences;
+    let attended = scope.apply([qkv], |slots, _, [qkv]| match &sinks {
+        Some(sinks) => slots.attention.forward_with_sinks(qkv, &own, options, sinks, sequences),
+        None => slots.attention.forward(qkv, &own, options, sequences),
+    })?;
+    scope.by_tokens(attended)
+}
+
+/// Those of one of so many ranks that share a batch.
+fn own_heads(heads: &Heads, ranks: usize) -> (HeadShare, Heads) {
+    let share = HeadShare::new(heads.query, heads.key_value, ranks);
+    (share, Heads::new(share.heads, share.keys, heads.size).with_value_size(heads.value_size))
+}
+
+pub(super) fn attention_mixing(heads: &Heads, options: &AttentionOptions) -> Option<Mixing> {
+    let reach = Reach::Attention(heads.query_width() + heads.output_width(), options.sliding_window);
+    Some(Mixing { parts: heads.query, columns: heads.qkv_width() + heads.output_width(), reach })
 }
 
 /// Of the rotary embedding, and of attention itself. The block keeps `more_columns` besides.
@@ -81,9 +108,13 @@ pub(super) fn attention_memory(sizing: &Sizing, hidden: usize, heads: &Heads, mo
     let split = usize::from(hardware.splits_products()) * FLOAT * (heads.qkv_width() + hidden);
     let scratch = value * (heads.qkv_width() + heads.output_width()) + split;
     let fixed = hardware.product_bytes(heads.qkv_width() * hidden);
+    // What all ranks that share a batch attend with together, which may have copies of key heads.
+    let (ranks, own) = (sizing.context_size, own_heads(heads, sizing.context_size).1);
+    let all = Heads::new(heads.query, ranks * own.key_value, heads.size).with_value_size(heads.value_size);
+    let attention = beside(slots.attention.memory(hardware, &all), kept, scratch, fixed);
     [
         beside(slots.rotary.memory(hardware, heads), 0, scratch, fixed),
-        beside(slots.attention.memory(hardware, heads), kept, scratch, fixed),
+        sizing.exchanging(attention, [heads.qkv_width(), all.qkv_width()], heads.output_width()),
     ]
 }
 

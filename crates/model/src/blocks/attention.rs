@@ -5,8 +5,8 @@ use flashover_slots::{AttentionOptions, Feature, Footprint, Gating, Heads, Slot,
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::attend::{QueryGrowth, attend, attention_memory, read_heads, usual_options};
-use super::block::{Block, Need, Sizing, beside};
+use super::attend::{QueryGrowth, attend, attention_memory, attention_mixing, read_heads, usual_options};
+use super::block::{Block, Mixing, Need, Sizing, beside};
 use super::dense::Dense;
 use super::rope::{Rope, RopeKeys};
 use super::scope::Scope;
@@ -271,6 +271,10 @@ impl Block for Attention {
         let gate = || sizing.slots.gate.memory(sizing.hardware, gates, gates);
         parts.extend(self.is_gated.then(|| beside(gate(), 0, 3 * sizing.value * gates, 0)));
         parts
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        attention_mixing(&self.heads, &self.options)
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -36,8 +36,31 @@ pub trait Block: Debug + Settings + Send + Sync {
         0
     }
 
+    /// What it computes along each sequence, beside its matrix products.
+    fn mixing(&self) -> Option<Mixing> {
+        None
+    }
+
     /// Rewrites its keys in a config that is being saved, so that all readers agree on them.
     fn respell(&self, _config: &mut Map<String, Value>) {}
+}
+
+/// An operation along sequences.
+#[derive(Clone, Copy, Debug)]
+pub struct Mixing {
+    /// How many heads or channels it has, which ranks that share a batch divide among them.
+    pub(crate) parts: usize,
+    /// Of its inputs and outputs together, which those ranks exchange.
+    pub(crate) columns: usize,
+    pub(crate) reach: Reach,
+}
+
+/// The multiply-adds of a token in such an operation's forward pass.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Reach {
+    /// So many for each token that it sees, within any window.
+    Attention(usize, Option<usize>),
+    Recurrent(usize),
 }
 
 /// All that decides what a block computes, as data to compare.
@@ -75,7 +98,17 @@ pub struct Sizing<'a> {
     /// The bytes of one activation.
     pub(crate) value: usize,
     pub(crate) ep_degree: usize,
+    pub(crate) context_size: usize,
     pub(crate) sparse_layers: usize,
+}
+
+impl Sizing<'_> {
+    /// `part` between the exchanges of ranks that share a batch. It has so many input columns before and after the first,
+    /// and its output is kept on both sides of the second.
+    pub(super) fn exchanging(&self, part: Footprint, [before, after]: [usize; 2], outputs: usize) -> Footprint {
+        let each = self.value * usize::from(self.context_size > 1);
+        beside(part, each * (after - before + outputs), each * 2 * after, 0)
+    }
 }
 
 pub(super) const FLOAT: usize = size_of::<f32>();

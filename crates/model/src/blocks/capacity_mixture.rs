@@ -3,6 +3,8 @@
 mod experts;
 mod router;
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::{Footprint, RoutingRule, Slot, Traced, Var};
@@ -91,10 +93,16 @@ impl Block for CapacityMixture {
         capacity.into_iter().for_each(|factor| router.apply_capacity(&mut chosen, factor));
         let (weights, host) = (STACKS.map(|name| scope.parameter(name)), scope.host);
         scope.apply([x, logits], |slots, _, inputs| {
-            let reroute = |logits: &_| slots.router.route(logits, None, &self.rule);
-            host.dispatch(inputs, (routing, &reroute), Some(chosen), &|[x, _], routing, admitted| {
+            let (router, rule) = (slots.router.clone(), self.rule);
+            let local = move |[x, _]: [Tensor; 2], routing, admitted: Option<_>| {
                 experts::experts(x, routing, &admitted.expect("some choices may be dropped"), &weights)
-            })
+            };
+            host.dispatch(
+                inputs,
+                (routing, Box::new(move |logits| router.route(logits, None, &rule))),
+                Some(chosen),
+                Rc::new(local),
+            )
         })
     }
 

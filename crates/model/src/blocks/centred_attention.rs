@@ -7,8 +7,8 @@ use flashover_slots::{Footprint, Heads, Slot, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::attend::{attend, attention_memory, read_heads, usual_options};
-use super::block::{Block, Need, Sizing};
+use super::attend::{attend, attention_memory, attention_mixing, read_heads, usual_options};
+use super::block::{Block, Mixing, Need, Sizing};
 use super::dense::Dense;
 use super::rope::{Rope, RopeKeys};
 use super::scope::Scope;
@@ -59,6 +59,10 @@ impl Block for CentredAttention {
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
         attention_memory(sizing, self.heads.query_width(), &self.heads, 0).to_vec()
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        attention_mixing(&self.heads, &usual_options(self.heads))
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -6,6 +6,7 @@ use flashover_slots::{ConvolutionWeights, Footprint, Sequences, Var};
 use serde::Serialize;
 
 use super::block::{Sizing, beside};
+use super::context::Runs;
 use super::scope::Scope;
 use crate::spec::{Kind, ParameterSpec};
 
@@ -29,13 +30,15 @@ impl Convolution {
         [weight].into_iter().chain(bias).collect()
     }
 
-    /// `[T, channels]` to the same.
-    pub(super) fn forward(&self, scope: &mut Scope, x: Var) -> Result<Var> {
-        let bias = self.bias.then(|| scope.parameter(NAMES[1]));
-        let (weights, slot) =
-            (ConvolutionWeights::new(scope.parameter(NAMES[0]), bias, self.silu), &scope.slots.convolution);
+    /// `[T, channels]` to the same. If ranks share the batch, the result has this one's `channels` of all tokens.
+    pub(super) fn forward(&self, scope: &mut Scope, x: Var, channels: impl Fn(usize) -> Runs) -> Result<Var> {
+        let (mut weight, mut bias) = (scope.parameter(NAMES[0]), self.bias.then(|| scope.parameter(NAMES[1])));
+        let x =
+            scope.by_heads(x, &channels, &mut Vec::from_iter([&mut weight].into_iter().chain(&mut bias)), &channels)?;
+        let (weights, slot) = (ConvolutionWeights::new(weight, bias, self.silu), &scope.slots.convolution);
+        let sequences = &scope.context.sequences;
         let Some(History(history)) = scope.cache() else {
-            return scope.apply([x], |_, sequences, [x]| slot.forward(x, &weights, sequences));
+            return scope.apply([x], |_, _, [x]| slot.forward(x, &weights, sequences));
         };
         let (x, past) = (x.value(), history.as_ref().map_or(0, |history| history.shape()[0]));
         let total = past + x.shape()[0];

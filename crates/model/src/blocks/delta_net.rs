@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashover_slots::{Footprint, Recurrence, ScanHeads, Var};
 use serde::Serialize;
 
-use super::block::{Block, Need, Sizing};
+use super::block::{Block, Mixing, Need, Sizing};
 use super::dense::Dense;
 use super::scan::GatedScan;
 use super::scope::Scope;
@@ -101,6 +101,10 @@ impl Block for DeltaNet {
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
         self.scan.memory(sizing, self.hidden)
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        Some(self.scan.mixing())
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -5,8 +5,8 @@ use flashover_slots::{AttentionOptions, Feature, Footprint, Heads, Slot, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::attend::{QueryGrowth, attend, attention_memory};
-use super::block::{Block, Need, Sizing};
+use super::attend::{QueryGrowth, attend, attention_memory, attention_mixing};
+use super::block::{Block, Mixing, Need, Sizing};
 use super::dense::Dense;
 use super::norm::Norm;
 use super::rope::{Rope, RopeKeys, sharpening};
@@ -141,6 +141,10 @@ impl Block for LatentAttention {
         let [_, mut attention] = attention_memory(sizing, self.hidden, &self.heads, 2 * latents);
         attention.scratch += sizing.value * self.heads.qkv_width();
         vec![attention]
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        attention_mixing(&self.heads, &self.options)
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -11,6 +11,7 @@ use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::{Traced, Var};
 
+use super::context::columns_of;
 use super::scope::Scope;
 
 /// The lender's layer, or `None` for the entry. Each has at most one loan.
@@ -58,9 +59,4 @@ impl Scope<'_> {
             }))
         })
     }
-}
-
-fn columns_of(matrix: &Tensor, columns: &Range<usize>) -> Result<Tensor> {
-    let part = Tensor::empty(matrix.device(), &[matrix.shape()[0], columns.len()], matrix.dtype())?;
-    part.copy_columns(0, matrix, columns.clone()).map(|()| part)
 }

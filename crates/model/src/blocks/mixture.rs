@@ -1,5 +1,7 @@
 //! A mixture of experts (MoE): a router, the routed experts, and perhaps one that every token visits.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use flashover_backend::Tensor;
 use flashover_slots::{
@@ -186,12 +188,13 @@ impl Mixture {
         weights.biases = self.has_biases.then(|| BIASES.map(|name| scope.parameter(name)));
         let host = scope.host;
         let sum = scope.apply([x, logits], |slots, _, inputs| {
-            let reroute = |logits: &Tensor| choose(slots, logits);
-            host.dispatch(inputs, (routing, &reroute), None, &|[x, logits], routing, admitted| {
+            let (slots, experts) = (slots.clone(), slots.experts.clone());
+            let local = move |[x, logits]: [Tensor; 2], routing, admitted| {
                 let mut weights = weights.clone();
                 (weights.routing, weights.admitted) = (Some(routing), admitted);
-                slots.experts.forward(x, logits, &weights)
-            })
+                experts.forward(x, logits, &weights)
+            };
+            host.dispatch(inputs, (routing, Box::new(move |logits| choose(&slots, logits))), None, Rc::new(local))
         })?;
         self.through_latent(scope, 1, sum)
     }
@@ -206,7 +209,7 @@ impl Mixture {
     /// With room for a rank whose experts are popular. One expert may get twice its share of the tokens; that evens out
     /// over a rank's experts, and for what is kept over the layers too.
     fn routed_memory(&self, sizing: &Sizing) -> Footprint {
-        let (Sizing { slots, hardware, value, ep_degree, sparse_layers }, experts) = (*sizing, self.shape());
+        let (Sizing { slots, hardware, value, ep_degree, sparse_layers, .. }, experts) = (*sizing, self.shape());
         let mut sizes = ExpertSizes::new(self.router.count, self.router.rule.top_k, experts.width, self.intermediate);
         (sizes.held, sizes.activation) = (self.router.count / ep_degree, self.activation);
         let mut routed = slots.experts.memory(hardware, sizes);

@@ -5,7 +5,7 @@ use flashover_slots::{Footprint, Var};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::block::{Block, Need, Sizing};
+use super::block::{Block, Mixing, Need, Sizing};
 use super::norm::Norm;
 use super::scope::Scope;
 use crate::spec::ParameterSpec;
@@ -29,6 +29,10 @@ impl<B: Block + Serialize> Block for NormedOutput<B> {
 
     fn memory(&self, sizing: &Sizing) -> Vec<Footprint> {
         [self.block.memory(sizing), vec![self.norm.memory_of_input(sizing)]].concat()
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        self.block.mixing()
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use flashover_backend::Tensor;
+use flashover_distributed::Group;
 use flashover_slots::{Routing, Tape, Traced, Var};
 
 use crate::ops::{BalanceGradient, RouterStatistics};
@@ -93,12 +94,13 @@ impl RouterLog {
         Ok(logits)
     }
 
-    /// Between the forward pass and the backward: the pooled loss, F32 `[1]`, if it applies.
-    pub(crate) fn settle(&self) -> Result<Option<Tensor>> {
+    /// Between the forward pass and the backward: this rank's share of the pooled loss, F32 `[1]`, if that applies. The
+    /// ranks of `context` share the batch.
+    pub(crate) fn settle(&self, context: &Group) -> Result<Option<Tensor>> {
         let Some((statistics, pooled)) = self.statistics.as_ref().zip(self.pooled.as_ref()) else { return Ok(None) };
-        let (loss, gradient) = statistics.loss(self.coefficient * self.weight)?;
+        let (loss, gradient) = statistics.pooled_over(context)?.loss(self.coefficient * self.weight)?;
         pooled.get_or_init(|| gradient);
-        Ok(Some(loss))
+        Ok(Some(if context.size() == 1 { loss } else { loss.scaled(1.0 / context.size() as f32)? }))
     }
 
     /// The mean of the layers' own losses.

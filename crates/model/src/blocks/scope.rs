@@ -3,21 +3,23 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
 use flashover_slots::{Admitted, Projection, Routing, Sequences, Slots, Tape, Traced, Var};
 
+use super::context::Context;
 use super::loans::Loans;
 use super::router_log::RouterLog;
 use crate::ops;
 use crate::spec::name_in_layer;
 
 /// Computes the experts at hand, from hidden states and logits with their routing, and any limit on its choices.
-pub(crate) type LocalExperts<'a> = &'a dyn Fn([Tensor; 2], Routing, Option<Admitted>) -> Result<Traced<2, 1>>;
+pub(crate) type LocalExperts = Rc<dyn Fn([Tensor; 2], Routing, Option<Admitted>) -> Result<Traced<2, 1>>>;
 
 /// Routes float32 logits as their layer does.
-pub(crate) type Reroute<'a> = &'a dyn Fn(&Tensor) -> Result<Routing>;
+pub(crate) type Reroute = Box<dyn Fn(&Tensor) -> Result<Routing>>;
 
 /// The model around a block. It keeps adapters and other ranks out of the block's sight.
 pub(crate) trait Host {
@@ -56,7 +58,9 @@ pub(crate) type Cache = HashMap<TypeId, Box<dyn Any>>;
 pub struct Scope<'a> {
     pub(crate) tape: &'a mut Tape,
     pub(crate) slots: &'a Slots,
+    /// Of this rank's tokens. Only their positions hold for a batch that ranks share.
     pub(crate) sequences: &'a Sequences,
+    pub(crate) context: &'a Context,
     /// `[T]`, or empty if there is none.
     pub(crate) padding: &'a [bool],
     pub(crate) mode: Mode,

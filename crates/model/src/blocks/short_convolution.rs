@@ -4,7 +4,8 @@ use anyhow::Result;
 use flashover_slots::{Footprint, Gating, Slot, Var};
 use serde::Serialize;
 
-use super::block::{Block, Need, Sizing, beside};
+use super::block::{Block, Mixing, Need, Reach, Sizing, beside};
+use super::context::HeadShare;
 use super::convolution::Convolution;
 use super::dense::Dense;
 use super::scope::Scope;
@@ -43,7 +44,9 @@ impl Block for ShortConvolution {
         let projected = input.forward(scope, x)?;
         let [b, c, x] = scope.split_into(projected, [self.convolution.channels; 3])?; // each [T, H]
         let gated = multiply(scope, [x, b])?;
-        let convolved = self.convolution.forward(scope, gated)?;
+        let share = HeadShare::new(self.convolution.channels, self.convolution.channels, scope.context_size());
+        let convolved = self.convolution.forward(scope, gated, |rank| share.of_heads(rank, 1, 0))?;
+        let convolved = scope.by_tokens(convolved)?;
         let gated = multiply(scope, [convolved, c])?;
         output.forward(scope, gated)
     }
@@ -52,7 +55,16 @@ impl Block for ShortConvolution {
         let (hidden, hardware) = (self.convolution.channels, sizing.hardware);
         let (gate, row) = (sizing.slots.gate.memory(hardware, hidden, hidden), sizing.value * hidden);
         let first = beside(gate, 2 * row, 4 * row, hardware.product_bytes(3 * hidden * hidden));
-        vec![first, self.convolution.memory(sizing), beside(gate, 3 * row, 2 * row, 0)]
+        vec![
+            first,
+            sizing.exchanging(self.convolution.memory(sizing), [hidden; 2], 0),
+            beside(gate, 3 * row, 2 * row, 0),
+        ]
+    }
+
+    fn mixing(&self) -> Option<Mixing> {
+        let Convolution { channels, taps, .. } = self.convolution;
+        Some(Mixing { parts: channels, columns: 2 * channels, reach: Reach::Recurrent(channels * taps) })
     }
 
     fn needs(&self) -> Vec<Need> {

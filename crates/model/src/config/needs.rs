@@ -1,6 +1,8 @@
 //! What a model asks of the device and of the slots.
 
+use anyhow::Result;
 use flashover_backend::Device;
+use flashover_files::refuse;
 use flashover_slots::{Feature, Slot};
 
 use super::Config;
@@ -32,6 +34,23 @@ impl Config {
     #[doc(hidden)]
     pub fn bypasses(&self, slot: Slot) -> bool {
         self.blueprint.needs().any(|need| need == Need::Own(slot))
+    }
+
+    /// Refuses a number of ranks that cannot share a batch.
+    pub fn check_context_size(&self, ranks: usize) -> Result<()> {
+        if ranks > 1 && self.has_capacity() {
+            refuse!(
+                "{} drops tokens by their order in a whole batch, so it cannot take context_parallel_size",
+                self.architecture()
+            );
+        }
+        let mut parts = self.blueprint.blocks().filter_map(|block| block.mixing()).map(|mixing| mixing.parts);
+        match parts.find(|parts| !parts.is_multiple_of(ranks)) {
+            Some(parts) => refuse!(
+                "context_parallel_size is {ranks}, which does not divide a layer's {parts} heads; choose one that does"
+            ),
+            None => Ok(()),
+        }
     }
 
     /// `device`, computing in the format that this model needs.

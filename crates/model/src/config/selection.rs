@@ -105,8 +105,8 @@ impl ChosenPart {
         let spec = ParameterSpec::new(&name, Kind::Vector, &[length], vec![Spelling::of(tensors)]);
         let neighbours = units.chunk_by(|unit, next| unit.elements.end == next.elements.start);
         let runs = neighbours.map(|run| run[0].elements.start..run[run.len() - 1].elements.end).collect();
-        let (layer, is_below_layers) = (whole.layer, whole.is_below_layers);
-        Self { spec: ParameterSpec { layer, is_below_layers, part: Some(Part::Chosen), ..spec }, runs }
+        let ParameterSpec { layer, is_below_layers, opens_layer, .. } = *whole;
+        Self { spec: ParameterSpec { layer, is_below_layers, opens_layer, part: Some(Part::Chosen), ..spec }, runs }
     }
 }
 

@@ -1,5 +1,4 @@
-//! Moves layers between the host and the device as a [`Placement`](crate::Placement) says. While one layer computes, the
-//! next arrives and the last one leaves. For a resident model all of this does nothing.
+//! Which of a model's tensors travel between the host and the device, as its [`Placement`](crate::Placement) says.
 
 use std::ops::Range;
 
@@ -34,7 +33,7 @@ impl Held {
     /// Right after loading, so that the device never holds more than its share.
     pub(super) fn place(&self, LoadOptions { placement, host_memory, .. }: &LoadOptions) -> Result<()> {
         let on_host = placement.of_parameter(&self.spec);
-        let weights = self.parameter.weight_storage().into_iter().filter(|_| on_host.weights);
+        let weights = self.kept_weight().into_iter().filter(|_| on_host.weights);
         for movable in weights.chain(self.updated.master_storage().filter(|_| on_host.state)) {
             movable.give_home(host_memory);
             movable.send_home()?;
@@ -64,9 +63,9 @@ impl Model {
     }
 
     /// A layer's weights, if they lie on the host.
-    pub(crate) fn travelling_weights(&self, layer: usize) -> Vec<Movable> {
+    pub(super) fn travelling_weights(&self, layer: usize) -> Vec<Movable> {
         let own = self.placement.of(Some(layer)).weights.then(|| &self.held[self.run_by(layer)]);
-        own.into_iter().flatten().flat_map(|held| held.parameter.weight_storage()).collect()
+        own.into_iter().flatten().flat_map(|held| held.kept_weight()).collect()
     }
 
     /// The same of its gradients.
@@ -82,22 +81,5 @@ impl Model {
             kept.give_home(&self.host_memory);
         }
         kept
-    }
-
-    /// Has `run` take each of the `layers` in turn, with its weights at hand. What it returns leaves with them.
-    pub(crate) fn ascend(
-        &self,
-        layers: Range<usize>,
-        mut run: impl FnMut(usize) -> Result<Vec<Movable>>,
-    ) -> Result<()> {
-        let mut _leaving = Departures::default();
-        for layer in layers.clone() {
-            for needed in layer..layers.end.min(layer + 2) {
-                fetch(&self.travelling_weights(needed), Access::Read)?;
-            }
-            let kept = run(layer)?;
-            _leaving = Departures::of([self.travelling_weights(layer), kept].concat())?;
-        }
-        Ok(())
     }
 }

@@ -24,10 +24,11 @@ impl Model {
         sum_of_squares(self.device(), &owned)
     }
 
-    /// Gives each rank the shards of these parameters that the others update.
+    /// Gives each rank the shards of these parameters that the others update, unless their weights stay divided.
     pub(super) fn share_shards(&self, all: &[&Held]) -> Result<()> {
-        let is_divided = |held: &&Held| self.mesh().sharding().divides_state(held.parameter.role());
-        for group in self.trainable_groups(all.iter().copied().filter(is_divided)) {
+        let is_shared =
+            |held: &&Held| self.mesh().sharding().divides_state(held.spec.role()) && held.divided.is_empty();
+        for group in self.trainable_groups(all.iter().copied().filter(is_shared)) {
             group.parameters.iter().for_each(Parameter::reset_gradient);
             let shares = group.parameters.iter().map(|parameter| parameter.value().map(Collective::ShareParts));
             self.mesh().replicas(group.role()).start(shares.collect::<Result<_>>()?)?.finish()?;

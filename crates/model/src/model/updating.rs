@@ -33,9 +33,10 @@ impl Model {
     pub fn update(&self, optimizer: &mut AdamW, learning_rate: f64, squares: &Tensor) -> Result<Tensor> {
         let update = optimizer.begin(learning_rate, squares)?;
         let (changes, norm) = (Changes::new(self, Some(&update)), update.norm());
-        let (count, streams_layers) = (changes.groups.len(), self.placement.streams_layers());
-        changes.make(if streams_layers { count - 1 } else { 0 }..count)?;
-        *self.owed_update() = streams_layers.then_some(update);
+        // Divided weights are gathered before their layer's turn, and so must be up to date by then.
+        let (count, waits) = (changes.groups.len(), self.placement.streams_layers() && !self.divides_weights());
+        changes.make(if waits { count - 1 } else { 0 }..count)?;
+        *self.owed_update() = waits.then_some(update);
         Ok(norm)
     }
 
@@ -90,7 +91,7 @@ impl<'a> Changes<'a> {
             let group = &mut groups[held.spec.running_layer().map_or(layers, |layer| layer.min(layers))];
             group.held.push(held);
             if held.updated.is_trainable() || model.partly_trained.contains_key(&held.spec.name) {
-                group.changed.extend(held.parameter.weight_storage());
+                group.changed.extend(held.kept_weight());
             }
             if let Some((number, own @ Moments { parameter, .. })) =
                 held.updated.is_trainable().then(|| moments.next()).flatten()

@@ -6,6 +6,7 @@
 use anyhow::Result;
 use flashover_backend::{DType, Device, Tensor, host};
 use flashover_cuda::{Launch, Module, kernel_module};
+use flashover_distributed::{Collective, Group};
 use flashover_slots::Routing;
 
 use super::{ROW_THREADS, WARP_SIZE, integers};
@@ -17,6 +18,7 @@ const BLOCKS: usize = 512;
 const WARPS: usize = 8;
 
 /// Sums over the routers of one pass.
+#[derive(Clone)]
 pub(crate) struct RouterStatistics {
     /// I32 `[sparse layers, E]`: how many tokens each expert took.
     pub(crate) counts: Tensor,
@@ -77,6 +79,20 @@ impl RouterStatistics {
         });
         self.probabilities.write::<f32>().iter_mut().zip(sums).for_each(|(total, sum)| *total += sum as f32);
         Ok(())
+    }
+
+    /// Once every layer has been observed: the sums of all ranks that share the batch. If there are others, it waits for
+    /// them.
+    pub(crate) fn pooled_over(&self, group: &Group) -> Result<Self> {
+        if group.size() == 1 {
+            return Ok(self.clone());
+        }
+        let (all, probabilities) =
+            (group.gather(&(self.counts.to_vec::<i32>()?, self.rows))?, self.probabilities.scaled(1.0)?);
+        group.run(Collective::Sum(probabilities.clone()))?;
+        let counts = (0..self.counts.len()).map(|at| all.iter().map(|(counts, _)| counts[at]).sum());
+        let counts = integers(self.counts.device(), counts)?.reshape(self.counts.shape());
+        Ok(Self { counts, probabilities, padding: self.padding.clone(), rows: all.iter().map(|(_, rows)| rows).sum() })
     }
 
     /// Once every layer has been observed: the loss, F32 `[1]`, and the gradient of `weight` times it.

@@ -6,8 +6,8 @@ use flashover_backend::{DType, Device, Parameter, Role, Tensor};
 use flashover_slots::{AttentionOptions, Heads, Plain, RotaryTable, Router, RoutingRule, Sequences};
 
 use super::{
-    HeadNorm, RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum, grow_queries, latent_heads,
-    qk_norm, scale_shares, scaled_sum, split_columns, triple_gate, uncertainty_of,
+    Choices, HALVES, HeadNorm, RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum,
+    grow_queries, latent_heads, qk_norm, scale_shares, scaled_sum, split_columns, triple_gate, uncertainty_of,
 };
 
 /// A case's results by name.
@@ -34,6 +34,13 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
             compare(format!("gated sum, {shape}"), rounded, &|device| gated_sum_case(device, tokens, width))?;
             compare(format!("triple gate, {shape}"), rounded, &|device| triple_gate_case(device, tokens, width))?;
         }
+    }
+    // Tokens, ranks, the experts of each, and a token's choices.
+    for shape in [[0, 2, 1, 1], [1, 1, 3, 2], [777, 4, 1, 2], [5001, 8, 5, 8], [300, 64, 2, 3]]
+        .into_iter()
+        .filter(|_| has_every_family)
+    {
+        compare(format!("dispatch, {shape:?}"), 0.0, &|device| dispatch_case(device, shape))?;
     }
     // Tokens, heads, their size, and the pairs that are rotated.
     for shape in [[0, 2, 8, 1], [5, 3, 10, 5], [301, 8, 64, 8], [77, 2, 256, 32]] {
@@ -141,6 +148,31 @@ fn rows_case(device: Device, rows: usize, width: usize) -> Result<Results> {
     let listed: Vec<i32> = (0..3 * (rows + 2)).map(|place| (place * 7 % (rows + 1)) as i32 - 1).collect();
     let (table, source) = (RowTable::new(device, &listed, 3, rows)?, random_tensor(device, &[rows, width], 1.0, 1)?);
     Ok(vec![("sums", table.apply(&source)?), ("float32 sums", table.apply(&source.cast(DType::F32)?)?)])
+}
+
+/// Every fifth token is padding, and every seventh choice is dropped.
+fn dispatch_case(device: Device, [tokens, ranks, each, top_k]: [usize; 4]) -> Result<Results> {
+    let choice =
+        |at: usize| if at % 7 == 6 { -1 } else { ((at / top_k * (at / top_k) + at % top_k) % (ranks * each)) as i32 };
+    let chosen = super::integers(device, (0..tokens * top_k).map(choice))?.reshape(&[tokens, top_k]);
+    let padding = Some(super::integers(device, (0..tokens).map(|token| i32::from(token % 5 == 4)))?);
+    let (choices, sizes) =
+        (Choices { chosen, padding, experts: ranks * each }, Tensor::empty(device, &[HALVES, ranks, 2], DType::I32)?);
+    let counted = choices.count(&sizes)?;
+    let block_rows = Vec::from_iter(sizes.to_vec::<i32>()?.iter().step_by(2).map(|&rows| rows as usize));
+    // SAFETY: those are the counted rows.
+    let rows = unsafe { counted.list(&block_rows) }?;
+    let numbers = Vec::from_iter((0..tokens).map(|token| token as f32));
+    let sent = rows.from_tokens.apply(&Tensor::from_slice(device, &[tokens, 1], &numbers)?)?;
+    let as_floats = |integers: &Tensor| {
+        Tensor::from_slice(
+            device,
+            integers.shape(),
+            &Vec::from_iter(integers.to_vec::<i32>()?.iter().map(|&it| it as f32)),
+        )
+    };
+    let returned = rows.to_tokens.apply(&sent)?;
+    Ok(vec![("sizes", as_floats(&sizes)?), ("choices", as_floats(&rows.choices)?), ("rows", sent), ("sums", returned)])
 }
 
 fn split_case(device: Device, [tokens, width]: [usize; 2]) -> Result<Results> {

@@ -25,6 +25,12 @@ impl RowTable {
         Ok(Self { table: Tensor::from_slice(device, &[table.len() / terms, terms], table)?, source_rows })
     }
 
+    /// # Safety
+    /// `table` is I32 `[result rows, terms]`, and each value is [`NO_ROW`] or below `source_rows`.
+    pub(super) unsafe fn trusting(table: Tensor, source_rows: usize) -> Self {
+        Self { table, source_rows }
+    }
+
     /// `source` is a floating-point matrix.
     pub(crate) fn apply(&self, source: &Tensor) -> Result<Tensor> {
         let ([rows, terms], [source_rows, width]) = (self.table.dims(), source.dims());

@@ -19,11 +19,12 @@ struct Forward {
 }
 
 impl Model {
+    /// In a step's last round, `departed_squares` gets the sums of the squares of the gradients that go to the host.
     pub(super) fn train_round(
         &self,
         passes: &[(Decoder, Targets)],
         options: &StepOptions,
-        mut descent: Descent,
+        departed_squares: Option<&mut Vec<Tensor>>,
     ) -> Result<Vec<PassOutput>> {
         let lowest = self.lowest_trainable_layer().context("the model has no trainable parameter")?;
         let decoders = Vec::from_iter(passes.iter().map(|(decoder, _)| decoder));
@@ -33,10 +34,11 @@ impl Model {
             None => Ok(()),
         };
 
+        let mut descent = Descent::new(self, lowest, departed_squares)?;
         fetch_next(&descent, &kept)?;
         let (mut outputs, mut gradients) = (Vec::new(), Vec::new());
         for ((Decoder { routers, .. }, targets), stream) in passes.iter().zip(streams) {
-            let balance_loss = routers.settle()?;
+            let balance_loss = routers.settle(self.mesh().context())?;
             let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, targets)?;
             let expert_load = routers.expert_load().filter(|_| options.count_expert_load);
             outputs.push(PassOutput { losses, correct, balance_loss, router_loss: routers.own_loss(), expert_load });
@@ -47,6 +49,7 @@ impl Model {
         while let Some(of_layer) = kept.pop() {
             let index = lowest + kept.len();
             fetch_next(&descent, &kept)?;
+            descent.enter()?;
             for ((decoder, kept), upstream) in decoders.iter().zip(of_layer).zip(std::mem::take(&mut gradients)) {
                 gradients.push(kept.into_recording(decoder, index)?.backward(upstream)?);
             }

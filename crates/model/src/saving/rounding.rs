@@ -92,7 +92,9 @@ impl Model {
 
     fn changed_by_saving(&self, options: &SaveOptions) -> Vec<&Held> {
         let mut changed = Vec::new();
-        for held in self.held.iter().filter(|held| held.spec.is_saved() && !held.spec.is_factor()) {
+        for held in
+            self.held.iter().filter(|held| held.spec.is_saved() && !held.spec.is_factor() && !held.updated.is_packed())
+        {
             let (saved, has_moved) = (held.saved_precision(options), self.has_moved(held));
             let is_exact = saved.holds(Precision::holding(held.updated.exact_dtype()));
             changed.extend((!is_exact && (has_moved || !saved.holds(held.stored))).then_some(held));

@@ -3,20 +3,25 @@
 //! The threads use no collectives, which belong to the training loop. Each writes its rank's files into the draft, and
 //! rank 0's publishes that once it sees them all. So a checkpoint appears even if the loop has stopped.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flashover_distributed::Group;
 use flashover_model::TensorWriter;
+use rayon::ThreadPoolBuilder;
 
 use crate::folder::Draft;
 use crate::listing::file_names;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+/// How long a network file system may take to show rank 0 the files that the others have written.
+const LONGEST_DELAY: Duration = Duration::from_secs(120);
+/// Encoding and hashing have threads of their own, since training would otherwise queue behind whole files.
+const THREADS: usize = 4;
 
 /// Takes a draft that has all its files.
 pub(super) type Publish = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
@@ -24,10 +29,11 @@ pub(super) type Publish = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
 /// If it is dropped before [`Writing::finish`], as when a run fails, it still waits for the checkpoint.
 pub(crate) struct Writing {
     world: Group,
-    draft: PathBuf,
+    /// It outlasts every rank's writing, so that one rank's failure does not become the others'.
+    draft: Draft,
     thread: Option<JoinHandle<Result<()>>>,
-    /// Tells rank 0's thread to wait for the others' files no longer.
-    is_given_up: Arc<AtomicBool>,
+    /// Once it is set, rank 0's thread waits for files only until then.
+    deadline: Arc<OnceLock<Instant>>,
     has_failed: Arc<AtomicBool>,
     /// How long a rank of a failed run waits for the others.
     patience: Duration,
@@ -41,9 +47,12 @@ impl Writing {
         publish: Publish,
         patience: Duration,
     ) -> Result<Self> {
-        let (path, leads, is_given_up) = (draft.path().to_owned(), world.leads(), Arc::<AtomicBool>::default());
-        let has_failed = Arc::<AtomicBool>::default();
-        let (should_give_up, reports_failure) = (is_given_up.clone(), has_failed.clone());
+        let (folder, leads) = (draft.path().to_owned(), world.leads());
+        let (deadline, has_failed) = (Arc::<OnceLock<Instant>>::default(), Arc::<AtomicBool>::default());
+        let (waits_until, reports_failure) = (deadline.clone(), has_failed.clone());
+        if world.size() == 1 {
+            deadline.get_or_init(Instant::now);
+        }
         let write = move || {
             writer.finish().inspect_err(|_| reports_failure.store(true, Ordering::Relaxed))?;
             if !leads {
@@ -51,14 +60,15 @@ impl Writing {
             }
             for path in writer.paths() {
                 while !is_listed(path)? {
-                    ensure!(!should_give_up.load(Ordering::Relaxed), "another rank has not written {}", path.display());
+                    ensure!(waits_until.get().is_none_or(|&end| Instant::now() < end), "{} is missing", path.display());
                     thread::sleep(BETWEEN_LOOKS);
                 }
             }
-            publish(draft.path())
+            publish(&folder)
         };
-        let thread = thread::Builder::new().name("checkpoint".into()).spawn(write)?;
-        Ok(Self { world: world.clone(), draft: path, thread: Some(thread), is_given_up, has_failed, patience })
+        let pool = ThreadPoolBuilder::new().num_threads(THREADS).build()?;
+        let thread = thread::Builder::new().name("checkpoint".into()).spawn(move || pool.install(write))?;
+        Ok(Self { world: world.clone(), draft, thread: Some(thread), deadline, has_failed, patience })
     }
 
     /// Whether [`Writing::finish`] would return soon. All ranks call it.
@@ -72,7 +82,7 @@ impl Writing {
     pub(crate) fn finish(mut self) -> Result<()> {
         let world = self.world.clone();
         let of_others = world.agree(if world.leads() { Ok(()) } else { self.join() });
-        self.is_given_up.store(of_others.is_err(), Ordering::Relaxed);
+        self.deadline.get_or_init(|| Instant::now() + if of_others.is_ok() { LONGEST_DELAY } else { Duration::ZERO });
         of_others.and(world.agree(self.join()))
     }
 
@@ -93,12 +103,17 @@ impl Drop for Writing {
         }
         // The job's processes are ended as soon as one has, so the other ranks stay until rank 0 has published.
         let (started, leads) = (Instant::now(), self.world.leads());
-        let is_awaited =
-            || if leads { self.is_running() } else { self.draft.exists() && !self.has_failed.load(Ordering::Relaxed) };
+        let is_awaited = || {
+            if leads {
+                self.is_running()
+            } else {
+                self.draft.path().exists() && !self.has_failed.load(Ordering::Relaxed)
+            }
+        };
         while is_awaited() && started.elapsed() < self.patience {
             thread::sleep(BETWEEN_LOOKS);
         }
-        self.is_given_up.store(true, Ordering::Relaxed);
+        self.deadline.get_or_init(Instant::now);
         if let Err(error) = self.join() {
             tracing::warn!("the last checkpoint could not be saved either: {error:#}");
         }

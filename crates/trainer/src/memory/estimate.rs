@@ -81,17 +81,26 @@ pub(super) struct Estimate {
 pub(super) struct Rounds {
     /// As many as have this many tokens in all.
     pub(super) tokens: usize,
-    /// Whether no step has more. Then no gradient exists during a forward pass.
+    /// Whether that is a whole step. Then no gradient exists during a forward pass.
     pub(super) cover_a_step: bool,
 }
 
 impl Estimate {
+    /// It sets up the ranks' groups, to measure their buffers.
     pub(super) fn new(setup: &Setup, options: &LoadOptions) -> Result<Self> {
+        let measure = || Mesh::new(&options.world, options.sharding)?.warm_up();
+        Self::with_buffers(setup, options, (options.world.size() > 1).then(measure).transpose()?)
+    }
+
+    /// For a layout that may not be chosen, and whose groups must take no memory yet.
+    pub(super) fn tentative(setup: &Setup, options: &LoadOptions) -> Result<Self> {
+        Self::with_buffers(setup, options, None)
+    }
+
+    fn with_buffers(setup: &Setup, options: &LoadOptions, measured: Option<usize>) -> Result<Self> {
         let Setup { job, config, device, slots, .. } = setup;
         let habits = Habits::of(setup);
-        let has_peers = options.world.size() > 1;
-        let measured = if has_peers { Mesh::new(&options.world, options.sharding)?.warm_up()? } else { 0 };
-        let free = device.available_bytes()? + habits.already_taken + measured;
+        let free = device.available_bytes()? + habits.already_taken + measured.unwrap_or(0);
         let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
             None => free,
             // The host can swap, or stands in for a GPU, so there the user's figure stands.
@@ -101,12 +110,15 @@ impl Estimate {
         let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
 
         let (sharding, holdings) = (options.sharding, Holdings::of(setup, options));
-        let groups = if (2..sharding.ranks()).contains(&sharding.ep_degree()) { 3 } else { 1 };
-        let buffers = if has_peers { measured } else { groups * GROUP_BYTES };
+        let (ranks, degree, context) = (sharding.ranks(), sharding.ep_degree(), sharding.context_size());
+        let groups = 1
+            + 2 * usize::from((2..ranks).contains(&degree))
+            + usize::from((2..ranks).contains(&context) && context != degree);
+        let buffers = measured.unwrap_or(groups * GROUP_BYTES);
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self {
-            overhead: habits.overhead + nccl + holdings.unreduced,
+            overhead: habits.overhead + nccl + holdings.unreduced + holdings.gathered(),
             activations: activations.building(holdings.built),
             holdings,
             has_peers: sharding.ranks() > 1,
@@ -135,13 +147,13 @@ impl Estimate {
         // A layer's gradient is computed while the last one's leaves. Ranks hold one more while they add it up, and later
         // rounds fetch one ahead.
         let gradients_in_transit = 2 + usize::from(self.has_peers) + usize::from(!self.rounds.cover_a_step);
-        let in_transit = in_a_row(&away, 2, |it| it.weights) + in_a_row(&away, gradients_in_transit, |it| it.gradients);
+        let in_transit = self.weights_in_transit() + in_a_row(&away, gradients_in_transit, |it| it.gradients);
         // The forward pass updates streamed layers as it goes: one arrives while another computes and leaves.
         let in_transit =
             in_transit.max(if self.placement.streams_layers() { in_a_row(layers, 2, Held::updated) } else { 0 });
         let activations = self.activations.peaks(self.round(pass), recomputed_layers, &self.placement);
         let of_passes = activations.into_iter().zip(&absent).map(|(activations, &absent)| {
-            always + in_transit + with_slack(activations) - if self.rounds.cover_a_step { absent } else { 0 }
+            always + with_slack(in_transit + activations) - if self.rounds.cover_a_step { absent } else { 0 }
         });
         // In an update by itself, one layer arrives, one is updated and one leaves.
         let of_update = |at: usize| {
@@ -154,8 +166,9 @@ impl Estimate {
 
     /// Of a pass without gradients.
     pub(super) fn scoring_peak(&self, pass: Extent) -> usize {
-        let in_transit = in_a_row(&self.holdings.on_host(&self.placement), 2, |it| it.weights);
-        self.resident() + self.overhead + in_transit + with_slack(self.activations.scoring_bytes(self.round(pass)))
+        self.resident()
+            + self.overhead
+            + with_slack(self.weights_in_transit() + self.activations.scoring_bytes(self.round(pass)))
     }
 
     /// The most that such a training step keeps on the host.
@@ -190,6 +203,19 @@ impl Estimate {
     /// The fewest of these numbers of recomputed layers with which `pass` fits.
     pub(super) fn fewest_recomputed(&self, pass: Extent, mut choices: RangeInclusive<usize>) -> Option<usize> {
         choices.find(|&layers| self.fits(pass, layers))
+    }
+
+    /// The bytes that cross the bus to the card in a step of so many `rounds`. About as many, or fewer, go back.
+    pub(super) fn fetched_in_a_step(&self, rounds: usize) -> usize {
+        let of_layer = |away: &Held| 2 * rounds * away.weights + rounds * away.gradients + away.state;
+        self.holdings.on_host(&self.placement).iter().map(of_layer).sum()
+    }
+
+    /// Those of the layer that runs and of the next. A part that has yet to be gathered comes a layer earlier.
+    fn weights_in_transit(&self) -> usize {
+        in_a_row(&self.holdings.on_host(&self.placement), 2 + usize::from(self.holdings.gathered() > 0), |it| {
+            it.weights
+        })
     }
 
     fn round(&self, pass: Extent) -> Round {

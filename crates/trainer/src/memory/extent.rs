@@ -13,18 +13,13 @@ const STREAM_START: usize = 4096;
 /// What the memory of a pass depends on.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Extent {
-    /// With any padding.
+    /// Those of one rank, with any padding.
     pub(super) tokens: usize,
     /// Of its sequences.
     pub(super) longest: usize,
 }
 
 impl Extent {
-    /// Of `count` sequences of one length.
-    pub(super) fn of_sequences(count: usize, length: usize) -> Self {
-        Self { tokens: count.saturating_mul(length), longest: length }
-    }
-
     /// Covers each of `batches`.
     pub(super) fn of_batches(batches: &[Batch]) -> Self {
         let lengths = batches.iter().flat_map(|batch| batch.bounds.windows(2)).map(|pair| pair[1] - pair[0]);
@@ -44,6 +39,8 @@ pub(super) struct Grouping {
     /// Whether sequences are regrouped to the token budget. Otherwise a pass is a micro-batch.
     pub(super) follows_budget: bool,
     batch_size: usize,
+    /// How many ranks share each batch.
+    context_size: usize,
 }
 
 impl Grouping {
@@ -57,7 +54,12 @@ impl Grouping {
 
     fn new(setup: &Setup, keeps_micro_batches: bool, batch_size: usize) -> Self {
         let follows_budget = !keeps_micro_batches && regroups(setup);
-        Self { keeps_micro_batches, follows_budget, batch_size: batch_size.max(1) }
+        Self { keeps_micro_batches, follows_budget, batch_size: batch_size.max(1), context_size: setup.context_size }
+    }
+
+    /// A rank's pass of `count` sequences of one length.
+    pub(super) fn of_sequences(self, count: usize, length: usize) -> Extent {
+        Extent { tokens: count.saturating_mul(length).div_ceil(self.context_size), longest: length }
     }
 
     /// The most examples that no budget can part.
@@ -98,9 +100,10 @@ impl Grouping {
     /// Over the shares of all ranks, so that each of them finds the same.
     fn measure(self, setup: &Setup, micro_batches: Vec<MicroBatch>) -> Extent {
         let limits = BatchLimits::new(1, self.keeps_micro_batches);
-        let shares = setup.dealing.deal(micro_batches, setup.ranks, self.keeps_micro_batches);
+        let shares = setup.dealing.deal(micro_batches, setup.data_ranks(), self.keeps_micro_batches);
         let extents = shares.iter().map(|share| Extent::of_batches(&setup.batching.batches(share, limits)));
-        extents.fold(Extent::default(), Extent::max)
+        let whole = extents.fold(Extent::default(), Extent::max);
+        Extent { tokens: whole.tokens.div_ceil(self.context_size), ..whole }
     }
 }
 

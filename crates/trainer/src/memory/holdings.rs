@@ -15,6 +15,8 @@ pub(super) struct Held {
     changing_weights: usize,
     pub(super) gradients: usize,
     pub(super) state: usize,
+    /// Under ZeRO-3, the whole of the weights that it keeps only a part of.
+    pub(super) gathered: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -40,17 +42,21 @@ impl Holdings {
             false => (master + 2 * master.max(value)) * count,
         };
         let (mut groups, mut immovable, mut built) = (vec![Held::default(); layers + 1], 0, 0);
-        let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], 0);
+        let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], [0; 2]);
         for spec in config.parameters() {
             let (role, length, group) =
                 (spec.role(), spec.padded_count(), &mut groups[spec.running_layer().unwrap_or(layers)]);
             let (held, updated) = (sharding.held(role, length, 0).len(), sharding.updated(role, length, 0).len());
             let is_trainable = spec.is_trainable(options.trainable_layers.as_ref());
             let bits = setup.packed_bits(&spec).filter(|_| !is_trainable);
-            match bits.map(|bits| (held as f64 * bits / 8.0) as usize) {
-                Some(packed) if !setup.can_offload_packed() => immovable += packed,
-                packed => group.weights += packed.unwrap_or(held * value),
-            }
+            let (bytes, is_movable) = (
+                bits.map_or(held * value, |bits| (held as f64 * bits / 8.0) as usize),
+                bits.is_none() || setup.can_offload_packed(),
+            );
+            let is_divided = is_movable && spec.is_divided(sharding);
+            let kept = if is_divided { bytes.div_ceil(sharding.replicas(role)) } else { bytes };
+            *if is_movable { &mut group.weights } else { &mut immovable } += kept;
+            group.gathered += usize::from(is_divided) * bytes;
             // A token matrix with factors is kept as it was loaded too.
             if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
                 immovable += value * config.padded_vocabulary() * config.hidden;
@@ -60,15 +66,15 @@ impl Holdings {
                 built = built.max(held * value * if habits.is_gpu { 2 } else { 3 } / 2);
             }
             // A chosen part follows its parameter, whose whole gradient lasts until the end of its layer.
-            let whole_bytes = std::mem::replace(&mut previous_bytes, held * value);
+            let [whole_bytes, whole_kept] = std::mem::replace(&mut previous_bytes, [held * value, kept]);
             if spec.is_chosen_part() {
                 built = built.max(2 * whole_bytes + held * value);
-                group.changing_weights += whole_bytes;
+                group.changing_weights += whole_kept;
             }
             if !is_trainable {
                 continue;
             }
-            group.changing_weights += held * value;
+            group.changing_weights += kept;
             group.state += state(updated);
             group.gradients += value * if sharding.divides_gradient(role) { updated } else { held };
             match spec.layer {
@@ -89,12 +95,18 @@ impl Holdings {
                 changing_weights: held.changing_weights * usize::from(on_host.weights),
                 gradients: held.gradients * usize::from(on_host.gradients),
                 state: held.state * usize::from(on_host.state),
+                gathered: 0,
             }
         };
         self.groups.iter().enumerate().map(away).collect()
     }
 
-    /// All that does not.
+    /// The whole weights of the layer that runs, and of the one that is being gathered.
+    pub(super) fn gathered(&self) -> usize {
+        self.groups.windows(2).map(|pair| pair[0].gathered + pair[1].gathered).max().unwrap_or(0)
+    }
+
+    /// All that does not lie on the host.
     pub(super) fn on_device(&self, placement: &Placement) -> usize {
         let total = |groups: &[Held]| groups.iter().map(|it| it.weights + it.gradients + it.state).sum::<usize>();
         self.immovable + total(&self.groups) - total(&self.on_host(placement))

@@ -8,7 +8,7 @@ use super::estimate::{Estimate, Habits, Rounds};
 use super::extent::{Extent, Grouping};
 use super::{MemoryPlan, in_gib, recomputation_choices};
 
-/// A layer's arithmetic on this many tokens takes several times as long as its transfers, even in a sparse mixture.
+/// A layer's arithmetic on this many tokens takes longer than its transfers, even in a sparse mixture.
 pub(super) const AMPLE_ROUND: usize = 1 << 17;
 /// Halving a round of this many passes costs about as much speed as halving the passes does.
 const PASSES_IN_A_ROUND: usize = 8;
@@ -28,6 +28,7 @@ pub(super) struct Demand {
     /// The same of evaluation, with the most tokens that it has to fill one.
     pub(super) scored: Option<(Extent, usize)>,
     pub(super) largest_step: usize,
+    pub(super) usual_step: usize,
     pub(super) recorded_budget: Option<usize>,
 }
 
@@ -52,6 +53,19 @@ impl MemoryPlan {
         nearest.expect("there is a size").1
     }
 
+    /// The most that fit, for a step of so many `tokens` on a rank. They take no more of the host than was planned, since
+    /// the copy of a checkpoint may have the rest.
+    pub(super) fn batches_in_a_round(&self, pass: Extent, tokens: usize) -> Option<usize> {
+        let (layers, on_host) = (self.recomputed_layers, self.host_peak());
+        let fits = |rounds: &Rounds| {
+            let estimate = self.estimate.placed(&self.estimate.placement, *rounds);
+            estimate.fits(pass, layers) && (rounds.tokens == 0 || estimate.host_peak(pass, layers) <= on_host)
+        };
+        let parts = halving(AMPLE_ROUND).chain([0]).map(|tokens| Rounds { tokens, cover_a_step: false });
+        let rounds = [Rounds { tokens, cover_a_step: true }].into_iter().chain(parts).find(fits)?;
+        Some(if rounds.cover_a_step { usize::MAX } else { (rounds.tokens / pass.tokens.max(1)).max(1) })
+    }
+
     fn placed(setup: &Setup, estimate: Estimate, budget: usize, demand: Demand) -> Self {
         let (grouping, mut choices) = (Grouping::in_training(setup), recomputation_choices(setup, &estimate));
         let (pass, most) = (grouping.pass(demand.undivided, budget, demand.largest_step), *choices.end());
@@ -69,16 +83,21 @@ impl MemoryPlan {
     }
 }
 
+fn halving(most: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(most), |&size| Some(size / 2).filter(|&half| half >= SMALLEST_BUDGET))
+}
+
 /// Token budgets with their rounds, fastest first. A resumed run's budget goes before all others.
-fn sizes(setup: &Setup, Demand { largest_step, recorded_budget, .. }: Demand) -> Vec<(usize, Rounds)> {
-    let halving =
-        |most| std::iter::successors(Some(most), |&size: &usize| Some(size / 2).filter(|&it| it >= SMALLEST_BUDGET));
+fn sizes(setup: &Setup, Demand { largest_step, usual_step, recorded_budget, .. }: Demand) -> Vec<(usize, Rounds)> {
     let budgets = match setup.job.token_budget {
         Some(budget) => vec![budget],
         None => recorded_budget.into_iter().chain(halving(Habits::of(setup).ample_tokens)).collect(),
     };
-    let parts = halving(AMPLE_ROUND).filter(|&tokens| tokens < largest_step);
-    let rounds = parts.chain([largest_step]).map(|tokens| Rounds { tokens, cover_a_step: tokens == largest_step });
+    // With examples of uneven length, nearly all steps are far smaller than the largest that there could be.
+    let usual = largest_step.min(usual_step.saturating_add(usual_step / 4));
+    let parts =
+        halving(AMPLE_ROUND).filter(|&tokens| tokens < usual).map(|tokens| Rounds { tokens, cover_a_step: false });
+    let rounds = parts.chain([Rounds { tokens: usual, cover_a_step: true }]);
     let mut sizes = Vec::from_iter(rounds.flat_map(|rounds| budgets.iter().map(move |&budget| (budget, rounds))));
     let slowness = |budget: usize, Rounds { tokens, .. }| {
         AMPLE_ROUND / budget.max(1) + PASSES_IN_A_ROUND * AMPLE_ROUND / tokens.clamp(1, AMPLE_ROUND)

@@ -51,14 +51,14 @@ fn smaller_passes(
     pass: Extent,
     fits: impl Fn(Extent) -> bool,
 ) -> Vec<String> {
-    let fits_alone = fits(Extent::of_sequences(1, pass.longest));
+    let fits_alone = fits(grouping.of_sequences(1, pass.longest));
     let regrouping = [
         (grouping.follows_budget && setup.job.token_budget.is_some(), "lower token_budget"),
         (grouping.inseparable() > 1, smaller_batches),
         (!regroups(setup) && !grouping.keeps_micro_batches, "turn on padding_free"),
     ];
     let mut all = applicable(regrouping.map(|(helps, remedy)| (helps && fits_alone, remedy)));
-    let fits_length = |length: &usize| fits(Extent::of_sequences(grouping.inseparable(), *length));
+    let fits_length = |length: &usize| fits(grouping.of_sequences(grouping.inseparable(), *length));
     let longest_fitting = (SHORTEST_USEFUL..=pass.longest).take_while(fits_length).last();
     if let Some(length) = longest_fitting.filter(|&length| length < pass.longest) {
         all.push(format!(
@@ -66,6 +66,9 @@ fn smaller_passes(
              `max_seq_length: {length}`",
             pass.longest
         ));
+        let can_share = setup.ranks.is_multiple_of(2 * setup.context_size)
+            && setup.config.check_context_size(2 * setup.context_size).is_ok();
+        all.extend(can_share.then(|| "have more ranks share each sequence with context_parallel_size".to_owned()));
     }
     all
 }
@@ -75,8 +78,11 @@ fn less_state(setup: &Setup) -> Vec<String> {
     let has_own_memory = is_gpu && !matches!(setup.device, Device::Cuda(gpu) if gpu.is_integrated());
     applicable([
         (job.torch_dtype == Some(TorchDtype::Float32) && compute == DType::BF16, "set torch_dtype to bfloat16"),
-        (setup.ranks > 1 && job.zero_stage < 2, "raise zero_stage"),
-        (config.experts.is_some() && setup.ep_degree < setup.ranks, "raise ep_degree with fast_moe"),
+        (setup.ranks > 1 && job.zero_stage.is_some_and(|stage| stage < 3), "raise zero_stage"),
+        (
+            config.experts.is_some() && !setup.is_ep_degree_open && setup.ep_degree < setup.ranks,
+            "raise ep_degree with fast_moe",
+        ),
         (has_own_memory && setup.offloading.is_none(), "set offload to auto"),
         (is_gpu, "use more GPUs with num_processes"),
         (!job.has_eight_bit_moments(), "set optim to adamw_8bit"),

@@ -44,6 +44,11 @@ impl ScoringPlan {
         Ok(Self(sizes.into_iter().find_map(first_fitting).unwrap_or(resident)))
     }
 
+    /// Whether a layout that may not be chosen holds the model without offloading, with room for the passes of `sets`.
+    pub(crate) fn is_ample(setup: &Setup, options: &LoadOptions, sets: &[ValidationSet]) -> Result<bool> {
+        Ok(is_ample(setup, &Estimate::tentative(setup, options)?, sets))
+    }
+
     /// Logs it, if anything is.
     pub(crate) fn offloaded(&self) -> Offloaded {
         let (estimate, host_bytes) = (&self.0, self.0.host_peak(Extent::default(), 0));
@@ -78,7 +83,8 @@ impl ScoringPlan {
 /// Whether the model fits with passes that are full of the longest example, which is known without making any.
 fn is_ample(setup: &Setup, estimate: &Estimate, sets: &[ValidationSet]) -> bool {
     let longest = sets.iter().map(|set| set.counts().longest).max().unwrap_or(0);
-    estimate.fits_scoring(Extent::of_sequences(Grouping::in_evaluation(setup).inseparable(), longest))
+    let grouping = Grouping::in_evaluation(setup);
+    estimate.fits_scoring(grouping.of_sequences(grouping.inseparable(), longest))
 }
 
 /// The largest pass of `sets` that no budget divides, and the most tokens that one of them has.
@@ -97,7 +103,7 @@ pub(super) fn check_scoring(
 ) -> Result<()> {
     let (grouping, counts) = (Grouping::in_evaluation(setup), set.counts());
     let pass_of = |undivided| grouping.pass(undivided, budget, counts.tokens);
-    if estimate.fits_scoring(pass_of(Extent::of_sequences(grouping.inseparable(), counts.longest))) {
+    if estimate.fits_scoring(pass_of(grouping.of_sequences(grouping.inseparable(), counts.longest))) {
         return Ok(());
     }
     let pass = pass_of(grouping.measure_validation(setup, set)?);

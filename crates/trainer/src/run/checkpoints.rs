@@ -58,7 +58,8 @@ impl Run<'_> {
             Ok(writing) => self.unfinished = Some(Unfinished { writing, step: self.progress.step, why, tenure }),
             Err(error) => return self.save_again_if_removed(error, why, &tenure),
         }
-        if goes_on && self.saver.is_in_background() { Ok(()) } else { self.await_checkpoint() }
+        // A signal that came during the pause finds this step saved.
+        if goes_on && self.saver.is_in_background() { self.confer() } else { self.await_checkpoint() }
     }
 
     /// Between steps: takes note of a checkpoint that is there by now, or fails with the reason why it is not.

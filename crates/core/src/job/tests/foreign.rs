@@ -60,3 +60,30 @@ fn a_launchers_file_is_checked_and_is_an_input() {
     assert_eq!(job.num_processes, Some(4));
     assert_eq!(job.input_files(), [("accelerate_launch_args", file.path().to_owned())]);
 }
+
+#[test]
+fn other_tools_sharding_chooses_the_stage_unless_the_job_does() {
+    for (keys, stage) in [
+        ("fsdp: full_shard auto_wrap", Some(3)),
+        ("fsdp: [auto_wrap, SHARD_GRAD_OP]", Some(2)),
+        ("fsdp: no_shard", Some(0)),
+        ("fsdp: true", Some(3)),
+        ("fsdp: true\nfsdp_config: {reshard_after_forward: false}", Some(2)),
+        ("fsdp: false", None),
+        ("fsdp: []\nfsdp_config: {min_num_params: 0}", None),
+        ("fsdp: full_shard\nzero_stage: 1", Some(1)),
+        ("deepspeed: {zero_optimization: {stage: 1}}", Some(1)),
+        ("deepspeed: {zero_optimization: {stage: auto}}", None),
+        ("deepspeed: {bf16: {enabled: true}}", Some(0)),
+        ("accelerate_launch_args: {use_fsdp: true}", Some(3)),
+        ("accelerate_launch_args: {use_fsdp: true, fsdp_sharding_strategy: 2}", Some(2)),
+        (
+            "accelerate_launch_args: {distributed_type: FSDP, fsdp_config: {fsdp_reshard_after_forward: NO_SHARD}}",
+            Some(0),
+        ),
+        ("accelerate_launch_args: {use_deepspeed: true, zero_stage: 3}", Some(3)),
+        ("accelerate_launch_args: {fsdp_sharding_strategy: 1}", None),
+    ] {
+        assert_eq!(job(keys).unwrap().zero_stage, stage, "{keys}");
+    }
+}

@@ -1,0 +1,169 @@
+//! `plan`: what a job would need on each kind of GPU, from its model's config alone.
+
+mod report;
+
+use anyhow::Result;
+use flashover_backend::Device;
+use flashover_core::{DeviceChoice, Job, PeftMethod, Setup, TorchDtype};
+use flashover_data::{PreparedData, Purpose, StepSize};
+use flashover_model::{LoadOptions, ParameterSpec};
+
+pub use self::report::Estimates;
+use self::report::{Estimate, Needs};
+use crate::cadence::total_steps;
+use crate::layout::{Card, Layout};
+use crate::memory::{ASSUMED_LENGTH, GIB, GPUS_IN_A_MACHINE, Habits, Workload};
+use crate::{Rank, Session};
+
+const MOST_GPUS: usize = 1024;
+/// What a machine is taken to spare for each of its GPUs, unless the job has a limit.
+const HOST_GIB_FOR_A_GPU: f64 = 110.0;
+
+/// A way to tune.
+#[derive(Clone, Copy)]
+enum Method {
+    Full,
+    EightBit,
+    Lora,
+    FourBit,
+}
+
+impl Method {
+    const ALL: [Self; 4] = [Self::Full, Self::EightBit, Self::Lora, Self::FourBit];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::EightBit => "full, 8-bit AdamW",
+            Self::Lora => "LoRA",
+            Self::FourBit => "LoRA, 4-bit weights",
+        }
+    }
+
+    /// A dry run of `job` in this way. The job's other keys stay, such as its rank and its targets.
+    fn applied_to(self, job: &Job) -> Result<Job> {
+        let mut job = job.clone();
+        (job.dry_run, job.device, job.memory_limit_gib) = (true, DeviceChoice::Cuda, Some(1.0));
+        job.unset("bnb_qlora");
+        match self {
+            Self::Full | Self::EightBit => {
+                Job::lora_keys().chain(["peft_method", "optim"]).for_each(|key| job.unset(key))
+            }
+            Self::Lora | Self::FourBit => {
+                ["trainable_parameters", "frozen_parameters"].into_iter().for_each(|key| job.unset(key));
+                job.peft_method = PeftMethod::Lora;
+            }
+        }
+        match self {
+            Self::EightBit => job.optim = "adamw_8bit".to_owned(),
+            Self::FourBit => job.set_plugin_key("bnb_qlora", &"nf4".into())?,
+            _ => {}
+        }
+        Ok(job)
+    }
+}
+
+/// For each way to tune and each of `cards`, the fewest GPUs that hold the job, and any fewer that do with offloading.
+/// With `num_processes`, it is for that many. It needs no GPU and no weights.
+pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
+    let (mut data, mut rows, mut left_out) = (None, Vec::new(), Vec::new());
+    for method in Method::ALL {
+        let mut session = match open(&method.applied_to(job)?) {
+            Ok(session) => session,
+            Err(reason) => {
+                left_out.push((method.name(), reason));
+                continue;
+            }
+        };
+        if data.is_none() && (job.training_data_path.is_some() || job.data_config_path.is_some()) {
+            data = Some(session.read_data(&session.framework.data_settings(), Purpose::Training)?);
+        }
+        let planner = Planner { setup: session.setup(), options: session.load_options()?, data: data.as_ref() };
+        for &card in cards {
+            let resident = planner.fewest(card, false, MOST_GPUS)?;
+            let offloaded = planner.fewest(card, true, resident.as_ref().map_or(MOST_GPUS, |it| it.gpus - 1))?;
+            let needs = if resident.is_none() && offloaded.is_none() {
+                vec![None]
+            } else {
+                offloaded.into_iter().chain(resident).map(Some).collect()
+            };
+            rows.extend(needs.into_iter().map(|needs| Estimate { method: method.name(), card: card.name, needs }));
+        }
+    }
+    if rows.is_empty() && !left_out.is_empty() {
+        return Err(left_out.swap_remove(0).1);
+    }
+    let assumed_length = data.is_none().then(|| job.max_seq_length.unwrap_or(ASSUMED_LENGTH));
+    let left_out = left_out.into_iter().map(|(method, reason)| format!("{method}: {reason:#}")).collect();
+    let examples = job.per_device_train_batch_size * job.gradient_accumulation_steps;
+    Ok(Estimates { model: job.model_name_or_path.clone(), examples_per_gpu: examples, assumed_length, rows, left_out })
+}
+
+/// With ranks enough for any layout that the job names.
+fn open(job: &Job) -> Result<Session> {
+    let session = Session::open(job, &Rank::alone(job, job.num_processes.unwrap_or(MOST_GPUS))?)?;
+    session.load_options().map(|_| session)
+}
+
+struct Planner<'a> {
+    setup: &'a Setup,
+    options: LoadOptions,
+    data: Option<&'a PreparedData>,
+}
+
+impl Planner<'_> {
+    /// Among powers of two up to `most`, or for the job's own number.
+    fn fewest(&self, card: Card, offloads: bool, most: usize) -> Result<Option<Needs>> {
+        let Setup { job, ep_degree, context_size, offloading, .. } = self.setup;
+        let counts =
+            job.num_processes.map_or_else(|| (0..=MOST_GPUS.ilog2()).map(|power| 1 << power).collect(), |it| vec![it]);
+        let is_possible =
+            |&gpus: &usize| gpus <= most && gpus.is_multiple_of(*ep_degree) && gpus.is_multiple_of(*context_size);
+        for gpus in counts.into_iter().filter(is_possible).filter(|_| !offloads || offloading.is_some()) {
+            let mut setup = self.setup.clone();
+            (setup.ranks, setup.device, setup.job.memory_limit_gib) = (gpus, Device::Cpu, Some(card.memory_gib));
+            setup.offloading = offloading.clone().filter(|_| offloads);
+            setup.host_memory_limit.get_or_insert((HOST_GIB_FOR_A_GPU * GIB) as usize * gpus.min(GPUS_IN_A_MACHINE));
+            if let Some(needs) = self.needs(&setup, card)? {
+                return Ok(Some(needs));
+            }
+        }
+        Ok(None)
+    }
+
+    fn needs(&self, setup: &Setup, card: Card) -> Result<Option<Needs>> {
+        let (job, training) = (&setup.job, self.data.and_then(|data| data.training.as_ref()));
+        let micro_batches = job.gradient_accumulation_steps * setup.data_ranks();
+        let workload = Workload::new(training, self.data.map_or(&[], |data| &data.validation), micro_batches, None);
+        let Layout { sharding, plan, pace, fits: true } = Layout::best(setup, &self.options, &workload, card)? else {
+            return Ok(None);
+        };
+        let size = StepSize::new(job.per_device_train_batch_size, micro_batches);
+        let steps = training.map(|data| total_steps(job, data, size)).transpose()?.or(job.step_limit());
+        Ok(Some(Needs {
+            gpus: setup.ranks,
+            zero_stage: sharding.zero_stage(),
+            ep_degree: sharding.ep_degree(),
+            context_parallel_size: sharding.context_size(),
+            recomputed_layers: plan.recomputed_layers,
+            memory_gib: plan.peak() as f64 / GIB,
+            host_memory_gib: plan.host_peak() as f64 / GIB,
+            traffic_gib: pace.traffic.total() / GIB,
+            checkpoint_gib: checkpoint_bytes(setup, &self.options) / GIB,
+            tokens_per_second: workload.usual_step(setup) * setup.ranks as f64 / pace.seconds,
+            hours: steps.map(|steps| steps as f64 * pace.seconds / 3600.0),
+        }))
+    }
+}
+
+/// Of a model that is published in 16 bits. An adapter's factors are saved in float32, and 8-bit moments unpacked.
+fn checkpoint_bytes(setup: &Setup, options: &LoadOptions) -> f64 {
+    let (Setup { job, config, .. }, compute) = (setup, Habits::of(setup).compute.bytes());
+    let exact = if job.torch_dtype == Some(TorchDtype::Float32) { size_of::<f32>() } else { compute };
+    let bytes = |spec: &ParameterSpec| {
+        let trains = usize::from(spec.is_trainable(options.trainable_layers.as_ref()));
+        let weight = if config.adapter.is_some() { trains * size_of::<f32>() } else { exact };
+        spec.count() * (weight + if job.save_only_model { 0 } else { 2 * trains * exact })
+    };
+    config.parameters().iter().map(bytes).sum::<usize>() as f64
+}
