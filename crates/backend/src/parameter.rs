@@ -23,7 +23,8 @@ pub trait Packed: std::fmt::Debug + Send + Sync {
     /// are all of them, or one expert's.
     fn unpack(&self, first: usize, dense: &Tensor) -> Result<()>;
 
-    /// Those of its tensors that offloading may keep on the host.
+    /// Those of its tensors that offloading may keep on the host, and that ZeRO stage 3 divides. They are its own, the
+    /// same on every replica, and read anew in each call of [`Packed::unpack`].
     fn movables(&self) -> Vec<Movable> {
         Vec::new()
     }

@@ -50,7 +50,8 @@ pub trait Feedback {
 
     /// Batches `examples` as an evaluation does, and gives `pass` this rank's share.
     ///
-    /// All ranks must call it alike, and put every batch through the model: some batches only keep them in step.
+    /// All ranks must call it alike, and put every batch through the model: some batches only keep them in step. With
+    /// [`Setup::context_size`](crate::Setup::context_size) above one, a batch has only a part of its sequences' tokens.
     fn for_each_batch(
         &self,
         examples: Box<dyn Iterator<Item = Result<Example>> + Send>,

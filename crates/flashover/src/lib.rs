@@ -80,6 +80,10 @@ fn run(command: Command) -> Result<ExitCode> {
 
 fn evaluate(job: Job) -> Result<ExitCode> {
     ranks::on_every_rank(&job, |rank| {
+        let mut job = job.clone();
+        if rank.is_alone() {
+            job.set_plugin_key("context_parallel_size", &1.into())?;
+        }
         let evaluation = match Ensemble::of(&job)? {
             Some(_) if !rank.leads() => return Ok(ExitCode::SUCCESS),
             Some(ensemble) => serde_json::to_string(&ensemble.evaluate()?),

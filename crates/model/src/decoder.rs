@@ -206,6 +206,6 @@ impl Host for Decoder<'_> {
         let choices = ops::Choices { chosen, padding: padding.as_deref().cloned(), experts: routing.scored() };
         let local =
             move |[x, logits]: [Tensor; 2], admitted| local([x, logits.clone()], reroute(&logits)?, Some(admitted));
-        exchange::run_experts(peers, inputs, &choices, Rc::new(local))
+        exchange::run_experts(peers, &self.model.surplus, inputs, &choices, Rc::new(local))
     }
 }

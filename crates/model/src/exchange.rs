@@ -7,6 +7,7 @@
 //! The host waits for the device once in a layer, to learn how many rows all ranks send.
 
 mod pieces;
+mod surplus;
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -18,14 +19,21 @@ use flashover_distributed::{Collective, Group, Pending};
 use flashover_slots::{Admitted, Backward, Traced};
 
 use self::pieces::{Arrivals, Size};
+pub(crate) use self::surplus::Surplus;
 use crate::ops::{Choices, HALVES, Rows};
 
 /// Runs this rank's experts on some of the hidden states and logits that it receives.
 pub(crate) type Local = Rc<dyn Fn([Tensor; 2], Admitted) -> Result<Traced<2, 1>>>;
 
 /// Computes a layer's experts among `peers`.
-pub(crate) fn run_experts(peers: &Group, inputs: [Tensor; 2], choices: &Choices, local: Local) -> Result<Traced<2, 1>> {
-    let route = Route::plan(peers, choices)?;
+pub(crate) fn run_experts(
+    peers: &Group,
+    surplus: &Surplus,
+    inputs: [Tensor; 2],
+    choices: &Choices,
+    local: Local,
+) -> Result<Traced<2, 1>> {
+    let route = Route::plan(peers, surplus, choices)?;
     let [hidden, logits] = route.rows_of(inputs)?;
     let mut backwards = Vec::<Backward<2, 1>>::new();
     let outputs =
@@ -58,7 +66,7 @@ struct Route {
 }
 
 impl Route {
-    fn plan(peers: &Group, choices: &Choices) -> Result<Self> {
+    fn plan(peers: &Group, surplus: &Surplus, choices: &Choices) -> Result<Self> {
         // Each rank's numbers are exactly its part of them all.
         let (ranks, numbers) = (peers.size(), 2 * HALVES * peers.size());
         let all =
@@ -74,7 +82,7 @@ impl Route {
             // SAFETY: those are this rank's own counts.
             rows: unsafe { counted.list(&block_rows) }?,
             sent: pieces::end_to_end(block_rows),
-            arrivals: Arrivals::new(&sizes, peers.rank(), choices.experts / ranks),
+            arrivals: Arrivals::new(&sizes, peers.rank(), choices.experts / ranks, surplus),
         })
     }
 

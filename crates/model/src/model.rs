@@ -27,6 +27,7 @@ pub(crate) use self::replicas::Reduction;
 pub(crate) use self::supply::Supply;
 pub(crate) use self::token_matrix::TokenMatrix;
 use crate::config::Config;
+use crate::exchange::Surplus;
 use crate::options::LoadOptions;
 use crate::placement::Placement;
 use crate::spec::ParameterSpec;
@@ -43,6 +44,7 @@ pub struct Model {
     host_memory: HostMemory,
     /// One that the layers have yet to get.
     owed_update: Mutex<Option<Update>>,
+    pub(crate) surplus: Surplus,
     /// What the blocks compute with, by name.
     pub(crate) weights: HashMap<String, Parameter>,
     /// The same parameters as `weights`, each followed by its factors.
@@ -172,6 +174,7 @@ impl Model {
             placement: options.placement.clone(),
             host_memory: options.host_memory.clone(),
             owed_update: Mutex::default(),
+            surplus: Surplus::default(),
             weights,
             held,
             factors,

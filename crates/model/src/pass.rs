@@ -23,7 +23,7 @@ use crate::ops::RouterStatistics;
 pub struct Batch<'a> {
     /// `[T]` token ids.
     pub ids: &'a [u32],
-    /// The row where each sequence starts, then `T`.
+    /// The row where each sequence starts, then where the last one ends.
     pub bounds: &'a [usize],
     /// `[T]`: whether the row is padding, which may only end a sequence.
     pub padding: &'a [bool],

@@ -35,6 +35,9 @@ pub enum Feature {
     UnequalHeads,
     /// A head with a [`HeadWeights::soft_cap`](crate::HeadWeights::soft_cap).
     SoftCappedLogits,
+    /// A rotary embedding of tokens that may start within a sequence, so that only
+    /// [`Sequences::positions`](crate::Sequences::positions) says where they stand.
+    SharedSequences,
 }
 
 impl fmt::Display for Feature {
@@ -53,6 +56,7 @@ impl fmt::Display for Feature {
             Self::AttentionSinks => "attention sinks",
             Self::UnequalHeads => "keys and values of different sizes",
             Self::SoftCappedLogits => "soft-capped logits",
+            Self::SharedSequences => "sequences that several ranks share",
         })
     }
 }

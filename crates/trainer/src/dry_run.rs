@@ -45,7 +45,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
             setup,
             options,
             plan.largest_step,
-            plan.passes_and_rounds(plan.largest_step)[1],
+            plan.passes_and_rounds(setup, &workload, plan.largest_step)[1],
             plan.recomputed_layers,
         );
         writeln!(text, "Layout: {}", layout::describe(options.sharding))?;

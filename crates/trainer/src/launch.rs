@@ -119,7 +119,7 @@ fn launch(
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
-    let workload = Workload::new(Some(&training), &validation, micro_batches, recorded.map(|run| run.token_budget));
+    let workload = Workload::new(Some(&training), &validation, micro_batches, recorded);
     let options = &layout::for_training(setup, options, &workload)?;
     session.framework.set_ep_degree(options.sharding.ep_degree());
     let setup = session.setup();
@@ -134,6 +134,7 @@ fn launch(
         lineage: Lineage::new(world.on_leader(|| Ok(unique_name()))?),
         token_budget: memory.limits.token_budget,
         micro_batches,
+        layout: Some(options.sharding.into()),
         identity: world.agree(Identity::new(&session, micro_batches, training.fingerprint()))?,
         stages: Vec::new(),
         plugins: serde_json::to_value(session.framework.active())?,

@@ -40,8 +40,8 @@ pub(crate) fn candidates(setup: &Setup) -> Result<Vec<Sharding>> {
 }
 
 impl Layout {
-    /// The fastest on that `card` of those that fit; on the CPU, the simplest. If none fits, it is the one that comes
-    /// nearest. All ranks call it, and get the same.
+    /// The fastest on that `card` of those that fit, without offloading if any does; on the CPU, the simplest. If none fits,
+    /// it is the one that comes nearest. All ranks call it, and get the same.
     pub(crate) fn best(setup: &Setup, options: &LoadOptions, workload: &Workload, card: Card) -> Result<Self> {
         let try_out = |sharding| {
             let mut options = options.clone();
@@ -57,8 +57,13 @@ impl Layout {
             false => (layout.plan.peak() + layout.plan.host_peak()) as f64,
         };
         let mut all = candidates(setup)?.into_iter().map(try_out).collect::<Result<Vec<_>>>()?;
-        let any_fits = all.iter().any(|layout| layout.fits);
-        all.retain(|layout| layout.fits == any_fits);
+        let standing = |layout: &Self| (layout.fits, layout.fits && layout.plan.is_resident());
+        let highest = all.iter().map(standing).max();
+        all.retain(|layout| Some(standing(layout)) == highest);
+        // A resumed run ends on the same bits only in the same layout.
+        if let Some(at) = all.iter().position(|layout| layout.fits && workload.ran_in(layout.sharding)) {
+            return Ok(all.swap_remove(at));
+        }
         let least = all.iter().map(cost).fold(f64::INFINITY, f64::min);
         Ok(all.swap_remove(all.iter().position(|layout| cost(layout) <= NOTICEABLE * least).unwrap_or(0)))
     }

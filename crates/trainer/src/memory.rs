@@ -28,7 +28,7 @@ pub(crate) use self::host::GPUS_IN_A_MACHINE;
 use self::offloading::{Demand, placements};
 use self::scoring::check_scoring;
 pub(crate) use self::scoring::{ScoringPlan, ScoringSize};
-pub(crate) use self::workload::{ASSUMED_LENGTH, Workload};
+pub(crate) use self::workload::Workload;
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 const LARGEST_BUDGET: usize = 1 << 16;
@@ -80,7 +80,7 @@ impl MemoryPlan {
         on_offloading: impl Fn(&Self),
     ) -> Result<Self> {
         let (largest_step, recorded_budget, placements) =
-            (workload.largest_step(setup), workload.recorded_budget, placements(setup));
+            (workload.largest_step(setup), workload.recorded_budget(), placements(setup));
         let plan_for = |undivided| Self::for_passes(setup, estimate.clone(), undivided, largest_step, recorded_budget);
         if placements[0].is_resident() {
             let mut plan = plan_for(workload.worst_pass(setup));
@@ -189,16 +189,21 @@ impl MemoryPlan {
     }
 
     /// How many passes, and how many rounds, a rank takes for a step of so many `tokens`.
-    pub(crate) fn passes_and_rounds(&self, tokens: usize) -> [usize; 2] {
-        [self.largest_pass, self.largest_pass.max(self.estimate.rounds.tokens)].map(|size| tokens.div_ceil(size.max(1)))
+    pub(crate) fn passes_and_rounds(&self, setup: &Setup, workload: &Workload, tokens: usize) -> [usize; 2] {
+        let passes = workload.passes(setup, tokens, self.limits.token_budget);
+        [passes, passes.min(tokens.div_ceil(self.estimate.rounds.tokens.max(1)))]
+    }
+
+    pub(crate) fn is_resident(&self) -> bool {
+        self.estimate.placement.is_resident()
     }
 
     pub(crate) fn layers_run_backward(&self) -> usize {
         self.estimate.activations.recomputable_layers()
     }
 
-    /// What offloading brings to the device in a step of so many `rounds`.
-    pub(crate) fn fetched_in_a_step(&self, rounds: usize) -> usize {
+    /// What offloading brings to the device in a step of so many `rounds`: while it computes, and while it waits.
+    pub(crate) fn fetched_in_a_step(&self, rounds: usize) -> [usize; 2] {
         self.estimate.fetched_in_a_step(rounds)
     }
 
@@ -266,7 +271,7 @@ impl fmt::Display for MemoryPlan {
              gradients and optimizer state, with passes of up to {} tokens and {} layers recomputed",
             self.largest_pass, self.recomputed_layers
         )?;
-        if !self.estimate.placement.is_resident() {
+        if !self.is_resident() {
             formatter.write_str(&offloading::describe(&self.estimate, self.host_peak()))?;
         }
         Ok(())

@@ -12,10 +12,12 @@ pub use self::report::Estimates;
 use self::report::{Estimate, Needs};
 use crate::cadence::total_steps;
 use crate::layout::{Card, Layout};
-use crate::memory::{ASSUMED_LENGTH, GIB, GPUS_IN_A_MACHINE, Habits, Workload};
+use crate::memory::{GIB, GPUS_IN_A_MACHINE, Habits, Workload};
 use crate::{Rank, Session};
 
 const MOST_GPUS: usize = 1024;
+/// A number of ranks that the degrees of published models' experts and heads divide.
+const FOR_ANY_DEGREE: usize = MOST_GPUS * 9 * 5 * 7;
 /// What a machine is taken to spare for each of its GPUs, unless the job has a limit.
 const HOST_GIB_FOR_A_GPU: f64 = 110.0;
 
@@ -67,6 +69,7 @@ impl Method {
 /// With `num_processes`, it is for that many. It needs no GPU and no weights.
 pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
     let (mut data, mut rows, mut left_out) = (None, Vec::new(), Vec::new());
+    let (mut assumed_length, mut context_size, most) = (None, 1, job.num_processes.unwrap_or(MOST_GPUS));
     for method in Method::ALL {
         let mut session = match open(&method.applied_to(job)?) {
             Ok(session) => session,
@@ -78,10 +81,12 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
         if data.is_none() && (job.training_data_path.is_some() || job.data_config_path.is_some()) {
             data = Some(session.read_data(&session.framework.data_settings(), Purpose::Training)?);
         }
+        assumed_length = data.is_none().then(|| Workload::assumed_length(session.setup()));
+        context_size = session.setup().context_size;
         let planner = Planner { setup: session.setup(), options: session.load_options()?, data: data.as_ref() };
         for &card in cards {
-            let resident = planner.fewest(card, false, MOST_GPUS)?;
-            let offloaded = planner.fewest(card, true, resident.as_ref().map_or(MOST_GPUS, |it| it.gpus - 1))?;
+            let resident = planner.fewest(card, false, most)?;
+            let offloaded = planner.fewest(card, true, resident.as_ref().map_or(most, |it| it.gpus - 1))?;
             let needs = if resident.is_none() && offloaded.is_none() {
                 vec![None]
             } else {
@@ -93,15 +98,14 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
     if rows.is_empty() && !left_out.is_empty() {
         return Err(left_out.swap_remove(0).1);
     }
-    let assumed_length = data.is_none().then(|| job.max_seq_length.unwrap_or(ASSUMED_LENGTH));
     let left_out = left_out.into_iter().map(|(method, reason)| format!("{method}: {reason:#}")).collect();
-    let examples = job.per_device_train_batch_size * job.gradient_accumulation_steps;
-    Ok(Estimates { model: job.model_name_or_path.clone(), examples_per_gpu: examples, assumed_length, rows, left_out })
+    let examples_per_gpu =
+        (job.per_device_train_batch_size * job.gradient_accumulation_steps) as f64 / context_size as f64;
+    Ok(Estimates { model: job.model_name_or_path.clone(), examples_per_gpu, assumed_length, rows, left_out })
 }
 
-/// With ranks enough for any layout that the job names.
 fn open(job: &Job) -> Result<Session> {
-    let session = Session::open(job, &Rank::alone(job, job.num_processes.unwrap_or(MOST_GPUS))?)?;
+    let session = Session::open(job, &Rank::alone(job, job.num_processes.unwrap_or(FOR_ANY_DEGREE))?)?;
     session.load_options().map(|_| session)
 }
 
@@ -112,14 +116,13 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Among powers of two up to `most`, or for the job's own number.
+    /// Doubling from the fewest that its layout allows up to `most`, or for the job's own number.
     fn fewest(&self, card: Card, offloads: bool, most: usize) -> Result<Option<Needs>> {
         let Setup { job, ep_degree, context_size, offloading, .. } = self.setup;
-        let counts =
-            job.num_processes.map_or_else(|| (0..=MOST_GPUS.ilog2()).map(|power| 1 << power).collect(), |it| vec![it]);
-        let is_possible =
-            |&gpus: &usize| gpus <= most && gpus.is_multiple_of(*ep_degree) && gpus.is_multiple_of(*context_size);
-        for gpus in counts.into_iter().filter(is_possible).filter(|_| !offloads || offloading.is_some()) {
+        let least = (1..).map(|it| it * ep_degree).find(|it| it.is_multiple_of(*context_size));
+        let doubling =
+            std::iter::successors(job.num_processes.or(least), |it| job.num_processes.is_none().then_some(2 * it));
+        for gpus in doubling.take_while(|&gpus| gpus <= most).filter(|_| !offloads || offloading.is_some()) {
             let mut setup = self.setup.clone();
             (setup.ranks, setup.device, setup.job.memory_limit_gib) = (gpus, Device::Cpu, Some(card.memory_gib));
             setup.offloading = offloading.clone().filter(|_| offloads);

@@ -49,6 +49,11 @@ impl Rank {
         self.world.leads()
     }
 
+    /// Whether it is the only process.
+    pub fn is_alone(&self) -> bool {
+        self.world.size() == 1
+    }
+
     /// Waits for the other ranks to have finished too.
     pub fn leave(self) -> Result<()> {
         self.world.leave()

@@ -20,7 +20,7 @@ impl Rotary for Fused {
     }
 
     fn supports(&self, feature: Feature) -> bool {
-        feature == Feature::Float32OnGpu
+        matches!(feature, Feature::Float32OnGpu | Feature::SharedSequences)
     }
 
     fn memory(&self, _: Hardware, _: &Heads) -> Footprint {

@@ -10,6 +10,9 @@ use flashover_cuda::Direction;
 use super::host_memory::{Block, HostMemory, Transfer};
 use crate::{DType, Device, Tensor};
 
+const VACANT: &str = "a tensor is read while it has no values. At ZeRO stage 3, a layer's large weights have none outside \
+                      their layer's turn; a plugin that reads them then needs `zero_stage: 2`";
+
 /// What a tensor is fetched for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -80,7 +83,7 @@ impl Movable {
         let whole = match &place.on_device {
             Some(tensor) if place.on_host.is_none() || place.is_changed => tensor.clone(),
             Some(tensor) => tensor.clone().read_only(),
-            None => place.upload()?.context("a tensor is read before it has values")?.0.read_only(),
+            None => place.upload()?.context(VACANT)?.0.read_only(),
         };
         Ok(self.own_part(whole))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_files::refuse;
-use flashover_slots::Slot;
+use flashover_slots::{Feature, Slot};
 use tracing::info;
 
 use crate::Setup;
@@ -39,6 +39,19 @@ impl Claims {
         self.slot("sampling", plugin, before.sampling, &mut after.sampling)?;
         self.slot("offloading", plugin, before.offloading, &mut after.offloading)?;
         self.slot("mixing", plugin, before.mixing, &mut after.mixing)
+    }
+
+    /// Once all plugins have had their turn.
+    pub(super) fn check_shared_sequences(&self, setup: &Setup) -> Result<()> {
+        let (slot, feature) = (Slot::Rotary, Feature::SharedSequences);
+        match self.0.get(slot.name()).filter(|_| setup.context_size > 1 && !slot.supports(&setup.slots, feature)) {
+            Some(Claimant { name, .. }) => refuse!(
+                "the {} of the plugin {name} does not support {feature}; turn the plugin off, or remove \
+                 context_parallel_size",
+                slot.name()
+            ),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn held_by(&self, plugin: &str) -> Vec<&'static str> {

@@ -300,3 +300,33 @@ fn a_slot_that_does_not_answer_takes_no_model_with_a_feature() {
     let refusal = slots(silent.needed_by(|_| true), "device: cuda").unwrap_err().to_string();
     assert!(refusal.contains("does not support float32 on a GPU, which GPTNeoXForCausalLM needs"), "{refusal}");
 }
+
+/// A rotary embedding that may take its positions from the sequences' bounds, among two ranks that share them.
+#[derive(Deserialize)]
+struct Turning {}
+
+impl flashover_slots::Rotary for Turning {
+    fn forward(
+        &self,
+        _: flashover_backend::Tensor,
+        _: &flashover_slots::Heads,
+        _: &flashover_slots::RotaryTable,
+        _: &flashover_slots::Sequences,
+    ) -> Result<flashover_slots::Traced<1, 1>> {
+        anyhow::bail!("not run by these tests")
+    }
+}
+
+impl AccelerationPlugin for Turning {
+    fn augmentation(&self, setup: &mut Setup) -> Result<()> {
+        (setup.slots.rotary, setup.context_size) = (Arc::new(Self {}), 2);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_rotary_embedding_that_does_not_answer_takes_no_shared_sequences() {
+    let turning = Registration::new::<Turning>("turning").any_of(&["custom.turning"]).on_by_default("{}");
+    let refusal = framework(&[turning], "", "").err().unwrap().to_string();
+    assert!(refusal.contains("plugin turning does not support sequences that several ranks share"), "{refusal}");
+}

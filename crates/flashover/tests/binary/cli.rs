@@ -227,15 +227,16 @@ fn failures_are_appended_to_the_termination_log() {
 fn the_log_says_which_plugins_a_job_turns_on() {
     let sandbox = weightless_sandbox();
     sandbox.write("plugins.yaml", "plugins: {training: {moe: {scattermoe: {}}}}");
-    let [flash, fused, padding_free, moe] = ["flash_attention", "fused_ops_and_kernels", "padding_free", "scattermoe"];
+    let [flash, fused, offload, padding_free, moe] =
+        ["flash_attention", "fused_ops_and_kernels", "offload", "padding_free", "scattermoe"];
     for (arguments, variable, expected) in [
-        ("", "", vec![flash, fused, padding_free, moe]),
-        ("--fast_moe false", "", vec![flash, fused, padding_free]),
-        ("--model_name_or_path dense", "", vec![flash, fused, padding_free]),
-        ("--no_use_flash_attn", "", vec![fused, moe]),
+        ("", "", vec![flash, fused, offload, padding_free, moe]),
+        ("--fast_moe false", "", vec![flash, fused, offload, padding_free]),
+        ("--model_name_or_path dense", "", vec![flash, fused, offload, padding_free]),
+        ("--no_use_flash_attn", "", vec![fused, offload, moe]),
         ("--acceleration listed", "", vec![flash]),
         ("--acceleration none --fast_moe 1", "", vec![]),
-        ("", "plugins.yaml", vec![flash, fused, padding_free, moe]),
+        ("", "plugins.yaml", vec![flash, fused, offload, padding_free, moe]),
         ("--acceleration listed", "plugins.yaml", vec![flash, moe]),
         ("--acceleration listed --fast_kernels True False", "plugins.yaml", vec![flash, fused]),
     ] {

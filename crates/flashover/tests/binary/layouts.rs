@@ -67,7 +67,7 @@ fn other_families_match_their_oracle_with_shared_sequences_and_divided_weights()
 fn adapters_packed_weights_and_chosen_experts_train_on_divided_weights() {
     let lora = "--peft_method lora --target_modules all-linear --lora_dropout 0";
     for (fixture, model, job) in [
-        ("qwen3_moe", None, format!("{lora} --target_parameters gate_up_proj down_proj")),
+        ("granite_moe", None, format!("{lora} --target_parameters gate_up_proj down_proj")),
         ("mixtral", Some("quantized/model"), format!("{lora} --bnb_qlora nf4")),
         ("mixtral", Some("quantized/gptq"), lora.to_owned()),
         ("mixtral", Some("encoded/mxfp4/model"), "--trainable_layers 1".to_owned()),
@@ -134,9 +134,10 @@ fn a_rank_that_gets_every_token_drops_none_and_the_log_says_so() {
 
 #[test]
 fn a_job_that_does_not_fit_at_stage_2_takes_stage_3_and_stays_within_its_limit() {
-    let (sandbox, mebibytes) = (deep_llama(), 42.0);
+    let (sandbox, mebibytes) = (deep_llama(), 37.0);
     let job = format!(
-        "train job.json --max_steps 2 --num_processes 4 --per_device_train_batch_size 2 --memory_limit_gib {}",
+        "train job.json --max_steps 2 --save_strategy steps --save_steps 2 --num_processes 4 \
+         --per_device_train_batch_size 2 --memory_limit_gib {}",
         (OVERHEAD_MIB + mebibytes) / 1024.0
     );
     sandbox.run(&format!("{job} --zero_stage 2")).failed(1, "raise zero_stage");
@@ -144,6 +145,8 @@ fn a_job_that_does_not_fit_at_stage_2_takes_stage_3_and_stays_within_its_limit()
     assert!(ran.status == Some(0) && ran.stderr.contains("layout: ZeRO stage 3"), "{ran:?}");
     let peak = 1024.0 * sandbox.logged("out", "peak_memory_gib").last().unwrap();
     assert!((0.8 * mebibytes..=mebibytes).contains(&peak), "{peak} MiB: {}", ran.stderr);
+    let resumed = sandbox.run("train job.json --max_steps 3 --num_processes 4 --per_device_train_batch_size 2");
+    assert!(["resuming from", "layout: ZeRO stage 3"].iter().all(|it| resumed.stderr.contains(it)), "{resumed:?}");
 }
 
 #[test]

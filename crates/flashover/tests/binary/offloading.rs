@@ -138,14 +138,15 @@ fn a_job_is_offloaded_as_far_as_its_limit_asks_and_stays_within_it() {
         (70.0, "layers' optimizer state", "layers' weights"),
         (50.0, "layers' weights", "layers' gradients"),
         (35.0, "layers' gradients", "10 layers' gradients"),
-        (27.0, "layers' gradients", "512 tokens go through"),
+        (27.0, "layers' inputs", "10 layers' gradients"),
     ] {
         let limit = format!("--memory_limit_gib {}", (OVERHEAD_MIB + mebibytes) / 1024.0);
         deep_llama().run(&format!("train job.json {job} {limit}")).failed(1, "does not fit");
         let (sandbox, log) = trained(deep_llama(), &format!("{job} {limit} {}", rehearsing("auto")));
         assert!(log.contains(offloaded) && !log.contains(kept), "{mebibytes}: {log}");
         let peak = 1024.0 * sandbox.logged("out", "peak_memory_gib").last().unwrap();
-        assert!((0.7 * mebibytes..=mebibytes).contains(&peak), "{peak} MiB under a limit of {mebibytes}: {log}");
+        // The plan has room for transfers under way, which on the CPU end at once.
+        assert!((0.6 * mebibytes..=mebibytes).contains(&peak), "{peak} MiB under a limit of {mebibytes}: {log}");
         assert_same_training(&sandbox, &resident, &limit);
     }
 }

@@ -54,10 +54,13 @@ fn the_estimated_speed_is_within_a_fifth_of_that_measured_on_each_shape_of_the_b
 #[test]
 fn a_mixture_that_needs_expert_parallelism_or_stage_3_gets_it_without_a_key() {
     let job = "train --model_name_or_path model --training_data_path rows.jsonl --per_device_train_batch_size 4 --dry_run \
-               --device cuda --memory_limit_gib 78 --num_processes 8 --offload none";
+               --device cuda --memory_limit_gib 78 --num_processes 8";
     let sandbox = published("Qwen3-30B-A3B");
-    assert!(sandbox.run(job).succeeded().contains("Layout: ZeRO stage"));
-    sandbox.run(&format!("{job} --fast_moe 1 --zero_stage 2")).failed(1, "raise ep_degree with fast_moe");
+    let chosen = sandbox.run(job);
+    assert!(chosen.succeeded().contains("Layout: ZeRO stage") && !chosen.stdout.contains("offloading"), "{chosen:?}");
+    sandbox
+        .run(&format!("{job} --fast_moe 1 --zero_stage 2 --offload none"))
+        .failed(1, "raise ep_degree with fast_moe");
     assert!(sandbox.run(&format!("{job} --fast_moe 1")).succeeded().contains("Layout: ZeRO stage 3\n"));
     assert!(published("Granite 3.1 3B-A800M").run(job).succeeded().contains("Layout: ZeRO stage 2\n"));
 }

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use flashover_slots::notice_once;
 
+use super::surplus::{Allowance, Surplus};
 use crate::ops::HALVES;
 
 /// With this many rows for each expert, the products of half the tokens are as fast as those of all.
 const AMPLE_ROWS: usize = 2048;
-/// A rank with more than this many times its share of the choices keeps only its inputs, and computes them again.
-const CROWDED: f64 = 1.5;
 
 /// Of some rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,7 +27,9 @@ pub(super) struct Piece {
 pub(super) struct Arrivals {
     /// In order. There is at least one.
     pub(super) pieces: Vec<Piece>,
+    /// Whether the rank has no room for its experts' activations. It then keeps their inputs, and computes them again.
     pub(super) is_crowded: bool,
+    _allowance: Allowance,
     /// Each block's piece, and its rows in that.
     places: Vec<(usize, Range<usize>)>,
     /// Its choices over those of an even routing.
@@ -37,23 +38,25 @@ pub(super) struct Arrivals {
 
 impl Arrivals {
     /// `sizes` has each rank's blocks as it sends them. This one holds `experts`.
-    pub(super) fn new(sizes: &[Vec<Size>], rank: usize, experts: usize) -> Self {
+    pub(super) fn new(sizes: &[Vec<Size>], rank: usize, experts: usize, surplus: &Surplus) -> Self {
         let ranks = sizes.len();
         let blocks_of =
             |rank| (0..HALVES).flat_map(move |half| sizes.iter().map(move |sent| sent[half * ranks + rank]));
         let choices = Vec::from_iter((0..ranks).map(|rank| blocks_of(rank).map(|block| block.choices).sum::<usize>()));
         let share = choices.iter().sum::<usize>().div_ceil(ranks).max(1);
-        let load_of = |choices: usize| choices as f64 / share as f64;
-        if share >= AMPLE_ROWS && choices.iter().any(|&choices| load_of(choices) > CROWDED) {
-            notice_once(format!(
-                "the routing is uneven: some rank gets over {CROWDED} times its share of a layer's tokens. It drops none, \
-                 and computes them twice to stay within its memory, which is slower"
-            ));
+        let loads = Vec::from_iter(choices.iter().map(|&choices| choices as f64 / share as f64));
+        let allowance = surplus.allow(&loads, experts);
+        if share >= AMPLE_ROWS && allowance.excess.contains(&None) {
+            notice_once(
+                "the routing is uneven: some rank gets more tokens than it has room for. It drops none, and computes \
+                 them twice to stay within its memory, which is slower",
+            );
         }
-        let (load, has_ample_halves) = (load_of(choices[rank]), choices[rank] >= HALVES * experts * AMPLE_ROWS);
+        let (is_crowded, has_ample_halves) =
+            (allowance.excess[rank].is_none(), choices[rank] >= HALVES * experts * AMPLE_ROWS);
         let (mut pieces, mut places) = (Vec::<Piece>::new(), Vec::new());
         for (at, block) in blocks_of(rank).enumerate() {
-            let is_full = |piece: &Piece| match load > CROWDED {
+            let is_full = |piece: &Piece| match is_crowded {
                 true => piece.size.choices > 0 && block.choices > 0 && piece.size.choices + block.choices > share,
                 false => has_ample_halves && at == ranks,
             };
@@ -64,7 +67,7 @@ impl Arrivals {
             places.push((number, size.rows..size.rows + block.rows));
             (blocks.end, size.rows, size.choices) = (at + 1, size.rows + block.rows, size.choices + block.choices);
         }
-        Self { pieces, is_crowded: load > CROWDED, places, load }
+        Self { pieces, is_crowded, _allowance: allowance, places, load: loads[rank] }
     }
 
     pub(super) fn place_of(&self, block: usize) -> (usize, Range<usize>) {
@@ -92,8 +95,8 @@ mod tests {
     /// Each of four ranks sends so many choices, in each half, to each rank.
     fn pieces_of_first(choices: [usize; 4]) -> (Vec<Range<usize>>, bool) {
         let sent = choices.map(|choices| Size { rows: choices / 2, choices }).repeat(HALVES);
-        let arrivals = Arrivals::new(&vec![sent; 4], 0, 2);
-        (arrivals.pieces.into_iter().map(|piece| piece.blocks).collect(), arrivals.is_crowded)
+        let arrivals = Arrivals::new(&vec![sent; 4], 0, 2, &Surplus::default());
+        (arrivals.pieces.iter().map(|piece| piece.blocks.clone()).collect(), arrivals.is_crowded)
     }
 
     #[test]

@@ -19,7 +19,8 @@ impl Held {
     /// whole parameter.
     pub(super) fn divide(&mut self, replicas: &Group, first: usize) -> Result<()> {
         for whole in self.parameter.weight_storage() {
-            let part = own_part(&whole.take()?, replicas);
+            let part = own_part(&whole.read()?, replicas);
+            whole.discard();
             let own = part.empty_like()?;
             own.copy_from(&part)?;
             self.divided.push(Divided { whole, own: Movable::new(own) });

@@ -23,7 +23,7 @@ use anyhow::{Result, ensure};
 pub(crate) use self::identity::Identity;
 pub(crate) use self::journal::JOURNAL_FILE;
 use self::manifest::Manifest;
-pub(crate) use self::record::{Lineage, RunRecord};
+pub(crate) use self::record::{Lineage, RecordedLayout, RunRecord};
 pub(crate) use self::resumed::Resumed;
 pub(crate) use self::saver::{Saver, Snapshot, Staging};
 pub(crate) use self::shelf::Shelf;

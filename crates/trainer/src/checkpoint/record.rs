@@ -1,6 +1,7 @@
 //! What all of a run's checkpoints say of it.
 
 use flashover_data::TemplateDate;
+use flashover_distributed::Sharding;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -17,12 +18,28 @@ pub(crate) struct RunRecord {
     pub(crate) token_budget: usize,
     /// In one step, on all ranks together.
     pub(crate) micro_batches: usize,
+    /// A run without one had the simplest that its job allows.
+    #[serde(default)]
+    pub(crate) layout: Option<RecordedLayout>,
     pub(crate) identity: Identity,
     #[serde(default)]
     pub(crate) stages: Vec<Stage>,
     pub(crate) plugins: Value,
     /// The job that last continued it.
     pub(crate) job: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RecordedLayout {
+    ranks: usize,
+    zero_stage: u8,
+    ep_degree: usize,
+}
+
+impl From<Sharding> for RecordedLayout {
+    fn from(sharding: Sharding) -> Self {
+        Self { ranks: sharding.ranks(), zero_stage: sharding.zero_stage(), ep_degree: sharding.ep_degree() }
+    }
 }
 
 /// Which run this is. Starting afresh begins another, and so does resuming from a checkpoint that the job names.

@@ -38,10 +38,12 @@ impl Card {
         card("rtx-4090", [23.0, 165.0, 1.008, 21.0, 21.0]),
     ];
 
-    /// The place among those of the kind that `device` is, or else 0.
+    /// The place among those of the kind that `device` is. Any other GPU counts as one without fast links, so that it gets a
+    /// layout that sends little.
     pub(super) fn index_of(device: Device) -> usize {
         let Device::Cuda(gpu) = device else { return 0 };
         let name = gpu.name().to_lowercase();
-        Self::ALL.iter().position(|card| card.name.split('-').all(|word| name.contains(word))).unwrap_or(0)
+        let is_it = |card: &Self| !name.contains("pcie") && card.name.split('-').all(|word| name.contains(word));
+        Self::ALL.iter().position(is_it).or_else(|| Self::ALL.iter().position(|card| card.name == "l40s")).unwrap_or(0)
     }
 }

@@ -24,6 +24,8 @@ const BYTES_OF_AN_UPDATE: f64 = 16.0;
 const NETWORK: f64 = 40e9;
 /// The share of a step's arithmetic that collectives can hide behind.
 const HIDING_SHARE: f64 = 0.8;
+/// The share of a hidden collective's time that the arithmetic still loses, since NCCL takes some of its processors.
+const CONTENTION: f64 = 0.3;
 /// Sending tokens to their experts adds this share to a step's arithmetic, even with an instant network.
 const DISPATCH_SHARE: f64 = 0.1;
 
@@ -38,7 +40,8 @@ pub(crate) struct Pace {
 impl Pace {
     pub(crate) fn of(setup: &Setup, options: &LoadOptions, plan: &MemoryPlan, workload: &Workload, card: Card) -> Self {
         let (config, sharding, tokens) = (&setup.config, options.sharding, workload.usual_step(setup));
-        let ([passes, rounds], layers) = (plan.passes_and_rounds(tokens as usize), config.layer_count() as f64);
+        let ([passes, rounds], layers) =
+            (plan.passes_and_rounds(setup, workload, tokens as usize), config.layer_count() as f64);
         let (work, again) =
             (Work::of(config, options, workload.context_length(setup)), plan.recomputed_layers as f64 / layers);
         // The backward pass stops at the lowest layer that trains.
@@ -66,12 +69,18 @@ impl Pace {
             card.link
         };
         let among = |ranks: usize| if is_spread(ranks) { card.link.min(NETWORK) } else { card.link };
-        let overlapped =
-            ((traffic.gradients + traffic.weights[0]) / ring).max(plan.fetched_in_a_step(rounds) as f64 / card.bus);
+        let [fetched, awaited] = plan.fetched_in_a_step(rounds).map(|bytes| bytes as f64 / card.bus);
+        let beside_layers = (traffic.gradients + traffic.weights[0]) / ring;
+        // Tokens that travel in the group of all ranks queue behind its other collectives.
+        let is_in_the_way = [sharding.ep_degree(), sharding.context_size()].contains(&sharding.ranks());
+        let queued = if is_in_the_way { beside_layers } else { CONTENTION * beside_layers };
+        let overlapped = fetched.max(beside_layers - queued);
         let dispatch = if sharding.ep_degree() > 1 { DISPATCH_SHARE * compute } else { 0.0 };
-        // Half of the experts' tokens travel while the other half is computed.
-        let exposed = traffic.weights[1] / ring
-            + traffic.tokens[0] / 2.0 / among(sharding.ep_degree())
+        // The experts' tokens count in full, since their halves overlap only in the largest passes.
+        let exposed = awaited
+            + queued
+            + traffic.weights[1] / ring
+            + traffic.tokens[0] / among(sharding.ep_degree())
             + traffic.tokens[1] / among(sharding.context_size());
         Self { seconds: compute + dispatch + exposed + (overlapped - HIDING_SHARE * compute).max(0.0), traffic }
     }

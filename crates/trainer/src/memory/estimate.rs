@@ -88,19 +88,29 @@ pub(super) struct Rounds {
 impl Estimate {
     /// It sets up the ranks' groups, to measure their buffers.
     pub(super) fn new(setup: &Setup, options: &LoadOptions) -> Result<Self> {
-        let measure = || Mesh::new(&options.world, options.sharding)?.warm_up();
-        Self::with_buffers(setup, options, (options.world.size() > 1).then(measure).transpose()?)
+        if options.world.size() == 1 {
+            return Self::tentative(setup, options);
+        }
+        let taken = Mesh::new(&options.world, options.sharding)?.warm_up()?;
+        Self::with_buffers(setup, options, taken, taken)
     }
 
-    /// For a layout that may not be chosen, and whose groups must take no memory yet.
+    /// For a layout that may not be chosen, and whose groups must take no memory yet. Each is taken to need what the group
+    /// of all ranks does.
     pub(super) fn tentative(setup: &Setup, options: &LoadOptions) -> Result<Self> {
-        Self::with_buffers(setup, options, None)
+        let (sharding, taken) = (options.sharding, options.world.warm_up()?);
+        let (ranks, degree, context) = (sharding.ranks(), sharding.ep_degree(), sharding.context_size());
+        let groups = 1
+            + 2 * usize::from((2..ranks).contains(&degree))
+            + usize::from((2..ranks).contains(&context) && context != degree);
+        Self::with_buffers(setup, options, groups * if options.world.size() > 1 { taken } else { GROUP_BYTES }, taken)
     }
 
-    fn with_buffers(setup: &Setup, options: &LoadOptions, measured: Option<usize>) -> Result<Self> {
+    /// Of the groups' `buffers`, so many bytes are `taken` already.
+    fn with_buffers(setup: &Setup, options: &LoadOptions, buffers: usize, taken: usize) -> Result<Self> {
         let Setup { job, config, device, slots, .. } = setup;
         let habits = Habits::of(setup);
-        let free = device.available_bytes()? + habits.already_taken + measured.unwrap_or(0);
+        let free = device.available_bytes()? + habits.already_taken + taken;
         let capacity = match job.memory_limit_gib.map(|gib| (gib * GIB) as usize) {
             None => free,
             // The host can swap, or stands in for a GPU, so there the user's figure stands.
@@ -110,11 +120,6 @@ impl Estimate {
         let capacity = options.world.gather(&capacity)?.into_iter().min().unwrap_or(capacity);
 
         let (sharding, holdings) = (options.sharding, Holdings::of(setup, options));
-        let (ranks, degree, context) = (sharding.ranks(), sharding.ep_degree(), sharding.context_size());
-        let groups = 1
-            + 2 * usize::from((2..ranks).contains(&degree))
-            + usize::from((2..ranks).contains(&context) && context != degree);
-        let buffers = measured.unwrap_or(groups * GROUP_BYTES);
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self {
@@ -205,10 +210,15 @@ impl Estimate {
         choices.find(|&layers| self.fits(pass, layers))
     }
 
-    /// The bytes that cross the bus to the card in a step of so many `rounds`. About as many, or fewer, go back.
-    pub(super) fn fetched_in_a_step(&self, rounds: usize) -> usize {
-        let of_layer = |away: &Held| 2 * rounds * away.weights + rounds * away.gradients + away.state;
-        self.holdings.on_host(&self.placement).iter().map(of_layer).sum()
+    /// The bytes that cross the bus to the card in a step of so many `rounds`: beside the passes, and in an update that no
+    /// pass hides. About as many, or fewer, go back.
+    pub(super) fn fetched_in_a_step(&self, rounds: usize) -> [usize; 2] {
+        let away = self.holdings.on_host(&self.placement);
+        let of_passes = away.iter().map(|it| rounds * (2 * it.weights + it.gradients)).sum::<usize>();
+        match self.placement.streams_layers() && self.holdings.gathered() == 0 {
+            true => [of_passes + away.iter().map(|it| it.state).sum::<usize>(), 0],
+            false => [of_passes, away.iter().map(Held::updated).sum()],
+        }
     }
 
     /// Those of the layer that runs and of the next. A part that has yet to be gathered comes a layer earlier.

@@ -5,13 +5,14 @@ use std::cell::OnceCell;
 use anyhow::Result;
 use flashover_core::Setup;
 use flashover_data::{StepSize, TrainingData, ValidationSet};
-use flashover_distributed::Group;
+use flashover_distributed::{Group, Sharding};
 
 use super::extent::{Extent, Grouping};
 use super::scoring::undivided_of;
+use crate::checkpoint::{RecordedLayout, RunRecord};
 
 /// Of examples whose length nothing says.
-pub(crate) const ASSUMED_LENGTH: usize = 4096;
+const ASSUMED_LENGTH: usize = 4096;
 /// A token's example is about this much longer than the mean one, since long examples have more tokens.
 const LENGTH_SKEW: f64 = 1.4;
 
@@ -21,8 +22,8 @@ pub(crate) struct Workload<'a> {
     pub(super) validation: &'a [ValidationSet],
     /// In a step, on all ranks together.
     micro_batches: usize,
-    /// That of the run being resumed. It stays if it can fit, so that steps are split as before.
-    pub(super) recorded_budget: Option<usize>,
+    /// The run that is being resumed.
+    recorded: Option<&'a RunRecord>,
     /// Each takes a pass over the data, and is the same in every layout.
     measured: OnceCell<Extent>,
     scored: OnceCell<Option<(Extent, usize)>>,
@@ -33,15 +34,26 @@ impl<'a> Workload<'a> {
         training: Option<&'a TrainingData>,
         validation: &'a [ValidationSet],
         micro_batches: usize,
-        recorded_budget: Option<usize>,
+        recorded: Option<&'a RunRecord>,
     ) -> Self {
-        Self {
-            training,
-            validation,
-            micro_batches,
-            recorded_budget,
-            measured: OnceCell::new(),
-            scored: OnceCell::new(),
+        Self { training, validation, micro_batches, recorded, measured: OnceCell::new(), scored: OnceCell::new() }
+    }
+
+    /// That of the run being resumed. It stays if it can fit, so that steps are split as before.
+    pub(super) fn recorded_budget(&self) -> Option<usize> {
+        self.recorded.map(|run| run.token_budget)
+    }
+
+    /// Whether that run had this layout.
+    pub(crate) fn ran_in(&self, sharding: Sharding) -> bool {
+        self.recorded.is_some_and(|run| run.layout.is_none_or(|layout| layout == RecordedLayout::from(sharding)))
+    }
+
+    /// How many passes a rank takes for a step of so many `tokens`.
+    pub(super) fn passes(&self, setup: &Setup, tokens: usize, token_budget: usize) -> usize {
+        match Grouping::in_training(setup).follows_budget {
+            true => tokens.div_ceil(token_budget.max(1)).min(self.examples_in_a_step(setup)),
+            false => self.micro_batches.div_ceil(setup.data_ranks()),
         }
     }
 
@@ -88,6 +100,11 @@ impl<'a> Workload<'a> {
         self.training.and_then(TrainingData::counts).map_or(1.0, |it| it.targets as f64 / it.tokens.max(1) as f64)
     }
 
+    /// Of every example, if there is no data.
+    pub(crate) fn assumed_length(setup: &Setup) -> usize {
+        setup.job.max_seq_length.unwrap_or(ASSUMED_LENGTH.min(setup.config.max_positions))
+    }
+
     fn examples_in_a_step(&self, setup: &Setup) -> usize {
         let batch_size = setup.job.per_device_train_batch_size.min(self.examples());
         batch_size.saturating_mul(self.micro_batches.div_ceil(setup.data_ranks()))
@@ -98,8 +115,7 @@ impl<'a> Workload<'a> {
     }
 
     fn longest(&self, setup: &Setup) -> usize {
-        let assumed = setup.job.max_seq_length.unwrap_or(ASSUMED_LENGTH.min(setup.config.max_positions));
-        self.training.map_or(assumed, TrainingData::longest)
+        self.training.map_or(Self::assumed_length(setup), TrainingData::longest)
     }
 
     fn mean_length(&self, setup: &Setup) -> f64 {

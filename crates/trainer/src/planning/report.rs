@@ -14,7 +14,7 @@ const WORDED: [usize; 3] = [0, 1, 3];
 pub struct Estimates {
     pub(super) model: String,
     /// In a step.
-    pub(super) examples_per_gpu: usize,
+    pub(super) examples_per_gpu: f64,
     /// Of every example, if the job has no data.
     pub(super) assumed_length: Option<usize>,
     pub(super) rows: Vec<Estimate>,
