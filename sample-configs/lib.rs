@@ -23,11 +23,13 @@ macro_rules! samples {
 }
 
 /// Whole jobs.
-pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-quick-start");
+pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-quick-start", "smollm2-dpo");
 
-/// The chats that the quick-start jobs train on.
-pub const QUICK_START_DATA: Sample =
-    Sample { name: "pirate", path: "sample-configs/data/pirate.jsonl", text: include_str!("data/pirate.jsonl") };
+/// The rows that those jobs train on.
+pub const DATA: &[Sample] = &[
+    Sample { name: "pirate", path: "sample-configs/data/pirate.jsonl", text: include_str!("data/pirate.jsonl") },
+    Sample { name: "brevity", path: "sample-configs/data/brevity.jsonl", text: include_str!("data/brevity.jsonl") },
+];
 
 /// Plans for `flashover experts`.
 pub const STUDIES: &[Sample] = samples!("studies": "pythia");

@@ -9,6 +9,7 @@ mod callback;
 mod framework;
 mod job;
 mod mixing;
+mod objective;
 mod plugin;
 mod registry;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub use job::{
     Resume, SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Values, reference_pages,
 };
 pub use mixing::{Feedback, Mixer, Mixing};
+pub use objective::{AnswerScores, Objective, Scored};
 pub use plugin::{AccelerationPlugin, ModelLoader, Offloading, Setup};
 pub use registry::Registration;
 pub use tracker::{Ending, Tracker};

@@ -9,7 +9,7 @@ use flashover_data::{Batching, Dealing, Sampling};
 use flashover_model::{Checkpoint, Config, LoadOptions, Model, ParameterSpec, Placement};
 use flashover_slots::Slots;
 
-use crate::{Callback, DeviceChoice, Job, Mixing, Tracker};
+use crate::{Callback, DeviceChoice, Job, Mixing, Objective, Tracker};
 
 /// Swaps faster parts into a run. The type's fields are its settings, read from its section of the framework file.
 ///
@@ -94,6 +94,8 @@ pub struct Setup {
     pub sampling: Arc<dyn Sampling>,
     /// Chooses examples during training, if the `data_config` asks for that. It has no plain version.
     pub mixing: Option<Arc<dyn Mixing>>,
+    /// What the run minimizes. Without it, that is the cross-entropy of the targets.
+    pub objective: Option<Arc<dyn Objective>>,
     /// Says what may lie on the host. It has no plain version: without it, everything stays on the device.
     pub offloading: Option<Arc<dyn Offloading>>,
     /// The bytes of each machine's memory that offloading and checkpoints' copies may take. Unset, they are the free ones.

@@ -38,6 +38,7 @@ pub struct Registration {
     pub(crate) needed_by: Option<fn(&Config) -> bool>,
     pub(crate) keys: &'static [PluginKey],
     pub(crate) tracker: Option<&'static str>,
+    pub(crate) objective: Option<&'static str>,
     pub(crate) is_acceleration: bool,
     pub(crate) changes_results: bool,
     pub(crate) learns_whole_texts: bool,
@@ -62,6 +63,7 @@ impl Registration {
             needed_by: None,
             keys: &[],
             tracker: None,
+            objective: None,
             is_acceleration: true,
             changes_results: false,
             learns_whole_texts: false,
@@ -121,6 +123,12 @@ impl Registration {
         Self { tracker: Some(name), ..self.not_acceleration() }
     }
 
+    /// Active whenever the job's `objective` is this name, and then it must fill [`Setup::objective`](crate::Setup::objective).
+    /// Its keys are refused in any other job.
+    pub const fn objective_named(self, name: &'static str) -> Self {
+        Self { objective: Some(name), ..self.not_acceleration().changing_results() }
+    }
+
     /// For a plugin that watches or steers a run: `acceleration: none` leaves it on.
     pub const fn not_acceleration(self) -> Self {
         Self { is_acceleration: false, ..self }
@@ -150,6 +158,11 @@ impl Registration {
     /// What it does.
     pub fn description(&self) -> &'static str {
         self.description
+    }
+
+    /// The job's `objective` that turns it on, if it is one.
+    pub fn objective(&self) -> Option<&'static str> {
+        self.objective
     }
 
     /// The paths that hold its settings.
@@ -192,7 +205,7 @@ pub(crate) fn in_order(mut waiting: Vec<Registration>) -> Result<Vec<Registratio
 fn check_distinct(plugins: &[Registration]) -> Result<()> {
     for (index, plugin) in plugins.iter().enumerate() {
         let name = plugin.name;
-        if plugin.paths().next().is_none() {
+        if plugin.paths().next().is_none() && plugin.objective.is_none() {
             bail!("the plugin {name} registers no path; give its registration `any_of` or `all_of`");
         }
         for PluginKey { key, section, .. } in plugin.keys {

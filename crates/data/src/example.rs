@@ -29,6 +29,24 @@ pub struct Example {
     pub(crate) source: Option<u32>,
     /// The tokens of the column that online mixing categorizes it by, if one is named.
     pub(crate) topic: Vec<u32>,
+    pub(crate) verdict: Verdict,
+    /// That of its first sequence, among those of a step.
+    first_number: usize,
+}
+
+/// What a row of preferences says of an example's sequences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// It is no such row.
+    None,
+    /// It has two, of which the first is preferred.
+    Pair,
+    Good,
+    Bad,
+}
+
+impl Verdict {
+    pub(crate) const ALL: [Self; 4] = [Self::None, Self::Pair, Self::Good, Self::Bad];
 }
 
 /// Tokens that attend to each other and to nothing else.
@@ -39,6 +57,9 @@ pub struct Sequence<'a> {
     pub ids: &'a [u32],
     /// One label for each token, not shifted.
     pub labels: &'a [i32],
+    /// In a row of preferences, whether its answer is a chosen or good one.
+    pub is_preferred: Option<bool>,
+    pub(crate) number: usize,
 }
 
 impl Example {
@@ -51,7 +72,15 @@ impl Example {
         if let Some(first) = labels.first_mut() {
             *first = IGNORED;
         }
-        Self { bounds: vec![0, ids.len()], ids, labels, source: None, topic: Vec::new() }
+        Self {
+            bounds: vec![0, ids.len()],
+            ids,
+            labels,
+            source: None,
+            topic: Vec::new(),
+            verdict: Verdict::None,
+            first_number: 0,
+        }
     }
 
     /// One sequence, in which every token after the first is a target.
@@ -103,7 +132,18 @@ impl Example {
 
     /// Its sequences, in order.
     pub fn sequences(&self) -> impl Iterator<Item = Sequence<'_>> {
-        self.bounds.windows(2).map(|at| Sequence { ids: &self.ids[at[0]..at[1]], labels: &self.labels[at[0]..at[1]] })
+        self.bounds.windows(2).enumerate().map(|(index, at)| Sequence {
+            ids: &self.ids[at[0]..at[1]],
+            labels: &self.labels[at[0]..at[1]],
+            is_preferred: (self.verdict != Verdict::None).then_some(self.verdict != Verdict::Bad && index == 0),
+            number: self.first_number + index,
+        })
+    }
+
+    /// Numbers its sequences from `first` on, for [`Batch::target_sequences`](crate::Batch::target_sequences).
+    #[doc(hidden)]
+    pub fn number_from(&mut self, first: usize) {
+        self.first_number = first;
     }
 
     /// How many tokens it has.

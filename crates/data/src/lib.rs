@@ -36,4 +36,4 @@ pub use feed::batch::{Batch, BatchLimits, Batching, PaddedBatching};
 pub use feed::dealing::{Dealing, RoundRobinDealing, Share};
 pub use feed::sampling::{RandomSampling, Sampling, SequentialSampling};
 pub use feed::steps::{Step, StepSize, Steps};
-pub use settings::{DataSettings, Purpose, TemplateDate};
+pub use settings::{Answers, DataSettings, Purpose, TemplateDate};

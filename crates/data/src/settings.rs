@@ -15,6 +15,16 @@ pub enum Purpose {
     Evaluation,
 }
 
+/// What each row says of its answers, for an objective that trains on preferences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answers {
+    /// It has a `chosen` one and a `rejected` one, which stay together as one example.
+    Paired,
+    /// It has one, with a `label` that says whether it is good. A pair counts as two such rows.
+    Judged,
+}
+
 /// The job's data keys, under their own names and as the user wrote them: [`prepare`](crate::prepare) unescapes the
 /// templates and refuses keys that contradict each other.
 #[derive(Clone, Debug)]
@@ -50,6 +60,8 @@ pub struct DataSettings {
     pub assistant_only_loss: Option<bool>,
     /// What it says about learning no prompt.
     pub completion_only_loss: Option<bool>,
+    /// What the job's objective needs of the rows, unless it is supervised tuning.
+    pub answers: Option<Answers>,
     /// Whether training examples are binned into rows of `max_seq_length`.
     pub packing: bool,
     /// Whether the job names the padding-free plugin. As with `packing`, a text field then needs no response marker.
@@ -90,6 +102,7 @@ impl Default for DataSettings {
             assistant_only_loss: None,
             completion_only_loss: None,
             validation_split: None,
+            answers: None,
             packing: false,
             padding_free: false,
             trains_adapter: false,

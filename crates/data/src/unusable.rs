@@ -25,6 +25,7 @@ pub(crate) enum Cause {
     SeveralCalls,
     LostInTemplate,
     RejectedByTemplate,
+    AnswerInParts,
 }
 
 impl Cause {
@@ -39,6 +40,7 @@ impl Cause {
             Self::ResultInAnswer => "give each result a message of its own, with the role `tool`",
             Self::SeveralCalls => "give each call a message of its own, followed by its result",
             Self::RejectedByTemplate => "mend those rows, or give a `chat_template` that takes them",
+            Self::AnswerInParts => "let the answers of a row differ only in their last turn",
             Self::LostInTemplate => {
                 "give a `chat_template` that prints it, use a model whose template does, or take it out of the rows"
             }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use flashover_clusters::MOST_FITTED_DOCUMENTS;
 use flashover_core::{DeviceChoice, Job};
 use flashover_data::{Example, Purpose, RandomSampling, StepSize, TrainingData};
+use flashover_files::refuse;
 use flashover_trainer::{Rank, Session};
 
 /// A seeded sample of a job's training data.
@@ -44,5 +45,14 @@ pub(crate) fn shuffled(data: &TrainingData) -> impl Iterator<Item = Result<Examp
 pub(crate) fn data_session(job: &Job) -> Result<Session> {
     let mut job = job.clone();
     job.device = DeviceChoice::Cpu;
+    require_supervised(&job)?;
     Session::open(&job, &Rank::alone(&job, job.num_processes.unwrap_or(1))?)
+}
+
+/// Domains are told apart, and experts compared, by their cross-entropy.
+pub(crate) fn require_supervised(job: &Job) -> Result<()> {
+    if !job.has_objective(Job::SUPERVISED) {
+        refuse!("studies and c-BTM are for supervised tuning, and the job's objective is {}", job.objective);
+    }
+    Ok(())
 }

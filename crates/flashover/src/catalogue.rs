@@ -23,7 +23,9 @@ pub(crate) fn plugins() -> Result<()> {
     let mut rows = Vec::new();
     for plugin in Registration::all()? {
         let default = if plugin.is_on_by_default() { "on" } else { "off" };
-        for (index, path) in plugin.paths().enumerate() {
+        let objective = plugin.objective().map(|name| format!("objective: {name}"));
+        for (index, path) in objective.as_deref().into_iter().chain(plugin.paths().map(|path| path as &str)).enumerate()
+        {
             let row =
                 if index == 0 { [plugin.name(), default, path, plugin.description()] } else { ["", "", path, ""] };
             rows.push(row.map(str::to_owned));

@@ -12,9 +12,12 @@ use crate::flags::JobArguments;
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// The kinds of GPU to plan for
-    #[arg(long, alias = "card", value_name = "CARD", num_args = 1.., value_delimiter = ',', ignore_case = true)]
+    #[arg(long, alias = "card", value_name = "CARD", value_delimiter = ',', ignore_case = true)]
     #[arg(default_values = ["h100", "rtx-4090"], value_parser = card_parser())]
     cards: Vec<Card>,
+    /// The same as --num_processes: plans for this many GPUs, and not for the fewest
+    #[arg(long, value_name = "COUNT")]
+    gpus: Option<std::num::NonZeroUsize>,
     /// Prints one JSON object in place of the table
     #[arg(long)]
     json: bool,
@@ -28,8 +31,10 @@ fn card_parser() -> impl TypedValueParser<Value = Card> {
     PossibleValuesParser::new(Card::ALL.iter().map(|card| card.name)).map(named)
 }
 
-pub(crate) fn run(Arguments { cards, json, job }: Arguments) -> Result<()> {
-    let estimates = flashover_trainer::plan(&job.or_model(model_named_by).into_quiet_job()?, &cards)?;
+pub(crate) fn run(Arguments { cards, gpus, json, job }: Arguments) -> Result<()> {
+    let mut job = job.or_model(model_named_by).into_quiet_job()?;
+    job.num_processes = gpus.map(usize::from).or(job.num_processes);
+    let estimates = flashover_trainer::plan(&job, &cards)?;
     if json { print_line(serde_json::to_string(&estimates)?) } else { print(estimates) }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use flashover_files::{create_folder_of, did_you_mean, read_text, refuse, write_atomically};
-use flashover_samples::{JOBS, QUICK_START_DATA};
+use flashover_samples::{DATA, JOBS};
 use serde_json::json;
 
 use crate::console::print_line;
@@ -16,12 +16,13 @@ const PLUGIN_TEMPLATE: [(&str, &str); 4] = [
     ("src/lib.rs", include_str!("../template/lib.rs")),
     ("src/main.rs", include_str!("../template/main.rs")),
 ];
-/// Each crate that a plugin with a kernel or a callback depends on, and its folder in Flashover's sources.
-const CRATES: [(&str, &str); 6] = [
+/// Each crate that a plugin with a kernel, a callback or an objective depends on, and its folder in Flashover's sources.
+const CRATES: [(&str, &str); 7] = [
     ("flashover", "crates/flashover"),
     ("flashover-backend", "crates/backend"),
     ("flashover-core", "crates/core"),
     ("flashover-cuda", "crates/cuda"),
+    ("flashover-data", "crates/data"),
     ("flashover-model", "crates/model"),
     ("flashover-slots", "crates/slots"),
 ];
@@ -35,7 +36,7 @@ pub(crate) fn init(sample: &str) -> Result<()> {
     let Some(job) = JOBS.iter().find(|job| job.name == sample) else {
         refuse!("no sample job is named `{sample}`{}", did_you_mean(sample, JOBS.iter().map(|job| job.name)));
     };
-    let data = QUICK_START_DATA;
+    let data = DATA.iter().find(|data| job.text.contains(data.path)).expect("each sample job has sample data");
     let data_file = format!("{}.jsonl", data.name);
     let job = job.text.replace(data.path, &data_file);
     write_new(&[("job.yaml".into(), job), (data_file.as_str().into(), data.text.to_owned())])?;

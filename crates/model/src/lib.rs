@@ -40,7 +40,7 @@ pub use family::Family;
 pub use inventory;
 pub use keys::Keys;
 pub use memory::{ActivationMemory, Round};
-pub use model::Model;
+pub use model::{Model, Reference};
 pub use ops::check_kernels;
 pub use options::LoadOptions;
 pub use pass::{Batch, PassOutput, StepOptions, StepOutput};

@@ -53,8 +53,8 @@ pub struct StepOptions {
     pub batches_in_a_round: usize,
     /// Whether to fill [`PassOutput::expert_load`].
     pub count_expert_load: bool,
-    /// For an adapter's dropout: the job's seed and the step's number.
-    pub seed: [u64; 2],
+    /// For an adapter's dropout: the job's seed and the step's number. Without it, nothing is dropped.
+    pub seed: Option<[u64; 2]>,
 }
 
 impl Default for StepOptions {
@@ -64,7 +64,7 @@ impl Default for StepOptions {
             recomputed_layers: 0,
             batches_in_a_round: 1,
             count_expert_load: false,
-            seed: [0; 2],
+            seed: Some([0; 2]),
         }
     }
 }
@@ -129,7 +129,7 @@ impl Model {
             let (batch, weights) = &batches[index];
             let (mut decoder, targets) = self.prepare(batch, Mode::Training)?;
             let place = [self.mesh().world().rank() as u64, index as u64];
-            decoder.dropout_seed = Some(noise_seed(&[options.seed, place].concat()).into());
+            decoder.dropout_seed = options.seed.map(|seed| noise_seed(&[seed, place].concat()).into());
             decoder.routers = self.router_log(batch, options)?;
             anyhow::Ok((decoder, targets.with_weights(weights)?))
         };

@@ -3,6 +3,8 @@
 //! A formula computes in float32 and keeps only its inputs. Its backward pass runs it again under burn's autodiff, so
 //! no graph outlives a call.
 
+mod values;
+
 use anyhow::Result;
 pub use burn;
 use burn::backend::Autodiff;
@@ -11,6 +13,7 @@ use flashover_backend::{DType, Device, Parameter, Tensor, product};
 pub use flashover_bridge::Backend;
 use flashover_bridge::{Cpu, Cuda, backward_from, catching, operation, or_fail, release, take};
 
+pub use self::values::{Values, constant, mean_of, value_and_gradient};
 use crate::Traced;
 use crate::indices::upload_indices;
 

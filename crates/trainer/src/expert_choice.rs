@@ -41,7 +41,7 @@ pub fn pick_experts(job: &Job, rank: &Rank, share: f64, tokens: usize) -> Result
     let (setup, world, budget) = (session.setup(), &rank.world, session.evaluation_budget()?);
     let (model, mut loads) = (session.load_frozen()?, vec![0; setup.config.sparse_layer_count() * experts.count]);
     for batches in scoring_batches(examples.into_iter(), setup, world, budget)? {
-        for batch in passes(&world.agree(batches)?, world)? {
+        for batch in passes(&world.agree(batches)?.0, world)? {
             for counts in world.gather(&model.expert_load(&batch)?.to_vec::<i32>()?)? {
                 loads.iter_mut().zip(counts).for_each(|(load, count)| *load += count as u64);
             }

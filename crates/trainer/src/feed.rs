@@ -6,15 +6,20 @@ use flashover_data::{Batch, BatchLimits, Example, MicroBatch, Step, Steps, Train
 use flashover_distributed::Group;
 use flashover_files::refuse;
 
+use crate::preference::Numbered;
 use crate::prefetch::Prefetch;
 use crate::run::Plan;
 
 /// Each rank's batching sees this many micro-batches of an evaluation at a time, so that it can fill its token budget.
 const MICRO_BATCHES_AT_ONCE: usize = 64;
 
+/// This rank's batches, and the sequences of all ranks' for an objective.
+type NumberedBatches = (Vec<Batch>, Numbered);
+
 /// One optimizer step, ready for the device. The batches are this rank's, and the counts are of all ranks.
 pub(crate) struct StepInput {
     pub(crate) batches: Vec<Batch>,
+    pub(crate) numbered: Numbered,
     pub(crate) micro_batches: usize,
     pub(crate) examples: usize,
     pub(crate) tokens: usize,
@@ -80,16 +85,12 @@ pub(crate) fn mixer_for(
 }
 
 fn preparer(plan: &Plan) -> impl Fn(Step) -> StepInput + use<> {
-    let own_batches = batcher(plan.setup, plan.world, plan.memory.limits);
-    move |step| StepInput {
-        micro_batches: step.micro_batches.len(),
-        examples: step.example_count(),
-        tokens: step.token_count(),
-        targets: step.target_count(),
-        epoch: step.epoch,
-        ends_epoch: step.ends_epoch,
-        stream_fingerprint: step.stream_fingerprint,
-        batches: own_batches(step.micro_batches),
+    let own_batches = numbering_batcher(plan.setup, plan.world, plan.memory.limits);
+    move |step| {
+        let (examples, tokens, targets) = (step.example_count(), step.token_count(), step.target_count());
+        let Step { micro_batches, epoch, ends_epoch, stream_fingerprint, .. } = step;
+        let (micro_batches, (batches, numbered)) = (micro_batches.len(), own_batches(micro_batches));
+        StepInput { batches, numbered, micro_batches, examples, tokens, targets, epoch, ends_epoch, stream_fingerprint }
     }
 }
 
@@ -99,8 +100,8 @@ pub(crate) fn scoring_batches(
     setup: &Setup,
     world: &Group,
     token_budget: usize,
-) -> Result<Prefetch<Result<Vec<Batch>>>> {
-    let own_batches = batcher(setup, world, BatchLimits::new(token_budget, setup.config.has_capacity()));
+) -> Result<Prefetch<Result<NumberedBatches>>> {
+    let own_batches = numbering_batcher(setup, world, BatchLimits::new(token_budget, setup.config.has_capacity()));
     let micro_batches = in_groups(examples, setup.job.per_device_eval_batch_size.max(1));
     Prefetch::new(
         in_groups(micro_batches, MICRO_BATCHES_AT_ONCE * setup.data_ranks()).map(move |it| it.map(&own_batches)),
@@ -113,6 +114,20 @@ fn in_groups<T>(items: impl Iterator<Item = Result<T>>, size: usize) -> impl Ite
         items.peek()?;
         Some(items.by_ref().take(size).collect())
     })
+}
+
+/// A [`batcher`] that first numbers the sequences, if the job has an objective.
+fn numbering_batcher(
+    setup: &Setup,
+    world: &Group,
+    limits: BatchLimits,
+) -> impl Fn(Vec<MicroBatch>) -> NumberedBatches + use<> {
+    let (own_batches, objective) = (batcher(setup, world, limits), setup.objective.clone());
+    let longest = setup.config.max_positions.min(setup.job.max_seq_length.unwrap_or(usize::MAX));
+    move |mut micro_batches| {
+        let numbered = objective.as_deref().map(|it| Numbered::new(it, &mut micro_batches, longest, &own_batches));
+        (own_batches(micro_batches), numbered.unwrap_or_default())
+    }
 }
 
 /// Makes this rank's batches of the micro-batches of all ranks. The budget is that of its own part of each.

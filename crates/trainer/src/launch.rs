@@ -116,6 +116,7 @@ fn launch(
     }
     let micro_batches = micro_batches_in_a_step(job, setup.data_ranks(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
+    crate::preference::check_step_size(setup, step_size)?;
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
@@ -127,7 +128,7 @@ fn launch(
     memory.require_fit(setup, &workload)?;
     info!("memory: {memory}");
 
-    let mut weights = world.agree(session.source.checkpoint())?;
+    let (first_weights, mut resumed_weights) = (world.agree(session.source.checkpoint())?, None);
     let mut record = RunRecord {
         flashover_commit: commit.to_owned(),
         started: settings.template_date,
@@ -156,7 +157,7 @@ fn launch(
             monitors.into_iter().for_each(|monitors| monitors.close(Outcome::Finished));
             return crate::run::upload(destination.as_ref(), outputs.model(), world).map(|()| Outcome::Finished);
         }
-        weights = world.agree(session.source.resumed(&resumed.checkpoint.folder))?;
+        resumed_weights = Some(world.agree(session.source.resumed(&resumed.checkpoint.folder))?);
     }
     if steps_done < total_steps {
         stages::extend(&mut record.stages, stage);
@@ -165,8 +166,11 @@ fn launch(
     let take_over = |monitors| take_over(job, output, survey, &record.lineage, resumed.as_mut(), monitors);
     let shelf = world.agree(monitors.as_ref().map(take_over).transpose())?.unwrap_or_default();
     world.on_leader(|| data_account.skipped.write_list(&output.path()))?;
-    let model = session.load(&weights, options, memory.offloaded_tensors())?;
-    drop(weights);
+    let model =
+        session.load(resumed_weights.as_ref().unwrap_or(&first_weights), options, memory.offloaded_tensors())?;
+    let load_first = |spec: &_| session.framework.load_parameter(&first_weights, spec, options);
+    let reference = world.agree(setup.objective.as_ref().map(|_| model.reference(load_first)).transpose())?;
+    drop((first_weights, resumed_weights));
     log_sharding(&model);
     let mut optimizer = world.agree(step::optimizer_for(job, &model))?;
     if let Some(resumed) = &resumed {
@@ -195,7 +199,7 @@ fn launch(
     };
     let feed = mixer.map_or_else(|| Feed::ordered(&plan, steps, steps_done), |mixer| Ok(Feed::Mixed(mixer)))?;
     let state = resumed.map(|resumed| resumed.state).unwrap_or_default();
-    Run::new(&plan, Parts { model, optimizer, state, feed, shelf, callbacks, monitors })?.complete()
+    Run::new(&plan, Parts { model, reference, optimizer, state, feed, shelf, callbacks, monitors })?.complete()
 }
 
 /// On rank 0: leaves in `output` only what is of the run that is about to go on.

@@ -142,7 +142,8 @@ impl MemoryPlan {
     pub(crate) fn require_fit(&self, setup: &Setup, workload: &Workload) -> Result<()> {
         if !self.fits() {
             let advice = remedies::for_training(setup, &self.estimate, self.pass(), self.recomputed_layers);
-            refuse!("this job does not fit: {self}. To make it fit, {advice}");
+            let place = if self.estimate.fits_host(self.pass(), self.recomputed_layers) { "" } else { " the host" };
+            refuse!("this job does not fit{place}: {self}. To make it fit, {advice}");
         }
         workload
             .validation

@@ -5,7 +5,8 @@ mod report;
 use anyhow::Result;
 use flashover_backend::Device;
 use flashover_core::{DeviceChoice, Job, PeftMethod, Setup, TorchDtype};
-use flashover_data::{PreparedData, Purpose, StepSize};
+use flashover_data::{PreparedData, Purpose, StepSize, TrainingData};
+use flashover_files::refuse;
 use flashover_model::{LoadOptions, ParameterSpec};
 
 pub use self::report::Estimates;
@@ -18,6 +19,8 @@ use crate::{Rank, Session};
 const MOST_GPUS: usize = 1024;
 /// A number of ranks that the degrees of published models' experts and heads divide.
 const FOR_ANY_DEGREE: usize = MOST_GPUS * 9 * 5 * 7;
+/// Sharing a sequence is tried only while it leaves each rank this many tokens.
+const SHORTEST_SHARE: usize = 4096;
 /// What a machine is taken to spare for each of its GPUs, unless the job has a limit.
 const HOST_GIB_FOR_A_GPU: f64 = 110.0;
 
@@ -71,7 +74,7 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
     let (mut data, mut rows, mut left_out) = (None, Vec::new(), Vec::new());
     let (mut assumed_length, mut context_size, most) = (None, 1, job.num_processes.unwrap_or(MOST_GPUS));
     for method in Method::ALL {
-        let mut session = match open(&method.applied_to(job)?) {
+        let mut session = match open(job, method) {
             Ok(session) => session,
             Err(reason) => {
                 left_out.push((method.name(), reason));
@@ -82,17 +85,27 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
             data = Some(session.read_data(&session.framework.data_settings(), Purpose::Training)?);
         }
         assumed_length = data.is_none().then(|| Workload::assumed_length(session.setup()));
+        let positions = session.setup().config.max_positions;
+        if let Some(length) = assumed_length.filter(|&length| length > positions) {
+            refuse!("max_seq_length is {length}, and the model has {positions} positions (max_position_embeddings)");
+        }
         context_size = session.setup().context_size;
         let planner = Planner { setup: session.setup(), options: session.load_options()?, data: data.as_ref() };
         for &card in cards {
-            let resident = planner.fewest(card, false, most)?;
-            let offloaded = planner.fewest(card, true, resident.as_ref().map_or(most, |it| it.gpus - 1))?;
-            let needs = if resident.is_none() && offloaded.is_none() {
-                vec![None]
-            } else {
-                offloaded.into_iter().chain(resident).map(Some).collect()
-            };
-            rows.extend(needs.into_iter().map(|needs| Estimate { method: method.name(), card: card.name, needs }));
+            // The job's own limit may leave less of a card.
+            let mut card = card;
+            card.memory_gib = card.memory_gib.min(job.memory_limit_gib.unwrap_or(f64::INFINITY));
+            let row =
+                |offloads, needs| Estimate { method: method.name(), card: card.name, most_gpus: most, offloads, needs };
+            let resident = planner.may_be_resident().then(|| planner.fewest(card, false, most)).transpose()?;
+            let fewest_resident = resident.iter().flatten().next().map(|it| it.gpus);
+            match planner.fewest(card, true, fewest_resident.map_or(most, |gpus| gpus - 1))? {
+                None if fewest_resident.is_none() => rows.push(row(planner.setup.offloading.is_some(), None)),
+                offloaded => {
+                    rows.extend(offloaded.map(|needs| row(true, Some(needs))));
+                    rows.extend(resident.map(|needs| row(false, needs)));
+                }
+            }
         }
     }
     if rows.is_empty() && !left_out.is_empty() {
@@ -104,8 +117,13 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
     Ok(Estimates { model: job.model_name_or_path.clone(), examples_per_gpu, assumed_length, rows, left_out })
 }
 
-fn open(job: &Job) -> Result<Session> {
-    let session = Session::open(job, &Rank::alone(job, job.num_processes.unwrap_or(FOR_ANY_DEGREE))?)?;
+fn open(job: &Job, method: Method) -> Result<Session> {
+    let job = method.applied_to(job)?;
+    let session = Session::open(&job, &Rank::alone(&job, job.num_processes.unwrap_or(FOR_ANY_DEGREE))?)?;
+    let setup = session.setup();
+    if matches!(method, Method::Lora) && matches!(setup.packing(), Some("nf4" | "fp4")) {
+        refuse!("the job's framework file asks for 4-bit weights");
+    }
     session.load_options().map(|_| session)
 }
 
@@ -116,6 +134,11 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    fn may_be_resident(&self) -> bool {
+        let Setup { offloading, config, .. } = self.setup;
+        offloading.as_ref().is_none_or(|it| it.placements(config.layer_count())[0].is_resident())
+    }
+
     /// Doubling from the fewest that its layout allows up to `most`, or for the job's own number.
     fn fewest(&self, card: Card, offloads: bool, most: usize) -> Result<Option<Needs>> {
         let Setup { job, ep_degree, context_size, offloading, .. } = self.setup;
@@ -127,11 +150,26 @@ impl Planner<'_> {
             (setup.ranks, setup.device, setup.job.memory_limit_gib) = (gpus, Device::Cpu, Some(card.memory_gib));
             setup.offloading = offloading.clone().filter(|_| offloads);
             setup.host_memory_limit.get_or_insert((HOST_GIB_FOR_A_GPU * GIB) as usize * gpus.min(GPUS_IN_A_MACHINE));
-            if let Some(needs) = self.needs(&setup, card)? {
-                return Ok(Some(needs));
+            for size in self.context_sizes(gpus) {
+                setup.context_size = size;
+                if let Some(needs) = self.needs(&setup, card)? {
+                    return Ok(Some(needs));
+                }
             }
         }
         Ok(None)
+    }
+
+    /// The job's own, and then, if it has none and its examples are long, larger ones within a machine.
+    fn context_sizes(&self, gpus: usize) -> impl Iterator<Item = usize> {
+        let (Setup { config, context_size, .. }, training) =
+            (self.setup, self.data.and_then(|it| it.training.as_ref()));
+        let longest = training.map_or_else(|| Workload::assumed_length(self.setup), TrainingData::longest);
+        let helps = move |&size: &usize| {
+            let can_share = gpus.is_multiple_of(size) && config.check_context_size(size).is_ok();
+            *context_size == 1 && can_share && longest / size >= SHORTEST_SHARE
+        };
+        std::iter::once(*context_size).chain([2, 4, GPUS_IN_A_MACHINE].into_iter().filter(helps))
     }
 
     fn needs(&self, setup: &Setup, card: Card) -> Result<Option<Needs>> {

@@ -17,7 +17,7 @@ use flashover_core::{Callback, Interval, Job, Progress, Request, Setup};
 use flashover_data::{StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::hub::Destination;
-use flashover_model::Model;
+use flashover_model::{Model, Reference};
 use tracing::warn;
 
 use self::checkpoints::{Save, Unfinished};
@@ -28,9 +28,9 @@ use crate::checkpoint::{RunRecord, Saver, Shelf};
 use crate::export::{DataAccount, Export};
 use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
+use crate::loss::{Loss, Measures};
 use crate::memory::{Admitted, MemoryPlan};
 use crate::monitor::Monitors;
-use crate::objective::CrossEntropy;
 use crate::schedule::Schedule;
 use crate::signals::Signals;
 use crate::state::RunState;
@@ -64,6 +64,8 @@ pub(crate) struct Plan<'a> {
 /// What a run starts from, and changes.
 pub(crate) struct Parts {
     pub(crate) model: Model,
+    /// If the job has an objective.
+    pub(crate) reference: Option<Reference>,
     pub(crate) optimizer: AdamW,
     pub(crate) state: RunState,
     pub(crate) feed: Feed,
@@ -76,6 +78,7 @@ pub(crate) struct Run<'a> {
     plan: &'a Plan<'a>,
     job: &'a Job,
     model: Model,
+    reference: Option<Reference>,
     optimizer: AdamW,
     state: RunState,
     progress: Progress,
@@ -120,7 +123,7 @@ struct Taken {
 
 impl<'a> Run<'a> {
     pub(crate) fn new(plan: &'a Plan<'a>, parts: Parts) -> Result<Self> {
-        let Parts { model, optimizer, mut state, mut feed, shelf, callbacks, monitors } = parts;
+        let Parts { model, reference, optimizer, mut state, mut feed, shelf, callbacks, monitors } = parts;
         state.trainer.max_steps = plan.total_steps;
         let mut progress = Progress::default();
         (progress.step, progress.total_steps) = (state.trainer.global_step, plan.total_steps);
@@ -135,6 +138,7 @@ impl<'a> Run<'a> {
             plan,
             job: &plan.setup.job,
             model,
+            reference,
             optimizer,
             state,
             progress,
@@ -243,12 +247,10 @@ impl<'a> Run<'a> {
     fn step(&mut self, input: &StepInput, admitted: Admitted) -> Result<Taken> {
         let (number, total) = (self.progress.step + 1, self.plan.total_steps);
         let is_logged = Due::after(self.job, number, total, input.ends_epoch, number == total).log;
-        let objective =
-            if self.job.enable_reduce_loss_sum { CrossEntropy::SUM } else { CrossEntropy::mean_over(input.targets) };
         let options = StepOptions {
             seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
-            objective: &objective,
+            loss: Loss::of(self.plan.setup, self.reference.as_ref()),
             admitted,
             count_expert_load: is_logged || number == total,
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
@@ -258,11 +260,11 @@ impl<'a> Run<'a> {
             self.job.profile && self.plan.world.leads() && (self.done.steps + 1 == PROFILED_STEP || is_last_chance);
         let mut take = || step::take(&self.model, &mut self.optimizer, input, &options);
         let result = if is_profiled { profiled(self.plan.setup.device, take) } else { take() }?;
+        let Measures { loss, correct, targets, metrics } = result.measures;
         ensure!(
-            result.loss.is_finite() && result.gradient_norm.is_finite(),
-            "step {number} has a loss of {} and a gradient norm of {}, and both must be finite. Nothing of it was \
+            loss.is_finite() && result.gradient_norm.is_finite(),
+            "step {number} has a loss of {loss} and a gradient norm of {}, and both must be finite. Nothing of it was \
              saved; a lower learning_rate or more warmup_steps may help",
-            result.loss,
             result.gradient_norm
         );
 
@@ -272,26 +274,30 @@ impl<'a> Run<'a> {
         (self.progress.step, self.progress.epoch) = (number, input.epoch);
         trainer.num_input_tokens_seen += input.tokens;
         self.progress.tokens = trainer.num_input_tokens_seen;
-        losses.push(result.loss);
-        first_loss.get_or_insert(result.loss);
-        *loss_sum += result.loss;
-        since_log.loss += result.loss;
+        losses.push(loss);
+        first_loss.get_or_insert(loss);
+        *loss_sum += loss;
+        since_log.loss += loss;
         if let Some(loss) = result.aux_loss {
             since_log.aux_loss = (since_log.aux_loss.0 + loss, since_log.aux_loss.1 + 1);
         }
         since_log.steps += 1;
-        since_log.targets += input.targets;
-        since_log.correct += result.correct;
+        since_log.targets += targets;
+        since_log.correct += correct as usize;
+        for (name, value) in metrics {
+            let (sum, count) = since_log.metrics.entry(name).or_default();
+            (*sum, *count) = (*sum + value, *count + 1);
+        }
         if !result.expert_load.is_empty() {
             *expert_load = result.expert_load;
         }
         self.done.steps += 1;
         self.done.examples += input.examples;
         self.done.tokens += input.tokens;
-        if self.monitors.as_mut().is_some_and(|monitors| monitors.step(number, result.loss).is_break()) {
+        if self.monitors.as_mut().is_some_and(|monitors| monitors.step(number, loss).is_break()) {
             self.progress.request_stop();
         }
-        Ok(Taken { loss: result.loss, gradient_norm: result.gradient_norm, learning_rate: options.learning_rate })
+        Ok(Taken { loss, gradient_norm: result.gradient_norm, learning_rate: options.learning_rate })
     }
 
     fn tell_mixer(&mut self, Taken { loss, gradient_norm, .. }: Taken) -> Result<()> {

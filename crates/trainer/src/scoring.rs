@@ -58,7 +58,7 @@ impl Session {
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
         let (options, plan) = self.scoring_plan(sets)?;
         let size = plan.size(self.setup(), sets)?;
-        score(&self.load_frozen_by(&options, &plan)?, self.setup(), sets, size, || false)?
+        score((&self.load_frozen_by(&options, &plan)?, None), self.setup(), sets, size, || false)?
             .context("the evaluation was cut short")
     }
 }

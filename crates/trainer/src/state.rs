@@ -54,7 +54,7 @@ pub(crate) struct TrainerState {
 }
 
 /// Sums over the steps since the loss was last logged.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct SinceLog {
     pub(crate) steps: usize,
@@ -63,6 +63,8 @@ pub(crate) struct SinceLog {
     pub(crate) loss: f64,
     /// The routers' balance loss, and how many of the steps had one.
     pub(crate) aux_loss: (f64, usize),
+    /// The same of each of an objective's figures.
+    pub(crate) metrics: std::collections::BTreeMap<String, (f64, usize)>,
 }
 
 /// The evaluations that can be compared with each other: those of the present validation data.
@@ -99,6 +101,7 @@ impl RunState {
         Self {
             trainer,
             losses: self.losses[first_loss..].to_vec(),
+            since_log: self.since_log.clone(),
             expert_load: self.expert_load.clone(),
             scores: Scores { data: self.scores.data.clone(), losses: BTreeMap::new(), ..self.scores },
             stream_fingerprint: self.stream_fingerprint.clone(),

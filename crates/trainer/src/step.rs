@@ -9,15 +9,15 @@ use flashover_distributed::Group;
 use flashover_model::{Model, StepOutput};
 
 use crate::feed::{StepInput, passes};
+use crate::loss::{Loss, Measures, sum, sum_over};
 use crate::memory::Admitted;
-use crate::objective::{Measures, Objective, sum, sum_over};
 
 /// What one step does, beside reading its batches.
 pub(crate) struct StepOptions<'a> {
     /// The job's seed and the step's number.
     pub(crate) seed: [u64; 2],
     pub(crate) learning_rate: f64,
-    pub(crate) objective: &'a dyn Objective,
+    pub(crate) loss: Loss<'a>,
     pub(crate) admitted: Admitted,
     pub(crate) count_expert_load: bool,
     pub(crate) dump_gradients: Option<&'a Path>,
@@ -25,15 +25,13 @@ pub(crate) struct StepOptions<'a> {
 
 /// Of all ranks together.
 pub(crate) struct StepResult {
-    /// What was differentiated: the targets' loss, and the weighted balance loss if there is one.
-    pub(crate) loss: f64,
+    /// Its loss is what was differentiated, with the weighted balance loss if there is one.
+    pub(crate) measures: Measures,
     /// The balance loss by itself and without its coefficient, if there is one; with a capacity, both of the routers' losses
     /// with their factors.
     pub(crate) aux_loss: Option<f64>,
     /// Before clipping. If it is not finite, the weights did not change.
     pub(crate) gradient_norm: f64,
-    /// How many targets had the largest logit.
-    pub(crate) correct: usize,
     /// `[sparse layers, experts]`, if counted.
     pub(crate) expert_load: Vec<Vec<u64>>,
 }
@@ -58,13 +56,16 @@ pub(crate) fn take(
 ) -> Result<StepResult> {
     let (world, balance_weight) = (model.mesh().world(), 1.0 / input.micro_batches as f64);
     let mut step = flashover_model::StepOptions::default();
-    (step.balance_weight, step.seed) = (balance_weight as f32, options.seed);
+    step.balance_weight = balance_weight as f32;
+    // An objective's weights hold only for the model that it has scored, which drops nothing.
+    step.seed = Some(options.seed).filter(|_| matches!(options.loss, Loss::CrossEntropy { .. }));
     Admitted { recomputed_layers: step.recomputed_layers, batches_in_a_round: step.batches_in_a_round } =
         options.admitted;
     step.count_expert_load = options.count_expert_load;
 
     let batches = passes(&input.batches, world)?;
-    let weights = options.objective.weigh(model, &batches)?;
+    let weighed = options.loss.weigh(model, input, step.batches_in_a_round)?;
+    let weights = input.batches.iter().map(|batch| weighed.weights(batch)).chain(std::iter::repeat(Vec::new()));
     let StepOutput { passes: outputs, gradient_squares, .. } =
         model.train_step(&Vec::from_iter(batches.into_iter().zip(weights)), &step)?;
     if let Some(path) = options.dump_gradients {
@@ -76,16 +77,11 @@ pub(crate) fn take(
     let balance_loss = sum(outputs.iter().filter_map(|pass| pass.balance_loss.as_ref()))?;
     let weighted = f64::from(config.balance_coefficient().unwrap_or(0.0)) * balance_loss + router_loss;
     let [added, aux_loss] = sum_over(world, [weighted, balance_loss + router_loss].map(|it| balance_weight * it))?;
-    let Measures { loss, correct } = options.objective.measure(world, &outputs)?;
+    let mut measures = weighed.measure(world, &outputs, input.targets)?;
+    measures.loss += added;
     let aux_loss = (config.balance_coefficient().is_some() || config.has_capacity()).then_some(aux_loss);
     let expert_load = total_load(world, outputs.iter().filter_map(|pass| pass.expert_load.as_ref()))?;
-    Ok(StepResult {
-        loss: loss + added,
-        aux_loss,
-        gradient_norm: sum([&gradient_norm])?,
-        correct: correct as usize,
-        expert_load,
-    })
+    Ok(StepResult { measures, aux_loss, gradient_norm: sum([&gradient_norm])?, expert_load })
 }
 
 fn total_load<'a>(world: &Group, passes: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Vec<u64>>> {

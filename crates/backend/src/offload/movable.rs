@@ -156,6 +156,13 @@ impl Movable {
         self.release().map(|()| self.settle())
     }
 
+    /// Exchanges values with `other`, wherever they lie. That copies nothing.
+    pub fn swap(&self, other: &Self) {
+        let (mut own, mut theirs) = (self.place(), other.place());
+        assert!(own.shape == theirs.shape && own.dtype == theirs.dtype, "only alike tensors change places");
+        std::mem::swap(&mut *own, &mut *theirs);
+    }
+
     /// Forgets its values, and frees its memory on both sides.
     pub fn discard(&self) {
         let mut place = self.place();

@@ -38,6 +38,7 @@ impl Claims {
         self.slot("dealing", plugin, before.dealing, &mut after.dealing)?;
         self.slot("sampling", plugin, before.sampling, &mut after.sampling)?;
         self.slot("offloading", plugin, before.offloading, &mut after.offloading)?;
+        self.slot("objective", plugin, before.objective, &mut after.objective)?;
         self.slot("mixing", plugin, before.mixing, &mut after.mixing)
     }
 

@@ -1,6 +1,7 @@
 //! Turns a job's framework file and flags into active plugins, and calls their hooks in order.
 
 mod claims;
+mod objectives;
 mod sections;
 mod selection;
 #[cfg(test)]
@@ -50,6 +51,7 @@ impl Framework {
     }
 
     fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
+        objectives::check_keys(job, registered)?;
         let sections = Sections::of(job, registered)?;
         let mut setup = plain_setup(job, config, device, ranks);
         let plugins = fitting_plugins(registered, &sections, &setup)?;
@@ -74,6 +76,7 @@ impl Framework {
             claims.settle(Claimant { name, named: false, changes_results }, before, &mut setup)?;
         }
         claims.check_shared_sequences(&setup)?;
+        objectives::check_setup(&setup)?;
 
         let describe = |Selected { registration: Registration { name, .. }, named, .. }: &Selected| ActivePlugin {
             name,
@@ -117,6 +120,7 @@ impl Framework {
     pub fn data_settings(&self) -> DataSettings {
         let mut settings = self.setup.job.data_settings();
         settings.padding_free = self.learns_whole_texts;
+        settings.answers = self.setup.objective.as_ref().map(|objective| objective.answers());
         settings.model_positions = self.setup.config.max_positions;
         settings
     }
@@ -214,6 +218,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         dealing: Arc::new(RoundRobinDealing),
         sampling,
         mixing: None,
+        objective: None,
         offloading: None,
         host_memory_limit: None,
         loader: None,

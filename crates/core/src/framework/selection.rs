@@ -33,6 +33,7 @@ impl Selected {
             return Ok(Some(Self { registration, plugin, named: true }));
         }
         let is_needed = registration.needed_by.is_some_and(|needs| needs(config))
+            || registration.objective.is_some_and(|name| job.has_objective(name))
             || registration.tracker.is_some_and(|tracker| job.tracks(tracker));
         let is_automatic = (job.acceleration == Acceleration::Auto && registration.default_settings.is_some())
             || registration.implied_by.is_some_and(|wanted| wanted(job));

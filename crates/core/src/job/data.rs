@@ -5,6 +5,14 @@ use flashover_data::DataSettings;
 use super::{Job, PeftMethod};
 
 impl Job {
+    /// The `objective` of supervised tuning.
+    pub const SUPERVISED: &str = "sft";
+
+    /// Whether its `objective` is `name`, in any letter case.
+    pub fn has_objective(&self, name: &str) -> bool {
+        self.objective.eq_ignore_ascii_case(name)
+    }
+
     /// The keys that describe the data, except for what depends on the plugins.
     pub(crate) fn data_settings(&self) -> DataSettings {
         let mut settings = DataSettings::default();

@@ -72,6 +72,12 @@ job! {
         do_dataprocessing_only: bool,
     }
     "Training" {
+        /// What to train on: `sft` for the targets' cross-entropy, `dpo` or `kto` for preferences, or a plugin's own.
+        objective: String = Job::SUPERVISED.to_owned(),
+        /// How closely an objective holds the model to its reference. Unset, it is 0.1 in DPO and KTO.
+        beta: Option<f64>,
+        /// The objective's loss, by TRL's name. DPO can add up several.
+        loss_type: Vec<String>,
         /// Passes over the data; a fraction stops partway through one.
         num_train_epochs: f64 = 3.0,
         /// If positive, the number of optimizer steps, in place of `num_train_epochs`.

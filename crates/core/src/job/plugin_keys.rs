@@ -50,6 +50,11 @@ impl PluginKey {
         Self { default, ..self }
     }
 
+    /// Lists it with the keys of training, which a model's card records.
+    pub const fn shaping_training(self) -> Self {
+        Self { key: Key { group: "Training", ..self.key }, ..self }
+    }
+
     /// Makes it stand for the section at `path`, one of the plugin's own, and take that section's place in the framework
     /// file. `settings_of` turns its value into the settings, or into `false` to keep the plugin off, or says what the
     /// key takes.
@@ -94,11 +99,13 @@ impl Job {
     pub fn keys() -> &'static [Key] {
         static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
             let mut keys = Job::OWN_KEYS.to_vec();
-            let end_of_group = keys.iter().rposition(|key| key.group == GROUP).map_or(0, |last| last + 1);
             // A name that is taken is reported when the plugins are checked.
-            for plugin_key in linked().iter().rev() {
-                if keys.iter().all(|key| key.name != plugin_key.key.name) {
-                    keys.insert(end_of_group, plugin_key.key);
+            for PluginKey { key: added, .. } in linked() {
+                if keys.iter().all(|key| key.name != added.name) {
+                    keys.insert(
+                        keys.iter().rposition(|key| key.group == added.group).map_or(0, |last| last + 1),
+                        *added,
+                    );
                 }
             }
             keys
@@ -117,6 +124,12 @@ impl Job {
         let value = if value.is_null() { key.default_value() } else { (key.normalize)(value, name)? };
         self.plugin_keys.insert(name.to_owned(), value);
         Ok(())
+    }
+
+    /// The settings of all objectives, which mean nothing outside training.
+    pub fn objective_keys() -> impl Iterator<Item = &'static str> {
+        let objectives = inventory::iter::<Registration>().filter(|plugin| plugin.objective.is_some());
+        objectives.flat_map(|plugin| plugin.keys).map(|it| it.key.name).chain(["beta", "loss_type"])
     }
 
     pub(crate) fn ignored_framework_file(&self) -> Option<&Path> {

@@ -182,13 +182,11 @@ impl Keys {
         }
         if !self.foreign.is_empty() {
             let names: Vec<_> = self.foreign.iter().map(|(key, ..)| key.as_str()).collect();
-            let stage =
-                job.zero_stage.filter(|_| is_stage_open).map(|stage| format!(", but for choosing ZeRO stage {stage}"));
-            job.origin.notices.push(format!(
-                "ignoring keys that change nothing here{}: {}",
-                stage.unwrap_or_default(),
-                names.join(", ")
-            ));
+            let notice = match job.zero_stage.filter(|_| is_stage_open) {
+                Some(stage) => format!("taking ZeRO stage {stage}, and nothing else, from these keys"),
+                None => "ignoring keys that change nothing here".to_owned(),
+            };
+            job.origin.notices.push(format!("{notice}: {}", names.join(", ")));
         }
         Ok(job)
     }

@@ -94,7 +94,7 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("plugins: {}", "acceleration_framework_config_file"),
         ("peft_method: PT", "`peft_method: PT` is not supported"),
         ("accelerate_launch_args: {num_processes: 0}", "num_processes must be from 1"),
-        ("zero_stage: 3", "zero_stage must be from 0 to 2"),
+        ("zero_stage: 4", "zero_stage must be from 0 to 3"),
         ("trackers: [file_logger, aim]", "`trackers: aim` is not supported"),
         ("optim: lion_8bit", "`optim: lion_8bit` is not supported"),
     ] {

@@ -99,7 +99,6 @@ const fn lacking(key: &'static str, neutral: &'static [&'static str], feature: &
 
 pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("task_type", &["CAUSAL_LM"], "a task other than predicting the next token"),
-    lacking("loss_type", &["nll", "chunked_nll"], "a loss other than cross-entropy"),
     lacking("label_names", &["labels"], "targets from a column other than `labels`"),
     lacking("average_tokens_across_devices", &["true"], "weighing ranks equally, whatever their targets"),
     lacking("do_predict", &["false"], "predictions on a test set"),

@@ -18,6 +18,9 @@ impl Job {
             refuse!("model_name_or_path is required: a model folder, or a name on the Hugging Face Hub");
         }
         self.validate_numbers()?;
+        if let Some(beta) = self.beta.filter(|beta| !(*beta > 0.0 && beta.is_finite())) {
+            refuse!("beta is {beta}; it must be above 0");
+        }
         self.validate_evaluation()?;
         self.validate_trackers()?;
         for (key, name) in [

@@ -102,6 +102,13 @@ pub fn prepare(
     let (mut assembly, scratch) = (Assembly::new(settings, &config, encoder.length), settings.scratch_dir.as_deref());
     let (mut datasets, mut validation) = (Vec::new(), Vec::new());
     for (dataset, used_as) in plan {
+        if settings.answers.is_some() && (dataset.is_plain_text() || config.online.is_some()) {
+            refuse!(
+                "{} is {}, which is for supervised tuning; this objective needs rows of preferences, in a fixed mixture",
+                dataset.label,
+                if dataset.is_plain_text() { "plain text" } else { "mixed online" }
+            );
+        }
         let dataset = Arc::new(dataset);
         let portions = Portions::new(&dataset, &used_as, config.seed, scratch)?;
         if used_as.fractions.validation > 0.0 {

@@ -7,7 +7,7 @@ use flashover_files::printable_lines;
 
 use super::prepare::PreparedData;
 use crate::encode::tokenizer::Tokenizer;
-use crate::example::{IGNORED, Sequence};
+use crate::example::{IGNORED, Sequence, Verdict};
 
 /// A longer stretch of targets or of context loses its middle.
 const LONGEST_STRETCH: usize = 600;
@@ -20,9 +20,15 @@ impl PreparedData {
         let examples = training.or_else(|| Some(self.validation.first()?.in_order())).into_iter().flatten();
         let examples = examples.take(count).collect::<Result<Vec<_>>>()?;
         let mut text = String::new();
+        let count = count + usize::from(examples.first().is_some_and(|it| it.verdict == Verdict::Pair)) * (count % 2);
         for (number, sequence) in (1..=count).zip(examples.iter().flat_map(|example| example.sequences())) {
             let targets = sequence.labels.iter().filter(|&&label| label != IGNORED).count();
-            writeln!(text, "Example {number}: {} tokens, {targets} targets (between ⟦ and ⟧)", sequence.ids.len())?;
+            let verdict = sequence.is_preferred.map_or("", |it| if it { ", chosen" } else { ", rejected" });
+            writeln!(
+                text,
+                "Example {number}{verdict}: {} tokens, {targets} targets (between ⟦ and ⟧)",
+                sequence.ids.len()
+            )?;
             writeln!(text, "{}\n", printable_lines(&marked(sequence, tokenizer, LONGEST_STRETCH)?))?;
         }
         Ok(text)

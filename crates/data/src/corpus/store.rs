@@ -8,11 +8,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::example::{Example, Examples, Source};
+use crate::example::{Example, Examples, Source, Verdict};
 
 /// What a store's tokens may take of memory. Tests spill at once.
 const MEMORY_BYTES: usize = if cfg!(test) { 256 } else { 16 << 20 };
 const NO_SOURCE: u32 = u32::MAX;
+/// The verdict has the top bits of an example's first word.
+const VERDICT_SHIFT: u32 = 30;
 
 /// How much data there is, after everything that is done to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,7 +44,7 @@ impl Counts {
 }
 
 pub(crate) struct Store {
-    /// For each example, 32-bit words: the number of its sequences, their lengths, its ids, its labels, its topic, and
+    /// For each example, 32-bit words: its verdict and the number of its sequences, their lengths, its ids, its labels, its topic, and
     /// its source.
     words: Spill,
     /// For each example, 64-bit: where its words start, and how many bytes they are.
@@ -59,7 +61,7 @@ impl Store {
         for example in examples {
             let example = example?;
             record.clear();
-            record.push(example.bounds().len() as u32 - 1);
+            record.push((example.verdict as u32) << VERDICT_SHIFT | (example.bounds().len() as u32 - 1));
             record.extend(example.sequences().map(|sequence| sequence.ids.len() as u32));
             record.extend_from_slice(example.ids());
             record.extend_from_slice(bytemuck::cast_slice(example.labels()));
@@ -80,7 +82,7 @@ impl Store {
         let mut record = vec![0u32; entry[1] as usize / size_of::<u32>()];
         self.words.read(entry[0], bytemuck::cast_slice_mut(&mut record))?;
         let source = record.pop().filter(|&source| source != NO_SOURCE);
-        let (lengths, rest) = record[1..].split_at(record[0] as usize);
+        let (lengths, rest) = record[1..].split_at((record[0] % (1 << VERDICT_SHIFT)) as usize);
         let (tokens, topic) = rest.split_at(2 * lengths.iter().sum::<u32>() as usize);
         let (ids, labels) = tokens.split_at(tokens.len() / 2);
         let mut start = 0;
@@ -90,6 +92,7 @@ impl Store {
             Example::new(ids[range.clone()].to_vec(), bytemuck::cast_slice(&labels[range]).to_vec())
         }));
         (example.source, example.topic) = (source, topic.to_vec());
+        example.verdict = Verdict::ALL[(record[0] >> VERDICT_SHIFT) as usize];
         Ok(example)
     }
 }

@@ -8,9 +8,9 @@ use flashover_files::refuse;
 use super::encoder::Encoder;
 use super::length::{Kept, Measured};
 use super::masking::{Targets, responses};
-use crate::example::IGNORED;
+use crate::example::{Example, IGNORED, Verdict};
 use crate::forms::{Conversation, Keys, Labelled, Markers, Sample};
-use crate::settings::DataSettings;
+use crate::settings::{Answers, DataSettings};
 use crate::unusable::Cause;
 
 /// A row that is too long is measured this far, for the message.
@@ -58,6 +58,7 @@ impl Labeller {
                     Ok(Measured { tokens: longest, is_exact: !self.after_handlers })
                 });
             }
+            Sample::Preferences(answers, samples) => return self.preferences(answers, samples),
             Sample::Text(text) => self.between_markers(encoder.ending_in_eos(text)?, true)?,
             Sample::Columns(row) => self.between_markers(encoder.chat_template()?.render_columns(&row)?, false)?,
             Sample::Completion { prompt, answer } => {
@@ -73,6 +74,24 @@ impl Labeller {
             }
         };
         self.fit(texts.encode(encoder, encoder.length.limit())?, encoder.length.width, || texts.measure(encoder))
+    }
+
+    fn preferences(&self, answers: Answers, samples: Vec<(Sample, bool)>) -> Result<Kept> {
+        let mut all = Kept::default();
+        for (sample, is_preferred) in samples {
+            let Kept { mut examples, is_truncated } = self.examples(sample)?;
+            if examples.iter().flat_map(Example::sequences).count() > 1 {
+                return Err(Cause::AnswerInParts.because("an answer takes several sequences"));
+            }
+            examples[0].verdict = if is_preferred { Verdict::Good } else { Verdict::Bad };
+            all.examples.extend(examples);
+            all.is_truncated |= is_truncated;
+        }
+        if answers == Answers::Paired {
+            all.examples = vec![Example::packed(all.examples)];
+            all.examples[0].verdict = Verdict::Pair;
+        }
+        Ok(all)
     }
 
     /// Refuses keys that promise that only answers are learned.

@@ -19,6 +19,8 @@ pub struct Batch {
     pub target_rows: Vec<usize>,
     /// `[N]`: the token that each of `target_rows` should predict.
     pub target_ids: Vec<u32>,
+    /// `[N]`: the number of each target's sequence in its step, where an objective has numbered them.
+    pub target_sequences: Vec<usize>,
 }
 
 impl Batch {
@@ -56,6 +58,7 @@ impl Batch {
             padding: rows.clone().map(|row| self.padding.get(row).copied().unwrap_or(true)).collect(),
             target_rows: self.target_rows[first..end].iter().map(|row| row - rows.start).collect(),
             target_ids: self.target_ids[first..end].to_vec(),
+            target_sequences: self.target_sequences[first..end].to_vec(),
         }
     }
 
@@ -65,7 +68,8 @@ impl Batch {
     }
 
     fn empty() -> Self {
-        Self { ids: Vec::new(), bounds: vec![0], padding: Vec::new(), target_rows: Vec::new(), target_ids: Vec::new() }
+        let (ids, padding, target_rows, target_ids, target_sequences) = Default::default();
+        Self { ids, bounds: vec![0], padding, target_rows, target_ids, target_sequences }
     }
 
     fn push(&mut self, sequence: Sequence<'_>) {
@@ -76,6 +80,7 @@ impl Batch {
             if label != IGNORED {
                 self.target_rows.push(row);
                 self.target_ids.push(label as u32);
+                self.target_sequences.push(sequence.number);
             }
         }
         self.ids.extend_from_slice(sequence.ids);

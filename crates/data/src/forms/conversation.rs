@@ -14,7 +14,7 @@ pub(crate) struct Conversation {
     pub column: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Message {
     pub role: Role,
     pub content: Content,
@@ -38,14 +38,14 @@ pub(crate) enum Role {
     Other(String),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Content {
     Text(String),
     /// A tool's result that is a list or an object.
     Data(Value),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Call {
     pub name: String,
     pub arguments: Map<String, Value>,

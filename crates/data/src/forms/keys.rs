@@ -6,7 +6,7 @@ use flashover_files::refuse;
 use super::escapes::unescape;
 use super::formatter::Formatter;
 use crate::jinja::Globals;
-use crate::settings::DataSettings;
+use crate::settings::{Answers, DataSettings};
 
 pub(crate) struct Keys {
     pub text_field: Option<String>,
@@ -18,6 +18,7 @@ pub(crate) struct Keys {
     /// Under a `data_config`, handlers may have made the text or the tokens already.
     pub after_handlers: bool,
     pub template: TemplateOrigin,
+    pub answers: Option<Answers>,
 }
 
 /// The markers that divide a text into prompts and responses.
@@ -47,6 +48,11 @@ impl Keys {
         let keys = keys.map(|(key, value)| value.clone().filter(|text| !text.is_empty()).map(|text| (key, text)));
         let first = keys.iter().flatten().map(|(key, _)| *key).next();
         let [text_field, conversation_field, formatter, response, instruction] = keys.map(|key| Some(key?.1));
+        if let Some(key) = first.filter(|_| settings.answers.is_some()) {
+            refuse!(
+                "`{key}` is for supervised tuning; this objective finds the answers by their columns, so remove the key"
+            );
+        }
         if formatter.is_some() && (text_field.is_some() || conversation_field.is_some()) {
             let other = first.unwrap_or_default();
             refuse!("`{other}` and `data_formatter_template` both say where the text comes from; keep one");
@@ -64,6 +70,7 @@ impl Keys {
             conversation_field,
             first,
             template,
+            answers: settings.answers,
         })
     }
 

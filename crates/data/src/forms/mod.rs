@@ -8,6 +8,7 @@ mod formatter;
 mod keys;
 mod message;
 mod pair;
+mod preference;
 mod reader;
 mod signals;
 mod tokens;
@@ -24,6 +25,7 @@ pub(crate) use self::pair::spaced;
 pub(crate) use self::reader::Reader;
 pub(crate) use self::signals::{has_no_weight, is_wanted};
 pub(crate) use self::tokens::Labelled;
+use crate::settings::Answers;
 use crate::source::row::Row;
 
 /// What a row says, whatever its form.
@@ -40,6 +42,8 @@ pub(crate) enum Sample {
     Chat(Conversation),
     /// A row with no chat in it, for a chat template that reads the columns itself.
     Columns(Row),
+    /// A chosen answer and a rejected one, or lone answers. Each comes with whether it is preferred.
+    Preferences(Answers, Vec<(Sample, bool)>),
 }
 
 /// Where rows keep what is to be learned.

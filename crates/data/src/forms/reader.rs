@@ -9,6 +9,7 @@ use flashover_files::{mistake, printable, refuse};
 use super::chat::{self, PREAMBLES, REASONING, read_chat, unsaid, usual_column};
 use super::message::read_message;
 use super::pair::{ANSWERS, HISTORY};
+use super::preference::{answers_in, has_whole_texts, mask_prompts};
 use super::signals::{filled, has_no_weight, is_wanted, refuse_preferences};
 use super::tokens::{IDS, read_tokens};
 use super::{Conversation, Form, Keys, Message, Pair, Role, Sample, TemplateOrigin};
@@ -36,7 +37,11 @@ pub(crate) struct Reader {
 impl Reader {
     /// For a data set that starts with `rows`. `has_turns` tells a text that is written out as a chat already.
     pub fn choose(keys: Arc<Keys>, rows: impl Iterator<Item = Row>, has_turns: impl Fn(&str) -> bool) -> Self {
-        let mut rows = rows.take(SAMPLED_PAIRS).peekable();
+        let answered = |row: Row| match keys.answers.map(|wanted| answers_in(&row, wanted)) {
+            Some(Ok(mut answers)) => answers.swap_remove(0).0,
+            _ => row,
+        };
+        let mut rows = rows.take(SAMPLED_PAIRS).map(answered).peekable();
         let form = rows.peek().and_then(|row| form_of(row, &keys).ok());
         let unused = rows.peek().zip(form.as_ref()).map(|(row, form)| unused_columns(row, form)).unwrap_or_default();
         let is_written_out = |row: Row| row.0.values().filter_map(|value| value.as_str()).any(&has_turns);
@@ -48,7 +53,7 @@ impl Reader {
             TemplateOrigin::Model => rows.any(is_instruction),
             TemplateOrigin::Job => !rows.all(is_written_out),
         };
-        Self { keys, form, pairs_are_chats, unused }
+        Self { keys: keys.clone(), form, pairs_are_chats, unused }
     }
 
     /// Whether `row` has nothing to learn from but its column `text`.
@@ -79,6 +84,23 @@ impl Reader {
 
     /// `None` if the row asks not to be learned. `rendered_chat` is a text that a handler made, and what from.
     pub fn read(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
+        let Some(wanted) = self.keys.answers else { return self.read_answer(row, rendered_chat) };
+        let answers = answers_in(&row, wanted)?;
+        if self.pairs_are_chats && has_whole_texts(&row) {
+            refuse!(
+                "the answers are whole texts, which cannot go through a chat template; give the question in `prompt`, or \
+                 remove `chat_template` and any `system` column"
+            );
+        }
+        let read = |(row, is_preferred)| Ok(self.read_answer(row, None)?.map(|sample| (sample, is_preferred)));
+        let samples = answers.into_iter().map(read).collect::<Result<Option<Vec<_>>>>()?;
+        Ok(samples.map(|mut samples| {
+            mask_prompts(&mut samples);
+            Sample::Preferences(wanted, samples)
+        }))
+    }
+
+    fn read_answer(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
         // Files that were joined from several may change their form midway.
         let form = match &self.form {
             Some(Form::Pair(pair)) if pair.is_in(&row) && !row.has(IDS) => Form::Pair(pair.clone()),
@@ -171,7 +193,11 @@ impl Reader {
 
 impl fmt::Display for Reader {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_chat = self.pairs_are_chats || matches!(self.form, Some(Form::Chat(_)));
         match &self.form {
+            Some(_) if self.keys.answers.is_some() => {
+                write!(formatter, "preferences among {}", if is_chat { "the answers of chats" } else { "completions" })
+            }
             Some(form @ Form::Pair(_)) if self.pairs_are_chats => write!(formatter, "{form}, learned as chats"),
             Some(form) => write!(formatter, "{form}"),
             None => write!(formatter, "no known form"),

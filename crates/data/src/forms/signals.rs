@@ -9,8 +9,8 @@ use crate::source::row::Row;
 const WEIGHTS: [&str; 5] = ["weight", "loss_weight", "sample_weight", "train", "trainable"];
 /// As lists, these pick turns or tokens to learn.
 const MASKS: [&str; 6] = ["loss_mask", "assistant_masks", "completion_mask", "mask", "weights", "loss_weights"];
-const VERDICTS: [&str; 2] = ["label", "kto_tag"];
-const REJECTED: [&str; 2] = ["rejected", "rejected_response"];
+pub(super) const VERDICTS: [&str; 2] = ["label", "kto_tag"];
+pub(super) const REJECTED: [&str; 2] = ["rejected", "rejected_response"];
 const MEDIA: [&str; 6] = ["image", "images", "video", "videos", "audio", "audios"];
 
 /// Whether a weight or mask is 1 or true. A value between would scale the loss.
@@ -45,8 +45,9 @@ pub(crate) fn is_wanted(row: &Row, label_judges: bool) -> Result<bool> {
     };
     if let Some((key, value)) = filled(row, &VERDICTS).find(is_false) {
         refuse!(
-            "`{key}: {value}` marks the answer as a bad one, which supervised tuning would learn all the same; take \
-             only the good rows with a data_config's `where`, or remove the column if it means something else"
+            "`{key}: {value}` marks the answer as a bad one, which supervised tuning would learn all the same; set \
+             `objective: kto`, take only the good rows with a data_config's `where`, or remove the column \
+             if it means something else"
         );
     }
     if let Some((key, _)) = filled(row, &MASKS).chain(filled(row, &WEIGHTS)).find(|(_, value)| value.is_array()) {
@@ -61,8 +62,9 @@ pub(crate) fn is_wanted(row: &Row, label_judges: bool) -> Result<bool> {
 pub(super) fn refuse_preferences(row: &Row) -> Result<()> {
     if let Some((key, _)) = filled(row, &REJECTED).next() {
         refuse!(
-            "the row has `chosen` and `{key}` answers, which are for preference tuning; to learn the chosen ones, name \
-             their column in `dataset_conversation_field`, or rename it to `completion` and remove `{key}`"
+            "the row has `chosen` and `{key}` answers, which are for preference tuning; set `objective: dpo`. To \
+             learn the chosen ones alone, name their column in `dataset_conversation_field`, \
+             or rename it to `completion` and remove `{key}`"
         );
     }
     Ok(())

@@ -5,6 +5,7 @@ mod config;
 mod forms;
 mod mixing;
 mod plain_text;
+mod preferences;
 mod real_templates;
 mod rows;
 mod steps;

@@ -85,6 +85,7 @@ impl Ensemble {
 
     /// Scores the job's validation data.
     pub fn evaluate(&self) -> Result<EnsembleEvaluation> {
+        crate::corpus::require_supervised(&self.job)?;
         self.score(&self.session()?.data(Purpose::Evaluation)?.validation)
     }
 

@@ -81,7 +81,9 @@ fn adapters_packed_weights_and_chosen_experts_train_on_divided_weights() {
         };
         let job = format!("{job} --validation_data_path rows.jsonl --torch_dtype float16 --max_steps 3");
         let alone = trained(fixture, prepare, &format!("{} {job}", on(1)));
-        for layout in [on(2), format!("{} --fast_moe 2 {}", on(4), rehearsing("all"))] {
+        // The MXFP4 model has three experts.
+        let degree = if model.is_some_and(|it| it.contains("mxfp4")) { 1 } else { 2 };
+        for layout in [on(2), format!("{} --fast_moe {degree} {}", on(4), rehearsing("all"))] {
             let flags = format!("{layout} --zero_stage 3 {job}");
             let together = trained(fixture, prepare, &flags);
             assert_same_gradients(&together, &alone, &flags);

@@ -33,6 +33,7 @@ mod offloading;
 mod openmoe;
 mod parity;
 mod plans;
+mod preferences;
 mod published;
 mod publishing;
 mod quantization;

@@ -86,12 +86,28 @@ fn the_fewest_gpus_of_a_plan_are_those_that_a_dry_run_accepts() {
 #[test]
 fn a_plan_needs_no_data_and_says_what_it_assumes_and_leaves_out() {
     let ran = published("gpt-oss-20b").run("plan model");
-    for part in
-        ["8 examples of 4096 tokens", "rtx-4090", "offloaded", "All figures are calculated", "Left out: LoRA, 4-bit"]
-    {
+    for part in [
+        "examples of 4096 tokens in a step, for each GPU: 8",
+        "rtx-4090",
+        "offloaded",
+        "All figures are calculated",
+        "Left out: LoRA, 4-bit",
+    ] {
         assert!(ran.succeeded().contains(part) && !ran.stdout.contains("Hours"), "{ran:?}");
     }
     Sandbox::new().run("plan ./absent").failed(1, "absent");
+}
+
+#[test]
+fn a_plan_shares_long_sequences_and_keeps_to_the_jobs_keys() {
+    let (sandbox, plan) = (published("Llama 3.1 8B"), "plan --cards h100 model --json");
+    let long = sandbox.run(&format!("{plan} --max_seq_length 131072 --per_device_train_batch_size 1")).json();
+    assert!(needs(&long, "full")["context_parallel_size"].as_u64().unwrap() > 1, "{long}");
+    let limited = sandbox.run(&format!("{plan} --gpus 2 --memory_limit_gib 40")).json();
+    assert!(needs(&limited, "LoRA")["memory_gib"].as_f64().unwrap() <= 40.0 && needs(&limited, "LoRA")["gpus"] == 2);
+    let offloaded = sandbox.run(&format!("{plan} --offload all")).json();
+    assert!(needs(&offloaded, "LoRA")["host_memory_gib"].as_f64().unwrap() > 10.0, "{offloaded}");
+    sandbox.run(&format!("{plan} --max_seq_length 1000000")).failed(1, "131072 positions");
 }
 
 #[test]

@@ -17,6 +17,10 @@ fn init_writes_a_job_that_trains_and_replaces_nothing() {
         sandbox.run("train job.yaml --model_name_or_path moe --trainable_layers 2").succeeded();
         assert!(sandbox.path(saved).join("model/model.safetensors").exists());
     }
+    let sandbox = sandbox();
+    std::fs::remove_file(sandbox.path("job.yaml")).unwrap();
+    sandbox.run("init smollm2-dpo").succeeded();
+    sandbox.run("train job.yaml --model_name_or_path moe --max_steps 2").succeeded();
     Sandbox::new().run("init granite-quickstart").failed(1, "granite-quick-start");
 }
 

@@ -19,11 +19,9 @@ impl Held {
     /// whole parameter.
     pub(super) fn divide(&mut self, replicas: &Group, first: usize) -> Result<()> {
         for whole in self.parameter.weight_storage() {
-            let part = own_part(&whole.read()?, replicas);
+            let own = own_part_of(&whole, replicas)?;
             whole.discard();
-            let own = part.empty_like()?;
-            own.copy_from(&part)?;
-            self.divided.push(Divided { whole, own: Movable::new(own) });
+            self.divided.push(Divided { whole, own });
         }
         if !self.parameter.is_packed() {
             (self.updated, self.updated_start) = (self.updated.stored_in(self.divided[0].own.clone())?, first);
@@ -72,6 +70,13 @@ impl Model {
         let own = self.divides_weights().then(|| &self.held[self.run_by(layer)]).into_iter().flatten();
         own.flat_map(|held| held.divided.iter().map(move |divided| (held, divided)))
     }
+}
+
+/// A copy of this rank's part.
+pub(super) fn own_part_of(whole: &Movable, replicas: &Group) -> Result<Movable> {
+    let part = own_part(&whole.read()?, replicas);
+    let own = part.empty_like()?;
+    own.copy_from(&part).map(|()| Movable::new(own))
 }
 
 fn own_part(whole: &Tensor, replicas: &Group) -> Tensor {

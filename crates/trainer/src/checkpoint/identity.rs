@@ -26,6 +26,7 @@ impl Identity {
             ("model", model.repositories().map(fingerprint).collect::<Result<_>>()?),
             ("adapter", model.config().adapter.as_ref().map_or("none".to_owned(), |adapter| adapter.fingerprint())),
             (Self::PACKING, session.packing().unwrap_or("none").to_owned()),
+            ("objective", job.objective.to_lowercase()),
             ("vocabulary size", model.config().vocabulary.to_string()),
             (Self::DATA, data_fingerprint),
             ("train_sampling_strategy", job.train_sampling_strategy.to_string()),

@@ -31,9 +31,13 @@ const LAST_STEPS: usize = 10;
 pub(super) fn of_run(session: &Session, account: &Account) -> ModelCard {
     let (job, source) = (&session.setup().job, &session.source);
     let (name, is_adapter) = (model_name(job), source.config().adapter.is_some());
+    let objective = job.objective.to_lowercase();
     let mut card = ModelCard::new(&name, if is_adapter { "peft" } else { "transformers" });
     card.base_models(if is_adapter { "adapter" } else { "finetune" }, [source.base_name()]);
-    card.tag(if is_adapter { "lora" } else { "sft" });
+    card.tag(if is_adapter { "lora" } else { &objective });
+    if is_adapter && !job.has_objective(Job::SUPERVISED) {
+        card.tag(&objective);
+    }
     card.paragraph(&format!(
         "{} {}{}, trained with Flashover {}. The licences of that model and of the data apply to it.",
         if is_adapter { "A LoRA adapter for" } else { "A fine-tuned version of" },

@@ -41,6 +41,8 @@ impl Holdings {
             true => master * count + 2 * (count + count / 64),
             false => (master + 2 * master.max(value)) * count,
         };
+        // An objective keeps what trains a second time, as it was at first.
+        let references = usize::from(setup.objective.is_some());
         let (mut groups, mut immovable, mut built) = (vec![Held::default(); layers + 1], 0, 0);
         let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], [0; 2]);
         for spec in config.parameters() {
@@ -70,11 +72,13 @@ impl Holdings {
             if spec.is_chosen_part() {
                 built = built.max(2 * whole_bytes + held * value);
                 group.changing_weights += whole_kept;
+                group.weights += references * whole_kept;
             }
             if !is_trainable {
                 continue;
             }
             group.changing_weights += kept;
+            group.weights += references * kept;
             group.state += state(updated);
             group.gradients += value * if sharding.divides_gradient(role) { updated } else { held };
             match spec.layer {

@@ -26,7 +26,11 @@ pub struct Estimates {
 pub(super) struct Estimate {
     pub(super) method: &'static str,
     pub(super) card: &'static str,
-    /// `None` if it does not fit.
+    /// That were tried.
+    pub(super) most_gpus: usize,
+    /// Whether it may.
+    pub(super) offloads: bool,
+    /// `None` if it does not fit on those.
     pub(super) needs: Option<Needs>,
 }
 
@@ -51,7 +55,10 @@ pub(super) struct Needs {
 impl Estimate {
     fn cells(&self) -> Vec<String> {
         let mut cells = vec![self.method.to_owned(), self.card.to_owned()];
-        let Some(needs) = &self.needs else { return [cells, vec![String::new(), "does not fit".to_owned()]].concat() };
+        let Some(needs) = &self.needs else {
+            let verdict = if self.offloads { "does not fit" } else { "does not fit without offloading" };
+            return [cells, vec![self.most_gpus.to_string(), verdict.to_owned()]].concat();
+        };
         let parts = [
             (needs.gpus > 1, format!("ZeRO-{}", needs.zero_stage)),
             (needs.ep_degree > 1, format!("experts over {}", needs.ep_degree)),
@@ -75,11 +82,7 @@ impl Estimate {
 impl fmt::Display for Estimates {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let length = self.assumed_length.map(|length| format!(" of {length} tokens")).unwrap_or_default();
-        writeln!(
-            formatter,
-            "{}, with {} examples{length} for each GPU in a step\n",
-            self.model, self.examples_per_gpu
-        )?;
+        writeln!(formatter, "{}; examples{length} in a step, for each GPU: {}\n", self.model, self.examples_per_gpu)?;
         let mut lines = Vec::from_iter(self.rows.iter().map(Estimate::cells));
         let count = COLUMNS.len() - usize::from(lines.iter().all(|cells| cells.len() < COLUMNS.len()));
         lines.insert(0, COLUMNS[..count].iter().map(|&it| it.to_owned()).collect());

@@ -74,6 +74,12 @@ impl Run<'_> {
     fn score(&self) -> Result<Option<Evaluation>> {
         let Plan { setup, validation, memory, .. } = self.plan;
         let is_signalled = || self.signals.received().is_some();
-        evaluation::score(&self.model, setup, validation, memory.scoring_size(), is_signalled)
+        evaluation::score(
+            (&self.model, self.reference.as_ref()),
+            setup,
+            validation,
+            memory.scoring_size(),
+            is_signalled,
+        )
     }
 }

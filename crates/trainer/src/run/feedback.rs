@@ -44,7 +44,7 @@ impl Feedback for StepFeedback<'_> {
     ) -> Result<()> {
         let Plan { setup, world, memory, .. } = self.plan;
         for batches in scoring_batches(examples, setup, world, memory.limits.token_budget)? {
-            passes(&world.agree(batches)?, world)?.iter().try_for_each(&mut *pass)?;
+            passes(&world.agree(batches)?.0, world)?.iter().try_for_each(&mut *pass)?;
         }
         Ok(())
     }

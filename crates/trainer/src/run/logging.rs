@@ -13,7 +13,8 @@ const MIXER_VALUES_IN_A_STEP: usize = 48;
 
 impl Run<'_> {
     pub(super) fn log(&mut self, last_step: Taken) -> Result<()> {
-        let SinceLog { steps, targets, correct, loss, aux_loss } = std::mem::take(&mut self.state.since_log);
+        let SinceLog { steps, targets, correct, loss, aux_loss, metrics: figures } =
+            std::mem::take(&mut self.state.since_log);
         let before = std::mem::replace(&mut self.done_at_last_log, self.done);
         let peak_bytes = self.plan.world.gather(&self.model.device().peak_bytes()?)?;
         let mut entry = metrics(json!({
@@ -21,13 +22,14 @@ impl Run<'_> {
             "grad_norm": last_step.gradient_norm,
             "learning_rate": last_step.learning_rate,
             "num_tokens": self.state.trainer.num_input_tokens_seen,
-            "mean_token_accuracy": correct as f64 / targets as f64,
+            "mean_token_accuracy": correct as f64 / targets.max(1) as f64,
             "tokens_per_second": (self.done.tokens - before.tokens) as f64 / (self.done.time - before.time).as_secs_f64(),
             "peak_memory_gib": peak_bytes.into_iter().max().unwrap_or(0) as f64 / GIB,
         }));
         if let (sum, count @ 1..) = aux_loss {
             entry.insert("aux_loss".into(), (sum / count as f64).into());
         }
+        entry.extend(figures.into_iter().map(|(name, (sum, count))| (name, (sum / count as f64).into())));
         entry.extend(self.state.expert_imbalance().map(|imbalance| ("expert_imbalance".to_owned(), imbalance.into())));
         let mixing = self.feed.mixer().map(|mixer| mixer.metrics()).unwrap_or_default();
         let (step, every) = (self.progress.step, mixing.len().div_ceil(MIXER_VALUES_IN_A_STEP).max(1));

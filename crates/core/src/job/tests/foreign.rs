@@ -6,7 +6,6 @@ use crate::testing::{assert_refused, job};
 fn values_that_would_change_the_run_are_refused() {
     for (keys, cause) in [
         ("task_type: SEQ_CLS", "job.yaml: `task_type: SEQ_CLS` asks for"),
-        ("loss_type: dft", "other than cross-entropy"),
         ("label_names: [labels, scores]", "scores"),
         ("average_tokens_across_devices: false", "weighing ranks equally"),
         ("hub_strategy: all_checkpoints", "uploading checkpoints"),

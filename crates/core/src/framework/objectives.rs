@@ -1,0 +1,50 @@
+//! Checks a job's `objective` against the plugins that are linked in, and against the rest of the job.
+
+use anyhow::Result;
+use flashover_files::refuse;
+
+use crate::{Job, Registration, Setup};
+
+/// The losses of TRL's supervised trainer that are ours too.
+const CROSS_ENTROPY: [&str; 2] = ["nll", "chunked_nll"];
+
+/// Before any plugin is built.
+pub(super) fn check_keys(job: &Job, registered: &[Registration]) -> Result<()> {
+    let objectives = || registered.iter().filter_map(|plugin| Some((plugin.objective?, plugin)));
+    let known = Vec::from_iter([Job::SUPERVISED].into_iter().chain(objectives().map(|(name, _)| name)));
+    if !known.iter().any(|name| job.has_objective(name)) {
+        refuse!("objective is `{:.40}`; it must be one of {}", job.objective, known.join(", "));
+    }
+    for (name, plugin) in objectives().filter(|(name, _)| !job.has_objective(name)) {
+        if let Some(key) = plugin.keys.iter().map(|it| it.key.name).find(|key| job.is_changed(key)) {
+            refuse!("{key} is for `objective: {name}`; set that, or remove the key");
+        }
+    }
+    if job.has_objective(Job::SUPERVISED) {
+        if let Some(other) = job.loss_type.iter().find(|it| !CROSS_ENTROPY.contains(&it.to_lowercase().as_str())) {
+            refuse!(
+                "`loss_type: {other}` asks for a loss other than cross-entropy; set its `objective`, or remove the key"
+            );
+        } else if job.beta.is_some() {
+            refuse!("beta is for training on preferences; set an `objective` such as dpo, or remove the key");
+        }
+    } else if let Some(key) =
+        ["packing", "enable_reduce_loss_sum", "do_dataprocessing_only"].into_iter().find(|key| job.is_changed(key))
+    {
+        refuse!("{key} is for supervised tuning, and the objective is {}; remove the key", job.objective);
+    }
+    Ok(())
+}
+
+/// Once all plugins have had their turn.
+pub(super) fn check_setup(Setup { job, config, objective, .. }: &Setup) -> Result<()> {
+    if objective.is_none() && !job.has_objective(Job::SUPERVISED) {
+        refuse!("the plugin of the objective {} has given the run none; do not turn it off", job.objective);
+    } else if objective.is_some() && config.has_capacity() {
+        refuse!(
+            "{} drops other tokens in training than in scoring, so it takes no objective but sft",
+            config.architecture()
+        );
+    }
+    Ok(())
+}
