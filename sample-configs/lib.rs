@@ -28,7 +28,7 @@ pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-qui
 /// The rows that those jobs train on.
 pub const DATA: &[Sample] = &[
     Sample { name: "pirate", path: "sample-configs/data/pirate.jsonl", text: include_str!("data/pirate.jsonl") },
-    Sample { name: "brevity", path: "sample-configs/data/brevity.jsonl", text: include_str!("data/brevity.jsonl") },
+    Sample { name: "inviting", path: "sample-configs/data/inviting.jsonl", text: include_str!("data/inviting.jsonl") },
 ];
 
 /// Plans for `flashover experts`.

@@ -1,6 +1,6 @@
-# Teaches SmolLM2-135M to prefer a short answer to a padded one, with DPO on an adapter. It takes minutes on a CPU.
+# Teaches SmolLM2-135M to prefer answers that end with an invitation, with DPO on an adapter, in a minute on a CPU.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-training_data_path: sample-configs/data/brevity.jsonl
+training_data_path: sample-configs/data/inviting.jsonl
 validation_split: 0.25
 output_dir: out/smollm2-dpo
 save_model_dir: out/smollm2-dpo/model
@@ -11,7 +11,7 @@ target_modules: all-linear
 
 num_train_epochs: 2
 per_device_train_batch_size: 4
-learning_rate: 1e-4
+learning_rate: 3e-4
 
 eval_strategy: epoch
 eval_on_start: true

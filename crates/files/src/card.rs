@@ -35,8 +35,10 @@ pub struct ModelCard {
 pub struct Measurement {
     /// The data set's name.
     pub dataset: String,
-    /// The mean cross-entropy of its targets.
+    /// The mean loss on it.
     pub loss: f64,
+    /// The exponential of that, if it is a cross-entropy.
+    pub perplexity: Option<f64>,
     /// False if the model was trained on it.
     pub is_held_out: bool,
 }
@@ -44,7 +46,7 @@ pub struct Measurement {
 impl Measurement {
     /// The mean cross-entropy on the held-out data set of this name.
     pub fn new(dataset: &str, loss: f64) -> Self {
-        Self { dataset: dataset.to_owned(), loss, is_held_out: true }
+        Self { dataset: dataset.to_owned(), loss, perplexity: Some(loss.exp()), is_held_out: true }
     }
 }
 
@@ -133,16 +135,19 @@ impl ModelCard {
         if finite.is_empty() {
             return;
         }
-        let row = |it: &&Measurement| [it.dataset.clone(), format!("{:.4}", it.loss), format!("{:.2}", it.loss.exp())];
+        let perplexity = |it: &Measurement| it.perplexity.map(|it| format!("{it:.2}")).unwrap_or_default();
+        let row = |it: &&Measurement| [it.dataset.clone(), format!("{:.4}", it.loss), perplexity(it)];
         self.body.push_str(RESULTS);
         let data = if finite.iter().all(|it| it.is_held_out) { "Held-out data" } else { "Data that it was trained on" };
         self.table([data, "Loss", "Perplexity"], finite.iter().map(row));
-        let result = |Measurement { dataset, loss, is_held_out }: &&Measurement| {
+        let result = |Measurement { dataset, loss, perplexity, is_held_out }: &&Measurement| {
+            let metrics = [("loss", Some(*loss)), ("perplexity", *perplexity)].into_iter();
+            let metrics = metrics.filter_map(|(name, value)| Some(json!({"type": name, "value": value?})));
             let split = if *is_held_out { "validation" } else { "train" };
             json!({
                 "task": {"type": "text-generation"},
                 "dataset": {"name": dataset, "type": identifier(dataset), "config": dataset, "split": split},
-                "metrics": [{"type": "loss", "value": loss}, {"type": "perplexity", "value": loss.exp()}],
+                "metrics": Vec::from_iter(metrics),
             })
         };
         self.metadata.insert(

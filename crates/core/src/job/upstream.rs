@@ -52,7 +52,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
         "enable_jit_checkpoint restore_callback_states_from_checkpoint include_tokens_per_second \
          include_num_input_tokens_seen logging_nan_inf_filter prediction_loss_only eval_accumulation_steps \
          eval_do_concat_batches eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics \
-         include_inputs_for_metrics hub_always_push",
+         include_inputs_for_metrics hub_always_push precompute_ref_log_probs precompute_ref_batch_size",
     ),
     (
         "They act only with a key that is refused",
@@ -101,6 +101,13 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("task_type", &["CAUSAL_LM"], "a task other than predicting the next token"),
     lacking("label_names", &["labels"], "targets from a column other than `labels`"),
     lacking("average_tokens_across_devices", &["true"], "weighing ranks equally, whatever their targets"),
+    lacking("disable_dropout", &["true"], "dropout while training on preferences"),
+    lacking("sync_ref_model", &["false"], "a reference that follows the model"),
+    lacking("reference_free", &["false"], "DPO without a reference"),
+    lacking("use_weighting", &["false"], "weighing pairs by their probability"),
+    lacking("f_divergence_type", &["reverse_kl"], "another divergence in DPO"),
+    lacking("ld_alpha", &[], "length-desensitized DPO"),
+    lacking("rpo_alpha", &[], "a supervised term by its older key, in place of `loss_type: [sigmoid, sft]`"),
     lacking("do_predict", &["false"], "predictions on a test set"),
     lacking("use_peft", &["false"], "an adapter with TRL's defaults, in place of `peft_method: lora`"),
     lacking("load_in_4bit", &["false"], "quantization by TRL's key, in place of `bnb_qlora: nf4`"),

@@ -138,6 +138,6 @@ pub(super) fn with_surroundings(messages: Vec<Message>, row: &Row) -> Result<Con
 }
 
 /// The object that a string holds as JSON, and any other value as it is.
-fn parsed(value: &Value) -> Value {
+pub(super) fn parsed(value: &Value) -> Value {
     value.as_str().and_then(|text| literal::parse(text).ok()).filter(Value::is_object).unwrap_or_else(|| value.clone())
 }

@@ -6,13 +6,16 @@ use anyhow::Result;
 use flashover_files::{parse_bool, refuse};
 use serde_json::Value;
 
-use super::chat::{COLUMNS, PREAMBLES, QUESTIONS, REASONING, holds_messages, read_messages, usual_column};
+use super::chat::{
+    COLUMNS, PREAMBLES, QUESTIONS, REASONING, SYSTEM, holds_messages, parsed, read_messages, usual_column,
+};
 use super::pair::ANSWERS;
 use super::signals::{REJECTED, VERDICTS, filled};
 use super::tokens::IDS;
 use super::{Message, Role, Sample};
 use crate::settings::Answers;
 use crate::source::row::{Row, TEXT_COLUMN};
+use crate::unusable::Cause;
 
 const CHOSEN: [&str; 2] = ["chosen", "chosen_response"];
 
@@ -21,6 +24,7 @@ pub(super) fn answers_in(row: &Row, wanted: Answers) -> Result<Vec<(Row, bool)>>
     let column = |names: [&'static str; 2]| names.into_iter().find(|name| row.has(name));
     match (column(CHOSEN).zip(column(REJECTED)), filled(row, &VERDICTS).next()) {
         (Some((chosen, rejected)), _) => {
+            let row = &with_messages_parsed(row, [chosen, rejected]);
             Ok(vec![(answered(row, chosen, rejected)?, true), (answered(row, rejected, chosen)?, false)])
         }
         (None, Some((key, value))) if wanted == Answers::Judged => {
@@ -45,7 +49,7 @@ pub(super) fn has_whole_texts(row: &Row) -> bool {
 }
 
 /// Leaves only what is judged to be learned: where two chats part, or what follows the last question of one.
-pub(super) fn mask_prompts(samples: &mut [(Sample, bool)]) {
+pub(super) fn mask_prompts(samples: &mut [(Sample, bool)]) -> Result<()> {
     let mut chats: Vec<&mut Vec<Message>> = samples
         .iter_mut()
         .filter_map(|(sample, _)| if let Sample::Chat(chat) = sample { Some(&mut chat.messages) } else { None })
@@ -55,10 +59,23 @@ pub(super) fn mask_prompts(samples: &mut [(Sample, bool)]) {
         _ => None,
     };
     for messages in &mut chats {
+        if parting.and_then(|at| messages.get(at)).is_some_and(|first| first.role != Role::Assistant) {
+            return Err(Cause::AnswerInParts.because("the two chats differ before their answers"));
+        }
         let last_question = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
         let prompt = parting.unwrap_or(last_question);
         messages[..prompt].iter_mut().for_each(|message| message.is_learned = false);
     }
+    Ok(())
+}
+
+/// A table holds a lone message as text.
+fn with_messages_parsed(row: &Row, columns: [&str; 2]) -> Row {
+    let mut all = row.clone();
+    for name in columns.into_iter().filter_map(|column| row.name_of(column)) {
+        all.0[name] = parsed(&row.0[name]);
+    }
+    if columns.iter().all(|column| holds_messages(&all, column)) { all } else { row.clone() }
 }
 
 fn verdict(key: &str, value: &Value) -> Result<bool> {
@@ -107,6 +124,14 @@ fn answered(row: &Row, own: &str, other: &str) -> Result<Row> {
         let (prompt, answer) = text.split_at(shared_start(text, &row.text(other)?));
         if prompt.trim().is_empty() {
             refuse!("`{own}` and `{other}` start with no common prompt, and no column holds one; add a `prompt`");
+        }
+        let is_unsaid = |text: &str| text.trim().contains(' ') && !prompt.contains(text.trim());
+        let known = [&SYSTEM[..], &[TEXT_COLUMN]].concat();
+        let others = without(&alone, &[&known]);
+        if let Some((column, _)) = others.0.iter().find(|(_, value)| value.as_str().is_some_and(is_unsaid)) {
+            refuse!(
+                "the row has no `prompt`; if column `{column:.60}` is the question, rename it so, or else remove it"
+            );
         }
         alone.0.extend([("prompt".into(), prompt.into()), ("completion".into(), answer.into())]);
     } else {

@@ -94,10 +94,7 @@ impl Reader {
         }
         let read = |(row, is_preferred)| Ok(self.read_answer(row, None)?.map(|sample| (sample, is_preferred)));
         let samples = answers.into_iter().map(read).collect::<Result<Option<Vec<_>>>>()?;
-        Ok(samples.map(|mut samples| {
-            mask_prompts(&mut samples);
-            Sample::Preferences(wanted, samples)
-        }))
+        samples.map(|mut samples| mask_prompts(&mut samples).map(|()| Sample::Preferences(wanted, samples))).transpose()
     }
 
     fn read_answer(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
@@ -193,11 +190,8 @@ impl Reader {
 
 impl fmt::Display for Reader {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_chat = self.pairs_are_chats || matches!(self.form, Some(Form::Chat(_)));
         match &self.form {
-            Some(_) if self.keys.answers.is_some() => {
-                write!(formatter, "preferences among {}", if is_chat { "the answers of chats" } else { "completions" })
-            }
+            Some(_) if self.keys.answers.is_some() => write!(formatter, "rows of preferences"),
             Some(form @ Form::Pair(_)) if self.pairs_are_chats => write!(formatter, "{form}, learned as chats"),
             Some(form) => write!(formatter, "{form}"),
             None => write!(formatter, "no known form"),

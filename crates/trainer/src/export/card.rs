@@ -66,7 +66,9 @@ pub(super) fn of_run(session: &Session, account: &Account) -> ModelCard {
         ));
     }
     card.table(["Measure", "Value"], progress(account, stages));
-    card.results(&name, &measurements(account));
+    let mut results = measurements(account);
+    results.iter_mut().filter(|_| !job.has_objective(Job::SUPERVISED)).for_each(|result| result.perplexity = None);
+    card.results(&name, &results);
     card
 }
 
