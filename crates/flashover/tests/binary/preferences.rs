@@ -106,7 +106,7 @@ fn an_evaluation_gives_what_the_next_step_would_log_and_eval_needs_no_reference(
         assert_numbers_close(&sandbox.logged("out", &format!("eval_{key}")), &third(key), 1e-3, key);
     }
     let card = sandbox.read("tuned/README.md");
-    assert!(card.contains("- dpo") && card.contains("type: loss") && !card.contains("type: perplexity"), "{card}");
+    assert!(card.contains(r#""dpo"]"#) && card.contains(r#"type: "loss""#) && !card.contains("perplexity"), "{card}");
     let scored = sandbox.run(&format!("eval {job} --max_steps 2")).json();
     assert_numbers_close(&[scored["logps/chosen"].as_f64().unwrap()], &third("logps/chosen"), 1e-3, "eval");
     assert!(scored["rewards/margins"].is_null() && scored["logps/accuracies"].is_number(), "{scored}");
