@@ -50,7 +50,7 @@ impl Verdict {
 }
 
 /// Tokens that attend to each other and to nothing else.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 #[non_exhaustive]
 pub struct Sequence<'a> {
     /// The tokens.
@@ -60,6 +60,13 @@ pub struct Sequence<'a> {
     /// In a row of preferences, whether its answer is a chosen or good one.
     pub is_preferred: Option<bool>,
     pub(crate) number: usize,
+}
+
+/// Its number says only where it stands.
+impl PartialEq for Sequence<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.ids, self.labels, self.is_preferred) == (other.ids, other.labels, other.is_preferred)
+    }
 }
 
 impl Example {

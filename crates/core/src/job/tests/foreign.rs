@@ -45,7 +45,8 @@ fn values_that_change_nothing_pass() {
         "accelerator_config: {split_batches: false, even_batches: true, gradient_accumulation_kwargs: null}",
     ] {
         let job = job(keys).unwrap();
-        assert!(job.check_trains().is_ok() && job.notices()[0].contains("change nothing"), "{keys}");
+        let notice = if job.zero_stage.is_some() { "taking ZeRO stage 3, and nothing else" } else { "change nothing" };
+        assert!(job.check_trains().is_ok() && job.notices()[0].contains(notice), "{keys}");
     }
 }
 
