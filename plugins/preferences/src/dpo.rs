@@ -1,7 +1,6 @@
 //! Direct preference optimization (Rafailov et al. 2023, arXiv 2305.18290), and its variants.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_core::{
@@ -13,7 +12,7 @@ use flashover_slots::formula::burn::tensor::activation::{log_sigmoid, relu, sigm
 use flashover_slots::formula::{Values, mean_of};
 use serde::Deserialize;
 
-use crate::{log_rewards, settle_defaults};
+use crate::{BETA, log_rewards, train_on};
 
 const KEYS: &[PluginKey] = &[
     PluginKey::new::<Vec<f64>>("loss_weights", "In DPO, the weight of each `loss_type`. Unset, each is 1.")
@@ -37,11 +36,11 @@ struct DpoPlugin {}
 
 impl AccelerationPlugin for DpoPlugin {
     fn check(&self, setup: &Setup) -> Result<()> {
-        Dpo::of(&mut setup.job.clone()).map(drop)
+        Dpo::of(&setup.job).map(drop)
     }
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
-        setup.objective = Some(Arc::new(Dpo::of(&mut setup.job)?));
+        train_on(Dpo::of(&setup.job)?, setup);
         Ok(())
     }
 }
@@ -71,7 +70,7 @@ struct Dpo {
 }
 
 impl Dpo {
-    fn of(job: &mut Job) -> Result<Self> {
+    fn of(job: &Job) -> Result<Self> {
         let mut types: Vec<LossType> = from_value(&job.loss_type.clone().into(), "loss_type")?;
         types.extend(types.is_empty().then_some(LossType::Sigmoid));
         let weights = job.plugin_key::<Vec<f64>>("loss_weights").unwrap_or_else(|| vec![1.0; types.len()]);
@@ -87,7 +86,7 @@ impl Dpo {
         } else if label_smoothing == 0.0 && types.contains(&LossType::ExoPair) {
             refuse!("`loss_type: exo_pair` needs a label_smoothing above 0, such as 0.001");
         }
-        Ok(Self { beta: settle_defaults(job), label_smoothing, losses: types.into_iter().zip(weights).collect() })
+        Ok(Self { beta: job.beta.unwrap_or(BETA), label_smoothing, losses: types.into_iter().zip(weights).collect() })
     }
 
     /// Of each pair.

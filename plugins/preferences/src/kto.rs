@@ -1,7 +1,6 @@
 //! Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv 2402.01306).
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::Result;
 use flashover_core::{
@@ -13,7 +12,7 @@ use flashover_slots::formula::burn::tensor::activation::sigmoid;
 use flashover_slots::formula::{Values, mean_of};
 use serde::Deserialize;
 
-use crate::{log_rewards, settle_defaults};
+use crate::{BETA, log_rewards, train_on};
 
 const WEIGHTS: [&str; 2] = ["desirable_weight", "undesirable_weight"];
 const KEYS: &[PluginKey] = &[
@@ -33,11 +32,11 @@ struct KtoPlugin {}
 
 impl AccelerationPlugin for KtoPlugin {
     fn check(&self, setup: &Setup) -> Result<()> {
-        Kto::of(&mut setup.job.clone()).map(drop)
+        Kto::of(&setup.job).map(drop)
     }
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
-        setup.objective = Some(Arc::new(Kto::of(&mut setup.job)?));
+        train_on(Kto::of(&setup.job)?, setup);
         Ok(())
     }
 }
@@ -58,7 +57,7 @@ struct Kto {
 }
 
 impl Kto {
-    fn of(job: &mut Job) -> Result<Self> {
+    fn of(job: &Job) -> Result<Self> {
         let loss_type = match &job.loss_type[..] {
             [] => LossType::Kto,
             [only] => from_value(&only.as_str().into(), "loss_type")?,
@@ -70,7 +69,7 @@ impl Kto {
         {
             refuse!("{key} is {weight}; it must be 0 or more");
         }
-        Ok(Self { beta: settle_defaults(job), loss_type, weights })
+        Ok(Self { beta: job.beta.unwrap_or(BETA), loss_type, weights })
     }
 }
 

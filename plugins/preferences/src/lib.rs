@@ -6,21 +6,22 @@ mod dpo;
 mod kto;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use flashover_core::{Job, Scored};
+use flashover_core::{Objective, Scored, Setup};
 use flashover_slots::formula::mean_of;
 
 /// TRL's defaults.
 const BETA: f64 = 0.1;
 const LEARNING_RATE: f64 = 1e-6;
 
-/// Gives the job the learning rate of training on preferences, and returns its `beta`. The rate of supervised tuning would
-/// take a model far from its reference within a few steps.
-fn settle_defaults(job: &mut Job) -> f64 {
-    if !job.is_given("learning_rate") && !job.is_changed("learning_rate") {
-        job.learning_rate = LEARNING_RATE;
+/// Has the run train on `objective`, by default at TRL's learning rate. That of supervised tuning would take a model far from
+/// its reference within a few steps.
+fn train_on(objective: impl Objective + 'static, setup: &mut Setup) {
+    if !setup.job.is_given("learning_rate") && !setup.job.is_changed("learning_rate") {
+        setup.job.learning_rate = LEARNING_RATE;
     }
-    job.beta.unwrap_or(BETA)
+    setup.objective = Some(Arc::new(objective));
 }
 
 /// An answer's reward is `beta` times its log-ratio.
