@@ -16,6 +16,7 @@ mod nvrtc;
 mod profile;
 mod tensor_map;
 mod transfer;
+mod wheels;
 
 pub use blas::Element;
 /// For `flashover-backend`, whose `product` is what plugins call.

@@ -4,6 +4,8 @@ use anyhow::{Result, bail};
 use cudarc::driver::sys as driver;
 use libloading::Library;
 
+use crate::wheels;
+
 /// CUDA's major and minor version.
 pub(crate) type Version = (i32, i32);
 
@@ -55,15 +57,11 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    /// The newest on the library path that the driver can run. `bind` gives a file's functions and its version.
+    /// The newest that the driver can run. `bind` gives a file's functions and its version.
     pub(crate) fn open<T>(&self, bind: impl Fn(Library) -> Result<(T, Version)>) -> Result<(T, Version)> {
-        let open = |suffix| {
-            let name = format!("{}{suffix}", self.file);
-            // SAFETY: this is NVIDIA's library, whose initializers ask nothing of the caller.
-            let (functions, version) = bind(unsafe { Library::new(&name) }.ok()?).ok()?;
-            Some((name, functions, version))
-        };
-        self.choose(SUFFIXES.into_iter().filter_map(open), driver().ok())
+        let files = SUFFIXES.into_iter().flat_map(|suffix| wheels::libraries(&format!("{}{suffix}", self.file)));
+        let bound = |(name, library)| bind(library).ok().map(|(functions, version)| (name, functions, version));
+        self.choose(files.filter_map(bound), driver().ok())
     }
 
     /// Without a driver, kernels can still be compiled.
@@ -84,9 +82,10 @@ impl Wanted {
         }
         let problem = if unfit.is_empty() { format!("{} was not found", self.file) } else { unfit.join("; ") };
         let package = format!("{}{}", self.package, if newest == 12 { "-cu12" } else { "" });
+        let extra = if newest == 12 { "cuda12" } else { "cuda" };
         bail!(
-            "{problem}: install {package} with pip, or a CUDA toolkit that fits the driver, and put its folder on the \
-             library path (LD_LIBRARY_PATH)"
+            "{problem}: install {package} with pip, as Flashover's extra `{extra}` does, or put the libraries of a \
+             CUDA toolkit that fits the driver on the library path (LD_LIBRARY_PATH)"
         )
     }
 }

@@ -3,9 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use cudarc::driver::{CudaStream, sys};
-use libloading::Library;
 
 use crate::libraries::library;
 use crate::{DevicePointer, Element, Gpu, InFlight};
@@ -62,14 +61,15 @@ impl Nccl {
     }
 
     fn load() -> Result<Self> {
-        let remedy = "several GPUs need NCCL 2.18 or later: install libnccl2, and put libnccl.so.2 on the library path";
         // SAFETY: this is NVIDIA's library, and the call writes one integer.
-        unsafe {
-            let (nccl, mut version) = (Self::bind(Library::new("libnccl.so.2").context(remedy)?).context(remedy)?, 0);
-            nccl.check((nccl.version)(&mut version))?;
-            ensure!(version >= OLDEST_VERSION, remedy);
-            Ok(nccl)
-        }
+        let recent = |(_, library)| unsafe {
+            let (nccl, mut version) = (Self::bind(library).ok()?, 0);
+            ((nccl.version)(&mut version) == 0 && version >= OLDEST_VERSION).then_some(nccl)
+        };
+        crate::wheels::libraries("libnccl.so.2").find_map(recent).context(
+            "several GPUs need NCCL 2.18 or later: install Flashover's extra `cuda` with pip, or install libnccl2 and \
+             put libnccl.so.2 on the library path",
+        )
     }
 
     fn check(&self, status: c_int) -> Result<()> {
