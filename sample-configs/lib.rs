@@ -23,7 +23,8 @@ macro_rules! samples {
 }
 
 /// Whole jobs.
-pub const JOBS: &[Sample] = samples!("jobs": "granite-quick-start", "smollm2-quick-start", "smollm2-dpo");
+pub const JOBS: &[Sample] =
+    samples!("jobs": "granite-quick-start", "smollm2-quick-start", "smollm2-dpo", "smollm2-grpo");
 
 /// The rows that those jobs train on.
 pub const DATA: &[Sample] = &[

@@ -110,9 +110,9 @@ def make_rows() -> dict[str, list[Json]]:
     }
 
 
-def save_gradients(model: Any, case: Case, path: Path) -> None:
-    if case.adapter is None:
-        save_tensors(model, BASES[case.base], path, gradients=True)
+def save_gradients(model: Any, base: str, adapter: str | None, path: Path) -> None:
+    if adapter is None:
+        save_tensors(model, BASES[base], path, gradients=True)
         return
     named = model.named_parameters(remove_duplicate=False)
     gradients = {name: it if it.grad is None else it.grad for name, it in named}
@@ -143,7 +143,7 @@ def run_case(name: str, case: Case, rows: list[Json], scratch: str) -> Json:
     def saving_backward(*arguments: Any, **keywords: Any) -> None:
         backward(*arguments, **keywords)
         if case.has_gradients and trainer.state.global_step == STEPS - 1:
-            save_gradients(model, case, FOLDER / f"{name}.safetensors")
+            save_gradients(model, case.base, case.adapter, FOLDER / f"{name}.safetensors")
 
     trainer.accelerator.backward = saving_backward
     trainer.train()

@@ -25,7 +25,10 @@ pub use job::{
     Resume, SamplingStrategy, Scheduler, Shape, Steps, TorchDtype, Values, reference_pages,
 };
 pub use mixing::{Feedback, Mixer, Mixing};
-pub use objective::{AnswerScores, Objective, Scored};
+pub use objective::{
+    AnswerScores, Completion, Distillation, Objective, PolicyLoss, PreferenceLoss, Reward, RewardFunction, Rewarded,
+    Scored, TokenScores,
+};
 pub use plugin::{AccelerationPlugin, ModelLoader, Offloading, Setup};
 pub use registry::Registration;
 pub use tracker::{Ending, Tracker};

@@ -1,72 +1,98 @@
-//! What a plugin implements to train on something other than the next token.
+//! What a plugin provides to train on something other than the next token.
 
-use std::collections::BTreeMap;
+mod policy;
+mod preference;
 
-use anyhow::{Context, Result};
-use flashover_data::{Answers, Example};
-use flashover_slots::formula::Values;
+use std::sync::Arc;
 
-/// A loss of the log-probabilities of whole answers, under the model and under its reference: the model as it was before
-/// the run. The trainer scores a step's answers, and burn differentiates the formula.
-///
-/// Every rank computes it for the whole step, so the result does not depend on how a step is split.
-pub trait Objective: Send + Sync {
-    /// The rows that it learns from.
-    fn answers(&self) -> Answers;
+use anyhow::Result;
+use flashover_data::{DataSettings, Prompting};
+use flashover_files::refuse;
+use flashover_model::{GenerationOptions, SamplingKeys};
+use flashover_slots::Divergence;
 
-    /// The examples that a step must have, on all ranks together.
-    fn fewest_examples(&self) -> usize {
-        1
-    }
+pub use self::policy::{Completion, PolicyLoss, Reward, RewardFunction, Rewarded, TokenScores};
+pub use self::preference::{AnswerScores, PreferenceLoss, Scored};
+use crate::{Job, Setup};
 
-    /// More sequences to score beside a step's `examples`, of at most `longest` tokens each. Nothing is learned from them.
-    fn probes(&self, _examples: &[&Example], _longest: usize) -> Vec<Example> {
-        Vec::new()
-    }
+/// TRL's for all of its objectives. That of supervised tuning would take a model far from its start within a few steps.
+const LEARNING_RATE: f64 = 1e-6;
 
-    /// The loss of a step or of a validation set, as one value. It may add figures for the log to `metrics`.
-    fn loss(&self, scores: &AnswerScores, metrics: &mut BTreeMap<String, f64>) -> Result<Values>;
-}
-
-/// A step's answers. A group that has none is `None`, since burn has no empty tensors.
-#[derive(Clone, Debug, Default)]
+/// What a run minimizes. The trainer reads the rows, generates, scores and passes gradients on, so a plugin holds only the
+/// formula.
 #[non_exhaustive]
-pub struct AnswerScores {
-    /// The preferred ones.
-    pub chosen: Option<Scored>,
-    /// The others. With [`Answers::Paired`], each stands at the place of the one that it was rejected for.
-    pub rejected: Option<Scored>,
-    /// The [`Objective::probes`].
-    pub probes: Option<Scored>,
+pub enum Objective {
+    /// A loss of answers that the rows judge, as in DPO.
+    Preference(Box<dyn PreferenceLoss>),
+    /// A loss of answers that the model writes and a reward judges, as in GRPO.
+    Policy(Box<dyn PolicyLoss>),
+    /// The mean divergence of the targets' predictions from a teacher's.
+    Distillation(Distillation),
 }
 
-/// Some answers, with a value for each.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Scored {
-    /// The sum of its tokens' log-probabilities under the model. The gradient flows through these alone.
-    pub log_probs: Values,
-    /// The same under the reference.
-    pub reference_log_probs: Values,
-    /// How many tokens those are.
-    pub lengths: Values,
+/// The settings of [`Objective::Distillation`].
+pub struct Distillation {
+    /// Its folder or Hub name.
+    pub teacher: String,
+    /// Its branch, tag or commit on the Hub.
+    pub teacher_revision: Option<String>,
+    /// Whether the targets are answers that the model writes. Otherwise they are the rows' own.
+    pub is_on_policy: bool,
+    /// Any [`Formula`](flashover_slots::formula::Formula) of the two models' log-probabilities.
+    pub divergence: Box<dyn Divergence>,
 }
 
-impl AnswerScores {
-    /// The chosen and the rejected answers of an objective that takes [`Answers::Paired`].
-    pub fn pairs(&self) -> Result<[&Scored; 2]> {
-        self.chosen.as_ref().zip(self.rejected.as_ref()).map(Into::into).context("the answers are not in pairs")
+impl Objective {
+    /// How many answers the model writes for each prompt, if it writes any.
+    pub fn generations(&self) -> Option<usize> {
+        match self {
+            Self::Preference(_) => None,
+            Self::Policy(loss) => Some(loss.generations()),
+            Self::Distillation(distillation) => distillation.is_on_policy.then_some(1),
+        }
+    }
+
+    /// Whether it compares the model with what that was before the run.
+    pub fn needs_reference(&self) -> bool {
+        match self {
+            Self::Preference(_) => true,
+            Self::Policy(loss) => loss.needs_reference(),
+            Self::Distillation(_) => false,
+        }
+    }
+
+    /// Says which rows it reads.
+    pub(crate) fn shape(&self, job: &Job, settings: &mut DataSettings) {
+        let room = job.max_new_tokens.unwrap_or(GenerationOptions::default().max_new_tokens);
+        let gradings = if let Self::Policy(loss) = self { loss.gradings() } else { Vec::new() };
+        settings.prompting = self.generations().map(|repeats| Prompting { room, repeats, gradings });
+        if let Self::Preference(loss) = self {
+            settings.answers = Some(loss.answers());
+        }
     }
 }
 
-impl Scored {
-    /// See the fields.
-    pub fn new(log_probs: Values, reference_log_probs: Values, lengths: Values) -> Self {
-        Self { log_probs, reference_log_probs, lengths }
+impl Setup {
+    /// Has the run minimize `objective`, by default at a learning rate of 1e-6.
+    pub fn train_on(&mut self, objective: Objective) {
+        if !self.job.is_given("learning_rate") && !self.job.is_changed("learning_rate") {
+            self.job.learning_rate = LEARNING_RATE;
+        }
+        self.objective = Some(Arc::new(objective));
     }
 
-    /// How much likelier the model finds each than the reference does, as a logarithm.
-    pub fn log_ratios(&self) -> Values {
-        self.log_probs.clone() - self.reference_log_probs.clone()
+    /// How an objective's answers are sampled: as the job says, and otherwise from the model's own distribution. Its
+    /// temperature is that of the loss too.
+    pub fn rollout_options(&self) -> Result<GenerationOptions> {
+        let mut options =
+            self.job.sampling_keys().over(SamplingKeys { do_sample: Some(true), ..Default::default() })?;
+        if options.temperature == 0.0 {
+            refuse!("the objective {} needs a temperature above 0, and no `do_sample: false`", self.job.objective);
+        } else if options.repetition_penalty != 1.0 {
+            refuse!("the loss of {} would not know of a repetition_penalty; remove the key", self.job.objective);
+        }
+        options.max_length = self.config.max_positions.min(self.job.max_seq_length.unwrap_or(usize::MAX));
+        options.seed = self.job.seed;
+        Ok(options)
     }
 }

@@ -95,7 +95,10 @@ pub struct Setup {
     /// Chooses examples during training, if the `data_config` asks for that. It has no plain version.
     pub mixing: Option<Arc<dyn Mixing>>,
     /// What the run minimizes. Without it, that is the cross-entropy of the targets.
-    pub objective: Option<Arc<dyn Objective>>,
+    pub objective: Option<Arc<Objective>>,
+    /// The bytes of each rank's device that a teacher takes.
+    #[doc(hidden)]
+    pub teacher_bytes: usize,
     /// Says what may lie on the host. It has no plain version: without it, everything stays on the device.
     pub offloading: Option<Arc<dyn Offloading>>,
     /// The bytes of each machine's memory that offloading and checkpoints' copies may take. Unset, they are the free ones.

@@ -123,7 +123,7 @@ impl Registration {
         Self { tracker: Some(name), ..self.not_acceleration() }
     }
 
-    /// Active whenever the job's `objective` is this name, and then it must fill [`Setup::objective`](crate::Setup::objective).
+    /// Active whenever the job's `objective` is this name, and then it must call [`Setup::train_on`](crate::Setup::train_on).
     /// Its keys are refused in any other job.
     pub const fn objective_named(self, name: &'static str) -> Self {
         Self { objective: Some(name), ..self.not_acceleration().changing_results() }

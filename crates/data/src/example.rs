@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// The label of a token that the model is not asked to predict.
 pub const IGNORED: i32 = -100;
@@ -30,8 +32,21 @@ pub struct Example {
     /// The tokens of the column that online mixing categorizes it by, if one is named.
     pub(crate) topic: Vec<u32>,
     pub(crate) verdict: Verdict,
+    pub(crate) prompt: Option<Arc<Prompt>>,
     /// That of its first sequence, among those of a step.
     first_number: usize,
+}
+
+/// What is known of a row that the model answers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// Its columns.
+    pub row: Map<String, Value>,
+    /// What is asked: a text, or a list of messages.
+    pub question: Value,
+    /// The row's own answer, if it has one.
+    pub answer: Option<String>,
 }
 
 /// What a row of preferences says of an example's sequences.
@@ -86,6 +101,7 @@ impl Example {
             source: None,
             topic: Vec::new(),
             verdict: Verdict::None,
+            prompt: None,
             first_number: 0,
         }
     }
@@ -112,6 +128,18 @@ impl Example {
     /// The tokens of all its sequences.
     pub fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    /// If it is a [prompt](crate::Prompting): its tokens, and its row.
+    #[doc(hidden)]
+    pub fn prompt(&self) -> Option<(&[u32], &Arc<Prompt>)> {
+        Some((&self.ids[..self.ids.len() - self.target_count()], self.prompt.as_ref()?))
+    }
+
+    /// One sequence, in which the `answer` is learned.
+    pub fn answering(prompt: &[u32], answer: impl Iterator<Item = u32> + Clone) -> Self {
+        let labels = prompt.iter().map(|_| IGNORED).chain(answer.clone().map(|id| id as i32));
+        Self::new(prompt.iter().copied().chain(answer).collect(), labels.collect())
     }
 
     pub(crate) fn of_source(self, number: usize) -> Self {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use chrono::{Local, NaiveDateTime};
 use serde::{Deserialize, Serialize};
 
+use crate::grading::Grading;
+
 /// What the data is prepared for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,6 +25,20 @@ pub enum Answers {
     Paired,
     /// It has one, with a `label` that says whether it is good. A pair counts as two such rows.
     Judged,
+}
+
+/// How rows are read when the model is to write their answers.
+///
+/// An example is then a prompt. Its targets only hold the place of an answer, so that its length is the most that it may
+/// come to.
+#[derive(Clone, Debug)]
+pub struct Prompting {
+    /// The most tokens of an answer.
+    pub room: usize,
+    /// How often a training step takes each prompt.
+    pub repeats: usize,
+    /// The ways in which answers are compared with the row's own, which it must then have.
+    pub gradings: Vec<Grading>,
 }
 
 /// The job's data keys, under their own names and as the user wrote them: [`prepare`](crate::prepare) unescapes the
@@ -62,6 +78,12 @@ pub struct DataSettings {
     pub completion_only_loss: Option<bool>,
     /// What the job's objective needs of the rows, unless it is supervised tuning.
     pub answers: Option<Answers>,
+    /// Set if rows are prompts.
+    pub prompting: Option<Prompting>,
+    /// Whether pairs of texts go through the chat template, whatever their columns.
+    pub chat: bool,
+    /// For the chats that have none. It implies `chat`.
+    pub system_prompt: Option<String>,
     /// Whether training examples are binned into rows of `max_seq_length`.
     pub packing: bool,
     /// Whether the job names the padding-free plugin. As with `packing`, a text field then needs no response marker.
@@ -103,6 +125,9 @@ impl Default for DataSettings {
             completion_only_loss: None,
             validation_split: None,
             answers: None,
+            prompting: None,
+            chat: false,
+            system_prompt: None,
             packing: false,
             padding_free: false,
             trains_adapter: false,

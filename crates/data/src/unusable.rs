@@ -26,6 +26,8 @@ pub(crate) enum Cause {
     LostInTemplate,
     RejectedByTemplate,
     AnswerInParts,
+    EmptyPrompt,
+    Ungradable,
 }
 
 impl Cause {
@@ -41,6 +43,8 @@ impl Cause {
             Self::SeveralCalls => "give each call a message of its own, followed by its result",
             Self::RejectedByTemplate => "mend those rows, or give a `chat_template` that takes them",
             Self::AnswerInParts => "let the answers of a row differ only in their last turn",
+            Self::EmptyPrompt => "give each row a question, or remove those rows",
+            Self::Ungradable => "put the right answer in a column named `answer`, or grade in another way",
             Self::LostInTemplate => {
                 "give a `chat_template` that prints it, use a model whose template does, or take it out of the rows"
             }

@@ -26,8 +26,14 @@ pub(crate) enum Command {
     /// Says how many GPUs a model or a job needs, in which layout, and for how long; needs no GPU and no weights
     Plan(plan::Arguments),
     /// Scores validation data, and prints one JSON object
-    Eval(JobArguments),
-    /// Continues a prompt, or answers it as a chat
+    Eval {
+        /// Also generates an answer to each row, and gives the share that agree with the row's own
+        #[arg(long, value_name = "GRADING", value_parser = ["exact_match", "final_number"], ignore_case = true)]
+        accuracy: Option<String>,
+        #[command(flatten)]
+        job: JobArguments,
+    },
+    /// Continues a prompt, answers a file of them, or chats
     Generate(generate::Arguments),
     /// Trains an expert for each domain, merges them, and scores every model on every domain
     Experts {
@@ -102,8 +108,12 @@ impl Command {
             matches!(key.group, "Model" | "Data" | "Acceleration" | "Ranks" | "Memory")
                 || key.name == "per_device_eval_batch_size"
         };
-        let for_generate =
-            |key: &Key| key.group == "Model" || matches!(key.name, "seed" | "acceleration" | "bnb_qlora");
+        let for_generate = |key: &Key| {
+            matches!(key.group, "Model" | "Generation")
+                || matches!(key.name, "chat" | "system_prompt" | "seed" | "acceleration" | "bnb_qlora")
+        };
+        // So that a job's file may follow it.
+        let bare = |switch: clap::Arg| switch.require_equals(true);
         let for_plan = |key: &Key| {
             let sizes = "training_data_path max_seq_length per_device_train_batch_size gradient_accumulation_steps \
                          num_train_epochs max_steps num_processes context_parallel_size host_memory_limit_gib r target_modules";
@@ -114,8 +124,12 @@ impl Command {
         };
         Self::command()
             .mut_subcommand("plan", |plan| JobArguments::show_only(plan, for_plan).mut_arg(FILE, model_or_job))
-            .mut_subcommand("eval", |eval| JobArguments::show_only(eval, for_eval))
+            .mut_subcommand("eval", |eval| {
+                JobArguments::show_only(eval, |key| for_eval(key) || key.group == "Generation")
+            })
             .mut_subcommand("pick-experts", |pick| JobArguments::show_only(pick, for_eval))
-            .mut_subcommand("generate", |generate| JobArguments::show_only(generate, for_generate))
+            .mut_subcommand("generate", |generate| {
+                JobArguments::show_only(generate, for_generate).mut_arg("chat", bare)
+            })
     }
 }

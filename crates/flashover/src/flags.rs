@@ -55,7 +55,10 @@ impl JobArguments {
             use_trained_model(&mut job)?;
         }
         let others = ["peft_method", "lora_post_process_for_vllm", "trainable_parameters", "frozen_parameters"];
-        Job::lora_keys().chain(Job::objective_keys()).chain(others).for_each(|key| job.unset(key));
+        Job::lora_keys().chain(others).for_each(|key| job.unset(key));
+        if job.is_flag("objective") && job.has_objective(Job::SUPERVISED) {
+            Job::objective_keys().for_each(|key| job.unset(key));
+        }
         Ok(job)
     }
 

@@ -18,14 +18,17 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use flashover_core::{Job, LogLevel};
+use flashover_data::Grading;
 use flashover_experts::Ensemble;
 use flashover_files::hub::Hub;
+use flashover_files::{from_value, refuse};
 use flashover_trainer::{Outcome, Upload};
 // A plugin's crate is linked only if some code mentions it.
 use {
-    flashover_context_parallel as _, flashover_controller as _, flashover_data_mixing as _, flashover_fused_ops as _,
-    flashover_offload as _, flashover_padding_free as _, flashover_preferences as _, flashover_quantization as _,
-    flashover_scans as _, flashover_scattermoe as _,
+    flashover_context_parallel as _, flashover_controller as _, flashover_data_mixing as _,
+    flashover_distillation as _, flashover_fused_ops as _, flashover_grpo as _, flashover_offload as _,
+    flashover_padding_free as _, flashover_preferences as _, flashover_quantization as _, flashover_scans as _,
+    flashover_scattermoe as _,
 };
 
 use crate::command::Command;
@@ -52,7 +55,10 @@ fn run(command: Command) -> Result<ExitCode> {
                 status_of_training(flashover_trainer::train(&job, rank, COMMIT)?)
             });
         }
-        Command::Eval(job) => return evaluate(job.into_inference_job()?),
+        Command::Eval { accuracy, job } => {
+            let grading = accuracy.map(|name| from_value(&name.into(), "--accuracy")).transpose()?;
+            return evaluate(job.into_inference_job()?, grading);
+        }
         Command::Plan(arguments) => plan::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
@@ -78,16 +84,17 @@ fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn evaluate(job: Job) -> Result<ExitCode> {
+fn evaluate(job: Job, grading: Option<Grading>) -> Result<ExitCode> {
     ranks::on_every_rank(&job, |rank| {
         let mut job = job.clone();
         if rank.is_alone() {
             job.set_plugin_key("context_parallel_size", &1.into())?;
         }
         let evaluation = match Ensemble::of(&job)? {
+            Some(_) if grading.is_some() => refuse!("--accuracy is not for c-BTM ensembles; use `generate --input`"),
             Some(_) if !rank.leads() => return Ok(ExitCode::SUCCESS),
             Some(ensemble) => serde_json::to_string(&ensemble.evaluate()?),
-            None => serde_json::to_string(&flashover_trainer::evaluate(&job, rank)?),
+            None => serde_json::to_string(&flashover_trainer::evaluate(&job, rank, grading)?),
         };
         if rank.leads() {
             console::print_line(evaluation?)?;

@@ -9,7 +9,7 @@ use flashover_distributed::Group;
 use flashover_slots::{Projection, Routing, Sequences, Tape, Traced, Var};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::blocks::{Cache, Context, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
+use crate::blocks::{Cache, Context, Continued, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
 use crate::blueprint::{Blueprint, Sublayer};
 use crate::model::{Dropout, Model, with_factors};
 use crate::pass::Batch;
@@ -38,6 +38,8 @@ pub(crate) struct Decoder<'a> {
     /// Set in training, where an adapter may have dropout.
     pub(crate) dropout_seed: Option<u64>,
     pub(crate) routers: RouterLog,
+    /// Set in generation, whose passes have caches.
+    pub(crate) continued: Option<Continued>,
     loans: Loans,
 }
 
@@ -55,6 +57,7 @@ impl<'a> Decoder<'a> {
             mode,
             dropout_seed: None,
             routers,
+            continued: None,
             loans: Loans::default(),
         }
     }
@@ -162,7 +165,7 @@ impl<'a> Decoder<'a> {
             routers,
             loans,
             layer,
-            cache,
+            cache: cache.zip(self.continued.as_ref()),
         }
     }
 }

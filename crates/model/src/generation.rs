@@ -1,99 +1,160 @@
-//! Continues a prompt one token at a time, with each block's cache of the text so far.
+//! Continues prompts, many at a time, on the weights that training holds.
+//!
+//! `engine` decides which texts each pass takes, `memory` runs the pass and keeps the caches, and `options` says how tokens are
+//! drawn.
+
+mod engine;
+mod memory;
+mod options;
 
 use anyhow::{Result, ensure};
+use flashover_backend::{Device, Tensor};
 use flashover_files::refuse;
-use flashover_slots::{Projection, Sequences};
 
-use crate::blocks::{Cache, Mode};
-use crate::blueprint::Blueprint;
+use self::engine::Engine;
+use self::memory::Memory;
+pub use self::options::{GenerationLimits, GenerationOptions, SamplingKeys};
 use crate::config::Config;
-use crate::decoder::Decoder;
 use crate::model::Model;
-use crate::ops::soft_capped;
-use crate::sampling::{GenerationOptions, Sampler};
-use crate::weights::eos_ids_of;
+use crate::ops::{Draw, Sampler, soft_capped};
 
-/// A prompt is read this many tokens at a time, so that attention's memory is linear in its length.
-const PROMPT_CHUNK: usize = 256;
+/// A text to continue.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Its tokens. Equal prompts that follow each other are computed once.
+    pub prompt: Vec<u32>,
+    /// With the seed and the prompt it decides what is drawn, whatever else is in the batch.
+    pub stream: u64,
+}
 
-impl GenerationOptions {
-    /// [`Model::generate`] with the logits of `predict`, which may stand for several models of one `config`.
-    pub fn continue_with(
-        &self,
-        config: &Config,
-        prompt: &[u32],
-        mut predict: impl FnMut(&[u32]) -> Result<Vec<f32>>,
-        mut on_token: impl FnMut(u32) -> Result<()>,
-    ) -> Result<Vec<u32>> {
-        self.check()?;
-        let limit = config.max_positions;
-        if prompt.is_empty() || prompt.len() > limit {
-            refuse!("the prompt has {} tokens; this model takes from 1 to {limit}", prompt.len());
-        }
-        let (mut sampler, mut ids) = (Sampler::new(self), prompt.to_vec());
-        while ids.len() - prompt.len() < self.max_new_tokens {
-            if ids.len() > limit {
-                tracing::warn!("stopping at the model's limit of {limit} positions");
-                break;
-            }
-            let id = sampler.pick(&predict(&ids)?);
-            if self.stop_ids.contains(&id) || config.eos_token_ids.contains(&id) {
-                break;
-            }
-            on_token(id)?;
-            ids.push(id);
-        }
-        Ok(ids.split_off(prompt.len()))
-    }
+/// What follows a prompt.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Continuation {
+    /// Without the token that ended it.
+    pub ids: Vec<u32>,
+    /// That token, unless a limit on its length ended it.
+    pub stop: Option<u32>,
+    /// One for each of `ids` and for `stop`: its log-probability at the temperature, before any cutoff.
+    pub log_probs: Vec<f32>,
+}
+
+/// News of the request of that number, counted from zero. Requests end in any order.
+#[derive(Debug)]
+pub enum Generated {
+    /// It has one more token.
+    Token(usize, u32),
+    /// It has ended.
+    Done(usize, Continuation),
 }
 
 impl Model {
-    /// Returns the tokens that follow `prompt`, without the one that ends the text, and passes each to `on_token` as
-    /// it is chosen.
+    /// Continues each of `requests`. They join the batch as it has room, and leave it as they end.
+    ///
+    /// On several ranks all call it, each with requests of its own.
     pub fn generate(
         &self,
-        prompt: &[u32],
+        requests: impl Iterator<Item = Result<Request>>,
         options: &GenerationOptions,
-        on_token: impl FnMut(u32) -> Result<()>,
-    ) -> Result<Vec<u32>> {
-        self.check_ids(prompt)?;
-        let mut options = options.clone();
-        options.stop_ids.extend(self.carried.generation_config.iter().flat_map(eos_ids_of));
-        options.continue_with(self.config(), prompt, self.predictor(), on_token)
+        listener: impl FnMut(Generated) -> Result<()>,
+    ) -> Result<()> {
+        options.check()?;
+        Engine::new(self, options).run(requests, listener)
     }
 
     /// A function from a text so far to the `[vocabulary]` logits of its next token. Each text must be a longer version
     /// of the one before, since only the new tokens are run.
     pub fn predictor(&self) -> impl FnMut(&[u32]) -> Result<Vec<f32>> {
-        let layers = self.config().blueprint.layers.iter();
-        let mut caches: Vec<_> = layers.map(|layer| layer.0.iter().map(|_| Cache::new()).collect()).collect();
-        let mut past = 0;
+        let (mut memory, blueprint) = (Memory::new(self, usize::MAX), &self.config().blueprint);
+        let mut text = memory.begin();
         move |ids| {
-            ensure!(ids.len() > past, "the text has not grown since the last prediction");
-            self.check_ids(&ids[past..])?;
-            self.next_logits(ids, std::mem::replace(&mut past, ids.len()), &mut caches)
+            ensure!(ids.len() > text.read, "the text has not grown since the last prediction");
+            self.check_ids(&ids[text.read..])?;
+            let mut last = None;
+            for new in ids[text.read..].chunks(GenerationLimits::default().pass_tokens) {
+                last = Some((memory.read(&mut [(&mut text, new)])?, new.len() - 1));
+            }
+            let (hidden, row) = last.expect("there is a new token");
+            let logits =
+                self.head_products(&hidden, &[row])?.to_vec::<f32>()?.into_iter().take(self.config().vocabulary);
+            Ok(logits.map(|logit| soft_capped(logit * blueprint.logit_scale, blueprint.soft_cap)).collect())
         }
     }
+}
 
-    /// Runs the `ids` after the `past` ones that the caches have, of which there is at least one.
-    fn next_logits(&self, ids: &[u32], mut past: usize, caches: &mut [Vec<Cache>]) -> Result<Vec<f32>> {
-        let last = loop {
-            let new = &ids[past..ids.len().min(past + PROMPT_CHUNK)];
-            let decoder =
-                Decoder::new(self, new, Sequences::continuing(self.device(), past, new.len())?, &[], Mode::Generating);
-            let [_, hidden] = decoder.infer(caches.len(), caches)?;
-            past += new.len();
-            if past == ids.len() {
-                break hidden.rows(new.len() - 1..new.len());
-            }
-        };
-        let head = Projection::new(self.head().clone(), None).with_float32_output();
-        let [logits] = self.slots.linear.forward(last, &head)?.outputs;
-        let mut logits = logits.to_vec::<f32>()?;
-        logits.truncate(self.config().vocabulary);
-        let Blueprint { logit_scale, soft_cap, .. } = self.config().blueprint;
-        logits.iter_mut().for_each(|logit| *logit = soft_capped(*logit * logit_scale, soft_cap));
-        ensure!(logits.iter().all(|logit| logit.is_finite()), "the model's logits are not finite");
-        Ok(logits)
+impl GenerationOptions {
+    /// Continues one text with the logits of `predict`, which may stand for several models of one `config`.
+    pub fn continue_with(
+        &self,
+        config: &Config,
+        request: Request,
+        mut predict: impl FnMut(&[u32]) -> Result<Vec<f32>>,
+        mut on_token: impl FnMut(u32) -> Result<()>,
+    ) -> Result<Continuation> {
+        self.check()?;
+        let (mut draft, sampler) =
+            (Draft::new(request, self, config)?, Sampler { scale: 1.0, cap: None, ..self.sampler(config) });
+        while !draft.is_done() {
+            let logits = Tensor::from_slice(Device::Cpu, &[1, config.vocabulary], &predict(&draft.ids)?)?;
+            let drawn = sampler.sample(logits, &[draft.draw(self)])?.to_vec::<f32>()?;
+            draft.push([drawn[0], drawn[1]], self, config)?.map(&mut on_token).transpose()?;
+        }
+        Ok(draft.finish())
     }
+}
+
+/// A prompt with what has been drawn for it so far.
+struct Draft {
+    ids: Vec<u32>,
+    prompt_tokens: usize,
+    /// The most that `ids` may come to.
+    limit: usize,
+    seed: u64,
+    stop: Option<u32>,
+    log_probs: Vec<f32>,
+}
+
+impl Draft {
+    fn new(Request { prompt, stream }: Request, options: &GenerationOptions, config: &Config) -> Result<Self> {
+        let (prompt_tokens, positions) = (prompt.len(), config.max_positions);
+        if !(1..=positions).contains(&prompt_tokens) {
+            refuse!("the prompt has {prompt_tokens} tokens; this model takes from 1 to {positions}");
+        }
+        // The last token is never read, and so needs no position.
+        let limit = prompt_tokens.saturating_add(options.max_new_tokens).min(options.max_length).min(positions + 1);
+        let seed = hash([options.seed, stream].into_iter().chain(prompt.iter().map(|&id| id.into())));
+        Ok(Self { ids: prompt, prompt_tokens, limit, seed, stop: None, log_probs: Vec::new() })
+    }
+
+    fn is_done(&self) -> bool {
+        self.stop.is_some() || self.ids.len() >= self.limit
+    }
+
+    fn draw(&self, options: &GenerationOptions) -> Draw {
+        let random = (hash([self.seed, self.log_probs.len() as u64]) >> 40) as f32 / (1 << 24) as f32;
+        let mut seen = if options.repetition_penalty == 1.0 { Vec::new() } else { self.ids.clone() };
+        seen.sort_unstable();
+        seen.dedup();
+        Draw { share: if options.temperature == 0.0 { 0.0 } else { random }, seen }
+    }
+
+    /// Takes a row of the sampler's, and returns its token unless that ends the text.
+    fn push(&mut self, [id, log_prob]: [f32; 2], options: &GenerationOptions, config: &Config) -> Result<Option<u32>> {
+        ensure!(log_prob.is_finite(), "the model's logits are not finite");
+        self.log_probs.push(log_prob);
+        let id = id as u32;
+        self.stop = Some(id).filter(|id| options.stop_ids.contains(id) || config.eos_token_ids.contains(id));
+        let token = self.stop.is_none().then_some(id);
+        self.ids.extend(token);
+        Ok(token)
+    }
+
+    fn finish(mut self) -> Continuation {
+        Continuation { ids: self.ids.split_off(self.prompt_tokens), stop: self.stop, log_probs: self.log_probs }
+    }
+}
+
+/// A named algorithm, so that a seed means the same on every platform.
+fn hash(numbers: impl IntoIterator<Item = u64>) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&Vec::from_iter(numbers.into_iter().flat_map(u64::to_le_bytes)))
 }

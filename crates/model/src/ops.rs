@@ -1,30 +1,32 @@
 //! The decoder's few operations that are not slots. Each has a CPU loop or a formula, which is its reference, and a CUDA kernel.
 
 mod balance;
-mod cached_attention;
 mod centred_rotary;
 mod check;
 mod dispatch;
 mod embedding;
 mod gated_sum;
 mod latent_heads;
+mod paged_attention;
 mod qk_norm;
 mod rows;
+mod sample;
 mod scaling;
 mod split;
 mod triple_gate;
 mod uncertainty;
 
 pub(crate) use balance::{BalanceGradient, RouterStatistics};
-pub(crate) use cached_attention::attend_cached;
 pub(crate) use centred_rotary::centred_rotary;
 pub use check::check_kernels;
 pub(crate) use dispatch::{Choices, HALVES, Rows};
 pub(crate) use embedding::embed;
 pub(crate) use gated_sum::gated_sum;
 pub(crate) use latent_heads::latent_heads;
+pub(crate) use paged_attention::{PAGE_TOKENS, PageTable};
 pub(crate) use qk_norm::{HeadNorm, qk_norm};
 pub(crate) use rows::{NO_ROW, RowTable, real_choices};
+pub(crate) use sample::{Draw, Sampler};
 pub(crate) use scaling::{grow_queries, scale_shares, scaled_sum};
 pub(crate) use split::{join_columns, split_columns};
 pub(crate) use triple_gate::triple_gate;

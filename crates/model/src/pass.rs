@@ -2,16 +2,19 @@
 //! within a capacity.
 
 mod descent;
+mod head;
 mod round;
 mod tapes;
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{Tensor, noise_seed};
 use flashover_distributed::Collective;
-use flashover_slots::{HeadLoss, HeadWeights, Targets};
+use flashover_slots::{HeadLoss, Targets};
 
+pub use self::head::Criterion;
+use self::head::Goal;
 use crate::blocks::{Mode, RouterLog};
-use crate::decoder::{Decoder, Stream};
+use crate::decoder::Decoder;
 use crate::model::Model;
 use crate::ops::RouterStatistics;
 
@@ -40,9 +43,11 @@ impl Batch<'_> {
 }
 
 /// How a training step runs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[non_exhaustive]
-pub struct StepOptions {
+pub struct StepOptions<'a> {
+    /// What each target's loss is.
+    pub criterion: Criterion<'a>,
     /// Multiplies the routers' losses, if the model has any, on top of their coefficients. One over the step's
     /// micro-batches keeps them from growing with accumulation.
     pub balance_weight: f32,
@@ -57,9 +62,10 @@ pub struct StepOptions {
     pub seed: Option<[u64; 2]>,
 }
 
-impl Default for StepOptions {
+impl Default for StepOptions<'_> {
     fn default() -> Self {
         Self {
+            criterion: Criterion::default(),
             balance_weight: 1.0,
             recomputed_layers: 0,
             batches_in_a_round: 1,
@@ -73,7 +79,7 @@ impl Default for StepOptions {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct PassOutput {
-    /// F32 `[N]`: each target's cross-entropy, unweighted.
+    /// F32 `[N]`: each target's loss, unweighted.
     pub losses: Tensor,
     /// F32 `[N]`: one where the target has the largest logit, else zero.
     pub correct: Tensor,
@@ -99,16 +105,20 @@ pub struct StepOutput {
 impl Model {
     /// Scores a batch's targets.
     pub fn evaluate(&self, batch: &Batch) -> Result<PassOutput> {
-        Ok(self.evaluate_round(std::slice::from_ref(batch))?.remove(0))
+        Ok(self.evaluate_round(std::slice::from_ref(batch), Criterion::default())?.remove(0))
     }
 
     /// The same for several, which all go through one layer before the next.
-    pub fn evaluate_round(&self, batches: &[Batch]) -> Result<Vec<PassOutput>> {
-        let passes = batches.iter().map(|batch| self.prepare(batch, Mode::Scoring)).collect::<Result<Vec<_>>>()?;
+    pub fn evaluate_round(&self, batches: &[Batch], criterion: Criterion) -> Result<Vec<PassOutput>> {
+        let prepare = |batch| {
+            let (decoder, targets) = self.prepare(batch, Mode::Scoring)?;
+            Ok((decoder, criterion.goal(batch, targets)?))
+        };
+        let passes = batches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let decoders = Vec::from_iter(passes.iter().map(|(decoder, _)| decoder));
         let streams = Decoder::infer_together(self, &decoders, self.config().layer_count(), &mut [])?;
-        let score = |(stream, (_, targets)): (_, &(_, Targets))| {
-            let HeadLoss { losses, correct, .. } = self.head_loss(stream, targets)?;
+        let score = |(stream, (_, goal)): (_, &(_, Goal))| {
+            let HeadLoss { losses, correct, .. } = self.head_loss(stream, goal)?;
             Ok(PassOutput { losses, correct, balance_loss: None, router_loss: 0.0, expert_load: None })
         };
         streams.into_iter().zip(&passes).map(score).collect()
@@ -131,7 +141,7 @@ impl Model {
             let place = [self.mesh().world().rank() as u64, index as u64];
             decoder.dropout_seed = options.seed.map(|seed| noise_seed(&[seed, place].concat()).into());
             decoder.routers = self.router_log(batch, options)?;
-            anyhow::Ok((decoder, targets.with_weights(weights)?))
+            anyhow::Ok((decoder, options.criterion.goal(batch, targets.with_weights(weights)?)?))
         };
         let (mut passes, mut departed_squares) = (Vec::new(), Vec::new());
         for start in (0..batches.len()).step_by(options.batches_in_a_round) {
@@ -170,17 +180,5 @@ impl Model {
         let counts = config.balance_coefficient().is_some() || options.count_expert_load;
         let statistics = counts.then(|| RouterStatistics::new(self.device(), layers, experts.count, batch.padding));
         Ok(RouterLog::new(experts, layers, statistics.transpose()?, options.balance_weight))
-    }
-
-    fn head_loss(&self, [residual, hidden]: Stream<Tensor>, targets: &Targets) -> Result<HeadLoss> {
-        drop(residual);
-        let blueprint = &self.config().blueprint;
-        let mut weights = HeadWeights::new(self.head().clone(), self.config().vocabulary, blueprint.logit_scale);
-        (weights.float32_logits, weights.soft_cap) = (blueprint.needs_float32, blueprint.soft_cap);
-        // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
-        if targets.weights().is_some() {
-            (weights.label_smoothing, weights.z_loss) = (blueprint.label_smoothing, blueprint.z_loss);
-        }
-        self.slots.head.loss(hidden, &weights, targets)
     }
 }

@@ -11,6 +11,7 @@
 mod attention;
 pub mod check;
 mod dense;
+mod divergence;
 mod experts;
 pub mod formula;
 mod gate;
@@ -27,6 +28,7 @@ mod tape;
 
 pub use attention::{Attention, AttentionOptions, Heads, Rotary, RotaryTable};
 pub use dense::{Activation, Gelu, Linear, Norm, NormWeights, Projection};
+pub use divergence::{Divergence, Lesson};
 pub use experts::{Admitted, ExpertActivation, ExpertSizes, ExpertWeights, Experts};
 pub use gate::{Gate, GatedNormWeights, Gating};
 pub use head::{Head, HeadLoss, HeadSizes, HeadWeights, Labels, Targets};

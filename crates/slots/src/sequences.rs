@@ -25,22 +25,20 @@ pub struct Sequences {
 impl Sequences {
     /// Sequence `i` is the tokens `bounds[i]..bounds[i + 1]`, and the first bound is zero. Positions restart in each.
     pub fn new(device: Device, bounds: &[usize]) -> Result<Self> {
-        Self::with_first_position(device, bounds, 0)
-    }
-
-    /// One sequence of `tokens` that follow `past` earlier ones, for the rotary embedding during generation.
-    pub fn continuing(device: Device, past: usize, tokens: usize) -> Result<Self> {
-        Self::with_first_position(device, &[0, tokens], past)
-    }
-
-    fn with_first_position(device: Device, bounds: &[usize], first: usize) -> Result<Self> {
         assert!(bounds.first() == Some(&0) && bounds.is_sorted(), "{bounds:?} are no sequence bounds");
-        let lengths = || bounds.windows(2).map(|pair| pair[1] - pair[0]);
-        let values = lengths().flat_map(|length| first..first + length);
+        Self::at_positions(device, &Vec::from_iter(bounds.windows(2).map(|pair| 0..pair[1] - pair[0])))
+    }
+
+    /// One for each run of `positions`, end to end. In generation, a sequence follows tokens that are not in the batch.
+    pub fn at_positions(device: Device, positions: &[Range<usize>]) -> Result<Self> {
+        let ends = positions.iter().scan(0, |end, run| {
+            *end += run.len();
+            Some(*end)
+        });
         Ok(Self {
-            bounds: bounds.into(),
-            position_count: first + lengths().max().unwrap_or(0),
-            positions: upload_indices(device, values)?.read_only(),
+            bounds: [0].into_iter().chain(ends).collect(),
+            position_count: positions.iter().map(|run| run.end).max().unwrap_or(0),
+            positions: upload_indices(device, positions.iter().cloned().flatten())?.read_only(),
             cache: Arc::default(),
         })
     }

@@ -21,7 +21,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     let (setup, training) = (session.setup(), data.training.as_ref().context("no training data was prepared")?);
     let micro_batches = setup.job.gradient_accumulation_steps * setup.data_ranks();
     let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
-    crate::preference::check_step_size(setup, size)?;
+    crate::answers::check_step_size(setup, size)?;
     let workload = Workload::new(Some(training), &data.validation, micro_batches, None);
     let options = &layout::for_training(setup, options, &workload)?;
     let plan = MemoryPlan::fit(setup, options, &workload)?;

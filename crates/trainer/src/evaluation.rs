@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use flashover_core::{Job, Metrics, Setup};
-use flashover_data::{Counts, Purpose, ValidationSet};
+use flashover_core::{Job, Metrics, Objective, Setup};
+use flashover_data::{Counts, Grading, Purpose, ValidationSet};
 use flashover_files::refuse;
-use flashover_model::{Model, Reference};
 use serde::Serialize;
 
-use crate::Rank;
 use crate::console::progress_bar;
-use crate::feed::{passes, scoring_batches};
-use crate::loss::Weighed;
+use crate::feed::{NumberedBatches, answered_batches, passes, scoring_batches};
+use crate::loss::{Loss, Weighed};
 use crate::memory::ScoringSize;
 use crate::preference::Scores;
+use crate::rollout::Rollout;
 use crate::session::Session;
+use crate::{Accuracy, Rank};
 
 /// What the data of `validation_data_path` is called.
 const UNNAMED: &str = "validation";
@@ -25,10 +25,11 @@ const UNNAMED: &str = "validation";
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Score {
-    /// The mean cross-entropy of the targets, or in a run with an objective, that objective's loss. Of preferences, only the
-    /// preferred answers' targets count.
+    /// The mean cross-entropy of the targets, or in a run with an objective, that objective's loss. With rewards, it is the
+    /// negative of the mean reward. Of preferences, only the preferred answers' targets count.
     pub eval_loss: f64,
-    /// The exponential of that cross-entropy.
+    /// The exponential of that cross-entropy. Distillation has none.
+    #[serde(skip_serializing_if = "is_nan")]
     pub perplexity: f64,
     /// How many targets there are.
     pub num_targets: usize,
@@ -46,6 +47,9 @@ pub struct Evaluation {
     /// Over the targets of all data sets together.
     #[serde(flatten)]
     pub overall: Score,
+    /// If it was asked for.
+    #[serde(flatten)]
+    pub accuracy: Option<Accuracy>,
     /// Each data set's own, by name.
     pub datasets: BTreeMap<String, Score>,
     /// Rows that gave nothing to score, as they are unusable or blank, or a handler skipped them.
@@ -58,49 +62,68 @@ pub struct Evaluation {
     seconds: f64,
 }
 
-/// Of cross-entropies, or with an objective, of answers.
+fn is_nan(number: &f64) -> bool {
+    number.is_nan()
+}
+
+/// Of the targets' losses, or with preferences, of answers.
 #[derive(Clone, Default)]
 struct Sums {
     loss: f64,
     correct: f64,
     targets: usize,
     answers: Scores,
+    /// Of the answers that the model has written: each figure times the answers that it is of, and those.
+    metrics: BTreeMap<String, [f64; 2]>,
 }
 
-/// Scores the job's model on its validation data.
-pub fn evaluate(job: &Job, rank: &Rank) -> Result<Evaluation> {
+/// Scores the job's model on its validation data. With a `grading`, it also answers the rows' questions.
+pub fn evaluate(job: &Job, rank: &Rank, grading: Option<Grading>) -> Result<Evaluation> {
     crate::trained::check_held_out(job)?;
     let mut session = Session::open(job, rank)?;
     let data = session.data(Purpose::Evaluation)?;
-    session.score(&data.validation)
+    let graded = grading.map(|grading| session.prompts(Some(grading)).map(|prompts| (prompts, grading))).transpose()?;
+    session.score_and_grade(&data.validation, graded)
 }
 
 /// Gives `None` as soon as `should_stop` says so on any rank.
 pub(crate) fn score(
-    judged @ (model, _): (&Model, Option<&Reference>),
-    setup: &Setup,
+    loss @ Loss { setup, model, .. }: Loss,
     sets: &[ValidationSet],
     ScoringSize { token_budget, round_tokens }: ScoringSize,
     should_stop: impl Fn() -> bool,
 ) -> Result<Option<Evaluation>> {
-    let (started, world) = (Instant::now(), model.mesh().world());
-    let bar = progress_bar(&setup.job, "evaluating", 0, sets.iter().map(|set| set.counts().tokens).sum());
+    let (started, world, objective) = (Instant::now(), model.mesh().world(), setup.objective.as_deref());
+    let (generations, is_of_preferences) =
+        (objective.and_then(Objective::generations), matches!(objective, Some(Objective::Preference(_))));
+    let tokens: usize = sets.iter().map(|set| set.counts().tokens).sum();
+    let bar = progress_bar(&setup.job, "evaluating", 0, tokens * generations.unwrap_or(1));
     let (mut overall, mut datasets) = (Sums::default(), BTreeMap::new());
     for set in sets {
-        let mut own = Sums { targets: set.counts().targets, ..Sums::default() };
-        for part in scoring_batches(set.pool().examples(), setup, world, token_budget)? {
-            let (batches, numbered) = world.agree(part)?;
+        let parts: Box<dyn Iterator<Item = Result<(NumberedBatches, Rollout)>>> = match generations {
+            Some(generations) => Box::new(answered_batches(set.pool().examples(), loss, generations, token_budget)),
+            None => Box::new(
+                scoring_batches(set.pool().examples(), setup, world, token_budget)?
+                    .map(|part| Ok((world.agree(part)?, Rollout::default()))),
+            ),
+        };
+        let mut own = Sums { targets: generations.map_or(set.counts().targets, |_| 0), ..Sums::default() };
+        for part in parts {
+            let ((batches, numbered), rollout) = part?;
+            own.add(&Sums::of(rollout));
             let passes = passes(&batches, world)?;
             let largest = world.gather(&passes.iter().map(|pass| pass.ids.len()).max())?.into_iter().flatten().max();
             let in_a_round = (round_tokens / largest.unwrap_or(1)).max(1);
-            // An objective scores all of a part's answers at once.
-            for round in passes.chunks(if setup.objective.is_some() { passes.len() } else { in_a_round }) {
+            // All of a part's preferences are scored at once.
+            for round in passes.chunks(if is_of_preferences { passes.len() } else { in_a_round }) {
                 if world.gather(&should_stop())?.contains(&true) {
                     return Ok(None);
-                } else if setup.objective.is_some() {
-                    own.answers.extend(&numbered.score(judged, &batches, in_a_round)?);
+                } else if is_of_preferences {
+                    let (scores, reference) = loss.score(&numbered, &batches, in_a_round)?;
+                    own.answers.extend(&Scores::new(&numbered.answers, &scores, reference.as_deref()));
                 } else {
-                    let measures = Weighed::Evenly(1.0).measure(world, &model.evaluate_round(round)?, 0)?;
+                    let outputs = model.evaluate_round(round, loss.criterion()?)?;
+                    let measures = Weighed::Evenly(1.0).measure(world, &outputs, 0)?;
                     (own.loss, own.correct) = (own.loss + measures.loss, own.correct + measures.correct);
                 }
                 let tokens = round.iter().flat_map(|batch| batch.padding).filter(|&&is_padding| !is_padding).count();
@@ -115,6 +138,7 @@ pub(crate) fn score(
     let total = |count: fn(Counts) -> usize| sets.iter().map(|set| count(set.counts())).sum();
     Ok(Some(Evaluation {
         overall: overall.score(setup)?,
+        accuracy: None,
         datasets,
         skipped_rows: total(|counts| counts.dropped),
         truncated_rows: total(|counts| counts.truncated),
@@ -124,26 +148,47 @@ pub(crate) fn score(
 }
 
 impl Sums {
+    fn of(Rollout { completions, log_probs, metrics, .. }: Rollout) -> Self {
+        let count = completions.len() as f64;
+        let metrics = metrics.into_iter().map(|(name, value)| (name, [value * count, count])).collect();
+        Self { targets: log_probs.len(), metrics, ..Self::default() }
+    }
+
     fn add(&mut self, other: &Self) {
         self.loss += other.loss;
         self.correct += other.correct;
         self.targets += other.targets;
         self.answers.extend(&other.answers);
+        for (name, [sum, count]) in &other.metrics {
+            let own = self.metrics.entry(name.clone()).or_default();
+            *own = [own[0] + sum, own[1] + count];
+        }
     }
 
     fn score(&self, setup: &Setup) -> Result<Score> {
         let objective = setup.objective.as_deref();
-        let (loss, correct, num_targets) =
-            if objective.is_some() { self.answers.of_preferred() } else { (self.loss, self.correct, self.targets) };
-        let [cross_entropy, mean_token_accuracy] = [loss, correct].map(|sum| sum / num_targets.max(1) as f64);
-        let (eval_loss, metrics) = match objective {
-            Some(objective) if self.answers.has_reference() => {
-                self.answers.judge(objective).map(|(measures, _)| (measures.loss, measures.metrics))?
+        let (loss, correct, num_targets) = match objective {
+            Some(Objective::Preference(_)) => self.answers.of_preferred(),
+            _ => (self.loss, self.correct, self.targets),
+        };
+        let [eval_loss, mean_token_accuracy] = [loss, correct].map(|sum| sum / num_targets.max(1) as f64);
+        let metrics = self.metrics.iter().map(|(name, [sum, count])| (name.clone(), sum / count)).collect();
+        let mut score = Score { eval_loss, perplexity: eval_loss.exp(), num_targets, mean_token_accuracy, metrics };
+        match objective {
+            Some(Objective::Preference(objective)) if self.answers.has_reference() => {
+                let (measures, _) = self.answers.judge(&**objective)?;
+                (score.eval_loss, score.metrics) = (measures.loss, measures.metrics);
             }
             _ if num_targets == 0 => refuse!("the validation data has no good answer to score"),
-            _ => (cross_entropy, objective.map(|objective| self.answers.metrics(objective)).unwrap_or_default()),
-        };
-        Ok(Score { eval_loss, perplexity: cross_entropy.exp(), num_targets, mean_token_accuracy, metrics })
+            Some(Objective::Preference(objective)) => score.metrics = self.answers.metrics(&**objective),
+            Some(Objective::Policy(_)) => match score.metrics.get("reward") {
+                Some(reward) => score.eval_loss = -reward,
+                None => refuse!("no reward applies to any answer to the validation data"),
+            },
+            Some(_) => score.perplexity = f64::NAN,
+            None => {}
+        }
+        Ok(score)
     }
 }
 

@@ -22,6 +22,12 @@ pub fn pick_experts(job: &Job, rank: &Rank, share: f64, tokens: usize) -> Result
         );
     }
     let mut session = Session::open(job, rank)?;
+    if session.setup().objective.as_ref().is_some_and(|objective| objective.generations().is_some()) {
+        refuse!(
+            "the rows of {} have no answers to route; pick the experts with a job of supervised tuning",
+            job.objective
+        );
+    }
     let Some(experts) = session.setup().config.experts else {
         refuse!("{} has no experts to pick from", job.model_name_or_path);
     };

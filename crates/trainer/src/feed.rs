@@ -6,20 +6,26 @@ use flashover_data::{Batch, BatchLimits, Example, MicroBatch, Step, Steps, Train
 use flashover_distributed::Group;
 use flashover_files::refuse;
 
-use crate::preference::Numbered;
+use crate::answers::Numbered;
+use crate::loss::Loss;
 use crate::prefetch::Prefetch;
+use crate::rollout::Rollout;
 use crate::run::Plan;
 
 /// Each rank's batching sees this many micro-batches of an evaluation at a time, so that it can fill its token budget.
 const MICRO_BATCHES_AT_ONCE: usize = 64;
 
+/// An evaluation has the model write about so many answers at a time, on all ranks together.
+const ANSWERS_AT_ONCE: usize = 1024;
+
 /// This rank's batches, and the sequences of all ranks' for an objective.
-type NumberedBatches = (Vec<Batch>, Numbered);
+pub(crate) type NumberedBatches = (Vec<Batch>, Numbered);
 
 /// One optimizer step, ready for the device. The batches are this rank's, and the counts are of all ranks.
 pub(crate) struct StepInput {
     pub(crate) batches: Vec<Batch>,
     pub(crate) numbered: Numbered,
+    pub(crate) rollout: Rollout,
     pub(crate) micro_batches: usize,
     pub(crate) examples: usize,
     pub(crate) tokens: usize,
@@ -33,6 +39,8 @@ pub(crate) struct StepInput {
 pub(crate) enum Feed {
     /// Made ahead, on another thread.
     Ordered(Prefetch<Result<StepInput>>),
+    /// Prompts, which the model answers when they are due.
+    Prompted(Box<Steps>),
     /// Drawn when they are due, since each may depend on the one before.
     Mixed(Box<dyn Mixer>),
 }
@@ -40,32 +48,43 @@ pub(crate) enum Feed {
 impl Feed {
     /// The `steps` that follow `steps_done`, in the data's own order.
     pub(crate) fn ordered(plan: &Plan, steps: Steps, steps_done: usize) -> Result<Self> {
+        if plan.setup.objective.as_ref().is_some_and(|objective| objective.generations().is_some()) {
+            return Ok(Self::Prompted(Box::new(steps)));
+        }
         let prepare = preparer(plan);
         let steps = steps.take(plan.total_steps.saturating_sub(steps_done));
         Prefetch::new(steps.map(move |step| step.map(&prepare))).map(Self::Ordered)
     }
 
-    /// Step `number`, which follows the last one asked for.
-    pub(crate) fn next(&mut self, plan: &Plan, number: usize) -> Result<StepInput> {
+    /// Step `number`, which follows the last one asked for. All ranks call it, and fail together.
+    pub(crate) fn next(&mut self, plan: &Plan, loss: Loss, number: usize) -> Result<StepInput> {
+        let ended = "the training data ended early";
         match self {
-            Self::Ordered(steps) => steps.next().context("the training data ended early")?,
-            Self::Mixed(mixer) => {
-                let (count, longest) = (plan.step_size.examples(), plan.training.longest_allowed());
-                let examples = mixer.draw(count)?;
-                let fits = |example: &Example| example.token_count() <= longest && example.target_count() > 0;
-                ensure!(
-                    examples.len() == count && examples.iter().all(fits),
-                    "the mixing plugin must give {count} examples, each with a target and at most {longest} tokens"
-                );
-                let per_epoch = plan.training.steps_per_epoch(plan.step_size).context("mixed data is stored")?;
-                Ok(preparer(plan)(Step::of(examples, plan.step_size, number, per_epoch)))
+            Self::Ordered(steps) => plan.world.agree(steps.next().context(ended).flatten()),
+            Self::Prompted(steps) => {
+                let mut step = plan.world.agree(steps.next().context(ended).flatten())?;
+                let rollout = loss.roll_out(&mut step.micro_batches, (number as u64) << 32)?;
+                Ok(StepInput { rollout, ..preparer(plan)(step) })
             }
+            Self::Mixed(mixer) => plan.world.agree(draw(&mut **mixer, plan, number).map(preparer(plan))),
         }
     }
 
     pub(crate) fn mixer(&mut self) -> Option<&mut Box<dyn Mixer>> {
         if let Self::Mixed(mixer) = self { Some(mixer) } else { None }
     }
+}
+
+fn draw(mixer: &mut dyn Mixer, plan: &Plan, number: usize) -> Result<Step> {
+    let (count, longest) = (plan.step_size.examples(), plan.training.longest_allowed());
+    let examples = mixer.draw(count)?;
+    let fits = |example: &Example| example.token_count() <= longest && example.target_count() > 0;
+    ensure!(
+        examples.len() == count && examples.iter().all(fits),
+        "the mixing plugin must give {count} examples, each with a target and at most {longest} tokens"
+    );
+    let per_epoch = plan.training.steps_per_epoch(plan.step_size).context("mixed data is stored")?;
+    Ok(Step::of(examples, plan.step_size, number, per_epoch))
 }
 
 /// The plugin's mixer, if the data is to be mixed during training.
@@ -90,7 +109,19 @@ fn preparer(plan: &Plan) -> impl Fn(Step) -> StepInput + use<> {
         let (examples, tokens, targets) = (step.example_count(), step.token_count(), step.target_count());
         let Step { micro_batches, epoch, ends_epoch, stream_fingerprint, .. } = step;
         let (micro_batches, (batches, numbered)) = (micro_batches.len(), own_batches(micro_batches));
-        StepInput { batches, numbered, micro_batches, examples, tokens, targets, epoch, ends_epoch, stream_fingerprint }
+        let rollout = Rollout::default();
+        StepInput {
+            batches,
+            numbered,
+            rollout,
+            micro_batches,
+            examples,
+            tokens,
+            targets,
+            epoch,
+            ends_epoch,
+            stream_fingerprint,
+        }
     }
 }
 
@@ -106,6 +137,26 @@ pub(crate) fn scoring_batches(
     Prefetch::new(
         in_groups(micro_batches, MICRO_BATCHES_AT_ONCE * setup.data_ranks()).map(move |it| it.map(&own_batches)),
     )
+}
+
+/// The same for prompts, which the model answers first. Each part comes with its answers.
+pub(crate) fn answered_batches<'a>(
+    prompts: impl Iterator<Item = Result<Example>> + 'a,
+    loss @ Loss { setup, model, .. }: Loss<'a>,
+    generations: usize,
+    token_budget: usize,
+) -> impl Iterator<Item = Result<(NumberedBatches, Rollout)>> + 'a {
+    let world = model.mesh().world();
+    let own_batches = numbering_batcher(setup, world, BatchLimits::new(token_budget, false));
+    (0..).zip(in_groups(prompts, ANSWERS_AT_ONCE.div_ceil(generations))).map(move |(part, prompts): (u64, _)| {
+        let repeated = world.agree(prompts)?.into_iter().flat_map(|prompt| vec![prompt; generations]);
+        let repeated = Vec::from_iter(repeated);
+        let mut micro_batches =
+            Vec::from_iter(repeated.chunks(setup.job.per_device_eval_batch_size.max(1)).map(<[_]>::to_vec));
+        // Every evaluation draws alike, and unlike any step.
+        let rollout = loss.roll_out(&mut micro_batches, 1 << 63 | part << 32)?;
+        Ok((own_batches(micro_batches), rollout))
+    })
 }
 
 fn in_groups<T>(items: impl Iterator<Item = Result<T>>, size: usize) -> impl Iterator<Item = Result<Vec<T>>> {

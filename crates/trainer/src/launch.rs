@@ -116,7 +116,7 @@ fn launch(
     }
     let micro_batches = micro_batches_in_a_step(job, setup.data_ranks(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
-    crate::preference::check_step_size(setup, step_size)?;
+    crate::answers::check_step_size(setup, step_size)?;
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;
@@ -129,6 +129,7 @@ fn launch(
     info!("memory: {memory}");
 
     let (first_weights, mut resumed_weights) = (world.agree(session.source.checkpoint())?, None);
+    world.agree(session.teacher.iter().try_for_each(|it| it.source.checkpoint().map(drop)).context("the teacher"))?;
     let mut record = RunRecord {
         flashover_commit: commit.to_owned(),
         started: settings.template_date,
@@ -169,7 +170,10 @@ fn launch(
     let model =
         session.load(resumed_weights.as_ref().unwrap_or(&first_weights), options, memory.offloaded_tensors())?;
     let load_first = |spec: &_| session.framework.load_parameter(&first_weights, spec, options);
-    let reference = world.agree(setup.objective.as_ref().map(|_| model.reference(load_first)).transpose())?;
+    let mut companions = session.companions(memory.generation_limits(setup))?;
+    if setup.objective.as_ref().is_some_and(|objective| objective.needs_reference()) {
+        companions.reference = Some(world.agree(model.reference(load_first))?);
+    }
     drop((first_weights, resumed_weights));
     log_sharding(&model);
     let mut optimizer = world.agree(step::optimizer_for(job, &model))?;
@@ -199,7 +203,7 @@ fn launch(
     };
     let feed = mixer.map_or_else(|| Feed::ordered(&plan, steps, steps_done), |mixer| Ok(Feed::Mixed(mixer)))?;
     let state = resumed.map(|resumed| resumed.state).unwrap_or_default();
-    Run::new(&plan, Parts { model, reference, optimizer, state, feed, shelf, callbacks, monitors })?.complete()
+    Run::new(&plan, Parts { model, companions, optimizer, state, feed, shelf, callbacks, monitors })?.complete()
 }
 
 /// On rank 0: leaves in `output` only what is of the run that is about to go on.

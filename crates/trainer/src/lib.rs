@@ -4,6 +4,8 @@
 //!
 //! This crate is internal, and may change in any release.
 
+mod answering;
+mod answers;
 mod cadence;
 mod checkpoint;
 mod console;
@@ -25,6 +27,7 @@ mod preference;
 mod prefetch;
 mod publish;
 mod rank;
+mod rollout;
 mod run;
 mod schedule;
 mod scoring;
@@ -37,6 +40,7 @@ mod step;
 mod testing;
 mod trained;
 
+pub use answering::{Accuracy, Generator};
 pub use console::{log_writer, print};
 pub use evaluation::{Evaluation, Score, evaluate};
 pub use expert_choice::pick_experts;

@@ -5,11 +5,16 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use flashover_backend::Tensor;
-use flashover_core::{Objective, Setup};
+use flashover_core::{Objective, Setup, TokenScores};
+use flashover_data::{Batch, MicroBatch};
 use flashover_distributed::Group;
-use flashover_model::{Model, PassOutput, Reference};
+use flashover_model::{Criterion, Model, PassOutput, Reference};
+use flashover_slots::formula::{constant, value_and_gradient};
 
+use crate::answers::{Numbered, TargetScores};
 use crate::feed::StepInput;
+use crate::preference::Scores;
+use crate::rollout::{Rollout, Writer};
 
 /// Of some targets, on all ranks.
 #[derive(Clone, Default)]
@@ -22,50 +27,102 @@ pub(crate) struct Measures {
     pub(crate) metrics: BTreeMap<String, f64>,
 }
 
-pub(crate) enum Loss<'a> {
-    /// Next-token prediction, in which all targets count alike.
-    CrossEntropy {
-        is_summed: bool,
-    },
-    Preference(&'a dyn Objective, &'a Reference),
+/// What the job's objective needs beside the model.
+#[derive(Default)]
+pub(crate) struct Companions {
+    pub(crate) reference: Option<Reference>,
+    pub(crate) teacher: Option<Model>,
+    pub(crate) writer: Option<Writer>,
+}
+
+/// The job's loss, of one model.
+#[derive(Clone, Copy)]
+pub(crate) struct Loss<'a> {
+    pub(crate) setup: &'a Setup,
+    pub(crate) model: &'a Model,
+    pub(crate) companions: &'a Companions,
 }
 
 /// A step's loss, ready for its passes.
 pub(crate) enum Weighed {
     /// Each target has this weight.
     Evenly(f64),
-    /// Each has that of its sequence. Finding those has measured the step.
-    BySequence(Vec<f32>, Measures),
+    /// Each of this rank's targets has its own. Finding those has measured the step.
+    ByTarget(Vec<f32>, Measures),
 }
 
 impl<'a> Loss<'a> {
-    pub(crate) fn of(setup: &'a Setup, reference: Option<&'a Reference>) -> Self {
-        match setup.objective.as_deref().zip(reference) {
-            Some((objective, reference)) => Self::Preference(objective, reference),
-            None => Self::CrossEntropy { is_summed: setup.job.enable_reduce_loss_sum },
+    /// What each target's loss is.
+    pub(crate) fn criterion(self) -> Result<Criterion<'a>> {
+        let teacher = match self.setup.objective.as_deref() {
+            None | Some(Objective::Preference(_)) => return Ok(Criterion::default()),
+            Some(Objective::Distillation(it)) => self.companions.teacher.as_ref().zip(Some(&*it.divergence)),
+            Some(_) => None,
+        };
+        Ok(Criterion { temperature: self.setup.rollout_options()?.temperature as f32, teacher })
+    }
+
+    /// If the objective has the model write its own answers, puts those in place of the prompts. `first_stream` is the
+    /// first one's [`Request::stream`](flashover_model::Request::stream).
+    pub(crate) fn roll_out(self, micro_batches: &mut [MicroBatch], first_stream: u64) -> Result<Rollout> {
+        match self.companions.writer.as_ref().zip(self.setup.objective.as_deref()) {
+            Some((writer, objective)) => writer.answer(self.model, objective, micro_batches, first_stream),
+            None => Ok(Rollout::default()),
         }
     }
 
+    /// Under the model, and the log-probabilities under any reference.
+    pub(crate) fn score(
+        self,
+        numbered: &Numbered,
+        batches: &[Batch],
+        in_a_round: usize,
+    ) -> Result<(TargetScores, Option<Vec<f32>>)> {
+        let run = || numbered.score(self.model, self.criterion()?, batches, in_a_round);
+        let under_reference = |reference| self.model.as_reference(reference, run).map(|scores| scores.log_probs);
+        Ok((run()?, self.companions.reference.as_ref().map(under_reference).transpose()?))
+    }
+
     /// The weights rest on the whole step, so that how it is split does not change the gradient.
-    pub(crate) fn weigh(&self, model: &Model, input: &StepInput, batches_in_a_round: usize) -> Result<Weighed> {
-        match *self {
-            Self::CrossEntropy { is_summed } => {
-                Ok(Weighed::Evenly(if is_summed { 1.0 } else { 1.0 / input.targets as f64 }))
+    pub(crate) fn weigh(self, input: &StepInput, in_a_round: usize) -> Result<Weighed> {
+        let score = || self.score(&input.numbered, &input.batches, in_a_round);
+        let (places, (measures, gradient)) = match self.setup.objective.as_deref() {
+            Some(Objective::Preference(objective)) => {
+                let (own, reference) = score()?;
+                let judged = Scores::new(&input.numbered.answers, &own, reference.as_deref()).judge(&**objective)?;
+                (own.places, judged)
             }
-            Self::Preference(objective, reference) => {
-                let scores = input.numbered.score((model, Some(reference)), &input.batches, batches_in_a_round)?;
-                scores.judge(objective).map(|(measures, weights)| Weighed::BySequence(weights, measures))
+            Some(Objective::Policy(objective)) => {
+                let ((own, reference), mut metrics) = (score()?, BTreeMap::new());
+                let Rollout { completions, advantages, log_probs: sampled, .. } = &input.rollout;
+                let (loss, gradient) = value_and_gradient(&own.log_probs, |log_probs| {
+                    let (sampler_log_probs, reference_log_probs) =
+                        (constant(sampled), reference.as_deref().map(constant));
+                    let scores =
+                        TokenScores { log_probs, sampler_log_probs, reference_log_probs, completions, advantages };
+                    objective.loss(&scores, &mut metrics)
+                })?;
+                let correct = own.correct.iter().filter(|&&it| it).count() as f64;
+                (own.places, (Measures { loss, correct, targets: input.targets, metrics }, gradient))
             }
-        }
+            _ if self.setup.job.enable_reduce_loss_sum => return Ok(Weighed::Evenly(1.0)),
+            _ => return Ok(Weighed::Evenly(1.0 / input.targets as f64)),
+        };
+        // A cross-entropy is the negative of a log-probability.
+        Ok(Weighed::ByTarget(places.into_iter().map(|place| -gradient[place]).collect(), measures))
     }
 }
 
 impl Weighed {
-    /// For each of a batch's targets, the loss's derivative by its cross-entropy.
-    pub(crate) fn weights(&self, batch: &flashover_data::Batch) -> Vec<f32> {
+    /// For each target of each of this rank's batches, the loss's derivative by its own.
+    pub(crate) fn weights(&self, batches: &[Batch]) -> Vec<Vec<f32>> {
+        let counts = batches.iter().map(|batch| batch.target_ids.len());
         match self {
-            Self::Evenly(weight) => vec![*weight as f32; batch.target_ids.len()],
-            Self::BySequence(weights, _) => batch.target_sequences.iter().map(|&number| weights[number]).collect(),
+            Self::Evenly(weight) => counts.map(|count| vec![*weight as f32; count]).collect(),
+            Self::ByTarget(weights, _) => {
+                let mut weights = weights.iter().copied();
+                counts.map(|count| weights.by_ref().take(count).collect()).collect()
+            }
         }
     }
 
@@ -77,20 +134,16 @@ impl Weighed {
                 let [loss, correct] = sum_over(world, [loss, sum(passes.iter().map(|pass| &pass.correct))?])?;
                 Ok(Measures { loss, correct, targets, metrics: BTreeMap::new() })
             }
-            Self::BySequence(_, measures) => Ok(measures),
+            Self::ByTarget(_, measures) => Ok(measures),
         }
     }
 }
 
 /// Each number's sum over the ranks, to the same bit on all of them.
-pub(crate) fn sums_over(world: &Group, numbers: &[f64]) -> Result<Vec<f64>> {
+pub(crate) fn sum_over<const N: usize>(world: &Group, numbers: [f64; N]) -> Result<[f64; N]> {
     // As bits, since JSON has no NaN.
     let all = world.gather(&Vec::from_iter(numbers.iter().map(|number| number.to_bits())))?;
-    Ok((0..numbers.len()).map(|index| all.iter().map(|bits| f64::from_bits(bits[index])).sum()).collect())
-}
-
-pub(crate) fn sum_over<const N: usize>(world: &Group, numbers: [f64; N]) -> Result<[f64; N]> {
-    Ok(sums_over(world, &numbers)?.try_into().expect("there is a sum for each"))
+    Ok(std::array::from_fn(|index| all.iter().map(|bits| f64::from_bits(bits[index])).sum()))
 }
 
 /// Of all the values of float32 tensors, in a fixed order.

@@ -18,7 +18,7 @@ use flashover_core::Setup;
 use flashover_data::{Batch, BatchLimits};
 use flashover_distributed::Group;
 use flashover_files::refuse;
-use flashover_model::{LoadOptions, Placement, Round};
+use flashover_model::{GenerationLimits, LoadOptions, Placement, Round};
 use tracing::info;
 
 pub(crate) use self::estimate::Habits;
@@ -46,6 +46,7 @@ pub(crate) struct MemoryPlan {
 }
 
 /// What a plan keeps on the host.
+#[derive(Default)]
 pub(crate) struct Offloaded {
     pub(crate) placement: Placement,
     /// At the most.
@@ -187,6 +188,11 @@ impl MemoryPlan {
 
     pub(crate) fn scoring_size(&self) -> ScoringSize {
         ScoringSize { token_budget: self.limits.token_budget, round_tokens: self.estimate.rounds.tokens }
+    }
+
+    /// Between two steps, the caches take the place of the activations.
+    pub(crate) fn generation_limits(&self, setup: &Setup) -> GenerationLimits {
+        scoring::generation_limits(setup, &self.estimate)
     }
 
     /// How many passes, and how many rounds, a rank takes for a step of so many `tokens`.

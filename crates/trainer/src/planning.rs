@@ -192,7 +192,10 @@ impl Planner<'_> {
             traffic_gib: pace.traffic.total() / GIB,
             checkpoint_gib: checkpoint_bytes(setup, &self.options) / GIB,
             tokens_per_second: workload.usual_step(setup) * setup.ranks as f64 / pace.seconds,
-            hours: steps.map(|steps| steps as f64 * pace.seconds / 3600.0),
+            // Nothing is known yet of how fast a card generates.
+            hours: steps
+                .filter(|_| setup.objective.as_ref().is_none_or(|it| it.generations().is_none()))
+                .map(|steps| steps as f64 * pace.seconds / 3600.0),
         }))
     }
 }

@@ -17,7 +17,7 @@ use flashover_core::{Callback, Interval, Job, Progress, Request, Setup};
 use flashover_data::{StepSize, TrainingData, ValidationSet};
 use flashover_distributed::Group;
 use flashover_files::hub::Destination;
-use flashover_model::{Model, Reference};
+use flashover_model::Model;
 use tracing::warn;
 
 use self::checkpoints::{Save, Unfinished};
@@ -28,7 +28,7 @@ use crate::checkpoint::{RunRecord, Saver, Shelf};
 use crate::export::{DataAccount, Export};
 use crate::feed::{Feed, StepInput};
 use crate::folder::HeldFolder;
-use crate::loss::{Loss, Measures};
+use crate::loss::{Companions, Loss, Measures};
 use crate::memory::{Admitted, MemoryPlan};
 use crate::monitor::Monitors;
 use crate::schedule::Schedule;
@@ -64,8 +64,7 @@ pub(crate) struct Plan<'a> {
 /// What a run starts from, and changes.
 pub(crate) struct Parts {
     pub(crate) model: Model,
-    /// If the job has an objective.
-    pub(crate) reference: Option<Reference>,
+    pub(crate) companions: Companions,
     pub(crate) optimizer: AdamW,
     pub(crate) state: RunState,
     pub(crate) feed: Feed,
@@ -78,7 +77,7 @@ pub(crate) struct Run<'a> {
     plan: &'a Plan<'a>,
     job: &'a Job,
     model: Model,
-    reference: Option<Reference>,
+    companions: Companions,
     optimizer: AdamW,
     state: RunState,
     progress: Progress,
@@ -123,7 +122,7 @@ struct Taken {
 
 impl<'a> Run<'a> {
     pub(crate) fn new(plan: &'a Plan<'a>, parts: Parts) -> Result<Self> {
-        let Parts { model, reference, optimizer, mut state, mut feed, shelf, callbacks, monitors } = parts;
+        let Parts { model, companions, optimizer, mut state, mut feed, shelf, callbacks, monitors } = parts;
         state.trainer.max_steps = plan.total_steps;
         let mut progress = Progress::default();
         (progress.step, progress.total_steps) = (state.trainer.global_step, plan.total_steps);
@@ -138,7 +137,7 @@ impl<'a> Run<'a> {
             plan,
             job: &plan.setup.job,
             model,
-            reference,
+            companions,
             optimizer,
             state,
             progress,
@@ -240,7 +239,8 @@ impl<'a> Run<'a> {
     /// The next step's batches, and how they run.
     fn next_input(&mut self) -> Result<(StepInput, Admitted)> {
         let Plan { setup, world, memory, .. } = self.plan;
-        let input = world.agree(self.feed.next(self.plan, self.progress.step + 1))?;
+        let loss = Loss { setup, model: &self.model, companions: &self.companions };
+        let input = self.feed.next(self.plan, loss, self.progress.step + 1)?;
         memory.admit(setup, world, &input.batches).map(|admitted| (input, admitted))
     }
 
@@ -250,7 +250,7 @@ impl<'a> Run<'a> {
         let options = StepOptions {
             seed: [self.job.seed, number as u64],
             learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
-            loss: Loss::of(self.plan.setup, self.reference.as_ref()),
+            loss: Loss { setup: self.plan.setup, model: &self.model, companions: &self.companions },
             admitted,
             count_expert_load: is_logged || number == total,
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
@@ -258,7 +258,7 @@ impl<'a> Run<'a> {
         let is_last_chance = number == total && self.done.steps < PROFILED_STEP;
         let is_profiled =
             self.job.profile && self.plan.world.leads() && (self.done.steps + 1 == PROFILED_STEP || is_last_chance);
-        let mut take = || step::take(&self.model, &mut self.optimizer, input, &options);
+        let mut take = || step::take(&mut self.optimizer, input, &options);
         let result = if is_profiled { profiled(self.plan.setup.device, take) } else { take() }?;
         let Measures { loss, correct, targets, metrics } = result.measures;
         ensure!(
@@ -284,7 +284,7 @@ impl<'a> Run<'a> {
         since_log.steps += 1;
         since_log.targets += targets;
         since_log.correct += correct as usize;
-        for (name, value) in metrics {
+        for (name, value) in metrics.into_iter().chain(input.rollout.metrics.clone()) {
             let (sum, count) = since_log.metrics.entry(name).or_default();
             (*sum, *count) = (*sum + value, *count + 1);
         }

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashover_data::{Example, PreparedData, Purpose, StepSize, TrainingData, ValidationSet};
+use flashover_data::{Example, Grading, PreparedData, Purpose, StepSize, TrainingData, ValidationSet};
 use flashover_files::refuse;
 
 use crate::cadence::total_steps;
 use crate::evaluation::score;
 use crate::export::{Export, OutputFolder};
 use crate::folder::is_same;
+use crate::loss::Loss;
 use crate::{Evaluation, Session};
 
 impl Session {
@@ -56,9 +57,22 @@ impl Session {
 
     /// Loads the model and scores `sets`.
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
+        self.score_and_grade(sets, None)
+    }
+
+    /// The same, and the accuracy of its answers to those prompts.
+    pub(crate) fn score_and_grade(
+        &self,
+        sets: &[ValidationSet],
+        graded: Option<(Vec<ValidationSet>, Grading)>,
+    ) -> Result<Evaluation> {
         let (options, plan) = self.scoring_plan(sets)?;
         let size = plan.size(self.setup(), sets)?;
-        score((&self.load_frozen_by(&options, &plan)?, None), self.setup(), sets, size, || false)?
-            .context("the evaluation was cut short")
+        let (model, limits) = (&self.load_frozen_by(&options, &plan)?, plan.generation_limits(self.setup()));
+        let loss = Loss { setup: self.setup(), model, companions: &self.companions(limits)? };
+        let mut evaluation = score(loss, sets, size, || false)?.context("the evaluation was cut short")?;
+        evaluation.accuracy =
+            graded.map(|(prompts, grading)| self.accuracy((model, limits), &prompts, grading)).transpose()?;
+        Ok(evaluation)
     }
 }

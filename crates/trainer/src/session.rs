@@ -1,6 +1,7 @@
 //! What every command opens before any weight loads: the device, the model's config, its tokenizer and the plugins.
 
 mod adapting;
+mod companions;
 mod saving;
 
 use std::ops::Range;
@@ -32,6 +33,7 @@ pub struct Session {
     resumed_tokens: Option<Vec<u32>>,
     pub(crate) framework: Framework,
     pub(crate) world: Group,
+    pub(crate) teacher: Option<Box<Session>>,
 }
 
 impl Session {
@@ -39,7 +41,8 @@ impl Session {
     pub fn open(job: &Job, rank: &Rank) -> Result<Self> {
         let mut job = job.clone();
         job.disable_tqdm |= !rank.leads();
-        rank.world.agree(Self::open_own(&job, rank))
+        let mut session = rank.world.agree(Self::open_own(&job, rank))?;
+        session.open_teacher(rank).map(|()| session)
     }
 
     fn open_own(job: &Job, rank: &Rank) -> Result<Self> {
@@ -69,6 +72,7 @@ impl Session {
             resumed_tokens: None,
             framework,
             world: rank.world.clone(),
+            teacher: None,
         })
     }
 
@@ -82,8 +86,7 @@ impl Session {
 
     /// Loads the model for evaluation or generation.
     pub fn load_frozen(&self) -> Result<Model> {
-        let (options, plan) = self.scoring_plan(&[])?;
-        self.load_frozen_by(&options, &plan)
+        self.load_for_generation().map(|(model, _)| model)
     }
 
     /// The layout and the memory of a model that only scores, as `sets` ask.

@@ -9,7 +9,7 @@ use flashover_distributed::Group;
 use flashover_model::{Model, StepOutput};
 
 use crate::feed::{StepInput, passes};
-use crate::loss::{Loss, Measures, sum, sum_over};
+use crate::loss::{Loss, Measures, Weighed, sum, sum_over};
 use crate::memory::Admitted;
 
 /// What one step does, beside reading its batches.
@@ -48,24 +48,21 @@ pub(crate) fn optimizer_for(job: &Job, model: &Model) -> Result<AdamW> {
     model.optimizer(settings)
 }
 
-pub(crate) fn take(
-    model: &Model,
-    optimizer: &mut AdamW,
-    input: &StepInput,
-    options: &StepOptions,
-) -> Result<StepResult> {
+pub(crate) fn take(optimizer: &mut AdamW, input: &StepInput, options: &StepOptions) -> Result<StepResult> {
+    let model = options.loss.model;
     let (world, balance_weight) = (model.mesh().world(), 1.0 / input.micro_batches as f64);
     let mut step = flashover_model::StepOptions::default();
     step.balance_weight = balance_weight as f32;
-    // An objective's weights hold only for the model that it has scored, which drops nothing.
-    step.seed = Some(options.seed).filter(|_| matches!(options.loss, Loss::CrossEntropy { .. }));
+    step.criterion = options.loss.criterion()?;
     Admitted { recomputed_layers: step.recomputed_layers, batches_in_a_round: step.batches_in_a_round } =
         options.admitted;
     step.count_expert_load = options.count_expert_load;
 
     let batches = passes(&input.batches, world)?;
-    let weighed = options.loss.weigh(model, input, step.batches_in_a_round)?;
-    let weights = input.batches.iter().map(|batch| weighed.weights(batch)).chain(std::iter::repeat(Vec::new()));
+    let weighed = options.loss.weigh(input, step.batches_in_a_round)?;
+    // An objective's weights hold only for the model that it has scored, which drops nothing.
+    step.seed = Some(options.seed).filter(|_| matches!(weighed, Weighed::Evenly(_)));
+    let weights = weighed.weights(&input.batches).into_iter().chain(std::iter::repeat(Vec::new()));
     let StepOutput { passes: outputs, gradient_squares, .. } =
         model.train_step(&Vec::from_iter(batches.into_iter().zip(weights)), &step)?;
     if let Some(path) = options.dump_gradients {

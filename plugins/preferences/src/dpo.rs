@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use flashover_core::{
-    AccelerationPlugin, AnswerScores, Job, Objective, PluginKey, Registration, Scored, Setup, register_plugin,
+    AccelerationPlugin, AnswerScores, Job, Objective, PluginKey, PreferenceLoss, Registration, Scored, Setup,
+    register_plugin,
 };
 use flashover_data::Answers;
 use flashover_files::{from_value, refuse};
@@ -12,7 +13,7 @@ use flashover_slots::formula::burn::tensor::activation::{log_sigmoid, relu, sigm
 use flashover_slots::formula::{Values, mean_of};
 use serde::Deserialize;
 
-use crate::{BETA, log_rewards, train_on};
+use crate::{beta_of, log_rewards};
 
 const KEYS: &[PluginKey] = &[
     PluginKey::new::<Vec<f64>>("loss_weights", "In DPO, the weight of each `loss_type`. Unset, each is 1.")
@@ -40,7 +41,7 @@ impl AccelerationPlugin for DpoPlugin {
     }
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
-        train_on(Dpo::of(&setup.job)?, setup);
+        setup.train_on(Objective::Preference(Box::new(Dpo::of(&setup.job)?)));
         Ok(())
     }
 }
@@ -86,7 +87,7 @@ impl Dpo {
         } else if label_smoothing == 0.0 && types.contains(&LossType::ExoPair) {
             refuse!("`loss_type: exo_pair` needs a label_smoothing above 0, such as 0.001");
         }
-        Ok(Self { beta: job.beta.unwrap_or(BETA), label_smoothing, losses: types.into_iter().zip(weights).collect() })
+        Ok(Self { beta: beta_of(job)?, label_smoothing, losses: types.into_iter().zip(weights).collect() })
     }
 
     /// Of each pair.
@@ -117,7 +118,7 @@ impl Dpo {
     }
 }
 
-impl Objective for Dpo {
+impl PreferenceLoss for Dpo {
     fn answers(&self) -> Answers {
         Answers::Paired
     }

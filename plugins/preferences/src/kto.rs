@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use flashover_core::{
-    AccelerationPlugin, AnswerScores, Job, Objective, PluginKey, Registration, Setup, register_plugin,
+    AccelerationPlugin, AnswerScores, Job, Objective, PluginKey, PreferenceLoss, Registration, Setup, register_plugin,
 };
 use flashover_data::{Answers, Example, IGNORED};
 use flashover_files::{from_value, refuse};
@@ -12,7 +12,7 @@ use flashover_slots::formula::burn::tensor::activation::sigmoid;
 use flashover_slots::formula::{Values, mean_of};
 use serde::Deserialize;
 
-use crate::{BETA, log_rewards, train_on};
+use crate::{beta_of, log_rewards};
 
 const WEIGHTS: [&str; 2] = ["desirable_weight", "undesirable_weight"];
 const KEYS: &[PluginKey] = &[
@@ -36,7 +36,7 @@ impl AccelerationPlugin for KtoPlugin {
     }
 
     fn augmentation(&self, setup: &mut Setup) -> Result<()> {
-        train_on(Kto::of(&setup.job)?, setup);
+        setup.train_on(Objective::Preference(Box::new(Kto::of(&setup.job)?)));
         Ok(())
     }
 }
@@ -69,11 +69,11 @@ impl Kto {
         {
             refuse!("{key} is {weight}; it must be 0 or more");
         }
-        Ok(Self { beta: job.beta.unwrap_or(BETA), loss_type, weights })
+        Ok(Self { beta: beta_of(job)?, loss_type, weights })
     }
 }
 
-impl Objective for Kto {
+impl PreferenceLoss for Kto {
     fn answers(&self) -> Answers {
         Answers::Judged
     }

@@ -6,22 +6,18 @@ mod dpo;
 mod kto;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use flashover_core::{Objective, Scored, Setup};
+use anyhow::Result;
+use flashover_core::{Job, Scored};
+use flashover_files::refuse;
 use flashover_slots::formula::mean_of;
 
-/// TRL's defaults.
-const BETA: f64 = 0.1;
-const LEARNING_RATE: f64 = 1e-6;
-
-/// Has the run train on `objective`, by default at TRL's learning rate. That of supervised tuning would take a model far from
-/// its reference within a few steps.
-fn train_on(objective: impl Objective + 'static, setup: &mut Setup) {
-    if !setup.job.is_given("learning_rate") && !setup.job.is_changed("learning_rate") {
-        setup.job.learning_rate = LEARNING_RATE;
+/// The job's, or else TRL's default.
+fn beta_of(job: &Job) -> Result<f64> {
+    if job.beta == Some(0.0) {
+        refuse!("beta is 0; it must be above 0");
     }
-    setup.objective = Some(Arc::new(objective));
+    Ok(job.beta.unwrap_or(0.1))
 }
 
 /// An answer's reward is `beta` times its log-ratio.

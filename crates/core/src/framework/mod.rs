@@ -111,6 +111,11 @@ impl Framework {
         self.setup.ep_degree = degree;
     }
 
+    /// Keeps room in the memory plan for the objective's teacher.
+    pub fn set_teacher_bytes(&mut self, bytes: usize) {
+        self.setup.teacher_bytes = bytes;
+    }
+
     /// The active plugins, in order.
     pub fn active(&self) -> &[ActivePlugin] {
         &self.active
@@ -120,7 +125,7 @@ impl Framework {
     pub fn data_settings(&self) -> DataSettings {
         let mut settings = self.setup.job.data_settings();
         settings.padding_free = self.learns_whole_texts;
-        settings.answers = self.setup.objective.as_ref().map(|objective| objective.answers());
+        self.setup.objective.iter().for_each(|objective| objective.shape(&self.setup.job, &mut settings));
         settings.model_positions = self.setup.config.max_positions;
         settings
     }
@@ -219,6 +224,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         sampling,
         mixing: None,
         objective: None,
+        teacher_bytes: 0,
         offloading: None,
         host_memory_limit: None,
         loader: None,

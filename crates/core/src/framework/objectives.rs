@@ -3,7 +3,7 @@
 use anyhow::Result;
 use flashover_files::refuse;
 
-use crate::{Job, Registration, Setup};
+use crate::{Job, Objective, Registration, Setup};
 
 /// The losses of TRL's supervised trainer that are ours too.
 const CROSS_ENTROPY: [&str; 2] = ["nll", "chunked_nll"];
@@ -37,7 +37,7 @@ pub(super) fn check_keys(job: &Job, registered: &[Registration]) -> Result<()> {
 }
 
 /// Once all plugins have had their turn.
-pub(super) fn check_setup(Setup { job, config, objective, .. }: &Setup) -> Result<()> {
+pub(super) fn check_setup(setup @ Setup { job, config, objective, .. }: &Setup) -> Result<()> {
     if objective.is_none() && !job.has_objective(Job::SUPERVISED) {
         refuse!("the plugin of the objective {} has given the run none; do not turn it off", job.objective);
     } else if objective.is_some() && config.has_capacity() {
@@ -45,6 +45,8 @@ pub(super) fn check_setup(Setup { job, config, objective, .. }: &Setup) -> Resul
             "{} drops other tokens in training than in scoring, so it takes no objective but sft",
             config.architecture()
         );
+    } else if objective.as_deref().is_some_and(|it| !matches!(it, Objective::Preference(_))) {
+        setup.rollout_options()?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
-//! A job's data keys, as the data crate takes them.
+//! A job's data keys, as the data crate takes them, and those of generation as the model does.
 
 use flashover_data::DataSettings;
+use flashover_model::SamplingKeys;
 
 use super::{Job, PeftMethod};
 
@@ -11,6 +12,12 @@ impl Job {
     /// Whether its `objective` is `name`, in any letter case.
     pub fn has_objective(&self, name: &str) -> bool {
         self.objective.eq_ignore_ascii_case(name)
+    }
+
+    /// Its keys of generation.
+    pub fn sampling_keys(&self) -> SamplingKeys {
+        let Self { do_sample, max_new_tokens, repetition_penalty, temperature, top_k, top_p, min_p, .. } = *self;
+        SamplingKeys { do_sample, max_new_tokens, repetition_penalty, temperature, top_k, top_p, min_p }
     }
 
     /// The keys that describe the data, except for what depends on the plugins.
@@ -25,6 +32,7 @@ impl Job {
         settings.response_template = self.response_template.clone();
         settings.instruction_template = self.instruction_template.clone();
         settings.chat_template = self.chat_template.clone();
+        (settings.chat, settings.system_prompt) = (self.chat, self.system_prompt.clone());
         settings.max_seq_length = self.max_seq_length;
         settings.max_skipped_rows = self.max_skipped_rows;
         settings.validation_split = self.validation_split;

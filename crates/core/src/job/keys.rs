@@ -50,6 +50,10 @@ job! {
         instruction_template: Option<String>,
         /// A Jinja chat template that replaces the tokenizer's: its text, or the path of a file that holds it.
         chat_template: Option<String>,
+        /// Puts questions and answers that are plain text through the chat template, as a user's turn and the assistant's.
+        chat: bool,
+        /// A system prompt for every chat that has none. It implies `chat`.
+        system_prompt: Option<String>,
         /// Special tokens to add to the tokenizer. The embeddings grow if they have no spare rows.
         add_special_tokens: Vec<String>,
         /// Rounds the number of embedding rows up to a multiple of this.
@@ -72,9 +76,11 @@ job! {
         do_dataprocessing_only: bool,
     }
     "Training" {
-        /// What to train on: `sft` for the targets' cross-entropy, `dpo` or `kto` for preferences, or a plugin's own.
+        /// What to train on: `sft` for the targets' cross-entropy, `dpo` or `kto` for preferences, `grpo` for rewards,
+        /// `distillation` for a teacher's predictions, or a plugin's own.
         objective: String = Job::SUPERVISED.to_owned(),
-        /// How closely an objective holds the model to its reference. Unset, it is 0.1 in DPO and KTO.
+        /// How closely an objective holds the model to its reference. Unset, it is 0.1 in DPO and KTO, and 0 in GRPO. In
+        /// distillation it goes from the forward KL divergence at 0 to the reverse one at 1, the default.
         beta: Option<f64>,
         /// The objective's loss, by TRL's name. DPO can add up several.
         loss_type: Vec<String>,
@@ -208,6 +214,22 @@ job! {
         /// Keeps the checkpoint with the lowest `eval_loss`, and ends with its weights. Every save must fall on an
         /// evaluation.
         load_best_model_at_end: bool,
+    }
+    "Generation" {
+        /// The most tokens to generate for a prompt. Unset, it is as in the model's `generation_config.json`, or else 512.
+        max_new_tokens: Option<usize>,
+        /// Whether to sample, or to take the likeliest token. Unset, any of the next four keys turns sampling on.
+        do_sample: Option<bool>,
+        /// Divides the logits before sampling. At 0 the likeliest token is taken.
+        temperature: Option<f64>,
+        /// Samples among only this many likeliest tokens; 0 is all.
+        top_k: Option<usize>,
+        /// Samples among the fewest likeliest tokens whose probabilities reach this.
+        top_p: Option<f64>,
+        /// Samples among the tokens that have at least this share of the likeliest one's probability.
+        min_p: Option<f64>,
+        /// Above 1, makes the tokens that a text has already less likely.
+        repetition_penalty: Option<f64>,
     }
     "Saving" {
         /// The folder for checkpoints, logs and `trainer_state.json`.

@@ -21,6 +21,7 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
     ("lora_modules_to_save", "modules_to_save"),
     ("lora_task_type", "task_type"),
     ("max_length", "max_seq_length"),
+    ("max_completion_length", "max_new_tokens"),
     ("dtype", "torch_dtype"),
     ("experiment", "mlflow_experiment"),
     ("run_uri_export_path", "mlflow_run_uri_export_path"),
@@ -53,6 +54,17 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
          include_num_input_tokens_seen logging_nan_inf_filter prediction_loss_only eval_accumulation_steps \
          eval_do_concat_batches eval_use_gather_object eval_packing batch_eval_metrics include_for_metrics \
          include_inputs_for_metrics hub_always_push precompute_ref_log_probs precompute_ref_batch_size",
+    ),
+    (
+        "They arrange TRL's generation",
+        "use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host \
+         vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length \
+         vllm_tensor_parallel_size ds3_gather_for_generation cache_implementation use_transformers_continuous_batching \
+         transformers_continuous_batching_config",
+    ),
+    (
+        "They clip a ratio that is 1 while each batch of answers serves one update",
+        "epsilon epsilon_high delta importance_sampling_level",
     ),
     (
         "They act only with a key that is refused",
@@ -108,6 +120,15 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("f_divergence_type", &["reverse_kl"], "another divergence in DPO"),
     lacking("ld_alpha", &[], "length-desensitized DPO"),
     lacking("rpo_alpha", &[], "a supervised term by its older key, in place of `loss_type: [sigmoid, sft]`"),
+    lacking("num_iterations", &["1"], "several updates on one batch of answers"),
+    lacking("steps_per_generation", &[], "a batch of answers other than a step's"),
+    lacking("generation_batch_size", &[], "a batch of answers other than a step's"),
+    lacking("num_generations_eval", &[], "another number of answers in evaluations"),
+    lacking("generation_kwargs", &[], "other keys of generation"),
+    lacking("multi_objective_aggregation", &["sum_then_normalize"], "normalizing each reward by itself"),
+    lacking("top_entropy_quantile", &["1"], "learning only the uncertain tokens"),
+    lacking("entropy_coef", &["0"], "an entropy bonus"),
+    lacking("use_bias_correction_kl", &["true"], "the uncorrected estimate of the KL divergence"),
     lacking("do_predict", &["false"], "predictions on a test set"),
     lacking("use_peft", &["false"], "an adapter with TRL's defaults, in place of `peft_method: lora`"),
     lacking("load_in_4bit", &["false"], "quantization by TRL's key, in place of `bnb_qlora: nf4`"),

@@ -18,9 +18,12 @@ impl Job {
             refuse!("model_name_or_path is required: a model folder, or a name on the Hugging Face Hub");
         }
         self.validate_numbers()?;
-        if let Some(beta) = self.beta.filter(|beta| !(*beta > 0.0 && beta.is_finite())) {
-            refuse!("beta is {beta}; it must be above 0");
+        if let Some(beta) = self.beta.filter(|beta| !(0.0..f64::INFINITY).contains(beta)) {
+            refuse!("beta is {beta}; it must be 0 or more");
+        } else if self.max_new_tokens == Some(0) && !self.has_objective(Self::SUPERVISED) {
+            refuse!("max_completion_length is 0; an answer needs at least one token");
         }
+        self.sampling_keys().over(Default::default())?;
         self.validate_evaluation()?;
         self.validate_trackers()?;
         for (key, name) in [

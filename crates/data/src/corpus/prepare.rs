@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_files::refuse;
 
 use super::assembly::{Assembly, log_counts};
@@ -95,18 +95,25 @@ pub fn prepare(
     if template == TemplateOrigin::Job && encoder.chat_template()?.prints_no_message() {
         refuse!("the job's chat template prints no message; it must loop over `messages` and print their `content`");
     }
+    let template = match template {
+        _ if !settings.chat && settings.system_prompt.is_none() => template,
+        _ => encoder.chat_template().context("`chat` or `system_prompt` is set").map(|_| TemplateOrigin::Required)?,
+    };
     let keys = Arc::new(Keys::new(settings, &encoder.globals(), template)?);
     let labeller = Arc::new(Labeller::new(settings, &keys, encoder.clone()));
     let plan = Planner { settings, keys, labeller, purpose }.plan(&config)?;
 
     let (mut assembly, scratch) = (Assembly::new(settings, &config, encoder.length), settings.scratch_dir.as_deref());
     let (mut datasets, mut validation) = (Vec::new(), Vec::new());
+    let is_mixed_online = config.online.is_some() && purpose == Purpose::Training;
     for (dataset, used_as) in plan {
-        if settings.answers.is_some() && (dataset.is_plain_text() || config.online.is_some()) {
+        if (settings.answers.is_some() || settings.prompting.is_some()) && (dataset.is_plain_text() || is_mixed_online)
+        {
             refuse!(
-                "{} is {}, which is for supervised tuning; this objective needs rows of preferences, in a fixed mixture",
+                "{} is {}, which is for supervised tuning; this objective needs rows of {}, in a fixed mixture",
                 dataset.label,
-                if dataset.is_plain_text() { "plain text" } else { "mixed online" }
+                if dataset.is_plain_text() { "plain text" } else { "mixed online" },
+                if settings.answers.is_some() { "preferences" } else { "prompts" }
             );
         }
         let dataset = Arc::new(dataset);
@@ -124,6 +131,9 @@ pub fn prepare(
     }
     let mut training = (purpose == Purpose::Training).then(|| assembly.finish()).transpose()?;
     datasets.iter().try_for_each(|dataset| conclude(dataset))?;
+    if let Some((training, prompting)) = training.as_mut().zip(settings.prompting.as_ref()) {
+        training.repeats = prompting.repeats;
+    }
 
     if let Some(tokenizer) = tokenizer {
         training.iter_mut().try_for_each(|training| training.find_added_tokens(&tokenizer.added_ids()))?;

@@ -7,7 +7,7 @@ use flashover_files::printable_lines;
 
 use super::prepare::PreparedData;
 use crate::encode::tokenizer::Tokenizer;
-use crate::example::{IGNORED, Sequence, Verdict};
+use crate::example::{Example, IGNORED, Sequence, Verdict};
 
 /// A longer stretch of targets or of context loses its middle.
 const LONGEST_STRETCH: usize = 600;
@@ -20,6 +20,14 @@ impl PreparedData {
         let examples = training.or_else(|| Some(self.validation.first()?.in_order())).into_iter().flatten();
         let examples = examples.take(count).collect::<Result<Vec<_>>>()?;
         let mut text = String::new();
+        if let Some(tokenizer) = tokenizer.filter(|_| examples.first().is_some_and(|it| it.prompt.is_some())) {
+            for (number, (ids, prompt)) in (1..).zip(examples.iter().filter_map(Example::prompt)) {
+                let shown = |text: &str| printable_lines(&shortened(text, LONGEST_STRETCH)).to_string();
+                writeln!(text, "Prompt {number}: {} tokens\n{}", ids.len(), shown(&tokenizer.decode(ids, false)?))?;
+                writeln!(text, "Its row's answer: {}\n", shown(prompt.answer.as_deref().unwrap_or("none")))?;
+            }
+            return Ok(text);
+        }
         let count = count + usize::from(examples.first().is_some_and(|it| it.verdict == Verdict::Pair)) * (count % 2);
         for (number, sequence) in (1..=count).zip(examples.iter().flat_map(|example| example.sequences())) {
             let targets = sequence.labels.iter().filter(|&&label| label != IGNORED).count();

@@ -45,9 +45,9 @@ impl Counts {
 
 pub(crate) struct Store {
     /// For each example, 32-bit words: its verdict and the number of its sequences, their lengths, its ids, its labels, its topic, and
-    /// its source.
+    /// its source. Any prompt follows as JSON.
     words: Spill,
-    /// For each example, 64-bit: where its words start, and how many bytes they are.
+    /// For each example, 64-bit: where its words start, how many bytes they are, and those of its prompt.
     index: Spill,
     pub counts: Counts,
     /// Of the examples and their order.
@@ -69,15 +69,18 @@ impl Store {
             hash.update(bytemuck::cast_slice(&record));
             record.push(example.source.unwrap_or(NO_SOURCE));
             let bytes: &[u8] = bytemuck::cast_slice(&record);
-            index.append(bytemuck::bytes_of(&[words.length(), bytes.len() as u64]))?;
+            let prompt = example.prompt.as_deref().map(serde_json::to_vec).transpose()?.unwrap_or_default();
+            hash.update(&prompt);
+            index.append(bytemuck::bytes_of(&[words.length(), bytes.len() as u64, prompt.len() as u64]))?;
             words.append(bytes)?;
+            words.append(&prompt)?;
             counts.add(&example);
         }
         Ok(Self { words, index, counts, hash: hash.digest128() })
     }
 
     pub fn get(&self, number: usize) -> Result<Example> {
-        let mut entry = [0u64; 2];
+        let mut entry = [0u64; 3];
         self.index.read((number * size_of_val(&entry)) as u64, bytemuck::bytes_of_mut(&mut entry))?;
         let mut record = vec![0u32; entry[1] as usize / size_of::<u32>()];
         self.words.read(entry[0], bytemuck::cast_slice_mut(&mut record))?;
@@ -93,6 +96,11 @@ impl Store {
         }));
         (example.source, example.topic) = (source, topic.to_vec());
         example.verdict = Verdict::ALL[(record[0] >> VERDICT_SHIFT) as usize];
+        if entry[2] > 0 {
+            let mut prompt = vec![0; entry[2] as usize];
+            self.words.read(entry[0] + entry[1], &mut prompt)?;
+            example.prompt = Some(Arc::new(serde_json::from_slice(&prompt)?));
+        }
         Ok(example)
     }
 }

@@ -90,7 +90,8 @@ impl Tally {
     pub fn check_share(&self, label: &str, max_share: f64) -> Result<()> {
         let (count, rows) = (self.unusable.len(), self.unusable.len() + self.kept);
         let share = count as f64 / rows as f64;
-        if count > 1 && share > max_share {
+        // One bad row does not stop a small data set, unless none is allowed.
+        if (count > 1 || max_share == 0.0) && share > max_share {
             refuse!(
                 "{count} of the {rows} rows read for {label} cannot be learned whole, which is more than \
                  max_skipped_rows ({max_share}) allows:{}\n  To go on without them, set max_skipped_rows to {}",

@@ -17,6 +17,7 @@ pub struct TrainingData {
     pub(crate) fingerprint: u128,
     pub(crate) sources: Vec<(String, Counts)>,
     pub(crate) online: Option<OnlineData>,
+    pub(crate) repeats: usize,
     pub(crate) longest_allowed: usize,
     pub(crate) added_tokens: BTreeSet<u32>,
 }
@@ -34,6 +35,11 @@ impl TrainingData {
             Origin::Stored(store) => Some(store.counts),
             Origin::Streamed { .. } => None,
         }
+    }
+
+    /// How many examples an epoch has, if it is stored. A prompt counts once for each of its answers.
+    pub fn examples_in_an_epoch(&self) -> Option<usize> {
+        Some(self.counts()?.examples.saturating_mul(self.repeats))
     }
 
     /// Each data set's name, and what it gives to an epoch before `packing`. The counts of streamed data are zero.

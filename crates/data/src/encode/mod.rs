@@ -5,5 +5,6 @@ mod document;
 pub(crate) mod encoder;
 pub(crate) mod length;
 pub(crate) mod masking;
+mod prompt;
 pub(crate) mod sample;
 pub(crate) mod tokenizer;

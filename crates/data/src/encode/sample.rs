@@ -8,9 +8,10 @@ use flashover_files::refuse;
 use super::encoder::Encoder;
 use super::length::{Kept, Measured};
 use super::masking::{Targets, responses};
+use super::prompt::Asked;
 use crate::example::{Example, IGNORED, Verdict};
 use crate::forms::{Conversation, Keys, Labelled, Markers, Sample};
-use crate::settings::{Answers, DataSettings};
+use crate::settings::{Answers, DataSettings, Prompting};
 use crate::unusable::Cause;
 
 /// A row that is too long is measured this far, for the message.
@@ -20,6 +21,7 @@ const MEASURED_TOKENS: usize = 1 << 15;
 pub(crate) struct Labeller {
     pub encoder: Arc<Encoder>,
     markers: Option<Markers>,
+    prompting: Option<Prompting>,
     learns_whole_text: bool,
     /// A handler tokenizes a long row only as far as needed.
     after_handlers: bool,
@@ -39,6 +41,7 @@ impl Labeller {
         Self {
             encoder,
             markers: keys.markers.clone(),
+            prompting: settings.prompting.clone(),
             learns_whole_text: settings.packing || settings.padding_free,
             after_handlers: keys.after_handlers,
             assistant_only_loss: settings.assistant_only_loss,
@@ -59,6 +62,11 @@ impl Labeller {
                 });
             }
             Sample::Preferences(answers, samples) => return self.preferences(answers, samples),
+            Sample::Prompt { sample, row, answer, has_stand_in } => {
+                let mut asked = Asked::of(*sample, encoder, self.markers.as_ref())?;
+                asked.answer = answer.or(asked.answer.filter(|_| !has_stand_in));
+                return asked.example(row, encoder, self.prompting.as_ref().expect("prompts were asked for"));
+            }
             Sample::Text(text) => self.between_markers(encoder.ending_in_eos(text)?, true)?,
             Sample::Columns(row) => self.between_markers(encoder.chat_template()?.render_columns(&row)?, false)?,
             Sample::Completion { prompt, answer } => {

@@ -77,7 +77,7 @@ impl Step {
 impl TrainingData {
     /// The last, partial step included. `None` for streamed data.
     pub fn steps_per_epoch(&self, size: StepSize) -> Option<usize> {
-        Some(self.counts()?.examples.div_ceil(size.examples()))
+        Some(self.examples_in_an_epoch()?.div_ceil(size.examples()))
     }
 
     /// The steps that follow the first `steps_done`, without end. Stored data starts there at once; a stream reads its
@@ -88,13 +88,25 @@ impl TrainingData {
             None => (0, 0, steps_done),
         };
         let read = self.counts().is_none().then(Xxh3::new);
-        Steps { origin: self.origin.clone(), size, sampling, examples: None, epoch, step, to_skip, read }
+        Steps {
+            origin: self.origin.clone(),
+            repeats: self.repeats,
+            size,
+            sampling,
+            examples: None,
+            epoch,
+            step,
+            to_skip,
+            read,
+        }
     }
 }
 
 /// Optimizer steps, epoch after epoch. Stop at the first error.
 pub struct Steps {
     origin: Origin,
+    /// How often each example follows itself.
+    repeats: usize,
     size: StepSize,
     sampling: Arc<dyn Sampling>,
     /// The rest of the current epoch, once it has started.
@@ -119,18 +131,19 @@ impl Steps {
     }
 
     fn rest_of_epoch(&self) -> Result<Examples> {
-        let (sampling, epoch) = (self.sampling.clone(), self.epoch as u64);
+        let (sampling, epoch, repeats) = (self.sampling.clone(), self.epoch as u64, self.repeats);
+        let repeated = move |order: Vec<usize>| order.into_iter().flat_map(move |it| std::iter::repeat_n(it, repeats));
         match &self.origin {
             Origin::Stored(store) => {
                 let order = checked_order(&*sampling, store.counts.examples, epoch)?;
-                Ok(stored(store, order.into_iter().skip(self.step * self.size.examples())))
+                Ok(stored(store, repeated(order).skip(self.step * self.size.examples())))
             }
             Origin::Streamed { source, .. } => {
                 let mut examples = source().fuse();
                 let windows = (epoch << 32..).map_while(move |round| {
                     let ordered = |window: Vec<Example>| {
                         let order = checked_order(&*sampling, window.len(), round)?;
-                        Ok(order.into_iter().map(|number| Ok(window[number].clone())).collect())
+                        Ok(repeated(order).map(|number| Ok(window[number].clone())).collect())
                     };
                     let window = next_window(&mut examples, STREAM_WINDOW).transpose()?;
                     Some(window.and_then(ordered).unwrap_or_else(|error| vec![Err(error)]))
@@ -162,7 +175,7 @@ impl Steps {
         let share = match &self.origin {
             Origin::Stored(store) => {
                 (self.step * self.size.accumulation) as f64
-                    / store.counts.examples.div_ceil(self.size.batch_size) as f64
+                    / (store.counts.examples * self.repeats).div_ceil(self.size.batch_size) as f64
             }
             Origin::Streamed { max_steps, .. } => self.step as f64 / *max_steps as f64,
         };

@@ -57,6 +57,13 @@ impl Conversation {
     pub fn of(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
     }
+
+    /// Gives it that system prompt, unless it has one.
+    pub fn open_with(&mut self, system_prompt: &str) {
+        if !self.messages.first().is_some_and(|first| matches!(first.role, Role::System | Role::Developer)) {
+            self.messages.insert(0, Message::new(Role::System, system_prompt));
+        }
+    }
 }
 
 impl Message {

@@ -19,6 +19,8 @@ pub(crate) struct Keys {
     pub after_handlers: bool,
     pub template: TemplateOrigin,
     pub answers: Option<Answers>,
+    pub reads_prompts: bool,
+    pub system_prompt: Option<String>,
 }
 
 /// The markers that divide a text into prompts and responses.
@@ -34,6 +36,8 @@ pub(crate) enum TemplateOrigin {
     None,
     Model,
     Job,
+    /// Either, and the job asks that all rows go through it.
+    Required,
 }
 
 impl Keys {
@@ -71,6 +75,8 @@ impl Keys {
             first,
             template,
             answers: settings.answers,
+            reads_prompts: settings.prompting.is_some(),
+            system_prompt: settings.system_prompt.clone(),
         })
     }
 

@@ -9,6 +9,7 @@ mod keys;
 mod message;
 mod pair;
 mod preference;
+mod prompt;
 mod reader;
 mod signals;
 mod tokens;
@@ -44,6 +45,15 @@ pub(crate) enum Sample {
     Columns(Row),
     /// A chosen answer and a rejected one, or lone answers. Each comes with whether it is preferred.
     Preferences(Answers, Vec<(Sample, bool)>),
+    /// What comes before the last answer of `sample` is to be answered.
+    Prompt {
+        sample: Box<Sample>,
+        row: Row,
+        /// The answer in a column of its own, if there is one.
+        answer: Option<String>,
+        /// Whether the sample's own answer is only a stand-in.
+        has_stand_in: bool,
+    },
 }
 
 /// Where rows keep what is to be learned.

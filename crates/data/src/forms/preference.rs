@@ -17,7 +17,7 @@ use crate::settings::Answers;
 use crate::source::row::{Row, TEXT_COLUMN};
 use crate::unusable::Cause;
 
-const CHOSEN: [&str; 2] = ["chosen", "chosen_response"];
+pub(super) const CHOSEN: [&str; 2] = ["chosen", "chosen_response"];
 
 /// The answers of a row, each with whether it is a preferred one. Of a pair, that comes first.
 pub(super) fn answers_in(row: &Row, wanted: Answers) -> Result<Vec<(Row, bool)>> {
@@ -154,7 +154,7 @@ fn shared_start(one: &str, other: &str) -> usize {
     one[..shared].rfind(char::is_whitespace).unwrap_or(shared)
 }
 
-fn without(row: &Row, columns: &[&[&str]]) -> Row {
+pub(super) fn without(row: &Row, columns: &[&[&str]]) -> Row {
     let mut rest = row.clone();
     for name in columns.concat().into_iter().filter_map(|column| row.name_of(column)) {
         rest.0.shift_remove(name);

@@ -10,6 +10,7 @@ use super::chat::{self, PREAMBLES, REASONING, read_chat, unsaid, usual_column};
 use super::message::read_message;
 use super::pair::{ANSWERS, HISTORY};
 use super::preference::{answers_in, has_whole_texts, mask_prompts};
+use super::prompt::{own_answer, unanswered};
 use super::signals::{filled, has_no_weight, is_wanted, refuse_preferences};
 use super::tokens::{IDS, read_tokens};
 use super::{Conversation, Form, Keys, Message, Pair, Role, Sample, TemplateOrigin};
@@ -39,6 +40,7 @@ impl Reader {
     pub fn choose(keys: Arc<Keys>, rows: impl Iterator<Item = Row>, has_turns: impl Fn(&str) -> bool) -> Self {
         let answered = |row: Row| match keys.answers.map(|wanted| answers_in(&row, wanted)) {
             Some(Ok(mut answers)) => answers.swap_remove(0).0,
+            _ if keys.reads_prompts => unanswered(&row, &keys).unwrap_or(row),
             _ => row,
         };
         let mut rows = rows.take(SAMPLED_PAIRS).map(answered).peekable();
@@ -50,6 +52,7 @@ impl Reader {
         let pairs_are_chats = match keys.template {
             TemplateOrigin::None => false,
             _ if !matches!(form, Some(Form::Pair(_))) => true,
+            TemplateOrigin::Required => true,
             TemplateOrigin::Model => rows.any(is_instruction),
             TemplateOrigin::Job => !rows.all(is_written_out),
         };
@@ -84,6 +87,9 @@ impl Reader {
 
     /// `None` if the row asks not to be learned. `rendered_chat` is a text that a handler made, and what from.
     pub fn read(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
+        if self.keys.reads_prompts {
+            return self.read_prompt(row, rendered_chat).map(Some);
+        }
         let Some(wanted) = self.keys.answers else { return self.read_answer(row, rendered_chat) };
         let answers = answers_in(&row, wanted)?;
         if self.pairs_are_chats && has_whole_texts(&row) {
@@ -97,12 +103,24 @@ impl Reader {
         samples.map(|mut samples| mask_prompts(&mut samples).map(|()| Sample::Preferences(wanted, samples))).transpose()
     }
 
+    fn read_prompt(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Sample> {
+        let asked = unanswered(&row, &self.keys)?;
+        let form = self.form_of(&asked)?;
+        let has_stand_in = matches!(form, Form::Pair(_));
+        let sample = Box::new(self.sample_of(form, asked, rendered_chat)?);
+        Ok(Sample::Prompt { sample, answer: own_answer(&row)?, row, has_stand_in })
+    }
+
+    /// Files that were joined from several may change their form midway.
+    fn form_of(&self, row: &Row) -> Result<Form> {
+        match &self.form {
+            Some(Form::Pair(pair)) if pair.is_in(row) && !row.has(IDS) => Ok(Form::Pair(pair.clone())),
+            _ => form_of(row, &self.keys),
+        }
+    }
+
     fn read_answer(&self, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Option<Sample>> {
-        // Files that were joined from several may change their form midway.
-        let form = match &self.form {
-            Some(Form::Pair(pair)) if pair.is_in(&row) && !row.has(IDS) => Form::Pair(pair.clone()),
-            _ => form_of(&row, &self.keys)?,
-        };
+        let form = self.form_of(&row)?;
         // Where the job spells the text out, any other column is the data's own.
         let is_wanted = match &form {
             Form::Tokens => !has_no_weight(&row)?,
@@ -116,7 +134,11 @@ impl Reader {
         } else if matches!(form, Form::Pair(_) | Form::Chat(_)) && self.keys.conversation_field.is_none() {
             refuse_preferences(&row)?;
         }
-        Ok(Some(match (form, &self.keys.formatter) {
+        self.sample_of(form, row, rendered_chat).map(Some)
+    }
+
+    fn sample_of(&self, form: Form, row: Row, rendered_chat: Option<(String, Conversation)>) -> Result<Sample> {
+        let mut sample = match (form, &self.keys.formatter) {
             (Form::Tokens, _) => Sample::Tokens(read_tokens(&row)?),
             (Form::Text(column), _) => match (row.text(&column)?, rendered_chat) {
                 // Markers alone cannot tell a tool's result, or a turn with no weight, from an answer.
@@ -127,7 +149,16 @@ impl Reader {
             (Form::Pair(pair), _) => self.read_pair(&pair, &row)?,
             (Form::Chat(column), _) => Sample::Chat(self.read_chat(&row, &column)?),
             (Form::Formatted | Form::Columns, _) => Sample::Columns(row),
-        }))
+        };
+        match &mut sample {
+            Sample::Chat(chat) => self.keys.system_prompt.iter().for_each(|text| chat.open_with(text)),
+            _ if self.keys.template == TemplateOrigin::Required => refuse!(
+                "`chat` and `system_prompt` are for rows of messages, or of a question and its answer, and this row is \
+                 written out already; remove them"
+            ),
+            _ => {}
+        }
+        Ok(sample)
     }
 
     fn read_chat(&self, row: &Row, column: &str) -> Result<Conversation> {
@@ -191,6 +222,10 @@ impl Reader {
 impl fmt::Display for Reader {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.form {
+            Some(Form::Pair(_)) if self.keys.reads_prompts && !self.pairs_are_chats => {
+                return write!(formatter, "prompts; those that are texts get no chat template, unless `chat` is set");
+            }
+            Some(_) if self.keys.reads_prompts => return write!(formatter, "prompts"),
             Some(_) if self.keys.answers.is_some() => write!(formatter, "rows of preferences"),
             Some(form @ Form::Pair(_)) if self.pairs_are_chats => write!(formatter, "{form}, learned as chats"),
             Some(form) => write!(formatter, "{form}"),

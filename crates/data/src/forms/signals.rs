@@ -11,7 +11,7 @@ const WEIGHTS: [&str; 5] = ["weight", "loss_weight", "sample_weight", "train", "
 const MASKS: [&str; 6] = ["loss_mask", "assistant_masks", "completion_mask", "mask", "weights", "loss_weights"];
 pub(super) const VERDICTS: [&str; 2] = ["label", "kto_tag"];
 pub(super) const REJECTED: [&str; 2] = ["rejected", "rejected_response"];
-const MEDIA: [&str; 6] = ["image", "images", "video", "videos", "audio", "audios"];
+pub(super) const MEDIA: [&str; 6] = ["image", "images", "video", "videos", "audio", "audios"];
 
 /// Whether a weight or mask is 1 or true. A value between would scale the loss.
 pub(super) fn is_switched_on(key: &str, value: &Value) -> Result<bool> {

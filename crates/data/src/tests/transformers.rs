@@ -81,7 +81,7 @@ fn chats_get_the_same_ids_and_masks_with_and_without_generation_tags() {
 fn a_chat_prompt_ends_where_the_answer_starts() {
     let mut tokenizer = tokenizer("bytes");
     tokenizer.set_chat_template(template("drops_old_reasoning.jinja"));
-    let ids = tokenizer.encode_chat_prompt("Hi").unwrap();
+    let ids = tokenizer.encode_chat_prompt(None, &["Hi"]).unwrap();
     assert_eq!(tokenizer.decode(&ids, false).unwrap(), "<|turn|>user\nHi<|end|>\n<|turn|>assistant\n");
 }
 
@@ -102,7 +102,7 @@ fn added_tokens_and_the_template_are_saved_in_a_form_that_both_versions_read() {
     assert_eq!((&config["extra_special_tokens"], &config["chat_template"]), (&Value::Null, &json!("{{ eos_token }}")));
     let saved = load(&job);
     assert_eq!(saved.encode("<new></s>", false).unwrap(), [size as u32 + 1, size as u32]);
-    assert_eq!(saved.encode_chat_prompt("").unwrap(), saved.eos_ids());
+    assert_eq!(saved.encode_chat_prompt(None, &[""]).unwrap(), saved.eos_ids());
 }
 
 #[test]

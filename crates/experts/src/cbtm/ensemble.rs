@@ -8,8 +8,8 @@ use flashover_core::Job;
 use flashover_data::{Example, IGNORED, Purpose, ValidationSet};
 use flashover_files::hub::Hub;
 use flashover_files::{Blame, from_value_closed, read_document, refuse};
-use flashover_model::GenerationOptions;
-use flashover_trainer::Session;
+use flashover_model::{Generated, GenerationOptions, Model, Request};
+use flashover_trainer::{Generator, Session};
 use serde::Serialize;
 
 use super::losses::{Scorer, session_of};
@@ -137,20 +137,44 @@ impl Ensemble {
         weights
     }
 
-    /// As [`Model::generate`](flashover_model::Model::generate). All experts are in memory.
-    pub fn generate(
-        &self,
-        prompt: &[u32],
-        options: &GenerationOptions,
-        on_token: impl FnMut(u32) -> Result<()>,
-    ) -> Result<Vec<u32>> {
+    /// Loads all of its experts, for generation.
+    pub fn load(&self) -> Result<impl Generator> {
         let load = |folder: &String| session_of(&self.job, folder)?.load_frozen();
-        let models = self.experts.iter().map(load).collect::<Result<Vec<_>>>()?;
-        let mut predictors: Vec<_> = models.iter().map(|model| model.predictor()).collect();
-        let (config, mut context, mut seen) = (models[0].config(), self.router.embedding.context(), 0);
-        let predict = |ids: &[u32]| {
+        Ok(Loaded { ensemble: self, models: self.experts.iter().map(load).collect::<Result<_>>()? })
+    }
+}
+
+struct Loaded<'a> {
+    ensemble: &'a Ensemble,
+    models: Vec<Model>,
+}
+
+impl Generator for Loaded<'_> {
+    /// One text at a time.
+    fn generate(
+        &self,
+        requests: &mut dyn Iterator<Item = Result<Request>>,
+        options: &GenerationOptions,
+        listener: &mut dyn FnMut(Generated) -> Result<()>,
+    ) -> Result<()> {
+        for (number, request) in requests.enumerate() {
+            let on_token = |id| listener(Generated::Token(number, id));
+            let continuation = options.continue_with(self.models[0].config(), request?, self.predictor(), on_token)?;
+            listener(Generated::Done(number, continuation))?;
+        }
+        Ok(())
+    }
+}
+
+impl Loaded<'_> {
+    /// As [`Model::predictor`].
+    fn predictor(&self) -> impl FnMut(&[u32]) -> Result<Vec<f32>> {
+        let (Ensemble { router, routing, .. }, vocabulary) = (self.ensemble, self.models[0].config().vocabulary);
+        let mut predictors: Vec<_> = self.models.iter().map(|model| model.predictor()).collect();
+        let (mut context, mut seen) = (router.embedding.context(), 0);
+        move |ids| {
             ids[std::mem::replace(&mut seen, ids.len())..].iter().for_each(|&id| context.push(id));
-            let (weights, mut mixed) = (self.router.weights(&context, self.routing), vec![0.0; config.vocabulary]);
+            let (weights, mut mixed) = (router.weights(&context, *routing), vec![0.0; vocabulary]);
             for (predict, weight) in predictors.iter_mut().zip(weights).filter(|(_, weight)| *weight > 0.0) {
                 let logits = predict(ids)?;
                 let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -159,8 +183,7 @@ impl Ensemble {
                 mixed.iter_mut().zip(odds).for_each(|(mixed, odds)| *mixed += scale * odds);
             }
             Ok(mixed.into_iter().map(|chance: f64| chance.ln() as f32).collect())
-        };
-        options.continue_with(config, prompt, predict, on_token)
+        }
     }
 }
 

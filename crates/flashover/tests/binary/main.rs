@@ -15,6 +15,7 @@ mod experts;
 mod families;
 mod frameworks;
 #[cfg(unix)]
+mod generating;
 mod interruptions;
 #[cfg(all(unix, feature = "mpi"))]
 mod layouts;
@@ -42,6 +43,7 @@ mod ranks;
 mod released;
 mod reruns;
 #[cfg(unix)]
+mod rollouts;
 mod running;
 mod sandbox;
 mod saved_weights;

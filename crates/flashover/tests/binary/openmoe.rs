@@ -1,7 +1,7 @@
 //! OpenMoE against the PyTorch reference in `tests/openmoe_reference.py`.
 
 use flashover_backend::Device;
-use flashover_model::{GenerationOptions, LoadOptions, Model, ModelSource};
+use flashover_model::{Generated, GenerationOptions, LoadOptions, Model, ModelSource, Request};
 
 use crate::parity::assert_matches_transformers as assert_matches_the_reference;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
@@ -32,7 +32,13 @@ fn evaluation_has_its_own_capacity_and_generation_drops_nothing() {
         let (model, mut options) =
             (Model::load(&checkpoint, &LoadOptions::frozen(Device::Cpu)), GenerationOptions::default());
         options.max_new_tokens = ids("continuation").len();
-        assert_eq!(model.unwrap().generate(&ids("prompt"), &options, |_| Ok(())).unwrap(), ids("continuation"));
+        let (requests, mut generated) = ([Ok(Request { prompt: ids("prompt"), stream: 0 })], Vec::new());
+        let listener = |news| {
+            generated.extend(if let Generated::Token(_, id) = news { Some(id) } else { None });
+            Ok(())
+        };
+        model.unwrap().generate(requests.into_iter(), &options, listener).unwrap();
+        assert_eq!(generated, ids("continuation"));
     }
 }
 

@@ -6,19 +6,26 @@ use crate::offloading::rehearsing;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
-fn cases() -> Vec<String> {
-    fixture_json("../preferences/expected.json").as_object().unwrap().keys().cloned().collect()
+/// Those of a folder of fixtures, each as `folder/case`.
+pub fn cases(folder: &str) -> Vec<String> {
+    let expected = fixture_json(&format!("../{folder}/expected.json"));
+    expected.as_object().unwrap().keys().map(|case| format!("{folder}/{case}")).collect()
 }
 
-/// With the case's model, its rows and its `job.json`, and what TRL logged.
-fn sandbox_of(case: &str) -> (Sandbox, Value) {
-    let (sandbox, mut expected) = (Sandbox::new(), fixture_json("../preferences/expected.json")[case].take());
+/// With the case's models, its rows and its `job.json`, and what TRL logged.
+pub fn sandbox_of(case: &str) -> (Sandbox, Value) {
+    let (folder, case) = case.split_once('/').unwrap_or(("preferences", case));
+    let (sandbox, mut expected) = (Sandbox::new(), fixture_json(&format!("../{folder}/expected.json"))[case].take());
+    expected["gradients"] = format!("../{folder}/{case}.safetensors").into();
+    expected["teacher"].as_str().iter().for_each(|name| sandbox.copy_fixture(&format!("{name}/model"), "teacher"));
+    // The fixtures' second reward: the last token's id, unless that is below 20.
+    sandbox.write("counted.sh", r"sed -E 's/.*[[,]([0-9]+)\]\}$/\1/; s/^1?[0-9]$/null/'");
     sandbox.copy_fixture(&format!("{}/model", expected["base"].as_str().unwrap()), "model");
     sandbox.copy_fixture("../preferences/tokenizer", "tokenizer");
     if let Some(adapter) = expected["adapter"].as_str() {
         sandbox.copy_fixture(&format!("../adapters/{adapter}/adapter"), "adapter");
     }
-    let rows = fixture(&format!("../preferences/{}.jsonl", expected["rows"].as_str().unwrap()));
+    let rows = fixture(&format!("../{folder}/{}.jsonl", expected["rows"].as_str().unwrap()));
     sandbox.write("rows.jsonl", std::fs::read(rows).unwrap());
     let own = json!({
         "model_name_or_path": if expected["adapter"].is_null() { "model" } else { "adapter" },
@@ -31,7 +38,7 @@ fn sandbox_of(case: &str) -> (Sandbox, Value) {
 }
 
 /// The last step is that of a resumed run, and the model has left its reference by then.
-fn assert_matches_trl(case: &str, flags: &str) {
+pub fn assert_matches_trl(case: &str, flags: &str) {
     let ((sandbox, expected), label) = (sandbox_of(case), format!("{case} {flags}"));
     sandbox.run(&format!("train job.json {flags} --max_steps 2")).succeeded();
     let resumed = sandbox.run(&format!("train job.json {flags} --dump_gradients gradients.safetensors"));
@@ -43,14 +50,14 @@ fn assert_matches_trl(case: &str, flags: &str) {
         assert!(is_close, "{label}: {key} is {own:?}, and TRL's {values:?}");
     }
     if expected["has_gradients"] == true {
-        let theirs = Tensors::read(&fixture(&format!("../preferences/{case}.safetensors")));
+        let theirs = Tensors::read(&fixture(expected["gradients"].as_str().unwrap()));
         Tensors::read(&sandbox.path("gradients.safetensors")).assert_close(&theirs, 1e-3, &label);
     }
 }
 
 #[test]
 fn each_objective_and_loss_matches_trl() {
-    cases().iter().for_each(|case| assert_matches_trl(case, ""));
+    cases("preferences").iter().for_each(|case| assert_matches_trl(case, ""));
 }
 
 #[test]
@@ -117,7 +124,7 @@ fn keys_that_do_not_go_together_are_refused() {
     let (sandbox, _) = sandbox_of("dpo");
     for (flags, cause) in [
         ("--objective sft", "set `objective: dpo`"),
-        ("--objective ppo", "one of sft, dpo, kto"),
+        ("--objective ppo", "one of sft, distillation, dpo, grpo, kto"),
         ("--objective sft --loss_type dft", "other than cross-entropy"),
         ("--objective sft --beta 0.1", "beta is for training on preferences"),
         ("--beta 0", "must be above 0"),

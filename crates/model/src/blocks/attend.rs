@@ -1,7 +1,7 @@
-//! What all blocks of attention share: their heads, the call of the slot, and the KV cache.
+//! What all blocks of attention share: their heads, and the call of the slot or of the KV cache.
 
 use anyhow::Result;
-use flashover_backend::{Parameter, Tensor};
+use flashover_backend::Parameter;
 use flashover_slots::{AttentionOptions, Footprint, Heads, Var};
 use serde::Serialize;
 
@@ -58,7 +58,7 @@ impl QueryGrowth {
     }
 }
 
-/// The attention slot, or while generating the cache.
+/// The attention slot, or for texts that have begun in an earlier pass, the KV cache.
 pub(super) fn attend(
     scope: &mut Scope,
     qkv: Var,
@@ -66,10 +66,14 @@ pub(super) fn attend(
     options: &AttentionOptions,
     mut sinks: Option<Parameter>,
 ) -> Result<Var> {
-    if let Some(attended) =
-        scope.cache::<KvCache>().map(|cache| cache.attend(qkv.value(), heads, options, sinks.as_ref()))
-    {
-        return Ok(scope.tape.input(attended?));
+    if let Some((cache, continued)) = &mut scope.cache {
+        let (qkv, table) = (qkv.value(), &continued.table);
+        let pages = cache.pages(qkv.device(), continued.page_count, heads.key_width() + heads.value_width())?;
+        table.store(qkv, pages, heads)?;
+        if !continued.are_new {
+            let sinks = sinks.as_ref().map(Parameter::value).transpose()?;
+            return Ok(scope.tape.input(table.attend(qkv, pages, heads, options, sinks.as_ref())?));
+        }
     }
     let (share, own) = own_heads(heads, scope.context_size());
     let (keys, values) = (heads.query_width(), heads.query_width() + heads.key_width());
@@ -98,7 +102,8 @@ fn own_heads(heads: &Heads, ranks: usize) -> (HeadShare, Heads) {
 
 pub(super) fn attention_mixing(heads: &Heads, options: &AttentionOptions) -> Option<Mixing> {
     let reach = Reach::Attention(heads.query_width() + heads.output_width(), options.sliding_window);
-    Some(Mixing { parts: heads.query, columns: heads.qkv_width() + heads.output_width(), reach })
+    let remembered = heads.key_width() + heads.value_width();
+    Some(Mixing { parts: heads.query, columns: heads.qkv_width() + heads.output_width(), reach, remembered })
 }
 
 /// Of the rotary embedding, and of attention itself. The block keeps `more_columns` besides.
@@ -116,41 +121,4 @@ pub(super) fn attention_memory(sizing: &Sizing, hidden: usize, heads: &Heads, mo
         beside(slots.rotary.memory(hardware, heads), 0, scratch, fixed),
         sizing.exchanging(attention, [heads.qkv_width(), all.qkv_width()], heads.output_width()),
     ]
-}
-
-/// One layer's keys and values so far.
-#[derive(Default)]
-struct KvCache {
-    /// `[capacity, keys and values]`, of which `tokens` rows are filled.
-    rows: Option<Tensor>,
-    tokens: usize,
-}
-
-impl KvCache {
-    /// Appends the keys and values of `qkv`, and attends to all so far.
-    fn attend(
-        &mut self,
-        qkv: &Tensor,
-        heads: &Heads,
-        options: &AttentionOptions,
-        sinks: Option<&Parameter>,
-    ) -> Result<Tensor> {
-        let (past, total) = (self.tokens, self.tokens + qkv.shape()[0]);
-        let rows = match self.rows.take() {
-            Some(rows) if rows.shape()[0] >= total => rows,
-            outgrown => {
-                let rows = Tensor::empty(
-                    qkv.device(),
-                    &[total.next_power_of_two(), heads.key_width() + heads.value_width()],
-                    qkv.dtype(),
-                )?;
-                outgrown.iter().try_for_each(|outgrown| rows.rows(0..past).copy_from(&outgrown.rows(0..past)))?;
-                rows
-            }
-        };
-        rows.rows(past..total).copy_columns(0, qkv, heads.query_width()..heads.qkv_width())?;
-        self.tokens = total;
-        let sinks = sinks.map(Parameter::value).transpose()?;
-        ops::attend_cached(qkv, &self.rows.insert(rows).rows(0..total), heads, options, sinks.as_ref())
-    }
 }

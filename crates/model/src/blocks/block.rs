@@ -53,6 +53,8 @@ pub struct Mixing {
     /// Of its inputs and outputs together, which those ranks exchange.
     pub(crate) columns: usize,
     pub(crate) reach: Reach,
+    /// The values that generation keeps: of each token for attention, and otherwise of each text.
+    pub(crate) remembered: usize,
 }
 
 /// The multiply-adds of a token in such an operation's forward pass.

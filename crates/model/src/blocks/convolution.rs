@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::block::{Sizing, beside};
 use super::context::Runs;
 use super::scope::Scope;
+use crate::ops::RowTable;
 use crate::spec::{Kind, ParameterSpec};
 
 const NAMES: [&str; 2] = ["convolution.weight", "convolution.bias"];
@@ -37,17 +38,28 @@ impl Convolution {
             scope.by_heads(x, &channels, &mut Vec::from_iter([&mut weight].into_iter().chain(&mut bias)), &channels)?;
         let (weights, slot) = (ConvolutionWeights::new(weight, bias, self.silu), &scope.slots.convolution);
         let sequences = &scope.context.sequences;
-        let Some(History(history)) = scope.cache() else {
+        let Some((cache, continued)) = &mut scope.cache else {
             return scope.apply([x], |_, _, [x]| slot.forward(x, &weights, sequences));
         };
-        let (x, past) = (x.value(), history.as_ref().map_or(0, |history| history.shape()[0]));
-        let total = past + x.shape()[0];
-        let inputs = Tensor::empty(x.device(), &[total, self.channels], x.dtype())?;
-        history.iter().try_for_each(|history| inputs.rows(0..past).copy_from(history))?;
-        inputs.rows(past..total).copy_from(x)?;
-        *history = Some(inputs.rows(total.saturating_sub(self.taps - 1)..total));
-        let [outputs] = slot.forward(inputs, &weights, &Sequences::new(x.device(), &[0, total])?)?.outputs;
-        Ok(scope.tape.input(outputs.rows(past..total).into_unique()?))
+        // Each text's new inputs follow its history.
+        let (x, mut bounds) = (x.value(), vec![0]);
+        for (text, rows) in &continued.texts {
+            let past = cache.histories.get(text).map_or(0, |history| history.shape()[0]);
+            bounds.push(bounds[bounds.len() - 1] + past + rows.len());
+        }
+        let inputs = Tensor::empty(x.device(), &[bounds[bounds.len() - 1], self.channels], x.dtype())?;
+        let mut new_rows = Vec::new();
+        for ((text, rows), &[start, end]) in continued.texts.iter().zip(bounds.array_windows()) {
+            let new = end - rows.len()..end;
+            cache.histories.get(text).into_iter().try_for_each(|past| inputs.rows(start..new.start).copy_from(past))?;
+            inputs.rows(new.clone()).copy_from(&x.rows(rows.clone()))?;
+            cache
+                .histories
+                .insert(*text, inputs.rows(start.max(end.saturating_sub(self.taps - 1))..end).into_unique()?);
+            new_rows.extend(new.map(|row| row as i32));
+        }
+        let [outputs] = slot.forward(inputs, &weights, &Sequences::new(x.device(), &bounds)?)?.outputs;
+        Ok(scope.tape.input(RowTable::new(x.device(), &new_rows, 1, outputs.shape()[0])?.apply(&outputs)?))
     }
 
     /// With its input, which it keeps.
@@ -56,7 +68,3 @@ impl Convolution {
         beside(slot.memory(sizing.hardware, [self.channels, self.taps]), row, 2 * row, 0)
     }
 }
-
-/// The last inputs, up to one fewer than there are taps.
-#[derive(Default)]
-struct History(Option<Tensor>);

@@ -73,12 +73,19 @@ impl GatedScan {
         let gates = scope.by_heads(gates, of_gates, &mut dynamics, |rank| share.of_heads(rank, 1, 0))?;
         weights.heads = own;
         let (slot, sequences) = (self.slot(scope.slots), &scope.context.sequences);
-        let scanned = match scope.cache() {
+        let scanned = match &mut scope.cache {
             None => scope.apply([inputs, gates], |_, _, [x, gates]| slot.forward(x, gates, &weights, sequences))?,
-            Some(State(state)) => {
-                let zeros = || Tensor::zeros(inputs.value().device(), &self.heads.state_shape(), DType::F32);
-                let so_far = state.take().map_or_else(zeros, Ok)?;
-                let outputs = slot.advance(inputs.into_value(), gates.into_value(), &weights, state.insert(so_far))?;
+            Some((cache, continued)) => {
+                let (inputs, gates, device) = (inputs.value(), gates.value(), inputs.value().device());
+                let outputs = Tensor::empty(device, &[inputs.shape()[0], own.value_width()], inputs.dtype())?;
+                for (text, rows) in &continued.texts {
+                    let zeros = || Tensor::zeros(device, &own.state_shape(), DType::F32);
+                    let state = cache.states.remove(text).map_or_else(zeros, Ok)?;
+                    // Copies, since kernels want their operands aligned.
+                    let [inputs, gates] = [inputs, gates].map(|all| all.rows(rows.clone()).into_unique());
+                    outputs.rows(rows.clone()).copy_from(&slot.advance(inputs?, gates?, &weights, &state)?)?;
+                    cache.states.insert(*text, state);
+                }
                 scope.tape.input(outputs)
             }
         };
@@ -97,7 +104,8 @@ impl GatedScan {
         let heads = &self.heads;
         // A token reads its head's state and adds to it. DeltaNet first reads what the state predicts.
         let reach = Reach::Recurrent(if self.is_mamba() { 2 } else { 3 } * heads.value_width() * heads.key_size);
-        Mixing { parts: heads.value_heads, columns: heads.input_width() + heads.value_width(), reach }
+        let remembered = heads.value_width() * heads.key_size + heads.input_width() * self.taps;
+        Mixing { parts: heads.value_heads, columns: heads.input_width() + heads.value_width(), reach, remembered }
     }
 
     /// With the projections around it, from and to `hidden` columns.
@@ -126,7 +134,3 @@ impl GatedScan {
             .into()
     }
 }
-
-/// The scan's, after the tokens so far.
-#[derive(Default)]
-struct State(Option<Tensor>);

@@ -1,7 +1,5 @@
 //! What a block sees while it runs.
 
-use std::any::{Any, TypeId};
-use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -9,6 +7,7 @@ use anyhow::Result;
 use flashover_backend::{Parameter, Tensor};
 use flashover_slots::{Admitted, Projection, Routing, Sequences, Slots, Tape, Traced, Var};
 
+use super::cache::{Cache, Continued};
 use super::context::Context;
 use super::loans::Loans;
 use super::router_log::RouterLog;
@@ -51,9 +50,6 @@ pub(crate) enum Mode {
     Generating,
 }
 
-/// What the parts of one block remember of a text's earlier tokens, such as a KV cache. Each has a type of its own.
-pub(crate) type Cache = HashMap<TypeId, Box<dyn Any>>;
-
 /// One block's view of one batch.
 pub struct Scope<'a> {
     pub(crate) tape: &'a mut Tape,
@@ -70,7 +66,7 @@ pub struct Scope<'a> {
     /// `None` below the first layer and above the last.
     pub(crate) layer: Option<usize>,
     /// Set while generating.
-    pub(crate) cache: Option<&'a mut Cache>,
+    pub(crate) cache: Option<(&'a mut Cache, &'a Continued)>,
 }
 
 impl Scope<'_> {
@@ -125,11 +121,6 @@ impl Scope<'_> {
     pub(super) fn project(&mut self, projection: &Projection, x: Var) -> Result<Var> {
         let host = self.host;
         self.apply([x], |_, _, [x]| host.project(x, projection))
-    }
-
-    /// The block's cache, while generating.
-    pub(super) fn cache<T: Any + Default>(&mut self) -> Option<&mut T> {
-        self.cache.as_mut()?.entry(TypeId::of::<T>()).or_insert_with(|| Box::new(T::default())).downcast_mut()
     }
 }
 

@@ -64,7 +64,12 @@ impl Block for ShortConvolution {
 
     fn mixing(&self) -> Option<Mixing> {
         let Convolution { channels, taps, .. } = self.convolution;
-        Some(Mixing { parts: channels, columns: 2 * channels, reach: Reach::Recurrent(channels * taps) })
+        Some(Mixing {
+            parts: channels,
+            columns: 2 * channels,
+            reach: Reach::Recurrent(channels * taps),
+            remembered: channels * taps,
+        })
     }
 
     fn needs(&self) -> Vec<Need> {

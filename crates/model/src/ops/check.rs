@@ -6,8 +6,9 @@ use flashover_backend::{DType, Device, Parameter, Role, Tensor};
 use flashover_slots::{AttentionOptions, Heads, Plain, RotaryTable, Router, RoutingRule, Sequences};
 
 use super::{
-    Choices, HALVES, HeadNorm, RouterStatistics, RowTable, attend_cached, centred_rotary, embed, gated_sum,
-    grow_queries, latent_heads, qk_norm, scale_shares, scaled_sum, split_columns, triple_gate, uncertainty_of,
+    Choices, Draw, HALVES, HeadNorm, PAGE_TOKENS, PageTable, RouterStatistics, RowTable, Sampler, centred_rotary,
+    embed, gated_sum, grow_queries, latent_heads, qk_norm, scale_shares, scaled_sum, split_columns, triple_gate,
+    uncertainty_of,
 };
 
 /// A case's results by name.
@@ -53,14 +54,40 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
         (37, 70, Heads::new(6, 3, 10).with_value_size(14), Some(21)),
         (5, 30, Heads::new(1, 1, 1024), Some(1)),
     ] {
-        compare(format!("cached attention, {tokens} tokens after {past}, {heads:?}"), rounded, &|device| {
-            let qkv = random_tensor(device, &[tokens, heads.qkv_width()], 1.0, 1)?;
-            let cache = random_tensor(device, &[past + tokens, heads.key_width() + heads.value_width()], 1.0, 2)?;
+        compare(format!("paged attention, {tokens} tokens after {past}, {heads:?}"), rounded, &|device| {
+            // Two texts, whose pages interleave and run backwards. The second has just begun.
+            let count = usize::div_ceil(past + tokens, PAGE_TOKENS);
+            let pages = |first: usize| Vec::from_iter((0..count).rev().map(|page| 2 * page + first));
+            let table = PageTable::new(device, [(past..past + tokens, pages(0)), (0..tokens, pages(1))].into_iter())?;
+            let qkv = random_tensor(device, &[2 * tokens, heads.qkv_width()], 1.0, 1)?;
+            let shape = [2 * count * PAGE_TOKENS, heads.key_width() + heads.value_width()];
+            let (cache, sinks) =
+                (random_tensor(device, &shape, 1.0, 2)?, random_tensor(device, &[heads.query], 2.0, 3)?);
+            table.store(&qkv, &cache, &heads)?;
             let options = AttentionOptions::new(2.0 / (heads.size as f32).sqrt(), window);
-            let (sinks, attend) = (random_tensor(device, &[heads.query], 2.0, 3)?, |sinks| {
-                attend_cached(&qkv, &cache, &heads, &options, sinks)
-            });
-            Ok(vec![("output", attend(None)?), ("output with sinks", attend(Some(&sinks))?)])
+            let attend = |sinks| table.attend(&qkv, &cache, &heads, &options, sinks);
+            Ok(vec![("output", attend(None)?), ("output with sinks", attend(Some(&sinks))?), ("cache", cache.clone())])
+        })?;
+    }
+    for (rows, vocabulary) in [(0, 8), (3, 1), (9, 67), (9, 50_277)] {
+        compare(format!("sampling, {rows} x {vocabulary}"), 1e-5, &|device| {
+            // So steep that a draw is unlikely to lie within rounding of a token's edge.
+            let logits = random_tensor(device, &[rows, vocabulary + 5], 16.0, 1)?.cast(DType::F32)?;
+            let draw = |row: usize| Draw {
+                share: row as f32 / rows as f32 + 0.03,
+                seen: (0..vocabulary as u32).step_by(row + 2).collect(),
+            };
+            let draws = Vec::from_iter((0..rows).map(draw));
+            let (scale, cap, repetition_penalty, temperature) = (0.5, None, 1.0, 0.7);
+            let cut =
+                Sampler { vocabulary, scale, cap, repetition_penalty, temperature, top_k: 40, top_p: 1.0, min_p: 0.0 };
+            let samplers = [
+                ("top-k", cut),
+                ("top-p", Sampler { top_k: usize::MAX, top_p: 0.01, ..cut }),
+                ("penalized", Sampler { repetition_penalty: 1.3, top_p: 0.8, min_p: 0.1, ..cut }),
+                ("likeliest under a cap", Sampler { cap: Some(64.0), min_p: 1.0, ..cut }),
+            ];
+            samplers.into_iter().map(|(name, sampler)| Ok((name, sampler.sample(logits.clone(), &draws)?))).collect()
         })?;
     }
     for (rows, vocabulary) in [(0, 8), (3, 1), (37, 50_277)] {

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use flashover_backend::{Movable, Tensor};
-use flashover_slots::{HeadLoss, Targets};
+use flashover_slots::HeadLoss;
 
 use super::descent::Descent;
+use super::head::Goal;
 use super::tapes::{Kept, Recording, record, record_entry, run_unrecorded};
 use super::{PassOutput, StepOptions};
 use crate::decoder::{Decoder, Stream};
@@ -22,7 +23,7 @@ impl Model {
     /// In a step's last round, `departed_squares` gets the sums of the squares of the gradients that go to the host.
     pub(super) fn train_round(
         &self,
-        passes: &[(Decoder, Targets)],
+        passes: &[(Decoder, Goal)],
         options: &StepOptions,
         departed_squares: Option<&mut Vec<Tensor>>,
     ) -> Result<Vec<PassOutput>> {
@@ -37,9 +38,9 @@ impl Model {
         let mut descent = Descent::new(self, lowest, departed_squares)?;
         fetch_next(&descent, &kept)?;
         let (mut outputs, mut gradients) = (Vec::new(), Vec::new());
-        for ((Decoder { routers, .. }, targets), stream) in passes.iter().zip(streams) {
+        for ((Decoder { routers, .. }, goal), stream) in passes.iter().zip(streams) {
             let balance_loss = routers.settle(self.mesh().context())?;
-            let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, targets)?;
+            let HeadLoss { losses, correct, hidden_gradient, .. } = self.head_loss(stream, goal)?;
             let expert_load = routers.expert_load().filter(|_| options.count_expert_load);
             outputs.push(PassOutput { losses, correct, balance_loss, router_loss: routers.own_loss(), expert_load });
             gradients.push([None, Some(hidden_gradient.context("the head gave no gradient")?)]);

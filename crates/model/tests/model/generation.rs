@@ -1,7 +1,7 @@
 //! Continuing a prompt.
 
 use flashover_backend::Device;
-use flashover_model::{GenerationOptions, LoadOptions, Model};
+use flashover_model::{Continuation, Generated, GenerationLimits, GenerationOptions, LoadOptions, Model, Request};
 
 use crate::fixture::*;
 
@@ -11,14 +11,55 @@ fn greedy(max_new_tokens: usize) -> GenerationOptions {
     options
 }
 
-fn generate(model: &Model, prompt: &[u32], options: &GenerationOptions) -> Vec<u32> {
-    let mut streamed = Vec::new();
-    let ids = model.generate(prompt, options, |id| {
-        streamed.push(id);
+fn generate_all(model: &Model, prompts: &[Vec<u32>], options: &GenerationOptions) -> anyhow::Result<Vec<Continuation>> {
+    let (mut streamed, mut all) = (vec![Vec::new(); prompts.len()], vec![Continuation::default(); prompts.len()]);
+    let earlier = |at: usize| prompts[..at].iter().filter(|&other| *other == prompts[at]).count() as u64;
+    let requests = (0..prompts.len()).map(|at| Ok(Request { prompt: prompts[at].clone(), stream: earlier(at) }));
+    model.generate(requests, options, |news| {
+        match news {
+            Generated::Token(number, id) => streamed[number].push(id),
+            Generated::Done(number, continuation) => all[number] = continuation,
+        }
         Ok(())
-    });
-    assert_eq!(ids.unwrap(), streamed);
-    streamed
+    })?;
+    assert!(all.iter().map(|it| &it.ids).eq(&streamed));
+    Ok(all)
+}
+
+pub fn generate(model: &Model, prompt: &[u32], options: &GenerationOptions) -> Vec<u32> {
+    generate_all(model, &[prompt.to_vec()], options).unwrap().remove(0).ids
+}
+
+/// Texts join and leave, share prompts that end within a page and at its end, and take over each other's pages.
+#[test]
+fn a_batch_gives_what_its_prompts_give_alone_and_what_one_pass_scores() {
+    let prompts = [21, 21, 21, 1, 40, 16, 16, 3, 33, 33]
+        .map(|length| Vec::from_iter((0..length).map(|at| (at * at + length) % 61)));
+    for name in names() {
+        let (model, mut options) = (load(&model_folder(&name)), greedy(14));
+        (options.temperature, options.stop_ids, options.limits.batch_size) = (1.0, (0..60).step_by(9).collect(), 1);
+        let alone = generate_all(&model, &prompts, &options).unwrap();
+        assert!(alone.iter().any(|it| it.ids.len() != alone[0].ids.len()), "{name}: no text leaves early");
+        for (batch_size, pass_tokens, cache_bytes) in [(64, 256, usize::MAX), (4, 18, usize::MAX), (9, 50, 100_000)] {
+            options.limits = GenerationLimits { batch_size, pass_tokens, cache_bytes };
+            let together = generate_all(&model, &prompts, &options).unwrap();
+            assert!(
+                together.iter().map(|it| &it.ids).eq(alone.iter().map(|it| &it.ids)),
+                "{name}, {:?}",
+                options.limits
+            );
+            let row = |(prompt, it): (&Vec<u32>, &Continuation)| Row {
+                input_ids: prompt.iter().chain(&it.ids).chain(&it.stop).copied().collect(),
+                labels: prompt.iter().map(|_| -100).chain(it.ids.iter().chain(&it.stop).map(|&id| id as i32)).collect(),
+            };
+            let rows = Vec::from_iter(prompts.iter().zip(&together).map(row));
+            let losses = values(&model.evaluate(&OwnedBatch::new(&rows, 0).view()).unwrap().losses);
+            let sampled = Vec::from_iter(together.iter().flat_map(|it| &it.log_probs));
+            let is_close =
+                losses.len() == sampled.len() && losses.iter().zip(sampled).all(|(a, b)| (a + b).abs() < 2e-3);
+            assert!(is_close, "{name}, {:?}", options.limits);
+        }
+    }
 }
 
 #[test]
@@ -86,12 +127,12 @@ fn meaningless_requests_are_refused() {
     let attempt = |prompt: &[u32], change: fn(&mut GenerationOptions)| {
         let mut options = greedy(1);
         change(&mut options);
-        model.generate(prompt, &options, |_| Ok(()))
+        generate_all(&model, &[prompt.to_vec()], &options)
     };
     assert_refused(attempt(&[], |_| ()), "0 tokens");
     assert_refused(attempt(&[1; 65], |_| ()), "from 1 to 64");
     assert_refused(attempt(&[67], |_| ()), "token id 67");
     assert_refused(attempt(&[1], |options| options.temperature = f64::NAN), "temperature");
     assert_refused(attempt(&[1], |options| options.top_p = 0.0), "top_p");
-    assert_refused(attempt(&[1], |options| options.top_k = Some(0)), "top_k");
+    assert_refused(attempt(&[1], |options| options.min_p = 1.5), "min_p");
 }

@@ -222,6 +222,6 @@ fn new_rows_are_the_mean_and_leave_tying_and_generation_as_they_were() {
         }
         assert_eq!(losses(&load(saved.path())), losses(&model));
         let Expected { prompt, continuation, .. } = expected(name);
-        assert!(model.generate(&prompt, &Default::default(), |_| Ok(())).unwrap().starts_with(&continuation));
+        assert!(crate::generation::generate(&model, &prompt, &Default::default()).starts_with(&continuation));
     }
 }

@@ -8,7 +8,7 @@ use burn::tensor::activation::softmax;
 use flashover_backend::{Device, Parameter, Tensor};
 
 use super::{COPIES, FLOAT, Plain};
-use crate::formula::{Backend, Formula, Matrix, evaluate, indices, share, share_indices, times_transposed};
+use crate::formula::{Backend, Formula, Matrix, indices, share, share_indices, times_transposed};
 use crate::{Attention, AttentionOptions, Feature, Footprint, Hardware, Heads, Rotary, RotaryTable, Sequences, Traced};
 
 /// Attention holds this many float32 copies of one block's scores.
@@ -61,7 +61,6 @@ impl Rotary for Plain {
 
 /// Of `[qkv]`; or of `[qkv, cache]`, where the cache's keys and values end with those of `qkv`. Any sinks come last.
 struct Attend {
-    has_sinks: bool,
     heads: Heads,
     scale: f32,
     /// For each query, the keys that it sees.
@@ -70,24 +69,17 @@ struct Attend {
 
 impl Attend {
     /// `histories` has, for each query, the keys from the start of its sequence to its own.
-    fn new(
-        heads: &Heads,
-        options: &AttentionOptions,
-        has_sinks: bool,
-        histories: impl Iterator<Item = Range<usize>>,
-    ) -> Self {
+    fn new(heads: &Heads, options: &AttentionOptions, histories: impl Iterator<Item = Range<usize>>) -> Self {
         let window = options.sliding_window.unwrap_or(usize::MAX);
         let visible = histories.map(|keys| keys.start.max(keys.end.saturating_sub(window))..keys.end).collect();
-        Self { has_sinks, heads: *heads, scale: options.scale, visible }
+        Self { heads: *heads, scale: options.scale, visible }
     }
 }
 
 impl Formula for Attend {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        let (inputs, sinks) = inputs.split_at(inputs.len() - usize::from(self.has_sinks));
-        let (heads, qkv) = (self.heads, &inputs[0]);
-        let own_keys_values = || qkv.clone().narrow(1, heads.query_width(), heads.key_width() + heads.value_width());
-        let keys_values = inputs.get(1).cloned().unwrap_or_else(own_keys_values);
+        let (heads, qkv, sinks) = (self.heads, &inputs[0], &inputs[1..]);
+        let keys_values = qkv.clone().narrow(1, heads.query_width(), heads.key_width() + heads.value_width());
         let (queries, keys) = (qkv.dims()[0], keys_values.dims()[0]);
 
         // [key_value, tokens * heads in the group, size]: a group's query heads share one product.
@@ -149,7 +141,7 @@ fn attend(
         let tokens = block[0].start..block[block.len() - 1].end;
         let from_start = block.iter().map(|sequence| sequence.start - tokens.start..sequence.end - tokens.start);
         let histories = from_start.flat_map(|own| own.clone().map(move |token| own.start..token + 1));
-        let formula = Attend::new(heads, options, sinks.is_some(), histories);
+        let formula = Attend::new(heads, options, histories);
         let Traced { outputs: [part], backward } = formula.trace([qkv.rows(tokens.clone())], sinks.as_slice())?;
         output.rows(tokens.clone()).copy_from(&part)?;
         parts.push((tokens, backward));
@@ -193,22 +185,4 @@ impl Attention for Plain {
         let (per_pair, chunk_tokens) = (SCORE_COPIES * FLOAT * heads.query, block_tokens(hardware.is_gpu));
         Footprint { per_pair, per_chunk_token: per_pair * chunk_tokens, chunk_tokens, ..Footprint::default() }
     }
-}
-
-/// Attention for generation: the queries of `qkv` are the last tokens of one sequence, whose keys and values, theirs
-/// included, are the rows of `cache`, `[all tokens, key and value columns]`. Returns `[new tokens, query * value_size]`.
-pub fn attend_cached(
-    qkv: &Tensor,
-    cache: &Tensor,
-    heads: &Heads,
-    options: &AttentionOptions,
-    sinks: Option<&Tensor>,
-) -> Result<Tensor> {
-    let (queries, keys) = (qkv.shape()[0], cache.shape()[0]);
-    if queries == 0 {
-        return Tensor::empty(qkv.device(), &[0, heads.output_width()], qkv.dtype());
-    }
-    let histories = (keys - queries..keys).map(|token| 0..token + 1);
-    let operands = Vec::from_iter([qkv, cache].into_iter().chain(sinks).cloned());
-    evaluate(&Attend::new(heads, options, sinks.is_some(), histories), &operands)
 }

@@ -1,5 +1,7 @@
 //! The plain output head: float32 logits and a log-softmax.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use burn::tensor::{FloatDType, Int, Tensor as BurnTensor};
 use flashover_backend::{DType, Tensor};
@@ -18,8 +20,7 @@ use crate::{
 const MOST_LOGITS: usize = 1 << 27;
 const LOGIT_COPIES: usize = 6;
 
-/// Of the hidden states that predict `ids`, giving each target's loss and whether it was predicted: `[targets, 2]`. Its
-/// projection adds to the weight's gradient itself.
+/// Of the hidden states that predict `ids`, giving each target's loss and whether it was predicted: `[targets, 2]`.
 struct CrossEntropy<'a> {
     /// I32 `[targets]`.
     ids: Tensor,
@@ -28,15 +29,8 @@ struct CrossEntropy<'a> {
 
 impl Formula for CrossEntropy<'_> {
     fn apply<B: Backend>(&self, inputs: &[Matrix<B>]) -> Matrix<B> {
-        let HeadWeights { ref weight, vocabulary, logit_scale, z_loss, .. } = *self.weights;
-        let projection = Projection::new(weight.clone(), None).with_float32_output();
-        let project = |[hidden]: [Tensor; 1]| Linear::forward(&Plain, in_compute_format(&hidden)?, &projection);
-        let logits = differentiable([inputs[0].clone()], project) * logit_scale;
-        let logits = match self.weights.soft_cap {
-            // A GPU's tanh may overflow far beyond ten.
-            Some(cap) => (logits / cap).clamp(-10.0, 10.0).tanh() * cap,
-            None => logits,
-        };
+        let HeadWeights { vocabulary, z_loss, .. } = *self.weights;
+        let logits = logits_of(inputs[0].clone(), self.weights);
         // The padding stays, since burn's kernels take four values at a time only from rows that divide by four.
         let shape @ [targets, padded] = logits.dims();
         let is_padding = (padded > vocabulary).then(|| {
@@ -66,42 +60,67 @@ impl Formula for CrossEntropy<'_> {
     }
 }
 
+/// `[targets, the weight's rows]`. Their projection adds to the weight's gradient itself.
+pub(crate) fn logits_of<B: Backend>(hidden: Matrix<B>, weights: &HeadWeights) -> Matrix<B> {
+    let projection = Projection::new(weights.weight.clone(), None).with_float32_output();
+    let project = |[hidden]: [Tensor; 1]| Linear::forward(&Plain, in_compute_format(&hidden)?, &projection);
+    scaled_logits(differentiable([hidden], project), weights)
+}
+
+/// From the products with the head's weight.
+pub(crate) fn scaled_logits<B: Backend>(products: Matrix<B>, weights: &HeadWeights) -> Matrix<B> {
+    let logits = products * weights.logit_scale;
+    match weights.soft_cap {
+        // A GPU's tanh may overflow far beyond ten.
+        Some(cap) => (logits / cap).clamp(-10.0, 10.0).tanh() * cap,
+        None => logits,
+    }
+}
+
+/// Scores `part_size` targets at a time. The formula of each part takes their hidden states, and gives each one's loss and
+/// whether it was predicted.
+pub(crate) fn score_in_parts<F: Formula>(
+    hidden: Tensor,
+    targets: &Targets,
+    part_size: usize,
+    formula_of: impl Fn(Range<usize>) -> Result<F>,
+) -> Result<HeadLoss> {
+    let ([tokens, width], count) = (hidden.dims(), targets.len());
+    let zeros = |shape: &[usize]| Tensor::zeros(hidden.device(), shape, DType::F32);
+    let (losses, correct) = (zeros(&[count, 1])?, zeros(&[count, 1])?);
+    // One for each target, and then zeros for the tokens that predict nothing.
+    let gradients = Tensor::zeros(hidden.device(), &[count + 1, width], hidden.dtype())?;
+    let states = hidden.cast(DType::F32)?;
+    for start in (0..count).step_by(part_size.max(1)) {
+        let part = start..count.min(start + part_size.max(1));
+        let labelled = [select_rows(&states, &targets.device_rows().rows(part.clone()))?];
+        let formula = formula_of(part.clone())?;
+        let output = match targets.weights() {
+            None => evaluate(&formula, &labelled)?,
+            Some(target_weights) => {
+                let upstream = zeros(&[part.len(), 2])?;
+                upstream.copy_columns(0, &target_weights.reshape(&[count, 1]).rows(part.clone()), 0..1)?;
+                let (output, mut found) = differentiate(&formula, &labelled, &[true], &upstream, true)?;
+                gradients.rows(part.clone()).assign(&gradient_for(&labelled[0], found.remove(0))?)?;
+                output.expect("it was asked for")
+            }
+        };
+        losses.rows(part.clone()).copy_columns(0, &output, 0..1)?;
+        correct.rows(part).copy_columns(0, &output, 1..2)?;
+    }
+    let spread = || {
+        let rows = (0..tokens).map(|row| targets.rows().binary_search(&row).unwrap_or(count));
+        if count == 0 { hidden.zeros_like() } else { select_rows(&gradients, &upload_indices(hidden.device(), rows)?) }
+    };
+    let hidden_gradient = targets.weights().is_some().then(spread).transpose()?;
+    Ok(HeadLoss::new(losses.reshape(&[count]), correct.reshape(&[count]), hidden_gradient))
+}
+
 impl Head for Plain {
     fn loss(&self, hidden: Tensor, weights: &HeadWeights, targets: &Targets) -> Result<HeadLoss> {
         weights.assert_fits(&hidden, targets);
-        let ([tokens, width], count) = (hidden.dims(), targets.len());
-        let zeros = |shape: &[usize]| Tensor::zeros(hidden.device(), shape, DType::F32);
-        let (losses, correct) = (zeros(&[count, 1])?, zeros(&[count, 1])?);
-        // One for each target, and then zeros for the tokens that predict nothing.
-        let gradients = Tensor::zeros(hidden.device(), &[count + 1, width], hidden.dtype())?;
-        let (states, part_size) = (hidden.cast(DType::F32)?, (MOST_LOGITS / weights.weight.shape()[0]).max(1));
-        for start in (0..count).step_by(part_size) {
-            let part = start..count.min(start + part_size);
-            let labelled = [select_rows(&states, &targets.device_rows().rows(part.clone()))?];
-            let formula = CrossEntropy { ids: targets.device_ids().rows(part.clone()), weights };
-            let output = match targets.weights() {
-                None => evaluate(&formula, &labelled)?,
-                Some(target_weights) => {
-                    let upstream = zeros(&[part.len(), 2])?;
-                    upstream.copy_columns(0, &target_weights.reshape(&[count, 1]).rows(part.clone()), 0..1)?;
-                    let (output, mut found) = differentiate(&formula, &labelled, &[true], &upstream, true)?;
-                    gradients.rows(part.clone()).assign(&gradient_for(&labelled[0], found.remove(0))?)?;
-                    output.expect("it was asked for")
-                }
-            };
-            losses.rows(part.clone()).copy_columns(0, &output, 0..1)?;
-            correct.rows(part).copy_columns(0, &output, 1..2)?;
-        }
-        let spread = || {
-            let rows = (0..tokens).map(|row| targets.rows().binary_search(&row).unwrap_or(count));
-            if count == 0 {
-                hidden.zeros_like()
-            } else {
-                select_rows(&gradients, &upload_indices(hidden.device(), rows)?)
-            }
-        };
-        let hidden_gradient = targets.weights().is_some().then(spread).transpose()?;
-        Ok(HeadLoss::new(losses.reshape(&[count]), correct.reshape(&[count]), hidden_gradient))
+        let formula_of = |part| Ok(CrossEntropy { ids: targets.device_ids().rows(part), weights });
+        score_in_parts(hidden, targets, MOST_LOGITS / weights.weight.shape()[0], formula_of)
     }
 
     fn supports(&self, _: Feature) -> bool {

@@ -12,7 +12,7 @@ mod scan;
 
 use std::any::Any;
 
-pub use self::attention::attend_cached;
+pub(crate) use self::head::{logits_of, scaled_logits, score_in_parts};
 
 const FLOAT: usize = size_of::<f32>();
 /// A formula of a few steps holds about this many float32 copies of its widest tensor while it is differentiated.

@@ -27,6 +27,19 @@ impl Identity {
             ("adapter", model.config().adapter.as_ref().map_or("none".to_owned(), |adapter| adapter.fingerprint())),
             (Self::PACKING, session.packing().unwrap_or("none").to_owned()),
             ("objective", job.objective.to_lowercase()),
+            (
+                "teacher",
+                session
+                    .teacher
+                    .iter()
+                    .flat_map(|it| it.source.repositories())
+                    .map(fingerprint)
+                    .collect::<Result<_>>()?,
+            ),
+            (
+                "answers to a prompt",
+                session.setup().objective.as_ref().and_then(|it| it.generations()).unwrap_or(0).to_string(),
+            ),
             ("vocabulary size", model.config().vocabulary.to_string()),
             (Self::DATA, data_fingerprint),
             ("train_sampling_strategy", job.train_sampling_strategy.to_string()),

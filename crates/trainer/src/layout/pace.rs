@@ -44,8 +44,8 @@ impl Pace {
             (plan.passes_and_rounds(setup, workload, tokens as usize), config.layer_count() as f64);
         let (work, again) =
             (Work::of(config, options, workload.context_length(setup)), plan.recomputed_layers as f64 / layers);
-        // An objective first scores the step with the model, and with its reference.
-        let again = again + if setup.objective.is_some() { 2.0 } else { 0.0 };
+        // An objective first scores the step with the model, or its teacher, and with any reference.
+        let again = again + setup.objective.as_ref().map_or(0.0, |it| 1.0 + f64::from(it.needs_reference()));
         // The backward pass stops at the lowest layer that trains.
         let runs = 1.0 + 2.0 * plan.layers_run_backward() as f64 / layers + again;
         let products = work.products * (1.0 + again) + work.backward_products + work.head * workload.target_share();

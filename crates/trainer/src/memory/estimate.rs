@@ -33,7 +33,9 @@ pub(crate) struct Habits {
     /// Passes smaller than this lose more speed than recomputation costs.
     pub(super) efficient_tokens: usize,
     /// Passes larger than this gain little, so they are used only while the weights dwarf them.
-    pub(super) ample_tokens: usize,
+    pub(crate) ample_tokens: usize,
+    /// The most texts that are generated at once.
+    pub(super) generated_texts: usize,
 }
 
 impl Habits {
@@ -44,6 +46,7 @@ impl Habits {
         already_taken: 0,
         efficient_tokens: 512,
         ample_tokens: 2048,
+        generated_texts: 64,
     };
     const GPU: Self = Self {
         is_gpu: true,
@@ -52,6 +55,7 @@ impl Habits {
         already_taken: 500 << 20,
         efficient_tokens: 6144,
         ample_tokens: 16384,
+        generated_texts: 512,
     };
 
     pub(crate) fn of(setup: &Setup) -> Self {
@@ -68,6 +72,8 @@ impl Habits {
 pub(super) struct Estimate {
     holdings: Holdings,
     overhead: usize,
+    /// The part of that which a second model would not need again.
+    pub(super) shared_overhead: usize,
     has_peers: bool,
     pub(super) activations: ActivationMemory,
     pub(super) capacity: usize,
@@ -123,7 +129,8 @@ impl Estimate {
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self {
-            overhead: habits.overhead + nccl + holdings.unreduced + holdings.gathered(),
+            overhead: habits.overhead + nccl + holdings.unreduced + holdings.gathered() + setup.teacher_bytes,
+            shared_overhead: habits.overhead + nccl,
             activations: activations.building(holdings.built),
             holdings,
             has_peers: sharding.ranks() > 1,

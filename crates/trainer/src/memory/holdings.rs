@@ -41,8 +41,8 @@ impl Holdings {
             true => master * count + 2 * (count + count / 64),
             false => (master + 2 * master.max(value)) * count,
         };
-        // An objective keeps what trains a second time, as it was at first.
-        let references = usize::from(setup.objective.is_some());
+        // An objective with a reference keeps what trains a second time, as it was at first.
+        let references = usize::from(setup.objective.as_ref().is_some_and(|it| it.needs_reference()));
         let (mut groups, mut immovable, mut built) = (vec![Held::default(); layers + 1], 0, 0);
         let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], [0; 2]);
         for spec in config.parameters() {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use flashover_core::Setup;
 use flashover_data::ValidationSet;
 use flashover_files::refuse;
-use flashover_model::LoadOptions;
+use flashover_model::{GenerationLimits, LoadOptions};
 use tracing::info;
 
 use super::estimate::{Estimate, Habits, Rounds};
@@ -49,6 +49,17 @@ impl ScoringPlan {
         Ok(is_ample(setup, &Estimate::tentative(setup, options)?, sets))
     }
 
+    /// The bytes that a resident model takes beside one that trains, with its own passes.
+    pub(crate) fn beside_another(setup: &Setup, options: &LoadOptions) -> Result<usize> {
+        let (estimate, tokens) = (Estimate::tentative(setup, options)?, Habits::of(setup).ample_tokens);
+        let pass = Extent { tokens, longest: tokens.min(super::Workload::assumed_length(setup)) };
+        Ok(estimate.scoring_peak(pass) - estimate.shared_overhead)
+    }
+
+    pub(crate) fn generation_limits(&self, setup: &Setup) -> GenerationLimits {
+        generation_limits(setup, &self.0)
+    }
+
     /// Logs it, if anything is.
     pub(crate) fn offloaded(&self) -> Offloaded {
         let (estimate, host_bytes) = (&self.0, self.0.host_peak(Extent::default(), 0));
@@ -78,6 +89,15 @@ impl ScoringPlan {
         sets.iter().try_for_each(|set| check_scoring(setup, estimate, token_budget, set, false))?;
         Ok(ScoringSize { token_budget, round_tokens: estimate.rounds.tokens })
     }
+}
+
+/// The caches get three quarters of what a pass leaves. The rest is for logits, and for a layer's cache while it grows.
+pub(super) fn generation_limits(setup: &Setup, estimate: &Estimate) -> GenerationLimits {
+    let (habits, pass_of) = (Habits::of(setup), |tokens| Extent { tokens, longest: tokens });
+    let spare = |tokens| estimate.capacity.saturating_sub(estimate.scoring_peak(pass_of(tokens)));
+    let is_modest = |tokens| tokens <= habits.efficient_tokens && spare(tokens) > spare(0) / 2;
+    let pass_tokens = setup.job.token_budget.unwrap_or_else(|| largest_budget(is_modest)).max(1);
+    GenerationLimits { batch_size: habits.generated_texts, pass_tokens, cache_bytes: spare(pass_tokens) / 4 * 3 }
 }
 
 /// Whether the model fits with passes that are full of the longest example, which is known without making any.

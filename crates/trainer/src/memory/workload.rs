@@ -111,7 +111,7 @@ impl<'a> Workload<'a> {
     }
 
     fn examples(&self) -> usize {
-        self.training.and_then(TrainingData::counts).map_or(usize::MAX, |counts| counts.examples)
+        self.training.and_then(TrainingData::examples_in_an_epoch).unwrap_or(usize::MAX)
     }
 
     fn longest(&self, setup: &Setup) -> usize {

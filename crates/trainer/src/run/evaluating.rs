@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use flashover_backend::Device;
+use flashover_files::is_mistake;
 use tracing::info;
 
 use super::{Plan, Run};
 use crate::evaluation::{self, Evaluation};
+use crate::loss::Loss;
 use crate::state::ends_with_best;
 
 impl Run<'_> {
@@ -52,8 +54,10 @@ impl Run<'_> {
         let evaluation = match is_as_saved {
             true => self.model.as_saved(&self.plan.export.options, || self.score()),
             false => self.score(),
-        }?;
-        self.state.owes_evaluation = evaluation.is_none();
+        };
+        self.state.owes_evaluation = !matches!(evaluation, Ok(Some(_)));
+        // A user's mistake, such as a reward's program that fails, is one that all ranks have agreed on.
+        let evaluation = evaluation.map_err(|it| if is_mistake(&it) { self.save_before_failing(it) } else { it })?;
         let Some(evaluation) = evaluation else { return self.confer() };
         let entry = self.record(evaluation.metrics())?;
         self.state.scores.add(self.progress.step, evaluation.overall.eval_loss, is_as_saved);
@@ -74,12 +78,7 @@ impl Run<'_> {
     fn score(&self) -> Result<Option<Evaluation>> {
         let Plan { setup, validation, memory, .. } = self.plan;
         let is_signalled = || self.signals.received().is_some();
-        evaluation::score(
-            (&self.model, self.reference.as_ref()),
-            setup,
-            validation,
-            memory.scoring_size(),
-            is_signalled,
-        )
+        let loss = Loss { setup, model: &self.model, companions: &self.companions };
+        evaluation::score(loss, validation, memory.scoring_size(), is_signalled)
     }
 }

@@ -177,9 +177,17 @@ fn drop_stop(message: &mut Message, stops: &[&Stop]) {
 }
 
 impl Tokenizer {
-    /// The ids of a chat of one user message, ending where the assistant's answer starts.
-    pub fn encode_chat_prompt(&self, message: &str) -> Result<Vec<u32>> {
-        let conversation = Conversation::of(vec![Message::new(Role::User, message)]);
+    /// Whether it has a chat template.
+    pub fn can_chat(&self) -> bool {
+        !self.chat_templates().is_empty()
+    }
+
+    /// The ids of a chat whose `turns` are the user's and the assistant's by turns, ending where the next answer starts.
+    pub fn encode_chat_prompt(&self, system_prompt: Option<&str>, turns: &[impl AsRef<str>]) -> Result<Vec<u32>> {
+        let roles = [Role::User, Role::Assistant].into_iter().cycle();
+        let mut conversation =
+            Conversation::of(roles.zip(turns).map(|(role, it)| Message::new(role, it.as_ref())).collect());
+        system_prompt.iter().for_each(|text| conversation.open_with(text));
         self.encode(&ChatTemplate::new(self, TemplateDate::now())?.render(&conversation, true)?, false)
     }
 

@@ -103,6 +103,12 @@ impl Tokenizer {
         })
     }
 
+    /// The lowest id that stands for another token in `other`.
+    pub fn first_conflict(&self, other: &Self) -> Option<u32> {
+        let differs = |(token, id): &(String, u32)| other.pipeline.id_to_token(*id).is_some_and(|it| it != *token);
+        self.pipeline.get_vocab(true).into_iter().filter(differs).map(|(_, id)| id).min()
+    }
+
     /// Makes each of `tokens` a special token, and returns how many of them needed a new id.
     pub fn add_special_tokens(&mut self, tokens: &[String]) -> Result<usize> {
         if tokens.iter().any(String::is_empty) {

@@ -1,0 +1,106 @@
+//! Whether a generated answer is the one that its row has.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::Deserialize;
+
+/// After the last of these, a model's reasoning has ended.
+const REASONING_ENDS: [&str; 3] = ["</think>", "[/THINK]", "<|channel|>final<|message|>"];
+/// After the last of these, the first number is the result.
+const RESULT_MARKS: [&str; 2] = ["####", "\\boxed{"];
+
+/// A minus is a sign unless it follows a word or a number. Commas count only between groups of three digits.
+static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    let fraction = r"\\[dt]?frac\{(?<above>[0-9]+)\}\{(?<below>[0-9]+)\}";
+    let decimal = r"(?<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.[0-9]+)?|\B\.[0-9]+)(?:/(?<divisor>[0-9]+))?";
+    Regex::new(&format!(r"(?<minus>\B[-−]\\?[$€£]?)?(?:{fraction}|{decimal})")).expect("the pattern is valid")
+});
+
+/// How two answers are compared.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Grading {
+    /// As texts, without any reasoning before them or whitespace around them.
+    ExactMatch,
+    /// By their results: the number after `####` or in `\boxed{}`, or else the last one.
+    FinalNumber,
+}
+
+impl Grading {
+    /// Whether `generated` gives the `answer`.
+    pub fn accepts(self, generated: &str, answer: &str) -> bool {
+        let [generated, answer] = [generated, answer].map(without_reasoning);
+        match self {
+            Self::ExactMatch => generated == answer,
+            Self::FinalNumber => final_number(generated)
+                .zip(final_number(answer))
+                .is_some_and(|(own, right)| own == right || (own - right).abs() <= 1e-12 * right.abs().min(1e3)),
+        }
+    }
+
+    /// Why nothing can be graded against `answer`, if so.
+    pub(crate) fn fault_of(self, answer: &str) -> Option<&'static str> {
+        let lacks_number = self == Self::FinalNumber && final_number(without_reasoning(answer)).is_none();
+        lacks_number.then_some("its answer has no number for final_number to compare")
+    }
+}
+
+fn without_reasoning(text: &str) -> &str {
+    REASONING_ENDS.iter().fold(text, |text, end| text.rsplit_once(end).map_or(text, |(_, rest)| rest)).trim()
+}
+
+fn final_number(text: &str) -> Option<f64> {
+    // At the start of a line of Markdown, `####` opens a heading, so there a number must follow at once.
+    let after = |mark| text.rsplit_once(mark).map(|(_, rest)| rest.trim_start_matches([' ', '$', '*']));
+    let marked = RESULT_MARKS.into_iter().rev().filter_map(after).find_map(|rest| {
+        NUMBER
+            .captures(rest)
+            .filter(|found| found.get_match().start() == 0 && !rest[found[0].len()..].starts_with(". "))
+    });
+    let found = marked.or_else(|| NUMBER.captures_iter(text).last())?;
+    let part = |names: [&str; 2]| names.into_iter().find_map(|name| found.name(name));
+    let [above, below] = [["above", "digits"], ["below", "divisor"]]
+        .map(|names| part(names).map_or(Ok(1.0), |digits| digits.as_str().replace(',', "").parse::<f64>()).ok());
+    Some(if found.name("minus").is_some() { -above? } else { above? } / below?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_final_number_is_read_as_people_write_it() {
+        for (text, number) in [
+            ("She has 3 + 4 = 7 eggs.", 7.0),
+            ("48/2 = 24\n#### 1,200\nQuestion 2: and so on", 1200.0),
+            ("It costs $1,234.50.", 1234.5),
+            ("so 10-5", 5.0),
+            ("It falls to -$5", -5.0),
+            ("Of 1,2,3", 3.0),
+            ("about .5", 0.5),
+            ("That is \\boxed{-\\frac{1}{4}}, in 2 steps", -0.25),
+            ("#### Step 1\n#### 2. Add them\nIt makes 3/4", 0.75),
+        ] {
+            assert_eq!(final_number(text), Some(number), "{text}");
+        }
+        assert!(Grading::FinalNumber.accepts("<think>9</think> 72.0 clips", "#### 72"));
+        assert!(!Grading::FinalNumber.accepts("<think>72</think> unknown", "72"));
+        assert!(Grading::ExactMatch.accepts("<think>Hm</think>\nParis ", " Paris"));
+        assert!(!Grading::ExactMatch.accepts("paris", "Paris"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]
+        #[test]
+        fn a_number_matches_only_itself(number in -1e12..1e12f64, before in "[a-z0-9 ,.#/-]{0,20}") {
+            let (number, grading) = (number.round(), Grading::FinalNumber);
+            let text = format!("{before} is {number}.");
+            prop_assume!(!before.contains("####"));
+            prop_assert!(grading.accepts(&text, &number.to_string()) && !grading.accepts(&text, &(number + 1.0).to_string()));
+        }
+    }
+}

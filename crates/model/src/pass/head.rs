@@ -1,0 +1,82 @@
+//! The top of a pass: from the last layer's output to each target's loss.
+
+use anyhow::Result;
+use flashover_backend::Tensor;
+use flashover_slots::{Divergence, HeadLoss, HeadWeights, Lesson, Projection, Targets};
+
+use super::Batch;
+use crate::blocks::Mode;
+use crate::decoder::{Decoder, Stream};
+use crate::model::Model;
+use crate::ops::RowTable;
+
+/// What a target's loss is. The default is its cross-entropy.
+#[derive(Clone, Copy)]
+pub struct Criterion<'a> {
+    /// Divides the logits.
+    pub temperature: f32,
+    /// With it, the loss is how far the prediction is from this model's, whose ranks share batches in the same way.
+    pub teacher: Option<(&'a Model, &'a dyn Divergence)>,
+}
+
+impl Default for Criterion<'_> {
+    fn default() -> Self {
+        Self { temperature: 1.0, teacher: None }
+    }
+}
+
+/// What one batch is scored against.
+pub(super) struct Goal<'a> {
+    pub(super) targets: Targets,
+    temperature: f32,
+    lesson: Option<(Lesson, &'a dyn Divergence)>,
+}
+
+impl<'a> Criterion<'a> {
+    /// It runs any teacher.
+    pub(super) fn goal(self, batch: &Batch, targets: Targets) -> Result<Goal<'a>> {
+        let teach = |(teacher, divergence): (&Model, &'a dyn Divergence)| {
+            let decoder = Decoder::of_batch(teacher, batch, Mode::Scoring)?;
+            let [_, hidden] = decoder.infer(teacher.config().layer_count(), &mut [])?;
+            let (hidden, head) = (rows_of(&hidden, batch.target_rows)?, teacher.head_weights(self.temperature));
+            anyhow::Ok((Lesson { hidden, head }, divergence))
+        };
+        Ok(Goal { targets, temperature: self.temperature, lesson: self.teacher.map(teach).transpose()? })
+    }
+}
+
+impl Model {
+    pub(super) fn head_loss(&self, [residual, hidden]: Stream<Tensor>, goal: &Goal) -> Result<HeadLoss> {
+        drop(residual);
+        let (blueprint, mut weights) = (&self.config().blueprint, self.head_weights(goal.temperature));
+        if let Some((lesson, divergence)) = &goal.lesson {
+            return divergence.loss(hidden, &weights, &goal.targets, lesson);
+        }
+        // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
+        if goal.targets.weights().is_some() {
+            (weights.label_smoothing, weights.z_loss) = (blueprint.label_smoothing, blueprint.z_loss);
+        }
+        self.slots.head.loss(hidden, &weights, &goal.targets)
+    }
+
+    /// F32 `[rows, at least vocabulary]`: the logits of those `rows` of `hidden`, before any scale or cap.
+    pub(crate) fn head_products(&self, hidden: &Tensor, rows: &[usize]) -> Result<Tensor> {
+        let head = Projection::new(self.head().clone(), None).with_float32_output();
+        let [products] = self.slots.linear.forward(rows_of(hidden, rows)?, &head)?.outputs;
+        Ok(products)
+    }
+
+    /// Dividing capped logits is the same as dividing both their scale and their cap.
+    fn head_weights(&self, temperature: f32) -> HeadWeights {
+        let (config, blueprint) = (self.config(), &self.config().blueprint);
+        let mut weights = HeadWeights::new(self.head().clone(), config.vocabulary, blueprint.logit_scale / temperature);
+        weights.float32_logits = blueprint.needs_float32;
+        weights.soft_cap = blueprint.soft_cap.map(|cap| cap / temperature);
+        weights
+    }
+}
+
+fn rows_of(hidden: &Tensor, rows: &[usize]) -> Result<Tensor> {
+    let rows = Vec::from_iter(rows.iter().map(|&row| row as i32));
+    RowTable::new(hidden.device(), &rows, 1, hidden.shape()[0])?.apply(hidden)
+}
