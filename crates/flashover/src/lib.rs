@@ -28,7 +28,7 @@ use {
     flashover_context_parallel as _, flashover_controller as _, flashover_data_mixing as _,
     flashover_distillation as _, flashover_fused_ops as _, flashover_grpo as _, flashover_offload as _,
     flashover_padding_free as _, flashover_preferences as _, flashover_quantization as _, flashover_scans as _,
-    flashover_scattermoe as _,
+    flashover_scattermoe as _, flashover_trackers as _,
 };
 
 use crate::command::Command;

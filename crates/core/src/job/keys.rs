@@ -297,11 +297,11 @@ job! {
         mlflow_tracking_uri: Option<String>,
         /// The MLflow experiment, which is created if need be. Unset, `MLFLOW_EXPERIMENT_NAME` or `_ID` comes first.
         mlflow_experiment: String = "fms-hf-tuning".to_owned(),
-        /// The folder for `mlflow_tracker.json`, which holds the run's address. Unset, it is `output_dir`.
+        /// The folder for `mlflow_tracker.json` and the other trackers' like it. Unset, it is `output_dir`.
         mlflow_run_uri_export_path: Option<PathBuf>,
-        /// The run's name in MLflow.
+        /// The run's name in the trackers.
         run_name: Option<String>,
-        /// Keys and values of your own, recorded with the run in MLflow.
+        /// Keys and values of your own, recorded with the run in MLflow, W&B, Aim and ClearML.
         #[serde(deserialize_with = "mapping_or_json")]
         exp_metadata: Map<String, Value>,
         /// The file for the time and memory that `hf_resource_scanner` reports, in `output_dir`.

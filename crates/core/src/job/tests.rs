@@ -95,7 +95,7 @@ fn mistakes_name_the_key_and_the_remedy() {
         ("peft_method: PT", "`peft_method: PT` is not supported"),
         ("accelerate_launch_args: {num_processes: 0}", "num_processes must be from 1"),
         ("zero_stage: 4", "zero_stage must be from 0 to 3"),
-        ("trackers: [file_logger, aim]", "`trackers: aim` is not supported"),
+        ("report_to: [tensorboard, neptune]", "`report_to: neptune` is not supported"),
         ("optim: lion_8bit", "`optim: lion_8bit` is not supported"),
     ] {
         assert_refused(job(keys), expected);

@@ -68,8 +68,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "They act only with a key that is refused",
-        "invocation_string prompt_tuning_init prompt_tuning_init_text num_virtual_tokens aim_experiment aim_repo \
-         aim_remote_server_ip aim_remote_server_port aim_url aim_run_id_export_path clearml_project clearml_task \
+        "invocation_string prompt_tuning_init prompt_tuning_init_text num_virtual_tokens \
          project trackio_space_id trackio_bucket_id trackio_static_space_id bnb_4bit_quant_type \
          bnb_4bit_quant_storage use_bnb_nested_quant",
     ),
@@ -167,8 +166,7 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
 /// Values of our own keys that upstream takes and we do not.
 pub(super) const UNSUPPORTED_VALUES: &[(&str, &[&str])] = &[
     ("peft_method", &["alora", "pt"]),
-    ("trackers", &["aim", "clearml"]),
-    ("report_to", &["all", "aim", "clearml", "wandb", "comet_ml", "neptune", "trackio"]),
+    ("report_to", &["all", "comet_ml", "neptune", "trackio"]),
     ("lr_scheduler_type", &["reduce_lr_on_plateau", "greedy"]),
     ("save_strategy", &["best"]),
     ("train_sampling_strategy", &["group_by_length", "batch_rebalance"]),

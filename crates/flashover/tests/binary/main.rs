@@ -55,6 +55,8 @@ mod tensors;
 #[cfg(target_os = "linux")]
 mod terminals;
 mod token_rows;
+#[cfg(unix)]
+mod tracker_clients;
 mod trackers;
 mod trained;
 mod training;

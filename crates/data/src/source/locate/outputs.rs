@@ -16,15 +16,20 @@ const MARKS: [&str; 8] = [
     "model.safetensors.index.json",
 ];
 /// What else a run leaves in its folder, under names that data could have.
-const WRITTEN: [&str; 10] = [
+const WRITTEN: [&str; 15] = [
     "runs",
     "mlruns",
+    "wandb",
     "skipped_rows.jsonl",
     "log_history.jsonl",
     "job.json",
     "generation_config.json",
     "added_tokens_info.json",
     "mlflow_tracker.json",
+    "wandb_tracker.json",
+    "aim_tracker.json",
+    "aimstack_tracker.json",
+    "clearml_tracker.json",
     "quantize_config.json",
     "pytorch_model.bin.index.json",
 ];
