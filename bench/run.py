@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import product
+from after_tuning import dpo, generation
 from harness import LOSS_TOLERANCES, SHORT_RUN, Benchmark, check_gradients
 from offloading import offload, one_card, pauses
 from report import draw_chart, peer_of, print_profile, print_table
@@ -272,7 +273,7 @@ SUITES: dict[str, Callable[[Benchmark], None]] = {
             endurance,
         ),
         (lora, lora_peer, eight_bit, deep, mxfp4, frozen, hybrids, families, cuts),
-        (offload, one_card, pauses, dispatch),
+        (offload, one_card, pauses, dispatch, generation, dpo),
     )
     for suite in suites
 }

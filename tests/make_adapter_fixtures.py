@@ -2,7 +2,7 @@
 
 NAME/adapter                an adapter with random factors, as PEFT saves it
 NAME/gradients.safetensors  its raw gradients on the first step's rows
-NAME/merged.safetensors     the weights after PEFT's merge_and_unload (for the adapter on experts)
+NAME/merged.safetensors     the weights after PEFT's merge_and_unload (for the adapter on experts, and DoRA)
 NAME/expected.json          the base model's name, the loss, and the Flashover keys that make the same adapter
 """
 
@@ -38,6 +38,10 @@ VARIANTS: dict[str, tuple[str, Json]] = {
     "one_stack": (
         "granite_moe",
         {"r": 3, "lora_alpha": 4, "use_rslora": True, "target_modules": ["v_proj"], "target_parameters": EXPERTS[1:]},
+    ),
+    "dora": (
+        "llama_biased",
+        {"r": 2, "lora_alpha": 4, "use_dora": True, "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj"]},
     ),
     "tied": ("llama", {"r": 4, "lora_alpha": 8, "target_modules": ["up_proj"], "modules_to_save": ["embed_tokens"]}),
     "untied": ("qwen3", {"r": 1, "lora_alpha": 1, "target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
@@ -113,7 +117,7 @@ def write_variant(folder: Path, base: str, keys: Json) -> None:
     saved = get_peft_model_state_dict(model, gradients, save_embedding_layers=False)
     save_file({name: tensor.clone() for name, tensor in saved.items()}, folder / "gradients.safetensors")
     write_json(folder / "expected.json", {"base": base, "loss": loss, "keys": keys})
-    if folder.name == "experts":
+    if folder.name in ("experts", "dora"):
         model.zero_grad()
         save_tensors(model.merge_and_unload(), BASES[base], folder / "merged.safetensors", gradients=False)
 

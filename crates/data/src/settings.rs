@@ -52,6 +52,10 @@ pub struct DataSettings {
     pub validation_data_path: Option<String>,
     /// The share of `training_data_path` that is held out, in place of that.
     pub validation_split: Option<f64>,
+    /// The splits of the two paths, if not the usual ones.
+    pub splits: [Option<String>; 2],
+    /// Set to the batch size if an epoch's last examples are left out unless they fill a batch.
+    pub whole_batches: Option<usize>,
     /// A `data_config` file, in place of the two paths.
     pub data_config_path: Option<PathBuf>,
     /// The column that holds the whole text.
@@ -111,6 +115,8 @@ impl Default for DataSettings {
         Self {
             training_data_path: None,
             validation_data_path: None,
+            splits: [None, None],
+            whole_batches: None,
             data_config_path: None,
             dataset_text_field: None,
             dataset_conversation_field: None,

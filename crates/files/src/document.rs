@@ -1,4 +1,4 @@
-//! Parses JSON and YAML into one kind of value. Nothing else names serde_yaml, which is no longer maintained.
+//! Parses JSON and YAML into one kind of value. Nothing else reads with serde_yaml, which is no longer maintained.
 
 use std::cell::Cell;
 use std::fmt;

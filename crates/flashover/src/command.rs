@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
-use flashover_core::Key;
+use flashover_core::{Job, Key, Registration};
 
 use crate::flags::{FILE, JobArguments};
-use crate::{generate, merge, plan, scaffold, selftest};
+use crate::{convert, generate, merge, plan, scaffold, selftest};
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("FLASHOVER_COMMIT"), ")");
 
@@ -21,7 +21,9 @@ pub(crate) enum Command {
         #[arg(default_value = "granite-quick-start")]
         sample: String,
     },
-    /// Fine-tunes a model
+    /// Prints the job for one of Axolotl's or LLaMA-Factory's, and lists what it could not carry
+    Convert(convert::Arguments),
+    /// Fine-tunes a model. As with TRL, `sft`, `dpo`, `kto`, `grpo` or `distillation` in its place sets the objective
     Train(JobArguments),
     /// Says how many GPUs a model or a job needs, in which layout, and for how long; needs no GPU and no weights
     Plan(plan::Arguments),
@@ -35,6 +37,12 @@ pub(crate) enum Command {
     },
     /// Continues a prompt, answers a file of them, or chats
     Generate(generate::Arguments),
+    /// Prints one HTML page that compares the curves and the routing of several runs
+    Compare {
+        /// The runs' output folders
+        #[arg(required = true)]
+        folders: Vec<PathBuf>,
+    },
     /// Trains an expert for each domain, merges them, and scores every model on every domain
     Experts {
         /// The study's YAML or JSON file
@@ -94,7 +102,14 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) fn from_process_arguments() -> Result<Self, clap::Error> {
-        Self::from_arg_matches(&Self::parser().try_get_matches()?)
+        let mut arguments = Vec::from_iter(std::env::args_os());
+        let objectives = Registration::all().unwrap_or_default().into_iter().filter_map(|plugin| plugin.objective());
+        if let Some(name) =
+            objectives.chain([Job::SUPERVISED]).find(|name| arguments.get(1).is_some_and(|it| it == name))
+        {
+            arguments.splice(1..2, ["train", "--objective", name].map(Into::into));
+        }
+        Self::from_arg_matches(&Self::parser().try_get_matches_from(arguments)?)
     }
 
     pub(crate) fn completions(shell: Shell) -> String {

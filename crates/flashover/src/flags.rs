@@ -11,6 +11,8 @@ use serde_json::{Map, Value};
 use crate::console;
 
 pub(crate) const FILE: &str = "JOB";
+/// TRL's flag for the same.
+const CONFIG: &str = "config";
 
 /// A job's file and flags, as written.
 pub(crate) struct JobArguments {
@@ -21,7 +23,14 @@ pub(crate) struct JobArguments {
 impl JobArguments {
     /// Reads the job, and starts the log at its level.
     pub(crate) fn into_job(self) -> Result<Job> {
-        let job = Job::load(self.file.as_deref(), self.flags)?;
+        Self::announced(Job::load(self.file.as_deref(), self.flags)?)
+    }
+
+    pub(crate) fn into_training_job(self) -> Result<Job> {
+        Self::announced(Job::load_for_training(self.file.as_deref(), self.flags)?)
+    }
+
+    fn announced(job: Job) -> Result<Job> {
         console::start_log_of_rank(job.log_level, Place::from_env()?.map_or(0, |place| place.rank));
         for notice in job.notices() {
             tracing::warn!("{notice}");
@@ -69,13 +78,21 @@ impl JobArguments {
     }
 }
 
+/// For a command that runs in one process, whatever the job or its framework file says of training.
+pub(crate) fn unshare_batches(job: &mut Job) -> Result<()> {
+    const KEY: &str = "context_parallel_size";
+    let may_share = job.is_changed(KEY) || job.acceleration_framework_config_file.is_some();
+    if may_share { job.set_plugin_key(KEY, &1.into()) } else { Ok(()) }
+}
+
 fn use_trained_model(job: &mut Job) -> Result<()> {
     let Some(folder) = flashover_trainer::trained_model(job)? else {
         tracing::info!("using {}, since the job has not trained a model of its own yet", job.model_name_or_path);
         return Ok(());
     };
     // The saved model already has what these gave it.
-    for key in ["tokenizer_name_or_path", "add_special_tokens", "embedding_size_multiple_of"] {
+    for key in ["tokenizer_name_or_path", "eos_token", "pad_token", "add_special_tokens", "embedding_size_multiple_of"]
+    {
         if !job.is_flag(key) {
             job.unset(key);
         }
@@ -93,6 +110,7 @@ impl Args for JobArguments {
         let negations = negatable_keys().map(|name| flag(&format!("no_{name}")).action(ArgAction::SetTrue).hide(true));
         command
             .arg(file)
+            .arg(Arg::new(CONFIG).long(CONFIG).value_parser(value_parser!(PathBuf)).conflicts_with(FILE).hide(true))
             .args(Job::keys().iter().map(flag_for))
             .args(others)
             .args(negations)
@@ -127,7 +145,7 @@ impl FromArgMatches for JobArguments {
                 flags.insert(steps, Value::Null);
             }
         }
-        Ok(Self { file: matches.get_one(FILE).cloned(), flags })
+        Ok(Self { file: matches.get_one(FILE).or(matches.get_one(CONFIG)).cloned(), flags })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -13,7 +13,7 @@ use flashover_trainer::{Generator, Rank, Session};
 use tracing::{info, warn};
 
 use crate::console::{print, print_line};
-use crate::flags::JobArguments;
+use crate::flags::{JobArguments, unshare_batches};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -66,7 +66,7 @@ pub(crate) fn run(Arguments { prompt, input, batch_size, job }: Arguments) -> Re
 
 /// One process generates, however many trained, and on whatever objective.
 fn generating(mut job: Job, input: Option<&str>) -> Result<Job> {
-    job.set_plugin_key("context_parallel_size", &1.into())?;
+    unshare_batches(&mut job)?;
     if !job.has_objective(Job::SUPERVISED) {
         // Those are how its objective explored.
         let explored =

@@ -3,6 +3,7 @@
 mod catalogue;
 mod command;
 mod console;
+mod convert;
 mod exit;
 mod flags;
 mod generate;
@@ -49,7 +50,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Train(job) => {
-            let job = job.into_job()?;
+            let job = job.into_training_job()?;
             job.check_trains()?;
             return ranks::on_every_rank(&job, |rank| {
                 status_of_training(flashover_trainer::train(&job, rank, COMMIT)?)
@@ -59,6 +60,8 @@ fn run(command: Command) -> Result<ExitCode> {
             let grading = accuracy.map(|name| from_value(&name.into(), "--accuracy")).transpose()?;
             return evaluate(job.into_inference_job()?, grading);
         }
+        Command::Convert(arguments) => convert::run(arguments),
+        Command::Compare { folders } => console::print(flashover_trainer::compare_runs(&folders)?),
         Command::Plan(arguments) => plan::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Experts { plan } => return study::run(&plan),
@@ -88,7 +91,7 @@ fn evaluate(job: Job, grading: Option<Grading>) -> Result<ExitCode> {
     ranks::on_every_rank(&job, |rank| {
         let mut job = job.clone();
         if rank.is_alone() {
-            job.set_plugin_key("context_parallel_size", &1.into())?;
+            flags::unshare_batches(&mut job)?;
         }
         let evaluation = match Ensemble::of(&job)? {
             Some(_) if grading.is_some() => refuse!("--accuracy is not for c-BTM ensembles; use `generate --input`"),

@@ -23,6 +23,8 @@ pub struct Blueprint {
     pub names: Names,
     /// Multiplies the embeddings.
     pub embedding_scale: f32,
+    /// Multiplies NEFTune's noise, which transformers adds before a scale that is not the embedding's own.
+    pub(crate) noise_scale: f32,
     /// Multiplies each block's output before it joins the residual stream.
     pub branch_scale: f32,
     /// Multiplies the logits.
@@ -162,6 +164,7 @@ impl Blueprint {
             final_norm: norm.named("final_norm", module),
             names: Names::LLAMA,
             embedding_scale: 1.0,
+            noise_scale: 1.0,
             branch_scale: 1.0,
             logit_scale: 1.0,
             soft_cap: None,

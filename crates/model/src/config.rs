@@ -181,7 +181,11 @@ impl Config {
             let (spec, factors) = self.under_adapter(spec);
             let of_tokens = self.token_parameters(&spec);
             let chosen = self.chosen_part(&spec.name).map(|part| part.spec.clone());
-            [spec].into_iter().chain(of_tokens).chain(chosen).chain(factors.into_iter().flat_map(|(_, pair)| pair))
+            let of_target = |(target, pair): (_, [ParameterSpec; 2])| {
+                let magnitude = self.adapter.as_ref().and_then(|adapter| adapter.magnitude(target, &pair[0]));
+                pair.into_iter().chain(magnitude)
+            };
+            [spec].into_iter().chain(of_tokens).chain(chosen).chain(factors.into_iter().flat_map(of_target))
         };
         self.base_parameters().flat_map(with_changes).collect()
     }

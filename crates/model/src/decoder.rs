@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::blocks::{Cache, Context, Continued, Host, Loans, LocalExperts, Mode, Norm, Reroute, RouterLog, Scope, add};
 use crate::blueprint::{Blueprint, Sublayer};
-use crate::model::{Dropout, Model, with_factors};
+use crate::model::{Dropout, Model, with_decomposed_factors, with_factors};
 use crate::pass::Batch;
 use crate::spec::name_in_layer;
 use crate::{exchange, ops};
@@ -37,6 +37,8 @@ pub(crate) struct Decoder<'a> {
     mode: Mode,
     /// Set in training, where an adapter may have dropout.
     pub(crate) dropout_seed: Option<u64>,
+    /// NEFTune's alpha, which takes that seed too.
+    pub(crate) embedding_noise: f32,
     pub(crate) routers: RouterLog,
     /// Set in generation, whose passes have caches.
     pub(crate) continued: Option<Continued>,
@@ -56,6 +58,7 @@ impl<'a> Decoder<'a> {
             padding,
             mode,
             dropout_seed: None,
+            embedding_noise: 0.0,
             routers,
             continued: None,
             loans: Loans::default(),
@@ -79,12 +82,30 @@ impl<'a> Decoder<'a> {
 
     /// The residual stream below the first layer.
     pub(crate) fn embed(&self, tape: &mut Tape) -> Result<Var> {
-        let [residual] =
-            tape.apply([], |[]| self.look_up(self.parameter("embedding"), self.blueprint.embedding_scale))?;
+        let [residual] = tape.apply([], |[]| {
+            let mut embedded = self.look_up(self.parameter("embedding"), self.blueprint.embedding_scale)?;
+            if let Some(seed) = self.dropout_seed.filter(|_| self.embedding_noise > 0.0) {
+                embedded.outputs = [ops::add_noise(&embedded.outputs[0], &self.noise_bounds(), noise_seed(&[seed]))?];
+            }
+            Ok(embedded)
+        })?;
         match &self.blueprint.entry {
             Some(entry) => entry.forward(&mut self.scope(tape, None, None), residual),
             None => Ok(residual),
         }
+    }
+
+    /// `[T]`: the most that NEFTune adds to each value of a token's embedding.
+    fn noise_bounds(&self) -> Vec<f32> {
+        let (alpha, width) = (self.embedding_noise * self.blueprint.noise_scale, self.model.config().hidden);
+        // Ranks that share a batch know only their own padding, and count it.
+        let is_whole = self.context.group.size() == 1;
+        let of_sequence = |rows: std::ops::Range<usize>| {
+            let tokens = rows.clone().filter(|&row| !is_whole || !self.padding[row]).count().max(1);
+            rows.map(move |_| alpha / ((tokens * width) as f32).sqrt())
+        };
+        let all = self.context.sequences.ranges().flat_map(of_sequence);
+        all.skip(self.context.group.rank() * self.ids.len()).take(self.ids.len()).collect()
     }
 
     /// The input of layer `index`, from the residual stream below it.
@@ -187,7 +208,11 @@ impl Host for Decoder<'_> {
         let dropout = rate
             .zip(self.dropout_seed)
             .map(|(rate, seed)| Dropout { rate, seed: noise_seed(&[seed, xxh3_64(parts[0].a.name().as_bytes())]) });
-        with_factors(input.clone(), slots.linear.forward(input, projection)?, parts, dropout)
+        let frozen = slots.linear.forward(input.clone(), projection)?;
+        match parts[0].magnitude {
+            Some(_) => with_decomposed_factors((input, projection.weight.clone()), frozen, parts, dropout),
+            None => with_factors(input, frozen, parts, dropout),
+        }
     }
 
     fn dispatch(

@@ -1,6 +1,7 @@
 //! A loaded model: its config, its parameters, and the slots that compute with them.
 
 mod chosen;
+mod decomposed;
 mod divided;
 mod factors;
 mod offload;
@@ -21,6 +22,7 @@ use flashover_files::refuse;
 use flashover_slots::Slots;
 
 use self::chosen::PartlyTrained;
+pub(crate) use self::decomposed::with_decomposed_factors;
 use self::divided::Divided;
 pub(crate) use self::factors::{Dropout, Factors, with_factors};
 pub(crate) use self::offload::{Departures, fetch};
@@ -147,13 +149,15 @@ impl Model {
                 partly_trained.insert(parameter.name().to_owned(), partly);
             }
             for (target, [a, b]) in pairs {
-                let (a, b) = (hold(a)?, hold(b)?);
+                let magnitude = config.adapter.as_ref().and_then(|adapter| adapter.magnitude(target, &a));
+                let (a, b, magnitude) = (hold(a)?, hold(b)?, magnitude.map(&mut hold).transpose()?);
                 match is_expert {
                     true => parameter = parameter.adapted(LowRank::new(a, b, target.scale)),
                     false => factors.entry(parameter.name().to_owned()).or_default().push(Factors {
                         target: target.clone(),
                         a,
                         b,
+                        magnitude,
                     }),
                 }
             }

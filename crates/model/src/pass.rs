@@ -58,7 +58,9 @@ pub struct StepOptions<'a> {
     pub batches_in_a_round: usize,
     /// Whether to fill [`PassOutput::expert_load`].
     pub count_expert_load: bool,
-    /// For an adapter's dropout: the job's seed and the step's number. Without it, nothing is dropped.
+    /// NEFTune's alpha.
+    pub embedding_noise: f32,
+    /// For that noise and an adapter's dropout: the job's seed and the step's number. Without it, nothing is dropped.
     pub seed: Option<[u64; 2]>,
 }
 
@@ -70,6 +72,7 @@ impl Default for StepOptions<'_> {
             recomputed_layers: 0,
             batches_in_a_round: 1,
             count_expert_load: false,
+            embedding_noise: 0.0,
             seed: Some([0; 2]),
         }
     }
@@ -140,7 +143,7 @@ impl Model {
             let (mut decoder, targets) = self.prepare(batch, Mode::Training)?;
             let place = [self.mesh().world().rank() as u64, index as u64];
             decoder.dropout_seed = options.seed.map(|seed| noise_seed(&[seed, place].concat()).into());
-            decoder.routers = self.router_log(batch, options)?;
+            (decoder.embedding_noise, decoder.routers) = (options.embedding_noise, self.router_log(batch, options)?);
             anyhow::Ok((decoder, options.criterion.goal(batch, targets.with_weights(weights)?)?))
         };
         let (mut passes, mut departed_squares) = (Vec::new(), Vec::new());

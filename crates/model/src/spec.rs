@@ -53,6 +53,8 @@ pub(crate) enum Part {
     A,
     /// `[rank, outputs]`, or a stack: the reverse of PEFT's axes, so that one kernel serves both factors.
     B,
+    /// `[outputs, 1]`: the lengths that DoRA gives an adapted matrix's rows.
+    Magnitude,
     /// Flat: a copy of those tensors of a frozen parameter that the job has chosen to train.
     Chosen,
 }
@@ -280,7 +282,7 @@ impl ParameterSpec {
 
     /// Whether it only changes another parameter, and so is no tensor of the model's own.
     pub(crate) fn is_factor(&self) -> bool {
-        matches!(self.part, Some(Part::A | Part::B | Part::Rows | Part::Chosen))
+        matches!(self.part, Some(Part::A | Part::B | Part::Magnitude | Part::Rows | Part::Chosen))
     }
 
     /// Whether it is the trained part of a frozen parameter, which then has a gradient for a moment in each pass.

@@ -22,6 +22,7 @@ pub(crate) fn report(mut session: Session, options: &LoadOptions) -> Result<()> 
     let micro_batches = setup.job.gradient_accumulation_steps * setup.data_ranks();
     let size = StepSize::new(setup.job.per_device_train_batch_size, micro_batches);
     crate::answers::check_step_size(setup, size)?;
+    crate::evaluation::check_ranking_ahead(setup, &data.validation)?;
     let workload = Workload::new(Some(training), &data.validation, micro_batches, None);
     let options = &layout::for_training(setup, options, &workload)?;
     let plan = MemoryPlan::fit(setup, options, &workload)?;

@@ -62,6 +62,27 @@ pub struct Evaluation {
     seconds: f64,
 }
 
+/// Refuses a `metric_for_best_model` that is none of the `logged` keys. Times differ among ranks, and rank nothing.
+pub(crate) fn check_ranking(job: &Job, logged: impl Iterator<Item = String>) -> Result<()> {
+    let logged =
+        Vec::from_iter(logged.filter(|key| !["eval_runtime", "eval_samples_per_second"].contains(&key.as_str())));
+    let (key, _) = job.ranking();
+    if !logged.contains(&key) {
+        refuse!("metric_for_best_model asks for {key}, and an evaluation gives only {}", logged.join(", "));
+    }
+    Ok(())
+}
+
+/// The same before a run. An objective's own figures are known only from its first evaluation.
+pub(crate) fn check_ranking_ahead(setup: &Setup, sets: &[ValidationSet]) -> Result<()> {
+    let named = sets
+        .iter()
+        .filter(|set| sets.len() > 1 || set.name() != UNNAMED)
+        .map(|set| format!("eval_{}_loss", set.name()));
+    let logged = ["eval_loss", "eval_mean_token_accuracy"].map(String::from).into_iter().chain(named);
+    if setup.objective.is_some() { Ok(()) } else { check_ranking(&setup.job, logged) }
+}
+
 fn is_nan(number: &f64) -> bool {
     number.is_nan()
 }

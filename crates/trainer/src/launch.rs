@@ -117,6 +117,7 @@ fn launch(
     let micro_batches = micro_batches_in_a_step(job, setup.data_ranks(), recorded);
     let step_size = StepSize::new(job.per_device_train_batch_size, micro_batches);
     crate::answers::check_step_size(setup, step_size)?;
+    crate::evaluation::check_ranking_ahead(setup, &validation)?;
     let total_steps = total_steps(job, &training, step_size)?;
     check_extra_saves(job, total_steps)?;
     let mixer = world.agree(mixer_for(setup, &training, &validation))?;

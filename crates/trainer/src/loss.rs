@@ -55,11 +55,17 @@ impl<'a> Loss<'a> {
     /// What each target's loss is.
     pub(crate) fn criterion(self) -> Result<Criterion<'a>> {
         let teacher = match self.setup.objective.as_deref() {
-            None | Some(Objective::Preference(_)) => return Ok(Criterion::default()),
+            None => {
+                return Ok(Criterion {
+                    label_smoothing: self.setup.job.label_smoothing_factor as f32,
+                    ..Default::default()
+                });
+            }
+            Some(Objective::Preference(_)) => return Ok(Criterion::default()),
             Some(Objective::Distillation(it)) => self.companions.teacher.as_ref().zip(Some(&*it.divergence)),
             Some(_) => None,
         };
-        Ok(Criterion { temperature: self.setup.rollout_options()?.temperature as f32, teacher })
+        Ok(Criterion { temperature: self.setup.rollout_options()?.temperature as f32, teacher, label_smoothing: 0.0 })
     }
 
     /// If the objective has the model write its own answers, puts those in place of the prompts. `first_stream` is the

@@ -31,6 +31,7 @@ use crate::folder::HeldFolder;
 use crate::loss::{Companions, Loss, Measures};
 use crate::memory::{Admitted, MemoryPlan};
 use crate::monitor::Monitors;
+use crate::routing::{self, Snapshot};
 use crate::schedule::Schedule;
 use crate::signals::Signals;
 use crate::state::RunState;
@@ -252,7 +253,7 @@ impl<'a> Run<'a> {
             learning_rate: self.plan.schedule.learning_rate(number - 1) * self.progress.learning_rate_factor,
             loss: Loss { setup: self.plan.setup, model: &self.model, companions: &self.companions },
             admitted,
-            count_expert_load: is_logged || number == total,
+            count_expert_load: is_logged || routing::is_snapshot_due(number, total),
             dump_gradients: self.job.dump_gradients.as_deref().filter(|_| self.done.steps == 0),
         };
         let is_last_chance = number == total && self.done.steps < PROFILED_STEP;
@@ -290,6 +291,9 @@ impl<'a> Run<'a> {
         }
         if !result.expert_load.is_empty() {
             *expert_load = result.expert_load;
+            if routing::is_snapshot_due(number, total) {
+                routing::note(&mut self.state.routing, Snapshot { step: number, load: self.state.expert_load.clone() });
+            }
         }
         self.done.steps += 1;
         self.done.examples += input.examples;

@@ -7,7 +7,7 @@ mod saving;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_backend::Device;
 use flashover_core::{Framework, Job, Setup, TorchDtype};
 use flashover_data::{DataSettings, PreparedData, Purpose, Tokenizer, ValidationSet};
@@ -17,7 +17,7 @@ use flashover_files::{mistake, refuse};
 use flashover_model::{Checkpoint, Encoding, LoadOptions, Model, ModelSource};
 use tracing::info;
 
-use self::adapting::{adapt, fit_vocabulary};
+use self::adapting::{adapt, fit_vocabulary, take_chat_template};
 use crate::console::progress_bar;
 use crate::memory::{Offloaded, ScoringPlan};
 use crate::{Rank, layout};
@@ -47,6 +47,9 @@ impl Session {
 
     fn open_own(job: &Job, rank: &Rank) -> Result<Self> {
         let hub = Hub::from_env(job.cache_dir.as_deref())?;
+        let mut job = job.clone();
+        take_chat_template(&mut job, &hub).context("chat_template_path")?;
+        let job = &job;
         let (name, revision) = (&job.model_name_or_path, job.model_revision.as_deref());
         let mut source = ModelSource::open_at(&hub, name, revision, job.base_model_name_or_path.as_deref())?;
         let tokenizer_folder = match &job.tokenizer_name_or_path {

@@ -7,6 +7,9 @@ use anyhow::Result;
 use flashover_core::{Job, Metrics};
 use flashover_files::write_atomically;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::routing::Snapshot;
 
 pub(crate) const TRAINER_STATE_FILE: &str = "trainer_state.json";
 
@@ -23,6 +26,9 @@ pub(crate) struct RunState {
     pub(crate) since_log: SinceLog,
     /// `[sparse layers, experts]`: the tokens that each expert took in the last step that counted them.
     pub(crate) expert_load: Vec<Vec<u64>>,
+    /// The same at the first step, and at some later ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) routing: Vec<Snapshot>,
     /// A signal cut this step's evaluation short.
     pub(crate) owes_evaluation: bool,
     #[serde(default)]
@@ -76,12 +82,12 @@ pub(crate) struct Scores {
     since: usize,
     /// Whether the last was of the weights as a save rounds them.
     pub(crate) is_as_saved: bool,
-    /// `eval_loss` by step. A checkpoint has them in its log.
+    /// By step, as [`Job::ranking`] has them, so that the lowest is the best. A checkpoint has them in its log.
     #[serde(skip)]
     losses: BTreeMap<usize, f64>,
 }
 
-/// The weights with the lowest `eval_loss`, of those that can still be had.
+/// The weights with the lowest score, of those that can still be had.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Best {
     pub(crate) step: usize,
@@ -103,6 +109,7 @@ impl RunState {
             losses: self.losses[first_loss..].to_vec(),
             since_log: self.since_log.clone(),
             expert_load: self.expert_load.clone(),
+            routing: self.routing.clone(),
             scores: Scores { data: self.scores.data.clone(), losses: BTreeMap::new(), ..self.scores },
             stream_fingerprint: self.stream_fingerprint.clone(),
             mixer: self.mixer.clone(),
@@ -112,16 +119,18 @@ impl RunState {
     }
 
     /// Finds the scores in a log that has just been read.
-    pub(crate) fn recall_scores(&mut self) {
-        let (trainer, since) = (&self.trainer, self.scores.since);
-        let all = trainer.best_global_step.zip(trainer.best_metric).into_iter().chain(trainer.series("eval_loss"));
-        self.scores.losses.extend(all.filter(|&(step, _)| step >= since));
+    pub(crate) fn recall_scores(&mut self, job: &Job, earlier_job: &Value) {
+        let (trainer, since, (key, sign)) = (&self.trainer, self.scores.since, job.ranking());
+        let is_same_metric = earlier_job["metric_for_best_model"].as_str() == job.metric_for_best_model.as_deref();
+        let best = trainer.best_global_step.zip(trainer.best_metric).filter(|_| is_same_metric);
+        let all = best.into_iter().chain(trainer.series(&key)).filter(|&(step, _)| step >= since);
+        self.scores.losses.extend(all.map(|(step, value)| (step, sign * value)));
     }
 
     /// For when the validation data has changed.
     pub(crate) fn forget_scores(&mut self) {
         self.scores = Scores { since: self.trainer.global_step + 1, ..Scores::default() };
-        self.trainer.set_best(None);
+        self.trainer.set_best(None, 1.0);
     }
 
     /// The log's entry for the evaluation of this step on the present validation data.
@@ -129,6 +138,11 @@ impl RunState {
         self.scores.at(step)?;
         let is_it = |entry: &&Metrics| entry.get("step") == Some(&step.into()) && entry.contains_key("eval_loss");
         self.trainer.log_history.iter().rfind(is_it)
+    }
+
+    /// That entry's `eval_loss`.
+    pub(crate) fn eval_loss_at(&self, step: usize) -> Option<f64> {
+        self.evaluation_at(step)?.get("eval_loss")?.as_f64()
     }
 
     /// The known losses of the steps up to this one.
@@ -159,8 +173,9 @@ impl TrainerState {
             .filter_map(move |entry| Some((entry.get("step")?.as_u64()? as usize, entry.get(key)?.as_f64()?)))
     }
 
-    pub(crate) fn set_best(&mut self, best: Option<Best>) {
-        (self.best_global_step, self.best_metric) = best.as_ref().map(|best| (best.step, best.loss)).unzip();
+    /// `sign` is that of [`Job::ranking`].
+    pub(crate) fn set_best(&mut self, best: Option<Best>, sign: f64) {
+        (self.best_global_step, self.best_metric) = best.as_ref().map(|best| (best.step, sign * best.loss)).unzip();
         self.best_model_checkpoint = best.and_then(|best| best.checkpoint);
     }
 }

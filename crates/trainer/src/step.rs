@@ -53,6 +53,7 @@ pub(crate) fn take(optimizer: &mut AdamW, input: &StepInput, options: &StepOptio
     let (world, balance_weight) = (model.mesh().world(), 1.0 / input.micro_batches as f64);
     let mut step = flashover_model::StepOptions::default();
     step.balance_weight = balance_weight as f32;
+    step.embedding_noise = options.loss.setup.job.neftune_noise_alpha as f32;
     step.criterion = options.loss.criterion()?;
     Admitted { recomputed_layers: step.recomputed_layers, batches_in_a_round: step.batches_in_a_round } =
         options.admitted;

@@ -11,15 +11,19 @@ use crate::client::{Client, export_file};
 
 const NAME: &str = "aim";
 const KEYS: &[PluginKey] = &[
-    PluginKey::new::<String>("aim_experiment", "The Aim experiment. Unset, it is `mlflow_experiment`."),
-    PluginKey::new::<PathBuf>("aim_repo", "The folder of Aim's repository, which is created if need be."),
-    PluginKey::new::<String>("aim_url", "An Aim server, as `aim://HOST:PORT`. It comes before `aim_repo`."),
-    PluginKey::new::<String>("aim_remote_server_ip", "An Aim server's host. With its port, it comes before `aim_url`."),
-    PluginKey::new::<u64>("aim_remote_server_port", "The port of `aim_remote_server_ip`."),
+    PluginKey::new::<String>("aim_experiment", "The Aim experiment. Unset, it is `mlflow_experiment`.").about_logging(),
+    PluginKey::new::<PathBuf>("aim_repo", "The folder of Aim's repository, which is created if need be.")
+        .about_logging(),
+    PluginKey::new::<String>("aim_url", "An Aim server, as `aim://HOST:PORT`. It comes before `aim_repo`.")
+        .about_logging(),
+    PluginKey::new::<String>("aim_remote_server_ip", "An Aim server's host. With its port, it comes before `aim_url`.")
+        .about_logging(),
+    PluginKey::new::<u64>("aim_remote_server_port", "The port of `aim_remote_server_ip`.").about_logging(),
     PluginKey::new::<PathBuf>(
         "aim_run_id_export_path",
         "A folder for `aimstack_tracker.json`, which then holds the run's hash in place of `aim_tracker.json`.",
-    ),
+    )
+    .about_logging(),
 ];
 
 register_plugin!(

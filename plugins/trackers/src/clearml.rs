@@ -13,11 +13,13 @@ const KEYS: &[PluginKey] = &[
     PluginKey::new::<String>(
         "clearml_project",
         "The ClearML project. Unset, it is `CLEARML_PROJECT`, or else `fms-hf-tuning`.",
-    ),
+    )
+    .about_logging(),
     PluginKey::new::<String>(
         "clearml_task",
         "The name of the ClearML task. Unset, it is `CLEARML_TASK`, or else `run_name`, or else `SFTTrainer`.",
-    ),
+    )
+    .about_logging(),
 ];
 
 register_plugin!(

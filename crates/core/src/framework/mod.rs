@@ -20,6 +20,7 @@ use serde::Serialize;
 use tracing::info;
 
 use self::claims::{Claimant, Claims};
+pub(crate) use self::objectives::check_objective_keys;
 use self::sections::Sections;
 use self::selection::Selected;
 use crate::{Callback, Job, ModelLoader, Registration, SamplingStrategy, Setup, Tracker};
@@ -51,7 +52,7 @@ impl Framework {
     }
 
     fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
-        objectives::check_keys(job, registered)?;
+        check_objective_keys(job, registered)?;
         let sections = Sections::of(job, registered)?;
         let mut setup = plain_setup(job, config, device, ranks);
         let plugins = fitting_plugins(registered, &sections, &setup)?;

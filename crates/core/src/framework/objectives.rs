@@ -9,7 +9,7 @@ use crate::{Job, Objective, Registration, Setup};
 const CROSS_ENTROPY: [&str; 2] = ["nll", "chunked_nll"];
 
 /// Before any plugin is built.
-pub(super) fn check_keys(job: &Job, registered: &[Registration]) -> Result<()> {
+pub(crate) fn check_objective_keys(job: &Job, registered: &[Registration]) -> Result<()> {
     let objectives = || registered.iter().filter_map(|plugin| Some((plugin.objective?, plugin)));
     let known = Vec::from_iter([Job::SUPERVISED].into_iter().chain(objectives().map(|(name, _)| name)));
     if !known.iter().any(|name| job.has_objective(name)) {
@@ -29,7 +29,9 @@ pub(super) fn check_keys(job: &Job, registered: &[Registration]) -> Result<()> {
             refuse!("beta is for training on preferences; set an `objective` such as dpo, or remove the key");
         }
     } else if let Some(key) =
-        ["packing", "enable_reduce_loss_sum", "do_dataprocessing_only"].into_iter().find(|key| job.is_changed(key))
+        ["packing", "enable_reduce_loss_sum", "do_dataprocessing_only", "label_smoothing_factor", "neftune_noise_alpha"]
+            .into_iter()
+            .find(|key| job.is_changed(key))
     {
         refuse!("{key} is for supervised tuning, and the objective is {}; remove the key", job.objective);
     }

@@ -33,6 +33,8 @@ impl Job {
         settings.instruction_template = self.instruction_template.clone();
         settings.chat_template = self.chat_template.clone();
         (settings.chat, settings.system_prompt) = (self.chat, self.system_prompt.clone());
+        settings.splits = [self.dataset_train_split.clone(), self.dataset_test_split.clone()];
+        settings.whole_batches = self.dataloader_drop_last.then_some(self.per_device_train_batch_size);
         settings.max_seq_length = self.max_seq_length;
         settings.max_skipped_rows = self.max_skipped_rows;
         settings.validation_split = self.validation_split;

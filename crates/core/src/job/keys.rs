@@ -36,6 +36,10 @@ job! {
         validation_data_path: Option<String>,
         /// The share of `training_data_path` to hold out and evaluate on, such as 0.05.
         validation_split: Option<f64>,
+        /// The split of `training_data_path` to read, if that is a folder or on the Hub. Unset, it is `train`.
+        dataset_train_split: Option<String>,
+        /// The same for `validation_data_path`. Unset, it is `validation`, or else `test`.
+        dataset_test_split: Option<String>,
         /// A `data_config` file with data sets, splits, weights and handlers, in place of the two paths.
         data_config_path: Option<PathBuf>,
         /// The column that holds an example's whole text.
@@ -50,6 +54,12 @@ job! {
         instruction_template: Option<String>,
         /// A Jinja chat template that replaces the tokenizer's: its text, or the path of a file that holds it.
         chat_template: Option<String>,
+        /// A `.jinja` file with such a template, or a model whose template to take, with the special tokens that it needs.
+        chat_template_path: Option<String>,
+        /// A token of the vocabulary that replaces the tokenizer's EOS.
+        eos_token: Option<String>,
+        /// One that the saved tokenizer pads with. Training tells padding by its position.
+        pad_token: Option<String>,
         /// Puts questions and answers that are plain text through the chat template, as a user's turn and the assistant's.
         chat: bool,
         /// A system prompt for every chat that has none. It implies `chat`.
@@ -63,8 +73,9 @@ job! {
         /// The share of a data set's rows that may be left out as unusable. With more, the job is refused.
         max_skipped_rows: f64 = 0.01,
         /// `true` insists that only a chat's assistant turns are learned, and refuses rows that are learned whole.
+        /// `false` learns all turns of rows that are whole chats.
         assistant_only_loss: Option<bool>,
-        /// `true` insists that no prompt is learned, and refuses rows that are learned whole.
+        /// `true` insists that no prompt is learned, and refuses rows that are learned whole. `false` learns prompts too.
         completion_only_loss: Option<bool>,
         /// Bins whole examples into rows of `max_seq_length` tokens, or else 4,096, keeping their masks and boundaries.
         packing: bool,
@@ -84,6 +95,13 @@ job! {
         beta: Option<f64>,
         /// The objective's loss, by TRL's name. DPO can add up several.
         loss_type: Vec<String>,
+        /// Moves this share of each label's probability to all tokens evenly. Evaluations use none.
+        label_smoothing_factor: f64,
+        /// NEFTune: adds uniform noise to the embeddings in training, up to this over the root of a sequence's tokens times
+        /// the model's width.
+        neftune_noise_alpha: f64,
+        /// Leaves out the examples at an epoch's end that do not fill a micro-batch.
+        dataloader_drop_last: bool,
         /// Passes over the data; a fraction stops partway through one.
         num_train_epochs: f64 = 3.0,
         /// If positive, the number of optimizer steps, in place of `num_train_epochs`.
@@ -145,6 +163,8 @@ job! {
         lora_alpha: f64 = 32.0,
         /// Scales by `lora_alpha` over the root of the rank instead.
         use_rslora: bool,
+        /// DoRA: also learns the length of each adapted matrix's rows. It takes no experts or routers.
+        use_dora: bool,
         /// The chance of dropping an input of the adapter. Those on experts and routers take none.
         lora_dropout: f64 = 0.05,
         /// The modules to adapt, by the ends of their names. `all-linear` is all but the routers, experts included.
@@ -214,6 +234,10 @@ job! {
         /// Keeps the checkpoint with the lowest `eval_loss`, and ends with its weights. Every save must fall on an
         /// evaluation.
         load_best_model_at_end: bool,
+        /// What those three keys go by, in place of `eval_loss`: any figure of an evaluation, with or without its `eval_`.
+        metric_for_best_model: Option<String>,
+        /// Whether more of that is better. Unset, it is unless its name ends in `loss`.
+        greater_is_better: Option<bool>,
     }
     "Generation" {
         /// The most tokens to generate for a prompt. Unset, it is as in the model's `generation_config.json`, or else 512.

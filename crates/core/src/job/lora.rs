@@ -10,6 +10,7 @@ impl Job {
         let mut options = LoraOptions::default();
         (options.r, options.lora_alpha, options.use_rslora) = (self.r, self.lora_alpha, self.use_rslora);
         (options.lora_dropout, options.seed) = (self.lora_dropout, self.seed);
+        options.use_dora = self.use_dora;
         options.target_modules = self.target_modules.clone();
         options.exclude_modules = self.exclude_modules.clone();
         options.layers_to_transform = self.layers_to_transform.clone();

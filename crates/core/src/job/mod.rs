@@ -2,6 +2,7 @@
 
 mod data;
 mod declare;
+mod faults;
 mod keys;
 mod launchers;
 mod layers;
@@ -15,11 +16,13 @@ pub(crate) mod sources;
 #[cfg(test)]
 mod tests;
 mod trackers;
+mod trl;
 pub(crate) mod upstream;
 mod validate;
 mod values;
 
 pub use declare::{Key, KeyType, Shape};
+pub(crate) use faults::Faults;
 pub use keys::Job;
 pub use layers::LayerSet;
 pub use plugin_keys::PluginKey;
@@ -56,6 +59,13 @@ impl Job {
     /// `eval_steps`, or else `logging_steps`.
     pub fn steps_between_evaluations(&self) -> Steps {
         self.eval_steps.unwrap_or(self.logging_steps)
+    }
+
+    /// The key of the log by which evaluations are ranked, and the sign that makes the lowest one the best.
+    pub fn ranking(&self) -> (String, f64) {
+        let name = self.metric_for_best_model.as_deref().unwrap_or("loss").trim();
+        let is_greater_better = self.greater_is_better.unwrap_or(!name.ends_with("loss"));
+        (format!("eval_{}", name.strip_prefix("eval_").unwrap_or(name)), if is_greater_better { -1.0 } else { 1.0 })
     }
 
     /// Whether `optim` names AdamW with moments of one byte.

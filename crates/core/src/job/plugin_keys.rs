@@ -55,6 +55,11 @@ impl PluginKey {
         Self { key: Key { group: "Training", ..self.key }, ..self }
     }
 
+    /// Lists it with the keys of logging, as a tracker's.
+    pub const fn about_logging(self) -> Self {
+        Self { key: Key { group: "Logging", ..self.key }, ..self }
+    }
+
     /// Makes it stand for the section at `path`, one of the plugin's own, and take that section's place in the framework
     /// file. `settings_of` turns its value into the settings, or into `false` to keep the plugin off, or says what the
     /// key takes.

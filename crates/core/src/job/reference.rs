@@ -41,6 +41,11 @@ fn upstream_keys() -> String {
         table("## Keys that are checked against the job", ["Key", "Accepted"], conditional),
         table("## Refused values", ["Key", "Values"], values.chain([optimizers])),
         table("## Other names", ["Key", "Read as"], aliases.map(|(alias, key)| [code([alias]), code([key])])),
+        table(
+            "## TRL's keys",
+            ["Key", "Becomes"],
+            super::trl::KEYS.iter().map(|(key, it)| [code([*key]), (*it).to_owned()]),
+        ),
         table("## Keys that are ignored, with one notice", ["Why", "Keys"], harmless),
     ];
     tables.concat()

@@ -6,11 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flashover_files::{Blame, did_you_mean, expand_home, from_value, parse_document, read_document, refuse};
+use flashover_files::{
+    Blame, did_you_mean, expand_home, from_value, mistake, nearest, parse_document, read_document, refuse,
+};
 use serde_json::{Map, Value};
 
 use super::origin::{Origin, as_written};
-use super::{Job, Key, TorchDtype, plugin_keys, upstream};
+use super::trl::{self, TrlKeys};
+use super::{Faults, Job, Key, TorchDtype, plugin_keys, upstream};
 
 const MODEL: &str = "model_name_or_path";
 const JSON_VARIABLE: &str = "SFT_TRAINER_CONFIG_JSON_ENV_VAR";
@@ -22,6 +25,15 @@ impl Job {
     /// Reads a job as the command line does: `file`, or else what the `SFT_TRAINER_CONFIG_JSON_*` variables name, with
     /// `flags` over it. A null unsets a key.
     pub fn load(file: Option<&Path>, flags: Map<String, Value>) -> Result<Self> {
+        Self::load_checking(file, flags, |_, _| ())
+    }
+
+    /// The same for a job that is to train. If it has mistakes, the message also names those that a run would find next.
+    pub fn load_for_training(file: Option<&Path>, flags: Map<String, Value>) -> Result<Self> {
+        Self::load_checking(file, flags, Self::check_ahead)
+    }
+
+    fn load_checking(file: Option<&Path>, flags: Map<String, Value>, more: fn(&Self, &mut Faults)) -> Result<Self> {
         let mut keys = Keys::default();
         let named = file.map(Path::to_owned);
         if let Some(encoded) = variable(JSON_VARIABLE).filter(|_| named.is_none()) {
@@ -31,12 +43,12 @@ impl Job {
             keys.origin.file = Some(path);
         }
         let from_environment = file.is_none() && !keys.ours.is_empty();
-        keys.add(&flags, "command line")?;
+        keys.add(&flags, "command line");
         let of_flags = keys.sources.iter().filter(|(_, source)| **source == keys.source_count);
         keys.origin.flags = of_flags.map(|(key, _)| key.clone()).collect();
         let every_gpu = variable(EVERY_GPU_VARIABLE).map(|text| from_value(&text.into(), EVERY_GPU_VARIABLE));
         keys.origin.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
-        let mut job = keys.into_job()?;
+        let mut job = keys.into_job(more)?;
 
         if let Some(path) = variable(FRAMEWORK_VARIABLE).filter(|_| job.acceleration_framework_config_file.is_none()) {
             if job.has_acceleration_flag() {
@@ -55,13 +67,14 @@ impl Job {
     pub fn from_document(document: &Value, origin: &str) -> Result<Self> {
         let mut keys = Keys::default();
         keys.add_job(document, origin)?;
-        keys.into_job()
+        keys.into_job(|_, _| ())
     }
 
     /// Names that a job may use beyond [`Job::keys`]: other spellings, and upstream's keys that are ignored or refused.
     pub fn other_names() -> impl Iterator<Item = &'static str> {
         let aliases = upstream::ALIASES.iter().map(|(alias, _)| *alias);
         let all = aliases.chain(upstream::CPU_SWITCHES.iter().copied()).chain(upstream::ignored_names());
+        let all = all.chain(trl::KEYS.iter().map(|(key, _)| *key));
         all.filter(|name| !plugin_keys::is_taken(name))
     }
 }
@@ -90,7 +103,9 @@ struct Keys {
     source_count: usize,
     /// Those of other tools, each with its value and the name of its source.
     foreign: Vec<(String, Value, String)>,
+    trl: TrlKeys,
     origin: Origin,
+    faults: Faults,
 }
 
 impl Keys {
@@ -101,53 +116,30 @@ impl Keys {
                     "{origin}: `plugins` belongs in a framework file; name it with acceleration_framework_config_file"
                 )
             }
-            Value::Object(map) => self.add(&as_written(map, origin)?, origin),
+            Value::Object(map) => as_written(map, origin).map(|written| self.add(&written, origin)),
             Value::Null => refuse!("{origin} is empty; a job is a mapping of keys to values"),
             _ => refuse!("{origin} is not a job, which is a mapping of keys to values"),
         }
     }
 
-    fn add(&mut self, written: &Map<String, Value>, origin: &str) -> Result<()> {
+    fn add(&mut self, written: &Map<String, Value>, origin: &str) {
         let mut ours = Map::new();
-        let mut insert = |name: &str, value: Value, key: &str| {
-            match ours.get(name).filter(|earlier| is_set(earlier)) {
-                Some(earlier) if is_set(&value) && text_of(earlier) != text_of(&value) => {
-                    refuse!("{origin}: `{name}` is given twice, under two names, with two values; remove `{key}`")
-                }
-                Some(_) => {}
-                None => drop(ours.insert(name.to_owned(), value)),
-            }
-            Ok(())
-        };
-        for (key, value) in written {
+        let launched = written.get("accelerate_launch_args").and_then(|launch| launch.get("num_processes"));
+        let launched = launched.map(|count| ("accelerate_launch_args.num_processes", "num_processes", count));
+        let named = written.iter().map(|(key, value)| {
             let alias = upstream::ALIASES.iter().find(|(alias, _)| alias == key && !plugin_keys::is_taken(key));
-            let name = alias.map_or(key.as_str(), |(_, name)| name);
-            if let Some(known) = Job::keys().iter().find(|known| known.name == name) {
-                if !plugin_keys::is_taken(name) {
-                    upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
-                }
-                insert(name, with_home(known, value), key)?;
-            } else if upstream::ignored_names().any(|ignored| ignored == name) {
-                self.foreign.retain(|(earlier, ..)| earlier != name);
-                self.foreign.extend(is_set(value).then(|| (name.to_owned(), value.clone(), origin.to_owned())));
-            } else if !upstream::CPU_SWITCHES.contains(&name) {
-                let known = Job::keys().iter().map(|known| known.name).chain(Job::other_names());
-                refuse!("{origin}: unknown key `{key}`{}", did_you_mean(key, known));
-            } else {
-                match from_value::<Option<bool>>(value, &format!("{origin}: {key}"))? {
-                    Some(true) => insert("device", "cpu".into(), key)?,
-                    Some(false) if self.ours.get("device").is_some_and(|device| device == "cpu") => {
-                        self.ours.shift_remove("device");
-                    }
-                    _ => {}
-                }
-            }
+            (key.as_str(), alias.map_or(key.as_str(), |(_, name)| name), value)
+        });
+        for (key, name, value) in named.chain(launched) {
+            let known = || Job::keys().iter().map(|known| known.name).chain(Job::other_names());
+            let inserted = match known().any(|known| known == name) {
+                true => self
+                    .take(name, value, origin)
+                    .and_then(|own| own.map_or(Ok(()), |it| insert(&mut ours, it, key, origin))),
+                false => Err(mistake!("{origin}: unknown key `{key}`{}", did_you_mean(key, known()))),
+            };
+            inserted.unwrap_or_else(|error| self.faults.lose(nearest(name, known()), error));
         }
-        if let Some(count) = written.get("accelerate_launch_args").and_then(|launch| launch.get("num_processes")) {
-            insert("num_processes", count.clone(), "accelerate_launch_args.num_processes")?;
-        }
-        // Typed here, while a bad value's origin is known.
-        typed(&ours, origin)?;
         // These describe the model that they were written beside.
         if self.ours.get(MODEL).zip(ours.get(MODEL)).is_some_and(|(earlier, later)| is_set(earlier) && earlier != later)
         {
@@ -156,26 +148,57 @@ impl Keys {
         self.source_count += 1;
         self.sources.extend(ours.keys().map(|key| (key.clone(), self.source_count)));
         self.ours.extend(ours);
-        Ok(())
     }
 
-    fn into_job(self) -> Result<Job> {
+    /// Our own key for a known `name`, if it has one. Any other is put by.
+    fn take<'a>(&mut self, name: &'a str, value: &Value, origin: &str) -> Result<Option<(&'a str, Value)>> {
+        if let Some(known) = Job::keys().iter().find(|known| known.name == name) {
+            if !plugin_keys::is_taken(name) {
+                upstream::refuse_unsupported(name, value).with_context(|| origin.to_owned())?;
+            }
+            return Ok(Some((name, with_home(known, value))));
+        } else if trl::KEYS.iter().any(|(key, _)| *key == name) {
+            self.trl.0.insert(name.to_owned(), value.clone());
+        } else if !upstream::CPU_SWITCHES.contains(&name) {
+            self.foreign.retain(|(earlier, ..)| earlier != name);
+            self.foreign.extend(is_set(value).then(|| (name.to_owned(), value.clone(), origin.to_owned())));
+        } else {
+            match from_value::<Option<bool>>(value, &format!("{origin}: {name}"))? {
+                Some(true) => return Ok(Some(("device", "cpu".into()))),
+                Some(false) if self.ours.get("device").is_some_and(|device| device == "cpu") => {
+                    self.ours.shift_remove("device");
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn into_job(mut self, more: fn(&Job, &mut Faults)) -> Result<Job> {
+        let mut faults = self.faults;
+        faults.note(self.trl.translate(&mut self.ours));
+        // Each value was typed as it came, but for those of the translation.
+        self.ours
+            .retain(|key, value| check_type(key, value, "").map_err(|error| faults.lose(Some(key), error)).is_ok());
         let mut job = typed(&self.ours, "")?;
         job.origin = self.origin;
         job.origin.given = self.ours.iter().filter(|(_, value)| is_set(value)).map(|(key, _)| key.clone()).collect();
         job.save_total_limit = job.save_total_limit.filter(|&limit| limit > 0);
         job.validation_split = job.validation_split.filter(|&share| share != 0.0);
-        let sources = |key: &str| self.sources.get(key).copied();
-        job.settle_pairs(&sources)?;
+        let sources = |key: &str| self.sources.get(key).copied().or(self.ours.contains_key(key).then_some(0));
+        faults.note(job.settle_pairs(&sources));
+        self.trl.set_defaults(&mut job);
         let fsdp_config =
             self.foreign.iter().find(|(key, ..)| key == "fsdp_config").map_or(&Value::Null, |(_, it, _)| it);
         let is_stage_open = job.zero_stage.is_none();
         for (key, value, origin) in &self.foreign {
-            upstream::refuse_unsupported(key, value)
-                .and_then(|()| job.check_against(key, value, fsdp_config))
-                .with_context(|| origin.clone())?;
+            let checked =
+                upstream::refuse_unsupported(key, value).and_then(|()| job.check_against(key, value, fsdp_config));
+            faults.note(checked.with_context(|| origin.clone()));
         }
-        job.validate()?;
+        job.validate(&mut faults);
+        more(&job, &mut faults);
+        faults.into_result()?;
         if job.fp16 || job.torch_dtype == Some(TorchDtype::Float16) {
             let notice = "fp16 is not used for arithmetic: a GPU computes in bf16, and the CPU in float32";
             job.origin.notices.push(notice.to_owned());
@@ -190,6 +213,23 @@ impl Keys {
         }
         Ok(job)
     }
+}
+
+/// `key` is how the job spells `name`.
+fn insert(ours: &mut Map<String, Value>, (name, value): (&str, Value), key: &str, origin: &str) -> Result<()> {
+    check_type(name, &value, origin)?;
+    match ours.get(name).filter(|earlier| is_set(earlier)) {
+        Some(earlier) if is_set(&value) && text_of(earlier) != text_of(&value) => {
+            refuse!("{origin}: `{name}` is given twice, under two names, with two values; remove `{key}`")
+        }
+        Some(_) => {}
+        None => drop(ours.insert(name.to_owned(), value)),
+    }
+    Ok(())
+}
+
+fn check_type(name: &str, value: &Value, origin: &str) -> Result<()> {
+    typed(&Map::from_iter([(name.to_owned(), value.clone())]), origin).map(drop)
 }
 
 /// No shell has read a job's file, so `~` is still there in its paths.

@@ -40,7 +40,8 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
          torch_empty_cache_steps tf32 use_liger_kernel liger_kernel_config use_cache gradient_checkpointing_kwargs \
          activation_checkpointing_kwargs activation_offloading auto_find_batch_size half_precision_backend \
          fp16_backend fp16_opt_level bf16_full_eval fp16_full_eval full_determinism skip_memory_metrics debug \
-         trust_remote_code flash_attn_implementation attn_implementation",
+         trust_remote_code flash_attn_implementation attn_implementation dataset_streaming ignore_bias_buffers \
+         bnb_4bit_quant_storage use_bnb_nested_quant",
     ),
     (
         "They arrange PyTorch's processes; see `zero_stage`",
@@ -68,9 +69,9 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "They act only with a key that is refused",
-        "invocation_string prompt_tuning_init prompt_tuning_init_text num_virtual_tokens \
-         project trackio_space_id trackio_bucket_id trackio_static_space_id bnb_4bit_quant_type \
-         bnb_4bit_quant_storage use_bnb_nested_quant",
+        "invocation_string prompt_tuning_init prompt_tuning_init_text num_virtual_tokens project trackio_space_id \
+         trackio_bucket_id trackio_static_space_id discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha \
+         ref_model_sync_steps",
     ),
 ];
 
@@ -129,37 +130,27 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
     lacking("entropy_coef", &["0"], "an entropy bonus"),
     lacking("use_bias_correction_kl", &["true"], "the uncorrected estimate of the KL divergence"),
     lacking("do_predict", &["false"], "predictions on a test set"),
-    lacking("use_peft", &["false"], "an adapter with TRL's defaults, in place of `peft_method: lora`"),
-    lacking("load_in_4bit", &["false"], "quantization by TRL's key, in place of `bnb_qlora: nf4`"),
     lacking("load_in_8bit", &["false"], "weights in eight bits"),
     lacking("bias", &["none"], "training biases beside an adapter"),
-    lacking("use_dora", &["false"], "DoRA"),
     lacking("quantization_method", &["none", "mxfp4"], "another method than the model's own files have"),
     lacking("odm", &["false"], "online data mixing by flag, in place of `dataprocessor.type: odm`"),
     lacking("dataset_image_field", &[], "training on images"),
     lacking("num_train_dataset_shards", &["1"], "writing tokenized data in several shards"),
     lacking("num_eval_dataset_shards", &["1"], "writing tokenized data in several shards"),
-    lacking("label_smoothing_factor", &["0"], "label smoothing"),
-    lacking("neftune_noise_alpha", &["0"], "noise on the embeddings"),
     lacking("optim_args", &[], "settings for other optimizers"),
     lacking("optim_target_modules", &[], "settings for other optimizers"),
     lacking("adafactor", &["false"], "Adafactor"),
     lacking("group_by_length", &["false"], "grouping examples by length"),
-    lacking("dataloader_drop_last", &["false"], "dropping an epoch's last batch"),
     lacking("ignore_data_skip", &["false"], "resuming at the start of the data"),
     lacking("eval_delay", &["0"], "delaying the first evaluation"),
-    lacking("metric_for_best_model", &["loss", "eval_loss"], "choosing the best checkpoint by another metric"),
-    lacking("greater_is_better", &["false"], "choosing the best checkpoint by another metric"),
     lacking("packing_strategy", &["ffd", "bfd"], "packing that splits examples"),
     lacking("truncation_mode", &["keep_start"], "cutting the start of long examples"),
-    lacking("shuffle_dataset", &["false"], "a shuffle apart from `train_sampling_strategy`"),
     lacking("save_safetensors", &["true"], "saving pickled weights"),
     lacking("save_on_each_node", &["false"], "checkpoints on each node's own disk"),
     lacking("hub_strategy", &["end", "every_save"], "uploading checkpoints"),
-    lacking("eos_token", &[], "replacing the tokenizer's special tokens"),
-    lacking("pad_token", &[], "replacing the tokenizer's special tokens"),
-    lacking("chat_template_path", &[], "a template by TRL's key, in place of a path in `chat_template`"),
     lacking("model_init_kwargs", &[], "overriding the model's config"),
+    lacking("datasets", &[], "a mixture by TRL's key, in place of a `data_config_path`"),
+    lacking("env", &[], "setting variables from the job, in place of the shell"),
     lacking("dataset_kwargs", &[], "TRL's own data preparation"),
 ];
 

@@ -5,39 +5,39 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use flashover_files::{mistake, refuse};
+use flashover_files::{mistake, printable_path, refuse};
 
-use super::{Interval, Job, PeftMethod, Steps};
+use super::{Faults, Interval, Job, PeftMethod, Steps};
+use crate::Registration;
 
 /// Far above any real size, and low enough that a product of two cannot overflow.
 const MAX_COUNT: usize = 1 << 30;
 
 impl Job {
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self, faults: &mut Faults) {
         if self.model_name_or_path.trim().is_empty() {
-            refuse!("model_name_or_path is required: a model folder, or a name on the Hugging Face Hub");
+            faults.add(mistake!("model_name_or_path is required: a model folder, or a name on the Hugging Face Hub"));
         }
-        self.validate_numbers()?;
+        self.validate_numbers(faults);
         if let Some(beta) = self.beta.filter(|beta| !(0.0..f64::INFINITY).contains(beta)) {
-            refuse!("beta is {beta}; it must be 0 or more");
+            faults.add(mistake!("beta is {beta}; it must be 0 or more"));
         } else if self.max_new_tokens == Some(0) && !self.has_objective(Self::SUPERVISED) {
-            refuse!("max_completion_length is 0; an answer needs at least one token");
+            faults.add(mistake!("max_completion_length is 0; an answer needs at least one token"));
         }
-        self.sampling_keys().over(Default::default())?;
-        self.validate_evaluation()?;
-        self.validate_trackers()?;
+        faults.note(self.sampling_keys().over(Default::default()).map(drop));
+        self.validate_evaluation(faults);
+        faults.note(self.validate_trackers());
         for (key, name) in [
             ("training_logs_filename", &self.training_logs_filename),
             ("scanner_output_filename", &self.scanner_output_filename),
         ] {
             if Path::new(name).file_name().is_none() {
-                refuse!("{key} must name a file, but is `{name}`");
+                faults.add(mistake!("{key} must name a file, but is `{name}`"));
             }
         }
-        Ok(())
     }
 
-    fn validate_numbers(&self) -> Result<()> {
+    fn validate_numbers(&self, faults: &mut Faults) {
         for (key, count) in [
             ("per_device_train_batch_size", Some(self.per_device_train_batch_size)),
             ("per_device_eval_batch_size", Some(self.per_device_eval_batch_size)),
@@ -46,35 +46,36 @@ impl Job {
             ("token_budget", self.token_budget),
             ("early_stopping_patience", self.early_stopping_patience),
         ] {
-            count.map_or(Ok(()), |count| within(key, count, 1..=MAX_COUNT))?;
+            faults.note(count.map_or(Ok(()), |count| within(key, count, 1..=MAX_COUNT)));
         }
-        within("embedding_size_multiple_of", self.embedding_size_multiple_of, 1..=1 << 16)?;
-        self.zero_stage.map_or(Ok(()), |stage| within("zero_stage", stage, 0..=3))?;
-        within("ddp_timeout", self.ddp_timeout, 1..=MAX_COUNT as u64)?;
-        self.num_processes.map_or(Ok(()), |count| within("num_processes", count, 1..=1 << 16))?;
-        within("warmup_ratio", self.warmup_ratio, 0.0..=1.0)?;
+        faults.note(within("embedding_size_multiple_of", self.embedding_size_multiple_of, 1..=1 << 16));
+        faults.note(self.zero_stage.map_or(Ok(()), |stage| within("zero_stage", stage, 0..=3)));
+        faults.note(within("ddp_timeout", self.ddp_timeout, 1..=MAX_COUNT as u64));
+        faults.note(self.num_processes.map_or(Ok(()), |count| within("num_processes", count, 1..=1 << 16)));
+        faults.note(within("warmup_ratio", self.warmup_ratio, 0.0..=1.0));
         for (key, number) in
             [("num_train_epochs", Some(self.num_train_epochs)), ("memory_limit_gib", self.memory_limit_gib)]
         {
             if let Some(number) = number.filter(|&number| number <= 0.0 || number > MAX_COUNT as f64) {
-                refuse!("{key} must be above 0 and at most {MAX_COUNT}, but is {number:?}");
+                faults.add(mistake!("{key} must be above 0 and at most {MAX_COUNT}, but is {number:?}"));
             }
         }
-        within("max_skipped_rows", self.max_skipped_rows, 0.0..=1.0)?;
+        faults.note(within("max_skipped_rows", self.max_skipped_rows, 0.0..=1.0));
         if let Some(share) = self.validation_split.filter(|&share| share <= 0.0 || share >= 1.0) {
-            refuse!("validation_split is a share of the rows, above 0 and below 1, such as 0.05, but is {share:?}");
+            faults.add(mistake!(
+                "validation_split is a share of the rows, above 0 and below 1, such as 0.05, but is {share:?}"
+            ));
         }
-        self.validate_float32()?;
+        self.validate_float32(faults);
         for (prefix, strategy, steps) in self.intervals() {
             if strategy == Interval::Steps && steps.0 == 0.0 {
-                refuse!("{prefix}_steps must be above 0 when {prefix}_strategy is steps");
+                faults.add(mistake!("{prefix}_steps must be above 0 when {prefix}_strategy is steps"));
             }
         }
-        Ok(())
     }
 
     /// Training computes in float32, where a number that is too large is infinite, and one that is too small is zero.
-    fn validate_float32(&self) -> Result<()> {
+    fn validate_float32(&self, faults: &mut Faults) {
         for (key, number) in [
             ("learning_rate", self.learning_rate),
             ("min_lr", self.min_lr.unwrap_or(0.0)),
@@ -83,61 +84,93 @@ impl Job {
             ("max_grad_norm", self.max_grad_norm),
             ("lora_alpha", self.lora_alpha),
             ("router_aux_loss_coef", self.router_aux_loss_coef.unwrap_or(0.0)),
+            ("neftune_noise_alpha", self.neftune_noise_alpha),
             ("early_stopping_threshold", self.early_stopping_threshold),
         ] {
             if number < 0.0 {
-                refuse!("{key} must not be negative, but is {number:?}");
-            }
-            if number != 0.0 && !(number as f32).is_normal() {
-                refuse!("{key} is {number:?}, but training computes in float32, which holds 1.2e-38 to 3.4e38");
+                faults.add(mistake!("{key} must not be negative, but is {number:?}"));
+            } else if number != 0.0 && !(number as f32).is_normal() {
+                faults.add(mistake!(
+                    "{key} is {number:?}, but training computes in float32, which holds 1.2e-38 to 3.4e38"
+                ));
             }
         }
         if self.adam_epsilon == 0.0 {
-            refuse!("adam_epsilon must be above 0, or AdamW divides by zero; its default is 1e-8");
+            faults.add(mistake!("adam_epsilon must be above 0, or AdamW divides by zero; its default is 1e-8"));
         }
         if self.lora_alpha == 0.0 && self.peft_method == PeftMethod::Lora {
-            refuse!("lora_alpha must be above 0, or the adapter learns nothing");
+            faults.add(mistake!("lora_alpha must be above 0, or the adapter learns nothing"));
         }
-        for (key, share) in
-            [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2), ("lora_dropout", self.lora_dropout)]
-        {
+        for (key, share) in [
+            ("adam_beta1", self.adam_beta1),
+            ("adam_beta2", self.adam_beta2),
+            ("lora_dropout", self.lora_dropout),
+            ("label_smoothing_factor", self.label_smoothing_factor),
+        ] {
             if !(0.0..1.0).contains(&(share as f32)) {
-                refuse!("{key} must be at least 0 and below 1, in float32 too, but is {share:?}");
+                faults.add(mistake!("{key} must be at least 0 and below 1, in float32 too, but is {share:?}"));
             }
         }
-        Ok(())
     }
 
-    fn validate_evaluation(&self) -> Result<()> {
+    fn validate_evaluation(&self, faults: &mut Faults) {
         let evaluates = self.eval_strategy != Interval::No;
         if (evaluates || self.eval_on_start) && !self.may_have_validation_data() {
             let key = if self.eval_steps.is_some() { "eval_steps" } else { "eval_strategy" };
-            return Err(lacks_validation_data(if evaluates { key } else { "eval_on_start" }));
+            faults.add(lacks_validation_data(if evaluates { key } else { "eval_on_start" }));
         }
         if self.early_stopping_threshold > 0.0 && self.early_stopping_patience.is_none() {
-            refuse!("early_stopping_threshold stops nothing by itself; set early_stopping_patience");
+            faults.add(mistake!("early_stopping_threshold stops nothing by itself; set early_stopping_patience"));
         }
         if self.early_stopping_patience.is_some() && !evaluates {
-            refuse!("early_stopping_patience needs evaluations; set eval_strategy to steps or epoch");
+            faults.add(mistake!("early_stopping_patience needs evaluations; set eval_strategy to steps or epoch"));
         }
         if !self.load_best_model_at_end {
-            return Ok(());
+            return;
         }
         if !evaluates || self.eval_strategy != self.save_strategy {
-            refuse!(
+            faults.add(mistake!(
                 "load_best_model_at_end needs eval_strategy and save_strategy to be both steps or both epoch, but they \
                  are {} and {}",
                 self.eval_strategy,
                 self.save_strategy
-            );
+            ));
+            return;
         }
         let (save, evaluate) = (self.save_steps.0, self.steps_between_evaluations().0);
         let ratio = save / evaluate;
         let aligned = (save < 1.0) == (evaluate < 1.0) && (ratio - ratio.round()).abs() < 1e-9 * ratio;
         if self.eval_strategy == Interval::Steps && !aligned {
-            refuse!("load_best_model_at_end needs save_steps ({save}) to be a multiple of eval_steps ({evaluate})");
+            faults.add(mistake!(
+                "load_best_model_at_end needs save_steps ({save}) to be a multiple of eval_steps ({evaluate})"
+            ));
         }
-        Ok(())
+    }
+
+    /// Finds what a run would refuse next, as far as that takes no model. One such mistake alone is left for its own stage,
+    /// which knows more.
+    pub(super) fn check_ahead(&self, faults: &mut Faults) {
+        let registered = Vec::from_iter(inventory::iter::<Registration>().copied());
+        let mut found = Vec::from_iter(crate::framework::check_objective_keys(self, &registered).err());
+        // A name on the Hub has no extension, and neither starts with a dot or a slash.
+        let is_path = |text: &str| text.starts_with(['.', '/']) || (!text.contains('/') && text.contains('.'));
+        let is_file = |text: &str| [".json", ".csv", ".tsv", ".parquet", ".txt"].iter().any(|end| text.contains(end));
+        let data =
+            [("training_data_path", &self.training_data_path), ("validation_data_path", &self.validation_data_path)];
+        let data = data.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)));
+        let data = data.filter(|(_, text)| (is_path(text) || is_file(text)) && !text.contains(['*', '?', '[']));
+        let model =
+            Some(("model_name_or_path", &self.model_name_or_path[..])).filter(|it| it.1.starts_with(['.', '/']));
+        // A data set's folder may be followed by the name of a config.
+        let is_config = |path: &Path| path.extension().is_none() && path.with_file_name("README.md").exists();
+        for (key, path) in data.chain(model).map(|(key, text)| (key, text.into())).chain(self.input_files()) {
+            if !path.exists() && !is_config(&path) {
+                found.push(mistake!("{key}: there is no file or folder {}", printable_path(&path)));
+            }
+        }
+        if found.len() > 1 || !faults.is_empty() {
+            found.into_iter().for_each(|error| faults.add(error));
+        }
     }
 
     /// Refuses LoRA settings without `peft_method`. Call it for a model that is not an adapter already.

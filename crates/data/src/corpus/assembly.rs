@@ -116,6 +116,7 @@ impl<'a> Assembly<'a> {
         let sources = self.names().zip(shares).collect();
         Ok(TrainingData {
             repeats: 1,
+            epoch_multiple: 1,
             fingerprint: store.hash,
             origin: Origin::Stored(Arc::new(store)),
             sources,
@@ -153,6 +154,7 @@ impl<'a> Assembly<'a> {
         let max_steps = self.settings.max_steps.context("streaming needs max_steps")?;
         Ok(TrainingData {
             repeats: 1,
+            epoch_multiple: 1,
             origin: Origin::Streamed { source, max_steps, max_tokens },
             fingerprint: xxh3_128(bytemuck::cast_slice(&identity)),
             sources: self.names().map(|name| (name, Counts::default())).collect(),

@@ -75,6 +75,7 @@ impl Planner<'_> {
             refuse!("`validation_split` and `validation_data_path` both give validation data; keep one");
         }
         let open = |key: &str, path: &String, split| {
+            let split = self.settings.splits[usize::from(key == VALIDATION)].as_deref().map_or(split, Split::Named);
             let files = locate(path, split, None, self.settings).with_context(|| format!("{key}_data_path"))?;
             self.dataset(path.clone(), files, Recipe::default(), None, false)
         };
@@ -110,6 +111,10 @@ impl Planner<'_> {
         let settings = self.settings;
         if settings.training_data_path.is_some() || settings.validation_data_path.is_some() {
             refuse!("`data_config_path` names all of the data; remove `training_data_path` and `validation_data_path`");
+        } else if settings.splits.iter().any(Option::is_some) {
+            refuse!(
+                "`dataset_train_split` and `dataset_test_split` are for the two paths; a data_config has `dataset_split_name`"
+            );
         } else if settings.validation_split.is_some_and(|share| share > 0.0) {
             refuse!("`validation_split` divides `training_data_path`; in a data_config, give a data set a `split`");
         }

@@ -134,6 +134,9 @@ pub fn prepare(
     if let Some((training, prompting)) = training.as_mut().zip(settings.prompting.as_ref()) {
         training.repeats = prompting.repeats;
     }
+    if let Some((training, batch_size)) = training.as_mut().zip(settings.whole_batches) {
+        training.keep_whole_batches(batch_size)?;
+    }
 
     if let Some(tokenizer) = tokenizer {
         training.iter_mut().try_for_each(|training| training.find_added_tokens(&tokenizer.added_ids()))?;

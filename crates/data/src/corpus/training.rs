@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use flashover_files::refuse;
+
 use super::online::OnlineData;
 use super::store::{Counts, Store, stored};
 use crate::example::{Examples, Source};
@@ -18,6 +20,8 @@ pub struct TrainingData {
     pub(crate) sources: Vec<(String, Counts)>,
     pub(crate) online: Option<OnlineData>,
     pub(crate) repeats: usize,
+    /// An epoch has a multiple of so many examples, and leaves out the rest.
+    pub(crate) epoch_multiple: usize,
     pub(crate) longest_allowed: usize,
     pub(crate) added_tokens: BTreeSet<u32>,
 }
@@ -39,7 +43,7 @@ impl TrainingData {
 
     /// How many examples an epoch has, if it is stored. A prompt counts once for each of its answers.
     pub fn examples_in_an_epoch(&self) -> Option<usize> {
-        Some(self.counts()?.examples.saturating_mul(self.repeats))
+        Some(self.counts()?.examples.saturating_mul(self.repeats) / self.epoch_multiple * self.epoch_multiple)
     }
 
     /// Each data set's name, and what it gives to an epoch before `packing`. The counts of streamed data are zero.
@@ -75,6 +79,21 @@ impl TrainingData {
     /// The tokenizer's added tokens that occur in it, such as those of a chat template; for streamed data, in its start.
     pub fn added_tokens(&self) -> &BTreeSet<u32> {
         &self.added_tokens
+    }
+
+    /// Ends each epoch with its last full batch that parts no prompt's answers.
+    pub(crate) fn keep_whole_batches(&mut self, batch_size: usize) -> anyhow::Result<()> {
+        self.epoch_multiple =
+            (1..=self.repeats).map(|it| it * batch_size).find(|it| it % self.repeats == 0).unwrap_or(1);
+        match self.examples_in_an_epoch().filter(|_| self.online.is_none()) {
+            None => refuse!(
+                "dataloader_drop_last needs epochs of a known length, which streams and online mixing lack; remove it"
+            ),
+            Some(0) => {
+                refuse!("dataloader_drop_last leaves nothing of data with less than a batch; lower the batch size")
+            }
+            Some(_) => Ok(()),
+        }
     }
 
     /// Notes which of `candidates`, which ascend, it has.

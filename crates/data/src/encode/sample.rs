@@ -42,7 +42,9 @@ impl Labeller {
             encoder,
             markers: keys.markers.clone(),
             prompting: settings.prompting.clone(),
-            learns_whole_text: settings.packing || settings.padding_free,
+            learns_whole_text: settings.packing
+                || settings.padding_free
+                || settings.completion_only_loss == Some(false),
             after_handlers: keys.after_handlers,
             assistant_only_loss: settings.assistant_only_loss,
             completion_only_loss: settings.completion_only_loss,
@@ -69,16 +71,14 @@ impl Labeller {
             }
             Sample::Text(text) => self.between_markers(encoder.ending_in_eos(text)?, true)?,
             Sample::Columns(row) => self.between_markers(encoder.chat_template()?.render_columns(&row)?, false)?,
-            Sample::Completion { prompt, answer } => {
-                refuse_false("completion_only_loss", self.completion_only_loss, "prompts")?;
-                Texts::of_completion(encoder, &prompt, answer, true)?
-            }
+            Sample::Completion { prompt, answer } => Texts::of_completion(encoder, &prompt, answer, true)?
+                .widened_if(self.completion_only_loss == Some(false)),
             Sample::Chat(conversation) => {
-                refuse_false("assistant_only_loss", self.assistant_only_loss, "the other speakers' turns")?;
-                if conversation.column.is_none() {
-                    refuse_false("completion_only_loss", self.completion_only_loss, "prompts")?;
-                }
-                Texts::of_chat(encoder, conversation, self.markers.as_ref())?
+                // As in TRL, a prompt with its completion goes by the one key, and a whole chat by the other.
+                let key =
+                    if conversation.column.is_none() { self.completion_only_loss } else { self.assistant_only_loss };
+                let is_whole = key == Some(false) && self.assistant_only_loss != Some(true) && self.markers.is_none();
+                Texts::of_chat(encoder, conversation, self.markers.as_ref())?.widened_if(is_whole)
             }
         };
         self.fit(texts.encode(encoder, encoder.length.limit())?, encoder.length.width, || texts.measure(encoder))
@@ -160,6 +160,14 @@ impl Texts {
         })
     }
 
+    /// With all of the last text as targets. Any earlier ones are the starts of the same chat.
+    fn widened_if(mut self, is_whole: bool) -> Self {
+        if let Some(last) = self.targets.last_mut().filter(|_| is_whole) {
+            last.ranges = std::iter::once(0..last.text.len()).collect();
+        }
+        self
+    }
+
     /// Of each text, all of the tokens or more than `needed`.
     pub fn encode(&self, encoder: &Encoder, needed: usize) -> Result<Vec<Labelled>> {
         let encode = |targets: &Targets| {
@@ -189,11 +197,4 @@ fn is_blank(text: &str, stops: &[&str]) -> bool {
         rest = after.trim_start();
     }
     rest.is_empty()
-}
-
-fn refuse_false(key: &str, value: Option<bool>, what: &str) -> Result<()> {
-    if value == Some(false) {
-        refuse!("`{key}: false` asks to learn {what} too, which is not supported; remove the key");
-    }
-    Ok(())
 }

@@ -91,6 +91,7 @@ impl TrainingData {
         Steps {
             origin: self.origin.clone(),
             repeats: self.repeats,
+            in_an_epoch: self.examples_in_an_epoch().unwrap_or(usize::MAX),
             size,
             sampling,
             examples: None,
@@ -107,6 +108,8 @@ pub struct Steps {
     origin: Origin,
     /// How often each example follows itself.
     repeats: usize,
+    /// The examples that an epoch takes.
+    in_an_epoch: usize,
     size: StepSize,
     sampling: Arc<dyn Sampling>,
     /// The rest of the current epoch, once it has started.
@@ -136,7 +139,7 @@ impl Steps {
         match &self.origin {
             Origin::Stored(store) => {
                 let order = checked_order(&*sampling, store.counts.examples, epoch)?;
-                Ok(stored(store, repeated(order).skip(self.step * self.size.examples())))
+                Ok(stored(store, repeated(order).take(self.in_an_epoch).skip(self.step * self.size.examples())))
             }
             Origin::Streamed { source, .. } => {
                 let mut examples = source().fuse();
@@ -173,9 +176,8 @@ impl Steps {
         }
         // As in transformers, the share of an epoch is that of its micro-batches.
         let share = match &self.origin {
-            Origin::Stored(store) => {
-                (self.step * self.size.accumulation) as f64
-                    / (store.counts.examples * self.repeats).div_ceil(self.size.batch_size) as f64
+            Origin::Stored(_) => {
+                (self.step * self.size.accumulation) as f64 / self.in_an_epoch.div_ceil(self.size.batch_size) as f64
             }
             Origin::Streamed { max_steps, .. } => self.step as f64 / *max_steps as f64,
         };

@@ -57,6 +57,10 @@ impl Keys {
                 "`{key}` is for supervised tuning; this objective finds the answers by their columns, so remove the key"
             );
         }
+        let learns_prompts = [settings.assistant_only_loss, settings.completion_only_loss].contains(&Some(false));
+        if learns_prompts && settings.answers.is_some() {
+            refuse!("this objective judges only answers; remove `assistant_only_loss` and `completion_only_loss`");
+        }
         if formatter.is_some() && (text_field.is_some() || conversation_field.is_some()) {
             let other = first.unwrap_or_default();
             refuse!("`{other}` and `data_formatter_template` both say where the text comes from; keep one");

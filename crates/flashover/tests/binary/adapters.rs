@@ -10,7 +10,8 @@ use crate::cli;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
 use crate::tensors::{Tensors, assert_numbers_close};
 
-const VARIANTS: [&str; 11] = [
+const VARIANTS: [&str; 12] = [
+    "dora",
     "experts",
     "one_stack",
     "tied",
@@ -231,6 +232,6 @@ fn what_an_adapter_cannot_be_is_refused() {
     let eval = "eval --model_name_or_path adapter --validation_data_path rows.jsonl";
     sandbox.run(&format!("{eval} --base_model_name_or_path other")).failed(1, "does not fit its base model");
     let config = sandbox.read("adapter/adapter_config.json");
-    sandbox.write("adapter/adapter_config.json", config.replace("\"use_dora\": false", "\"use_dora\": true"));
-    sandbox.run(eval).failed(1, "use_dora");
+    sandbox.write("adapter/adapter_config.json", config.replace("\"use_qalora\": false", "\"use_qalora\": true"));
+    sandbox.run(eval).failed(1, "use_qalora");
 }

@@ -94,7 +94,7 @@ impl Sandbox {
 
     /// Copies the files of a fixture's folder into the folder `name`.
     pub fn copy_fixture(&self, folder: &str, name: &str) {
-        for file in std::fs::read_dir(fixture(folder)).unwrap().map(Result::unwrap) {
+        for file in std::fs::read_dir(fixture(folder)).unwrap().map(Result::unwrap).filter(|it| it.path().is_file()) {
             self.write(&format!("{name}/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
         }
     }

@@ -59,6 +59,7 @@ impl Adapter {
             ("r", number("r", 8.0) == options.r as f64),
             ("lora_alpha", number("lora_alpha", 8.0) == options.lora_alpha),
             ("use_rslora", (self.json.get("use_rslora") == Some(&true.into())) == options.use_rslora),
+            ("use_dora", self.is_decomposed() == options.use_dora),
             ("lora_dropout", !keeps_dropout || number("lora_dropout", 0.0) == options.lora_dropout),
             ("rank_pattern", has_pattern("rank_pattern", &options.rank_pattern)),
             ("alpha_pattern", has_pattern("alpha_pattern", &options.alpha_pattern)),

@@ -23,6 +23,8 @@ pub struct LoraOptions {
     pub lora_alpha: f64,
     /// Over the root of the rank instead.
     pub use_rslora: bool,
+    /// Whether it is DoRA.
+    pub use_dora: bool,
     /// The chance of dropping an input of a module's factors.
     pub lora_dropout: f64,
     /// Without these and `target_parameters`, attention and the recurrent blocks are adapted.
@@ -122,6 +124,7 @@ impl Adapter {
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name,
             "revision": revision, "inference_mode": true,
             "r": options.r, "lora_alpha": whole_if_it_is(options.lora_alpha), "use_rslora": options.use_rslora, "bias": "none",
+            "use_dora": options.use_dora,
             // With any, PEFT refuses to load an adapter that has `target_parameters`.
             "lora_dropout": if parameters.is_empty() { options.lora_dropout } else { 0.0 },
             "target_modules": modules, "target_parameters": Some(parameters).filter(|all| !all.is_empty()),
@@ -132,7 +135,18 @@ impl Adapter {
         let (dropout, start) = (options.lora_dropout as f32, Start { gaussian: options.gaussian, seed: options.seed });
         let (carried, usual_scale) =
             (BTreeMap::new(), scale_of(options.lora_alpha, options.r.max(1), options.use_rslora));
-        Ok(Self { targets, whole, carried, dropout, usual_scale, start, root, json: serde_json::from_value(json)? })
+        let adapter =
+            Self { targets, whole, carried, dropout, usual_scale, start, root, json: serde_json::from_value(json)? };
+        if let Some(module) = adapter.unfit_for_dora() {
+            refuse!(
+                "use_dora takes no experts or routers, such as {module}; name other target_modules, or remove the key"
+            );
+        } else if options.use_dora && config.quantization.is_some() {
+            refuse!(
+                "use_dora starts from the exact weights, and these are quantized; use the model in full precision, with bnb_qlora"
+            );
+        }
+        Ok(adapter)
     }
 }
 

@@ -37,6 +37,7 @@ impl Config {
         let ranks = adapter.targets.values().flatten().map(|target| target.rank);
         let rank = ranks.chain(self.token_changes.values().map(|change| change.rank())).max().unwrap_or(1);
         Some(match RANKS.into_iter().find(|&limit| rank <= limit) {
+            _ if adapter.is_decomposed() => Serving::Merged("DoRA's magnitudes"),
             _ if !adapter.whole.is_empty() => Serving::Merged("whole modules, from modules_to_save or for new tokens"),
             _ if ![roots[0], roots[roots.len() - 1]].contains(&adapter.root) => {
                 Serving::Merged("the names of the text model alone")

@@ -10,7 +10,7 @@ use super::{ALL_LINEAR, CONFIG_FILE, scale_of};
 use crate::keys::Keys;
 
 /// The fields that are read, here or with the tensors.
-const HONOURED: &str = "peft_type task_type base_model_name_or_path revision r lora_alpha use_rslora lora_dropout bias \
+const HONOURED: &str = "peft_type task_type base_model_name_or_path revision r lora_alpha use_rslora use_dora lora_dropout bias \
     target_modules exclude_modules target_parameters layers_to_transform layers_pattern rank_pattern alpha_pattern \
     modules_to_save ensure_weight_tying init_lora_weights";
 /// These describe the file, or count only with a value of another field that is refused.

@@ -94,6 +94,12 @@ impl Stored {
             return Err(self.keys.fault("target_modules", "selects none of the adapter's factors"));
         }
         let adapter = Adapter { targets, whole, carried, dropout, usual_scale, start: Default::default(), root, json };
+        if adapter.unfit_for_dora().is_some() || (adapter.is_decomposed() && !changes.is_empty()) {
+            return Err(self.keys.fault(
+                "use_dora",
+                "is set for experts, routers, the embedding or the head; merge the adapter in PEFT",
+            ));
+        }
         (config.adapter, config.token_changes) = (Some(Arc::new(adapter)), changes);
         Ok(())
     }
@@ -104,6 +110,7 @@ impl Stored {
         for site in &sites {
             let Some((key, rank)) = self.factors_of(site) else { continue };
             let Some(choice) = settings.choice_for(site, rank) else {
+                self.files.remove(&format!("{key}.lora_magnitude_vector"));
                 ["A", "B"].iter().for_each(|factor| self.files.remove(&format!("{key}.lora_{factor}.weight")));
                 continue;
             };

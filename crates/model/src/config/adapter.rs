@@ -8,7 +8,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Map, Value};
 
-use crate::spec::{ParameterSpec, Part, Spelling};
+use crate::spec::{Kind, ParameterSpec, Part, Spelling};
 
 /// Starts the name of every saved tensor.
 pub(crate) const PREFIX: &str = "base_model.model.";
@@ -62,10 +62,48 @@ impl Adapter {
         (base, factors)
     }
 
+    /// Whether it is DoRA, which learns the lengths of a matrix's rows apart from their directions.
+    pub fn is_decomposed(&self) -> bool {
+        self.json.get("use_dora") == Some(&true.into())
+    }
+
+    /// Whether it does that to the parameter `base`.
+    pub fn decomposes(&self, base: &ParameterSpec) -> bool {
+        self.is_decomposed() && self.targets.contains_key(&base.name)
+    }
+
+    /// Those lengths, for the target whose first factor is `a`. They stay float32: at first they must equal the rows' own.
+    pub(crate) fn magnitude(&self, target: &Target, a: &ParameterSpec) -> Option<ParameterSpec> {
+        let spell = |key: &String| Spelling::of([(format!("{key}.lora_magnitude_vector"), vec![target.rows.len()])]);
+        self.is_decomposed().then(|| ParameterSpec {
+            name: a.name.replace("lora_A", "lora_magnitude"),
+            shape: vec![target.rows.len(), 1],
+            kind: Kind::Dynamics,
+            part: Some(Part::Magnitude),
+            spellings: [&target.saved_key, &target.key].map(spell).into(),
+            ..a.clone()
+        })
+    }
+
+    /// The parameter that a `magnitude` is of, and the rows.
+    pub(crate) fn measured_by<'a>(&self, magnitude: &'a ParameterSpec) -> (&'a str, Range<usize>) {
+        let name = magnitude.name.strip_suffix(".lora_magnitude").and_then(|name| name.rsplit_once('.'));
+        let (base, number) =
+            name.and_then(|(base, at)| Some((base, at.parse::<usize>().ok()?))).expect("it was named so");
+        (base, self.targets[base][number].rows.clone())
+    }
+
+    /// A target that DoRA cannot have, as in PEFT, if it has one.
+    pub(crate) fn unfit_for_dora(&self) -> Option<&str> {
+        let unfit = self.targets.values().flatten().find(|target| self.is_decomposed() && !target.takes_dropout);
+        unfit.map(|target| target.key.trim_start_matches(PREFIX).trim_end_matches(".base_layer"))
+    }
+
     /// All that tells it from another adapter of the same model, before any training.
     pub fn fingerprint(&self) -> String {
         let describe = |Target { key, rank, scale, .. }: &Target| format!("{key} {rank} {scale};");
         let text: String = self.targets.values().flatten().map(describe).chain(self.whole.keys().cloned()).collect();
+        let text = text + if self.is_decomposed() { "DoRA" } else { "" };
         format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
     }
 }

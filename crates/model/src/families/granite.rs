@@ -25,6 +25,7 @@ pub(super) fn scaled_attention(keys: &Keys, attention: Attention) -> Result<Atte
 
 pub(super) fn with_multipliers(keys: &Keys, mut blueprint: Blueprint) -> Result<Blueprint> {
     blueprint.embedding_scale = multiplier(keys, "embedding_multiplier")?;
+    blueprint.noise_scale = blueprint.embedding_scale;
     blueprint.branch_scale = multiplier(keys, "residual_multiplier")?;
     blueprint.logit_scale = multiplier(keys, "logits_scaling")?.recip();
     Ok(blueprint)

@@ -17,6 +17,8 @@ pub(crate) struct Factors {
     pub(crate) target: Target,
     pub(crate) a: Parameter,
     pub(crate) b: Parameter,
+    /// Under DoRA.
+    pub(crate) magnitude: Option<Parameter>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,7 +67,7 @@ fn join(parts: &[Factors], outputs: usize) -> Result<[Tensor; 2]> {
     let ranks = parts.iter().map(|part| part.target.rank).sum::<usize>().next_multiple_of(ALIGNMENT);
     let zeros = |width| Tensor::zeros(device, &[ranks, width], device.compute_dtype());
     let (a, b) = (zeros(inputs)?, zeros(outputs)?);
-    for (Factors { target, a: own_a, b: own_b }, ranks) in places(parts) {
+    for (Factors { target, a: own_a, b: own_b, .. }, ranks) in places(parts) {
         a.rows(ranks.clone()).assign(&own_a.value()?.scaled(target.scale)?)?;
         b.rows(ranks).copy_columns(target.rows.start, &own_b.value()?, 0..target.rows.len())?;
     }
@@ -73,7 +75,7 @@ fn join(parts: &[Factors], outputs: usize) -> Result<[Tensor; 2]> {
 }
 
 fn split_gradients(parts: &[Factors], to_a: &Tensor, to_b: &Tensor) -> Result<()> {
-    for (Factors { target, a, b }, ranks) in places(parts) {
+    for (Factors { target, a, b, .. }, ranks) in places(parts) {
         a.add_gradient(&to_a.rows(ranks.clone()).scaled(target.scale)?)?;
         let own = Tensor::empty(to_b.device(), b.shape(), DType::F32)?;
         own.copy_columns(0, &to_b.rows(ranks), target.rows.clone())?;

@@ -90,6 +90,12 @@ pub fn check_kernels(device: Device) -> Result<Vec<Finding>> {
             samplers.into_iter().map(|(name, sampler)| Ok((name, sampler.sample(logits.clone(), &draws)?))).collect()
         })?;
     }
+    for (tokens, width) in [(0, 8), (3, 1), (37, 1030)] {
+        compare(format!("noise, {tokens} x {width}"), rounded, &|device| {
+            let bounds = Vec::from_iter((0..tokens).map(|row| row as f32));
+            Ok(vec![("output", super::add_noise(&random_tensor(device, &[tokens, width], 1.0, 1)?, &bounds, 5)?)])
+        })?;
+    }
     for (rows, vocabulary) in [(0, 8), (3, 1), (37, 50_277)] {
         compare(format!("uncertainty, {rows} x {vocabulary}"), 1e-4, &|device| {
             let logits = random_tensor(device, &[rows, vocabulary + 5], 3.0, 1)?.cast(DType::F32)?;

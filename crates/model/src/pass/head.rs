@@ -15,20 +15,22 @@ use crate::ops::RowTable;
 pub struct Criterion<'a> {
     /// Divides the logits.
     pub temperature: f32,
+    /// The share of each label's probability that goes to all tokens evenly, in training.
+    pub label_smoothing: f32,
     /// With it, the loss is how far the prediction is from this model's, whose ranks share batches in the same way.
     pub teacher: Option<(&'a Model, &'a dyn Divergence)>,
 }
 
 impl Default for Criterion<'_> {
     fn default() -> Self {
-        Self { temperature: 1.0, teacher: None }
+        Self { temperature: 1.0, label_smoothing: 0.0, teacher: None }
     }
 }
 
 /// What one batch is scored against.
 pub(super) struct Goal<'a> {
     pub(super) targets: Targets,
-    temperature: f32,
+    criterion: Criterion<'a>,
     lesson: Option<(Lesson, &'a dyn Divergence)>,
 }
 
@@ -41,22 +43,30 @@ impl<'a> Criterion<'a> {
             let (hidden, head) = (rows_of(&hidden, batch.target_rows)?, teacher.head_weights(self.temperature));
             anyhow::Ok((Lesson { hidden, head }, divergence))
         };
-        Ok(Goal { targets, temperature: self.temperature, lesson: self.teacher.map(teach).transpose()? })
+        Ok(Goal { targets, criterion: self, lesson: self.teacher.map(teach).transpose()? })
     }
 }
 
 impl Model {
     pub(super) fn head_loss(&self, [residual, hidden]: Stream<Tensor>, goal: &Goal) -> Result<HeadLoss> {
         drop(residual);
-        let (blueprint, mut weights) = (&self.config().blueprint, self.head_weights(goal.temperature));
+        let (blueprint, mut weights) = (&self.config().blueprint, self.head_weights(goal.criterion.temperature));
         if let Some((lesson, divergence)) = &goal.lesson {
             return divergence.loss(hidden, &weights, &goal.targets, lesson);
         }
         // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
-        if goal.targets.weights().is_some() {
-            (weights.label_smoothing, weights.z_loss) = (blueprint.label_smoothing, blueprint.z_loss);
+        let Some(target_weights) = goal.targets.weights() else {
+            return self.slots.head.loss(hidden, &weights, &goal.targets);
+        };
+        (weights.label_smoothing, weights.z_loss) = (blueprint.label_smoothing, blueprint.z_loss);
+        if goal.criterion.label_smoothing == 0.0 {
+            return self.slots.head.loss(hidden, &weights, &goal.targets);
         }
-        self.slots.head.loss(hidden, &weights, &goal.targets)
+        // The head spreads its share over the other tokens alone, and takes the labels' entropy off, where transformers does not.
+        weights.label_smoothing = goal.criterion.label_smoothing * (1.0 - 1.0 / weights.vocabulary as f32);
+        let entropies = vec![weights.labels().entropy; target_weights.len()];
+        let loss = self.slots.head.loss(hidden, &weights, &goal.targets)?;
+        loss.losses.accumulate(&Tensor::from_slice(self.device(), &[entropies.len()], &entropies)?, None).map(|()| loss)
     }
 
     /// F32 `[rows, at least vocabulary]`: the logits of those `rows` of `hidden`, before any scale or cap.

@@ -12,7 +12,7 @@ use super::writer::Output;
 use super::{SaveOptions, TensorWriter};
 use crate::adapter::WEIGHTS_FILE;
 use crate::config::{Adapter, Form};
-use crate::model::{Held, Model, TokenMatrix};
+use crate::model::{Factors, Held, Model, TokenMatrix};
 use crate::spec::ParameterSpec;
 use crate::weights::{Checkpoint, Precision};
 
@@ -96,7 +96,14 @@ impl Checkpoint {
             let sum = parameter.value()?;
             for (target, [a, b]) in factors {
                 let rows = if base.is_expert() { sum.clone() } else { sum.rows(target.rows.clone()) };
-                product(load(&b)?.value()?.t(), &load(&a)?.value()?).scaled(target.scale).store(&rows, true)?;
+                let magnitude = adapter.magnitude(target, &a).as_ref().map(&load).transpose()?;
+                let factors = Factors { target: target.clone(), a: load(&a)?, b: load(&b)?, magnitude };
+                match factors.magnitude {
+                    Some(_) => rows.accumulate(&factors.change(&sum)?.outputs[0], None),
+                    None => {
+                        product(factors.b.value()?.t(), &factors.a.value()?).scaled(target.scale).store(&rows, true)
+                    }
+                }?;
             }
             Ok(sum)
         };

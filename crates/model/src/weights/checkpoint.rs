@@ -148,7 +148,10 @@ impl Checkpoint {
             return Tensor::zeros(options.device, &shape, dtype);
         }
         if let Some(adapter) = self.config.adapter.as_ref().filter(|_| spec.is_factor() && !self.is_dense(spec)) {
-            let values = adapter.start.values(spec, if spec.is_expert() { held(spec.shape[0]) } else { 0..1 });
+            let values = match spec.part {
+                Some(Part::Magnitude) => self.row_lengths(adapter.measured_by(spec))?,
+                _ => adapter.start.values(spec, if spec.is_expert() { held(spec.shape[0]) } else { 0..1 }),
+            };
             return Tensor::from_slice(options.device, &shape, &values)?.cast(dtype);
         }
         let tensor = Tensor::empty(options.device, &shape, dtype)?;
@@ -163,6 +166,14 @@ impl Checkpoint {
             }
         }
         Ok(tensor)
+    }
+
+    fn row_lengths(&self, (matrix, rows): (&str, std::ops::Range<usize>)) -> Result<Vec<f32>> {
+        let Located { files, pieces } = &self.located[matrix];
+        let width = pieces[0].shape[1];
+        let values = Tensor::empty(Device::Cpu, &[rows.len(), width], DType::F32)?;
+        files.read(pieces, rows.start * width, &values)?;
+        Ok(values.read::<f32>().chunks(width).map(|row| flashover_backend::host::dot(row, row).sqrt()).collect())
     }
 
     fn read_chosen(&self, spec: &ParameterSpec, device: Device, dtype: DType) -> Result<Tensor> {

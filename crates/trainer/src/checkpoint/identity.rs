@@ -43,6 +43,7 @@ impl Identity {
             ("vocabulary size", model.config().vocabulary.to_string()),
             (Self::DATA, data_fingerprint),
             ("train_sampling_strategy", job.train_sampling_strategy.to_string()),
+            ("dataloader_drop_last", job.dataloader_drop_last.to_string()),
             ("data seed", job.data_seed.unwrap_or(job.seed).to_string()),
             (Self::EXAMPLES, (job.per_device_train_batch_size * micro_batches).to_string()),
             ("trainable_layers", job.trainable_layers.as_ref().map_or("all".to_owned(), ToString::to_string)),

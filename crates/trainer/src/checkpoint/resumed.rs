@@ -43,7 +43,7 @@ impl Resumed {
         if mark.is_some() && journal.is_none() {
             warn!("{} is not beside its {JOURNAL_FILE}, so the log will lack its earliest steps", folder.display());
         }
-        state.recall_scores();
+        state.recall_scores(job, &checkpoint.run().job);
         if checkpoint.manifest.format_version == 1 {
             format_1::complete_state(&mut state, &checkpoint.run().job, &job.to_document());
         }

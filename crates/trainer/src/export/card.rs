@@ -136,7 +136,7 @@ fn progress(&Account { run, state, step, .. }: &Account, stages: &[Stage]) -> Ve
 /// Only an evaluation of these very weights counts.
 fn measurements(&Account { data, state, step, .. }: &Account) -> Vec<Measurement> {
     let is_as_saved = step < state.trainer.global_step || state.scores.is_as_saved;
-    let Some(overall) = state.scores.at(step).filter(|_| is_as_saved) else { return Vec::new() };
+    let Some(overall) = state.eval_loss_at(step).filter(|_| is_as_saved) else { return Vec::new() };
     let of_set = |(key, loss): (&String, &Value)| {
         let name = key.strip_prefix("eval_")?.strip_suffix("_loss")?;
         let mut measurement = Measurement::new(name, loss.as_f64()?);

@@ -15,7 +15,7 @@ use crate::export::check_replaceable;
 use crate::folder::{self, HeldFolder, is_same};
 use crate::listing::{file_names, is_checkpoint_name};
 use crate::model_files::{is_model_file, is_saved_tokenizer_file};
-use crate::monitor::PICTURE_FILE;
+use crate::monitor::{PAGE_FILE, PICTURE_FILE};
 use crate::state::TRAINER_STATE_FILE;
 
 /// A file or folder, with what an error calls it.
@@ -93,7 +93,7 @@ impl Outputs {
     fn replaced(&self, job: &Job) -> Result<Vec<Named>> {
         let output = self.output.path();
         let mut names = file_names(&output)?;
-        let own = [TRAINER_STATE_FILE, JOURNAL_FILE, PICTURE_FILE, SkippedRows::FILE];
+        let own = [TRAINER_STATE_FILE, JOURNAL_FILE, PAGE_FILE, PICTURE_FILE, SkippedRows::FILE];
         names.retain(|name| is_checkpoint_name(name) || own.contains(&name.as_str()));
         let mut all: Vec<_> = names.iter().map(|name| ("output_dir", output.join(name))).collect();
         all.push(("training_logs_filename", output.join(&job.training_logs_filename)));

@@ -6,6 +6,8 @@ use flashover_model::{LoadOptions, Placement};
 
 use super::estimate::Habits;
 
+const DORA_COPIES: usize = 10;
+
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Held {
@@ -62,6 +64,10 @@ impl Holdings {
             // A token matrix with factors is kept as it was loaded too.
             if spec.changes_a_token_matrix() && spec.name.ends_with("lora_B") {
                 immovable += value * config.padded_vocabulary() * config.hidden;
+            }
+            // DoRA differentiates a formula of each whole matrix.
+            if config.adapter.as_ref().is_some_and(|adapter| adapter.decomposes(&spec)) {
+                built = built.max(DORA_COPIES * size_of::<f32>() * held);
             }
             // A packed or adapted weight is built for each use, and the CPU has a layer's two at once.
             if bits.is_some() || (spec.is_expert() && config.adapter.is_some()) {

@@ -3,6 +3,7 @@
 mod dashboard;
 mod file_logger;
 mod mlflow;
+mod page;
 mod picture;
 mod plugins;
 mod scanner;
@@ -20,6 +21,8 @@ use indicatif::ProgressBar;
 use self::dashboard::Dashboard;
 use self::file_logger::FileLogger;
 use self::mlflow::Mlflow;
+pub(crate) use self::page::PAGE_FILE;
+pub use self::page::compare_runs;
 pub(crate) use self::picture::PICTURE_FILE;
 use self::plugins::PluginTracker;
 use self::tensorboard::TensorBoard;
@@ -29,6 +32,8 @@ use crate::{Outcome, console};
 
 pub(crate) struct Monitors {
     screen: Screen,
+    /// As a document, for the page.
+    job: serde_json::Value,
     file_logger: FileLogger,
     tensorboard: Option<TensorBoard>,
     mlflow: Option<Mlflow>,
@@ -50,6 +55,7 @@ impl Monitors {
         scanner_file.iter().try_for_each(|name| prepare_file("scanner_output_filename", &output.join(name)))?;
         Ok(Self {
             screen: Screen::Lines(ProgressBar::hidden()),
+            job: job.to_document(),
             file_logger: FileLogger::new(output, &job.training_logs_filename)?,
             tensorboard: job.tracks("tensorboard").then(|| TensorBoard::create(job, output)).transpose()?,
             mlflow: job.tracks("mlflow").then(|| Mlflow::start(job, output)).transpose()?,
@@ -99,7 +105,7 @@ impl Monitors {
         output.write(|folder| self.file_logger.record(folder, entry))
     }
 
-    /// Leaves `trainer_state.json` and the picture in `output`. A run that never gets here counts as failed.
+    /// Leaves `trainer_state.json`, the page and the picture in `output`. A run that never gets here counts as failed.
     pub(crate) fn end(mut self, state: &RunState, output: &HeldFolder, outcome: Outcome) -> Result<()> {
         self.screen = Screen::Lines(ProgressBar::hidden());
         output.write(|folder| {
@@ -109,6 +115,7 @@ impl Monitors {
                 let _ = create_folder_of(&path);
                 scanner::write(&state.trainer, &path);
             }
+            page::write(&self.job, state, folder)?;
             picture::draw(state, folder)
         })?;
         self.close(outcome);

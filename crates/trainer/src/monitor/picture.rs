@@ -42,8 +42,8 @@ fn draw_losses(panel: &Panel, state: &RunState) -> Result<()> {
     let training: Vec<_> = ends.zip(state.losses.chunks(stretch).map(mean)).collect();
     let validation: Vec<_> = state.trainer.series("eval_loss").collect();
     let losses = || training.iter().chain(&validation).map(|&(_, loss)| loss);
-    let (lowest, highest) = (losses().fold(f64::INFINITY, f64::min), losses().fold(0.0, f64::max));
-    let margin = 0.05 * (highest - lowest).max(0.01 * highest).max(1e-6);
+    let (lowest, highest) = (losses().fold(f64::INFINITY, f64::min), losses().fold(f64::NEG_INFINITY, f64::max));
+    let margin = 0.05 * (highest - lowest).max(0.01 * highest.abs()).max(1e-6);
 
     let mut chart = ChartBuilder::on(panel)
         .caption("Loss", TITLE)

@@ -88,7 +88,7 @@ impl Run<'_> {
         self.note_callbacks()?;
         if let Some(mut best) = self.find_best(true, false)?.filter(|best| best.step == step) {
             best.checkpoint = Some(checkpoint_folder(&output.path(), step));
-            self.state.trainer.set_best(Some(best));
+            self.state.trainer.set_best(Some(best), self.job.ranking().1);
         }
         self.list_skipped_rows()?;
         let account = &Account { run: record, data, state: &self.state, step, folders: None };

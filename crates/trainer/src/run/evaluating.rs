@@ -33,7 +33,7 @@ impl Run<'_> {
     /// A checkpoint that does not say which data it was scored on is scored again, to see.
     fn has_same_validation_data(&self) -> Result<bool> {
         let scores = &self.state.scores;
-        match (&scores.data, scores.at(self.progress.step)) {
+        match (&scores.data, self.state.eval_loss_at(self.progress.step)) {
             (Some(then), _) => Ok(*then == self.plan.validation_data),
             _ if self.plan.validation.is_empty() => Ok(scores.is_empty()),
             (None, Some(then)) => {
@@ -59,10 +59,15 @@ impl Run<'_> {
         // A user's mistake, such as a reward's program that fails, is one that all ranks have agreed on.
         let evaluation = evaluation.map_err(|it| if is_mistake(&it) { self.save_before_failing(it) } else { it })?;
         let Some(evaluation) = evaluation else { return self.confer() };
-        let entry = self.record(evaluation.metrics())?;
-        self.state.scores.add(self.progress.step, evaluation.overall.eval_loss, is_as_saved);
+        let (metrics, (key, sign)) = (evaluation.metrics(), self.job.ranking());
+        if let Err(fault) = evaluation::check_ranking(self.job, metrics.keys().cloned()) {
+            self.state.owes_evaluation = true;
+            return Err(self.save_before_failing(fault));
+        }
+        let entry = self.record(metrics)?;
+        self.state.scores.add(self.progress.step, sign * entry[&key].as_f64().unwrap_or(f64::NAN), is_as_saved);
         if self.state.scores.have_stopped_improving(self.job) {
-            info!("stopping early: eval_loss has not improved for early_stopping_patience evaluations");
+            info!("stopping early: {key} has not improved for early_stopping_patience evaluations");
             self.progress.request_stop();
         }
         self.notify(|callback, progress| callback.on_evaluate(progress, &entry))

@@ -30,13 +30,13 @@ impl Run<'_> {
             let present = scores.at(step).filter(|_| or_present).map(|loss| Best { step, loss, checkpoint: None });
             best = kept.into_iter().chain(present).min_by(|one, other| one.loss.total_cmp(&other.loss));
         }
-        self.state.trainer.set_best(best.clone());
+        self.state.trainer.set_best(best.clone(), self.job.ranking().1);
         Ok(best)
     }
 
     /// Whether early stopping could end with this step's weights, which would be gone by then.
     pub(super) fn needs_saving_as_best(&self) -> bool {
-        let is_best = |loss: f64| self.state.trainer.best_metric.is_none_or(|best| loss < best);
+        let is_best = |loss: f64| self.state.trainer.best_metric.is_none_or(|best| loss < self.job.ranking().1 * best);
         let stops_early = self.job.early_stopping_patience.is_some() && ends_with_best(self.job);
         stops_early && !self.is_over() && self.state.scores.at(self.progress.step).is_some_and(is_best)
     }
@@ -85,7 +85,7 @@ impl Run<'_> {
         let (Plan { export, world, output, data, record, .. }, last) = (self.plan, self.progress.step);
         let earlier = best.filter(|best| best.step != last).and_then(|best| Some((best.step, best.checkpoint?)));
         if let Some((_, folder)) = &earlier {
-            info!("ending with the weights of {}, which have the lowest eval_loss", folder.display());
+            info!("ending with the weights of {}, which have the best {}", folder.display(), self.job.ranking().0);
         }
         target.replace_model(|new: &Path| {
             world.on_leader(|| output.reclaim())?;

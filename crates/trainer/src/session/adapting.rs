@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashover_core::{Job, PeftMethod};
 use flashover_data::Tokenizer;
-use flashover_files::refuse;
+use flashover_files::hub::Hub;
+use flashover_files::{mistake, refuse};
 use flashover_model::{ModelSource, Serving};
 use tracing::info;
 
@@ -15,6 +16,26 @@ use super::Session;
 
 /// How many of the tokens whose rows train are named in the log.
 const TOKENS_NAMED: usize = 8;
+
+/// Spells `chat_template_path` out in the keys that it stands for.
+pub(super) fn take_chat_template(job: &mut Job, hub: &Hub) -> Result<()> {
+    let Some(path) = job.chat_template_path.clone() else { return Ok(()) };
+    if job.chat_template.is_some() {
+        refuse!("chat_template and chat_template_path both give a template; keep one");
+    }
+    job.unset("chat_template_path");
+    if Path::new(&path).is_file() || [".jinja", ".j2"].iter().any(|end| path.ends_with(end)) {
+        job.chat_template = Some(path);
+        return Ok(());
+    }
+    let lender = Tokenizer::load(hub.model_at(&path, None)?.fetch_tokenizer()?)?;
+    let lender = lender.ok_or_else(|| mistake!("{path} has no tokenizer.json"))?;
+    let (template, eos, tokens) = lender.chat_format().context(path)?;
+    job.chat_template = Some(template.into());
+    job.eos_token.get_or_insert_with(|| eos.into());
+    job.add_special_tokens.extend(tokens);
+    Ok(())
+}
 
 /// Only tokens that the job adds grow the embeddings. A tokenizer that was too large before is likely the wrong one,
 /// and its ids are refused when they turn up.
@@ -25,7 +46,11 @@ pub(super) fn fit_vocabulary(
 ) -> Result<Range<usize>> {
     let new_tokens = match tokenizer {
         Some(tokenizer) => {
-            let count = tokenizer.add_special_tokens(&job.add_special_tokens)? + tokenizer.ensure_eos()?;
+            let added = tokenizer.add_special_tokens(&job.add_special_tokens)?;
+            for (name, token) in [("eos_token", &job.eos_token), ("pad_token", &job.pad_token)] {
+                token.iter().try_for_each(|token| tokenizer.name_token(name, token))?;
+            }
+            let count = added + tokenizer.ensure_eos()?;
             tokenizer.vocabulary_size() - count..tokenizer.vocabulary_size()
         }
         None if job.add_special_tokens.is_empty() => 0..0,
@@ -88,6 +113,12 @@ impl Session {
                 refuse!(
                     "the model has not learned these tokens, and frozen_parameters keeps their rows from training: \
                      {named}{rest}; take the embedding and the head out of it"
+                );
+            }
+            if self.source.config().adapter.as_ref().is_some_and(|adapter| adapter.is_decomposed()) {
+                refuse!(
+                    "the model has not learned these tokens, and an adapter with DoRA cannot hold their rows alone: \
+                     {named}{rest}; add the embedding and the head to modules_to_save"
                 );
             }
             info!("the model has not learned these tokens, so their rows train too: {named}{rest}");

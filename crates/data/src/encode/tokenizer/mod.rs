@@ -123,6 +123,25 @@ impl Tokenizer {
         Ok(added)
     }
 
+    /// Makes `token` the one of that name, such as `eos_token`.
+    pub fn name_token(&mut self, name: &str, token: &str) -> Result<()> {
+        if self.id_of(token).is_none() {
+            refuse!(
+                "{name}: `{token:.60}` is not in the vocabulary; choose a token that is, or list it in add_special_tokens"
+            );
+        }
+        self.config.named_tokens.insert(name.into(), token.into());
+        Ok(())
+    }
+
+    /// Its chat template, its EOS, and the added tokens that those two need.
+    pub fn chat_format(&self) -> Result<(&str, &str, Vec<String>)> {
+        let Some(template) = self.chat_templates().get("default") else { refuse!("it has no chat template") };
+        let (eos, added) = (self.eos_token()?, self.added_ids().into_iter().filter_map(|id| self.token_of(id)));
+        let is_needed = |token: &String| token == eos || (!token.trim().is_empty() && template.contains(token));
+        Ok((template, eos, added.filter(is_needed).collect()))
+    }
+
     /// Gives a tokenizer without an EOS token `</s>` as one, and returns how many ids that added.
     pub fn ensure_eos(&mut self) -> Result<usize> {
         if self.eos_token().is_ok() {

@@ -163,7 +163,8 @@ fn below<'a>(name: &'a str, folder: &str) -> Option<&'a str> {
 
 fn no_such_split<'a>(splits: &Splits, split: Split, label: &str) -> Result<Vec<&'a str>> {
     let found = if splits.0.is_empty() { "none".into() } else { some_of(splits.0.keys().map(String::as_str)) };
-    let by_name = "choose one with `dataset_split_name` in a data_config";
+    let by_name =
+        "choose one with `dataset_train_split`, `dataset_test_split`, or a data_config's `dataset_split_name`";
     match split {
         Split::TestIfAny => Ok(Vec::new()),
         Split::Train => refuse!("{label} has no split `train` (it has {found}); name the files, or {by_name}"),

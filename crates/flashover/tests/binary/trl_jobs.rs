@@ -1,0 +1,138 @@
+//! TRL's job files as they are, the keys that they commonly have, other projects' jobs, and jobs with many mistakes.
+
+use crate::sandbox::{Sandbox, fixture, fixture_json};
+use crate::tensors::{Tensors, assert_numbers_close};
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.copy_fixture("../trl_jobs", ".");
+    sandbox.copy_fixture("../trl_jobs/rows", "rows");
+    sandbox.copy_fixture("llama/model", "model");
+    sandbox.copy_fixture("../preferences/tokenizer", "model");
+    sandbox
+}
+
+#[test]
+fn each_job_logs_what_trl_does() {
+    for (name, expected) in fixture_json("../trl_jobs/expected.json").as_object().unwrap() {
+        let sandbox = sandbox();
+        sandbox.run(&format!("{} --config {name}.yaml", expected["command"].as_str().unwrap())).succeeded();
+        for (key, values) in expected["logged"].as_object().unwrap() {
+            let values: Vec<f64> = serde_json::from_value(values.clone()).unwrap();
+            assert_numbers_close(&sandbox.logged("out", key), &values, 1e-4, &format!("{name}: {key}"));
+        }
+        let saved = |file: &str, key: &str| sandbox.read_json(&format!("out/{file}.json"))[key].clone();
+        match name.as_str() {
+            "adapter" => assert_eq!(saved("adapter_config", "r"), 16),
+            "prompts" => assert_eq!(saved("tokenizer_config", "eos_token"), ":"),
+            "smoothed" => assert_eq!(saved("tokenizer_config", "pad_token"), ":"),
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_template_comes_from_another_model_with_its_tokens_and_four_bits_by_trls_key() {
+    let sandbox = sandbox();
+    sandbox.write("chat.jinja", "{% for m in messages %}<go>{{ m.role[0] }}{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<go>a{% endif %}");
+    sandbox
+        .run("sft answers.yaml --add_special_tokens <go> <end> <unused> --eos_token <end> --save_model_dir lender")
+        .succeeded();
+    let job = "sft answers.yaml --chat_template_path lender --output_dir other --use_peft --load_in_4bit --lora_r 2";
+    assert!(sandbox.run(&format!("{job} --dry_run")).succeeded().contains("bnb_qlora"));
+    sandbox.run(job).succeeded();
+    let tokenizer = sandbox.read("other/tokenizer.json");
+    assert!(tokenizer.contains("<go>") && !tokenizer.contains("<unused>"));
+    assert_eq!(sandbox.read_json("other/tokenizer_config.json")["eos_token"], "<end>");
+}
+
+#[test]
+fn neftune_changes_training_alone_and_alike_when_recomputed() {
+    let losses = |flags: &str| {
+        let sandbox = sandbox();
+        sandbox.run(&format!("sft chats.yaml --eval_on_start {flags}")).succeeded();
+        ["eval_loss", "loss", "grad_norm"].map(|key| sandbox.logged("out", key)[0])
+    };
+    let [plain, noisy, recomputed] =
+        ["", "--neftune_noise_alpha 5", "--neftune_noise_alpha 5 --gradient_checkpointing"].map(losses);
+    assert!(plain[0] == noisy[0] && (plain[1] - noisy[1]).abs() > 1e-3, "{plain:?} {noisy:?}");
+    assert_numbers_close(&recomputed, &noisy, 1e-5, "recomputed");
+}
+
+#[test]
+fn the_last_examples_of_an_epoch_can_be_left_out() {
+    let sandbox = sandbox();
+    let job = "sft texts.yaml --max_steps -1 --num_train_epochs 2 --dataloader_drop_last --per_device_train_batch_size";
+    sandbox.run(&format!("{job} 7")).failed(1, "leaves nothing");
+    sandbox.run(&format!("{job} 4")).succeeded();
+    assert_eq!(sandbox.logged("out", "epoch"), [1.0, 2.0, 2.0]);
+}
+
+#[test]
+fn the_best_checkpoint_goes_by_the_named_metric_across_a_resume() {
+    let sandbox = sandbox();
+    let job = "sft chats.yaml --eval_steps 1 --save_steps 1 --learning_rate 0.01 --lr_scheduler_type constant --load_best_model_at_end";
+    sandbox.run(&format!("{job} --metric_for_best_model f1")).failed(1, "only eval_loss, eval_mean_token_accuracy");
+    for (steps, flags, key) in
+        [(3, "--greater_is_better", "loss"), (5, "--metric_for_best_model mean_token_accuracy", "mean_token_accuracy")]
+    {
+        sandbox.run(&format!("{job} --max_steps {steps} {flags}")).succeeded();
+        let (values, state) =
+            (sandbox.logged("out", &format!("eval_{key}")), sandbox.read_json("out/trainer_state.json"));
+        let highest = values.iter().copied().fold(0.0, f64::max);
+        let step = values.iter().position(|&value| value == highest).unwrap() + 1;
+        assert!(state["best_metric"] == highest && state["best_global_step"] == step, "{values:?}: {state}");
+    }
+}
+
+#[test]
+fn dora_merges_as_in_peft_and_takes_no_experts() {
+    let (sandbox, _) = crate::adapters::sandbox("dora");
+    sandbox.run("merge --adapter adapter --output_dir merged").succeeded();
+    let theirs = Tensors::read(&fixture("../adapters/dora/merged.safetensors"));
+    Tensors::read(&sandbox.path("merged")).assert_close(&theirs, 1e-5, "DoRA");
+    let job = "train job.json --dry_run --peft_method lora --use_dora --target_modules all-linear";
+    Sandbox::with_fixture("mixtral").run(job).failed(1, "use_dora takes no experts");
+}
+
+#[test]
+fn all_of_a_jobs_mistakes_come_in_one_message_and_none_that_only_follows_from_another() {
+    let sandbox = sandbox();
+    let keys = "model_name_or_path: model\ntraining_data_path: gone.jsonl\nvalidation_data_pth: rows\neval_strategy: epoch\n\
+                learning_rate: fast\noptim: lion\nload_in_8bit: true\nwarmup_ratio: 2\nweight_decay: -1\nbeta: 0.1\n";
+    sandbox.write("job.yaml", keys);
+    let ran = sandbox.run("train job.yaml --seed x");
+    ran.failed(1, "the job has 9 mistakes");
+    for cause in [
+        "gone.jsonl",
+        "`validation_data_path`?",
+        "fast",
+        "lion",
+        "eight bits",
+        "warmup_ratio",
+        "weight_decay",
+        "beta",
+        "seed",
+    ] {
+        assert!(ran.stderr.contains(cause), "{cause}: {ran:?}");
+    }
+}
+
+#[test]
+fn a_converted_job_trains() {
+    let sandbox = sandbox();
+    let job = "base_model: model\ndatasets: [{path: rows/chats.jsonl, type: chat_template}]\nmicro_batch_size: 2\nmax_steps: 2\n\
+               learning_rate: 0.001\nadapter: lora\nlora_r: 2\nlora_alpha: 4\nlora_target_linear: true\npeft_use_dora: true\n\
+               sequence_len: 64\nneftune_noise_alpha: 5\noutput_dir: out\nloraplus_lr_ratio: 4\n";
+    sandbox.write("axolotl.yml", job);
+    sandbox.write("data_config.yaml", "mine");
+    sandbox.run("convert axolotl.yml").failed(1, "holds something else");
+    let converted = sandbox.run("convert axolotl.yml --data_config_path data.yaml");
+    assert!(
+        converted.stderr.contains("loraplus_lr_ratio") && converted.stdout.contains("\nneftune_noise_alpha: 5"),
+        "{converted:?}"
+    );
+    sandbox.write("job.yaml", converted.succeeded());
+    sandbox.run("train job.yaml").succeeded();
+    assert_eq!(sandbox.read_json("out/adapter_config.json")["use_dora"], true);
+}

@@ -1,0 +1,19 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_config: pairs
+dataset_name: rows
+gradient_checkpointing: false
+logging_steps: 1
+lora_alpha: 8
+lora_dropout: 0.0
+lora_target_modules:
+- q_proj
+- v_proj
+max_steps: 1
+model_name_or_path: model
+output_dir: out
+per_device_train_batch_size: 6
+save_steps: 1
+save_strategy: steps
+use_cpu: true
+use_peft: true

@@ -1,0 +1,15 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_config: pairs
+dataset_name: rows
+gradient_checkpointing: false
+learning_rate: 0.003
+logging_steps: 1
+loss_type: hinge
+max_steps: 2
+model_name_or_path: model
+output_dir: out
+per_device_train_batch_size: 6
+save_steps: 2
+save_strategy: steps
+use_cpu: true

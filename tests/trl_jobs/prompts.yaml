@@ -1,0 +1,15 @@
+adam_epsilon: 0.001
+bf16: false
+completion_only_loss: false
+dataset_config: completions
+dataset_name: rows
+eos_token: ':'
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 2
+model_name_or_path: model
+output_dir: out
+per_device_train_batch_size: 6
+save_steps: 2
+save_strategy: steps
+use_cpu: true

@@ -1,0 +1,15 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_config: completions
+dataset_name: rows
+gradient_checkpointing: false
+label_smoothing_factor: 0.2
+logging_steps: 1
+max_steps: 2
+model_name_or_path: model
+output_dir: out
+pad_token: ':'
+per_device_train_batch_size: 6
+save_steps: 2
+save_strategy: steps
+use_cpu: true

@@ -1,0 +1,15 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_config: texts
+dataset_name: rows
+dataset_text_field: body
+gradient_checkpointing: false
+logging_steps: 1
+max_length: 12
+max_steps: 2
+model_name_or_path: model
+output_dir: out
+per_device_train_batch_size: 6
+save_steps: 2
+save_strategy: steps
+use_cpu: true
