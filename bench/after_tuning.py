@@ -57,7 +57,12 @@ def dpo(benchmark: Benchmark, shape: str = HEADLINE) -> None:
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
     words_folder = str((folder / "words").resolve())
     run = product.train(
-        folder / "model", pairs, PAIRS_PER_STEP, objective="dpo", max_steps=DPO_STEPS, tokenizer_name_or_path=words_folder
+        folder / "model",
+        pairs,
+        PAIRS_PER_STEP,
+        objective="dpo",
+        max_steps=DPO_STEPS,
+        tokenizer_name_or_path=words_folder,
     )
     ours = PAIRS_PER_STEP * (DPO_STEPS - WARM_STEPS) / (run.seen_at[-1] - run.seen_at[WARM_STEPS - 1])
     peer = benchmark.script("peer_dpo.py", folder, PAIRS_PER_STEP, DPO_STEPS)

@@ -1,7 +1,7 @@
 """Write tests/rollouts by running TRL's GRPO and distillation on the fixtures: python tests/make_rollout_fixtures.py
 
-TRL draws with PyTorch's generator, so here its sampler is replaced by Flashover's rule on transformers' logits. Both then
-train on the same answers.
+TRL draws with PyTorch's generator, so here its sampler is replaced by Flashover's rule on transformers' logits. Both
+then train on the same answers.
 
 prompts.jsonl     random words
 CASE.safetensors  the raw gradients of the last step

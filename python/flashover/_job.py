@@ -12,7 +12,7 @@ from ._rows import plain
 StrPath = str | os.PathLike[str]
 
 # Every user of a machine can read a command line, but not an environment.
-_SECRETS = {"hub_token": "HF_TOKEN", "mlflow_tracking_uri": "MLFLOW_TRACKING_URI"}
+_SECRETS = {"hub_token": "HF_TOKEN", "push_to_hub_token": "HF_TOKEN", "mlflow_tracking_uri": "MLFLOW_TRACKING_URI"}
 # Flags of `generate` and `eval`. They are no keys of a job, so there is nothing for None to unset.
 _OPTIONS = ("accuracy", "batch_size")
 

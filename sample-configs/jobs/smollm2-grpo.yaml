@@ -1,4 +1,4 @@
-# Teaches SmolLM2-135M to answer in one sentence, with GRPO on an adapter, in a few minutes on a CPU.
+# Teaches SmolLM2-135M to answer in one sentence, with GRPO on an adapter, in two minutes on a CPU.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 training_data_path: sample-configs/data/pirate.jsonl
 validation_split: 0.25
@@ -12,9 +12,10 @@ max_completion_length: 32
 peft_method: lora
 target_modules: all-linear
 
-max_steps: 12
+max_steps: 20
 per_device_train_batch_size: 16
-learning_rate: 3e-4
+learning_rate: 1e-3
+lr_scheduler_type: constant
 
 eval_on_start: true
 logging_steps: 1

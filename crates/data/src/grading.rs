@@ -2,17 +2,18 @@
 
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde::Deserialize;
 
-/// After the last of these, a model's reasoning has ended.
+const REASONING_STARTS: [&str; 3] = ["<think>", "[THINK]", "<|channel|>analysis"];
 const REASONING_ENDS: [&str; 3] = ["</think>", "[/THINK]", "<|channel|>final<|message|>"];
-/// After the last of these, the first number is the result.
-const RESULT_MARKS: [&str; 2] = ["####", "\\boxed{"];
+/// How LaTeX dresses a number up.
+static DRESSING: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\\(?:text|mathrm)\{[^0-9{}]*\}|\\[$%,!]|\{,\}|[$% ]").expect("the pattern is valid"));
 
 /// A minus is a sign unless it follows a word or a number. Commas count only between groups of three digits.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    let fraction = r"\\[dt]?frac\{(?<above>[0-9]+)\}\{(?<below>[0-9]+)\}";
+    let fraction = r"\\[dt]?frac\{(?<above>-?[0-9]+)\}\{(?<below>[0-9]+)\}";
     let decimal = r"(?<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.[0-9]+)?|\B\.[0-9]+)(?:/(?<divisor>[0-9]+))?";
     Regex::new(&format!(r"(?<minus>\B[-−]\\?[$€£]?)?(?:{fraction}|{decimal})")).expect("the pattern is valid")
 });
@@ -24,7 +25,7 @@ static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
 pub enum Grading {
     /// As texts, without any reasoning before them or whitespace around them.
     ExactMatch,
-    /// By their results: the number after `####` or in `\boxed{}`, or else the last one.
+    /// By their results: the number in `\boxed{}` or after `####`, or else the last one.
     FinalNumber,
 }
 
@@ -47,19 +48,30 @@ impl Grading {
     }
 }
 
+/// Reasoning that has not ended leaves nothing.
 fn without_reasoning(text: &str) -> &str {
-    REASONING_ENDS.iter().fold(text, |text, end| text.rsplit_once(end).map_or(text, |(_, rest)| rest)).trim()
+    let rest =
+        REASONING_ENDS.iter().fold(text, |text, end| text.rsplit_once(end).map_or(text, |(_, rest)| rest)).trim();
+    if REASONING_STARTS.iter().any(|start| rest.starts_with(start)) { "" } else { rest }
 }
 
 fn final_number(text: &str) -> Option<f64> {
-    // At the start of a line of Markdown, `####` opens a heading, so there a number must follow at once.
-    let after = |mark| text.rsplit_once(mark).map(|(_, rest)| rest.trim_start_matches([' ', '$', '*']));
-    let marked = RESULT_MARKS.into_iter().rev().filter_map(after).find_map(|rest| {
-        NUMBER
-            .captures(rest)
-            .filter(|found| found.get_match().start() == 0 && !rest[found[0].len()..].starts_with(". "))
-    });
-    let found = marked.or_else(|| NUMBER.captures_iter(text).last())?;
+    if let Some((_, rest)) = text.rsplit_once("\\boxed{") {
+        // A box that holds more than a number, such as `2\sqrt{3}`, has no result that can be compared.
+        let rest = DRESSING.replace_all(rest, "");
+        return value_of(&at_start(&rest).filter(|found| rest[found[0].len()..].starts_with('}'))?);
+    }
+    // In Markdown, `####` opens a heading, which may be numbered.
+    let marked = text.rsplit_once("####").map(|(_, rest)| rest.trim_start_matches([' ', '$', '*']));
+    let marked = marked.and_then(|rest| at_start(rest).filter(|found| !rest[found[0].len()..].starts_with(". ")));
+    value_of(&marked.or_else(|| NUMBER.captures_iter(text).last())?)
+}
+
+fn at_start(text: &str) -> Option<Captures<'_>> {
+    NUMBER.captures(text).filter(|found| found.get_match().start() == 0)
+}
+
+fn value_of(found: &Captures) -> Option<f64> {
     let part = |names: [&str; 2]| names.into_iter().find_map(|name| found.name(name));
     let [above, below] = [["above", "digits"], ["below", "divisor"]]
         .map(|names| part(names).map_or(Ok(1.0), |digits| digits.as_str().replace(',', "").parse::<f64>()).ok());
@@ -82,6 +94,8 @@ mod tests {
             ("It falls to -$5", -5.0),
             ("Of 1,2,3", 3.0),
             ("about .5", 0.5),
+            ("\\boxed{\\$1{,}200 \\text{ dollars}}", 1200.0),
+            ("\\boxed{\\frac{-1}{4}}", -0.25),
             ("That is \\boxed{-\\frac{1}{4}}, in 2 steps", -0.25),
             ("#### Step 1\n#### 2. Add them\nIt makes 3/4", 0.75),
         ] {
@@ -89,6 +103,9 @@ mod tests {
         }
         assert!(Grading::FinalNumber.accepts("<think>9</think> 72.0 clips", "#### 72"));
         assert!(!Grading::FinalNumber.accepts("<think>72</think> unknown", "72"));
+        for other in ["<think>It may be 2", "\\boxed{2\\sqrt{3}}", "\\boxed{2^{10}}, as 1 + 1 = 2"] {
+            assert!(!Grading::FinalNumber.accepts(other, "2"), "{other}");
+        }
         assert!(Grading::ExactMatch.accepts("<think>Hm</think>\nParis ", " Paris"));
         assert!(!Grading::ExactMatch.accepts("paris", "Paris"));
     }

@@ -60,6 +60,8 @@ pub struct DataSettings {
     pub data_config_path: Option<PathBuf>,
     /// The column that holds the whole text.
     pub dataset_text_field: Option<String>,
+    /// The same, for rows that have none of the forms that TRL knows.
+    pub default_text_field: Option<String>,
     /// The column that holds a chat.
     pub dataset_conversation_field: Option<String>,
     /// A Jinja template that makes the text from the columns.
@@ -119,6 +121,7 @@ impl Default for DataSettings {
             whole_batches: None,
             data_config_path: None,
             dataset_text_field: None,
+            default_text_field: None,
             dataset_conversation_field: None,
             data_formatter_template: None,
             response_template: None,

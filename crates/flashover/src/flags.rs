@@ -59,7 +59,9 @@ impl JobArguments {
     pub(crate) fn into_inference_job(self) -> Result<Job> {
         let mut job = self.into_job()?;
         (job.dry_run, job.do_dataprocessing_only) = (false, false);
-        let trains = ["training_data_path", "data_config_path"].iter().any(|key| job.is_given(key) || job.is_flag(key));
+        let trains = ["training_data_path", "data_config_path", "output_dir", "save_model_dir"]
+            .iter()
+            .any(|key| job.is_given(key) || job.is_flag(key));
         if trains && !job.is_flag("model_name_or_path") {
             use_trained_model(&mut job)?;
         }
@@ -96,6 +98,12 @@ fn use_trained_model(job: &mut Job) -> Result<()> {
         if !job.is_flag(key) {
             job.unset(key);
         }
+    }
+    // Reading the rows as chats is all that is left for it to do.
+    if job.chat_template_path.is_some() && !job.is_flag("chat_template_path") {
+        job.unset("chat_template_path");
+        let own = folder.join("chat_template.jinja");
+        job.chat_template = own.is_file().then(|| own.to_string_lossy().into_owned());
     }
     job.unset("model_revision");
     job.model_name_or_path = folder.to_string_lossy().into_owned();

@@ -7,6 +7,8 @@ mod engine;
 mod memory;
 mod options;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use flashover_backend::{Device, Tensor};
 use flashover_files::refuse;
@@ -59,13 +61,15 @@ impl Model {
         listener: impl FnMut(Generated) -> Result<()>,
     ) -> Result<()> {
         options.check()?;
+        // A pass would too, but a rank without requests runs none.
+        self.finish_update()?;
         Engine::new(self, options).run(requests, listener)
     }
 
     /// A function from a text so far to the `[vocabulary]` logits of its next token. Each text must be a longer version
     /// of the one before, since only the new tokens are run.
     pub fn predictor(&self) -> impl FnMut(&[u32]) -> Result<Vec<f32>> {
-        let (mut memory, blueprint) = (Memory::new(self, usize::MAX), &self.config().blueprint);
+        let (mut memory, blueprint) = (Memory::new(self), &self.config().blueprint);
         let mut text = memory.begin();
         move |ids| {
             ensure!(ids.len() > text.read, "the text has not grown since the last prediction");
@@ -110,6 +114,8 @@ struct Draft {
     /// The most that `ids` may come to.
     limit: usize,
     seed: u64,
+    /// The distinct `ids`, if there is a repetition penalty.
+    seen: Option<BTreeSet<u32>>,
     stop: Option<u32>,
     log_probs: Vec<f32>,
 }
@@ -123,7 +129,8 @@ impl Draft {
         // The last token is never read, and so needs no position.
         let limit = prompt_tokens.saturating_add(options.max_new_tokens).min(options.max_length).min(positions + 1);
         let seed = hash([options.seed, stream].into_iter().chain(prompt.iter().map(|&id| id.into())));
-        Ok(Self { ids: prompt, prompt_tokens, limit, seed, stop: None, log_probs: Vec::new() })
+        let seen = (options.repetition_penalty != 1.0).then(|| prompt.iter().copied().collect());
+        Ok(Self { ids: prompt, prompt_tokens, limit, seed, seen, stop: None, log_probs: Vec::new() })
     }
 
     fn is_done(&self) -> bool {
@@ -132,9 +139,7 @@ impl Draft {
 
     fn draw(&self, options: &GenerationOptions) -> Draw {
         let random = (hash([self.seed, self.log_probs.len() as u64]) >> 40) as f32 / (1 << 24) as f32;
-        let mut seen = if options.repetition_penalty == 1.0 { Vec::new() } else { self.ids.clone() };
-        seen.sort_unstable();
-        seen.dedup();
+        let seen = self.seen.iter().flatten().copied().collect();
         Draw { share: if options.temperature == 0.0 { 0.0 } else { random }, seen }
     }
 
@@ -146,6 +151,7 @@ impl Draft {
         self.stop = Some(id).filter(|id| options.stop_ids.contains(id) || config.eos_token_ids.contains(id));
         let token = self.stop.is_none().then_some(id);
         self.ids.extend(token);
+        self.seen.iter_mut().for_each(|seen| seen.extend(token));
         Ok(token)
     }
 

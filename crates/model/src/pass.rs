@@ -115,7 +115,7 @@ impl Model {
     pub fn evaluate_round(&self, batches: &[Batch], criterion: Criterion) -> Result<Vec<PassOutput>> {
         let prepare = |batch| {
             let (decoder, targets) = self.prepare(batch, Mode::Scoring)?;
-            Ok((decoder, criterion.goal(batch, targets)?))
+            Ok((decoder, Goal { batch: *batch, targets, criterion }))
         };
         let passes = batches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let decoders = Vec::from_iter(passes.iter().map(|(decoder, _)| decoder));
@@ -144,7 +144,10 @@ impl Model {
             let place = [self.mesh().world().rank() as u64, index as u64];
             decoder.dropout_seed = options.seed.map(|seed| noise_seed(&[seed, place].concat()).into());
             (decoder.embedding_noise, decoder.routers) = (options.embedding_noise, self.router_log(batch, options)?);
-            anyhow::Ok((decoder, options.criterion.goal(batch, targets.with_weights(weights)?)?))
+            anyhow::Ok((
+                decoder,
+                Goal { batch: *batch, targets: targets.with_weights(weights)?, criterion: options.criterion },
+            ))
         };
         let (mut passes, mut departed_squares) = (Vec::new(), Vec::new());
         for start in (0..batches.len()).step_by(options.batches_in_a_round) {

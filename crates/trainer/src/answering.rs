@@ -46,6 +46,8 @@ pub struct Accuracy {
     pub num_answers: usize,
     /// How many of those answers reached the limit on their length.
     pub unfinished_answers: usize,
+    /// Rows that were not asked, as they are blank or cannot be graded.
+    pub ungraded_rows: usize,
 }
 
 impl Session {
@@ -146,6 +148,7 @@ impl Session {
             eval_accuracy: right / answers,
             num_answers: answers as usize,
             unfinished_answers: unfinished as usize,
+            ungraded_rows: sets.iter().map(|set| set.counts().dropped).sum(),
         })
     }
 }

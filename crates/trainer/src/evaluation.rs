@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use flashover_core::{Job, Metrics, Objective, Setup};
 use flashover_data::{Counts, Grading, Purpose, ValidationSet};
-use flashover_files::refuse;
+use flashover_files::{is_mistake, refuse};
 use serde::Serialize;
 
 use crate::console::progress_bar;
@@ -42,14 +42,21 @@ pub struct Score {
 
 /// What `flashover eval` prints.
 #[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// Rows that are only graded have no targets to score.
+    #[serde(flatten)]
+    pub(crate) evaluation: Option<Evaluation>,
+    #[serde(flatten)]
+    pub(crate) accuracy: Option<Accuracy>,
+}
+
+/// How well a model predicts some data sets.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// Over the targets of all data sets together.
     #[serde(flatten)]
     pub overall: Score,
-    /// If it was asked for.
-    #[serde(flatten)]
-    pub accuracy: Option<Accuracy>,
     /// Each data set's own, by name.
     pub datasets: BTreeMap<String, Score>,
     /// Rows that gave nothing to score, as they are unusable or blank, or a handler skipped them.
@@ -99,12 +106,18 @@ struct Sums {
 }
 
 /// Scores the job's model on its validation data. With a `grading`, it also answers the rows' questions.
-pub fn evaluate(job: &Job, rank: &Rank, grading: Option<Grading>) -> Result<Evaluation> {
+pub fn evaluate(job: &Job, rank: &Rank, grading: Option<Grading>) -> Result<Report> {
     crate::trained::check_held_out(job)?;
     let mut session = Session::open(job, rank)?;
-    let data = session.data(Purpose::Evaluation)?;
     let graded = grading.map(|grading| session.prompts(Some(grading)).map(|prompts| (prompts, grading))).transpose()?;
-    session.score_and_grade(&data.validation, graded)
+    let sets = match session.data(Purpose::Evaluation) {
+        Err(cause) if graded.is_some() && is_mistake(&cause) => {
+            tracing::info!("there will be no loss, since the rows cannot be learned as they are: {cause:#}");
+            Vec::new()
+        }
+        data => data?.validation,
+    };
+    session.score_and_grade(&sets, graded)
 }
 
 /// Gives `None` as soon as `should_stop` says so on any rank.
@@ -159,7 +172,6 @@ pub(crate) fn score(
     let total = |count: fn(Counts) -> usize| sets.iter().map(|set| count(set.counts())).sum();
     Ok(Some(Evaluation {
         overall: overall.score(setup)?,
-        accuracy: None,
         datasets,
         skipped_rows: total(|counts| counts.dropped),
         truncated_rows: total(|counts| counts.truncated),

@@ -43,7 +43,7 @@ mod trained;
 
 pub use answering::{Accuracy, Generator};
 pub use console::{log_writer, print};
-pub use evaluation::{Evaluation, Score, evaluate};
+pub use evaluation::{Evaluation, Report, Score, evaluate};
 pub use expert_choice::pick_experts;
 pub use export::OutputFolder;
 pub use launch::{Outcome, train};

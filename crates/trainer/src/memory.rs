@@ -121,7 +121,9 @@ impl MemoryPlan {
                 let peaks = estimate.activations.peaks(round, 0, &estimate.placement);
                 peaks.into_iter().all(|peak| peak <= estimate.resident().max(as_if_trained))
             };
-            let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (habits.is_gpu && is_dwarfed(tokens));
+            // A teacher has room for ample passes only.
+            let may_exceed = habits.is_gpu && setup.teacher_bytes == 0;
+            let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (may_exceed && is_dwarfed(tokens));
             // Evaluation fills the budget even where a step does not.
             let fits = |tokens| {
                 estimate.fits(pass_of(tokens), recomputed_layers)

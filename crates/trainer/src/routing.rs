@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 const SNAPSHOTS: usize = 16;
 /// With fewer choices for each expert, chance alone would leave many idle.
 const FEWEST_CHOICES: u64 = 16;
+/// One unusual batch is no collapse.
+const JUDGED_TOGETHER: usize = 3;
 
 /// The routing of one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,9 +33,14 @@ pub(crate) fn note(history: &mut Vec<Snapshot>, snapshot: Snapshot) {
     collapse(history).filter(|_| !had_collapsed).into_iter().for_each(|words| tracing::warn!("{words}"));
 }
 
-/// In words, if any layer of the last snapshot uses fewer than half as many experts as it did in the first.
+/// In words, if any layer uses fewer than half as many experts as it did at first, over the last snapshots together.
 pub(crate) fn collapse(history: &[Snapshot]) -> Option<String> {
-    let (first, last) = (history.first()?, history.last()?);
+    let (first, later) = history.split_first()?;
+    let [earlier @ .., last] = later.last_chunk::<JUDGED_TOGETHER>()?;
+    let mut last = last.clone();
+    for snapshot in earlier {
+        last.load.iter_mut().flatten().zip(snapshot.load.iter().flatten()).for_each(|(sum, tokens)| *sum += tokens);
+    }
     let is_telling = |load: &[u64]| load.iter().sum::<u64>() >= FEWEST_CHOICES * load.len() as u64;
     let layers =
         first.load.iter().zip(&last.load).enumerate().filter(|(_, (then, now))| is_telling(then) && is_telling(now));
@@ -43,7 +50,7 @@ pub(crate) fn collapse(history: &[Snapshot]) -> Option<String> {
     Some(format!(
         "The routing has collapsed in {} of {} MoE layers by step {}. In MoE layer {layer} the tokens go to about {now:.0} \
          of {} experts, where they went to {then:.0} at step {}, and {} get none. Lower learning_rate, set \
-         router_aux_loss_coef, or keep the routers as they are with frozen_parameters.",
+         router_aux_loss_coef, or leave the routers out of what trains.",
         collapsed.len(),
         last.load.len(),
         last.step,
@@ -68,7 +75,8 @@ mod tests {
     fn only_a_layer_that_has_lost_most_of_its_experts_has_collapsed() {
         let after = |first: [u64; 8], last: [u64; 8]| {
             collapse(
-                &[(1, first), (9, last)].map(|(step, load)| Snapshot { step, load: vec![vec![50; 8], load.into()] }),
+                &[(1, first), (7, last), (8, last), (9, last)]
+                    .map(|(step, load)| Snapshot { step, load: vec![vec![50; 8], load.into()] }),
             )
         };
         let narrow = [0, 200, 0, 0, 200, 0, 0, 0];

@@ -11,7 +11,7 @@ use crate::evaluation::score;
 use crate::export::{Export, OutputFolder};
 use crate::folder::is_same;
 use crate::loss::Loss;
-use crate::{Evaluation, Session};
+use crate::{Evaluation, Report, Session};
 
 impl Session {
     /// The job's data.
@@ -57,7 +57,7 @@ impl Session {
 
     /// Loads the model and scores `sets`.
     pub fn score(&self, sets: &[ValidationSet]) -> Result<Evaluation> {
-        self.score_and_grade(sets, None)
+        self.score_and_grade(sets, None)?.evaluation.context("there is no data to score")
     }
 
     /// The same, and the accuracy of its answers to those prompts.
@@ -65,14 +65,13 @@ impl Session {
         &self,
         sets: &[ValidationSet],
         graded: Option<(Vec<ValidationSet>, Grading)>,
-    ) -> Result<Evaluation> {
+    ) -> Result<Report> {
         let (options, plan) = self.scoring_plan(sets)?;
         let size = plan.size(self.setup(), sets)?;
         let (model, limits) = (&self.load_frozen_by(&options, &plan)?, plan.generation_limits(self.setup()));
         let loss = Loss { setup: self.setup(), model, companions: &self.companions(limits)? };
-        let mut evaluation = score(loss, sets, size, || false)?.context("the evaluation was cut short")?;
-        evaluation.accuracy =
-            graded.map(|(prompts, grading)| self.accuracy((model, limits), &prompts, grading)).transpose()?;
-        Ok(evaluation)
+        let evaluation = if sets.is_empty() { None } else { score(loss, sets, size, || false)? };
+        let accuracy = graded.map(|(prompts, grading)| self.accuracy((model, limits), &prompts, grading));
+        Ok(Report { evaluation, accuracy: accuracy.transpose()? })
     }
 }

@@ -13,15 +13,8 @@ use serde_json::{Map, Value, json};
 pub(crate) const LENGTH_KEYS: [&str; 2] = ["max_steps", "num_train_epochs"];
 const SHAPING_GROUPS: [&str; 3] = ["Data", "Training", "LoRA"];
 /// Keys of those groups that only check the job, or change nothing.
-const IDLE_KEYS: [&str; 7] = [
-    "assistant_only_loss",
-    "completion_only_loss",
-    "max_skipped_rows",
-    "do_dataprocessing_only",
-    "lora_post_process_for_vllm",
-    "bf16",
-    "fp16",
-];
+const IDLE_KEYS: [&str; 5] =
+    ["max_skipped_rows", "do_dataprocessing_only", "lora_post_process_for_vllm", "bf16", "fp16"];
 
 /// Steps that were all trained alike. They last until the next stage begins.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +66,8 @@ impl Settings {
                 Some(file) => file.file_name().unwrap_or_default().to_string_lossy().into(),
                 None => written(name).clone(),
             },
+            // Only `false` changes what is learned.
+            _ if name.ends_with("_only_loss") && *written(name) == true => Value::Null,
             _ => written(name).clone(),
         };
         let keys = Job::keys().iter().filter(|key| SHAPING_GROUPS.contains(&key.group) || key.name == "torch_dtype");

@@ -44,6 +44,14 @@ impl Program {
     fn run(&self, input: File, output: &File, errors: &File) -> Result<Option<ExitStatus>> {
         let mut command = Command::new("sh");
         command.arg("-c").arg(&self.command).stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+        #[cfg(target_os = "linux")]
+        // SAFETY: the call is safe between fork and exec. It has the program end with a trainer that is killed.
+        unsafe {
+            command.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                Ok(())
+            })
+        };
         // In a group of its own, Ctrl-C lets it finish the step, and whatever it has started can be ended with it.
         let (mut child, started) = (command.process_group(0).spawn().context("cannot start sh")?, Instant::now());
         while started.elapsed() < self.timeout {

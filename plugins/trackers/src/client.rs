@@ -17,6 +17,8 @@ pub(crate) struct Client {
     package: &'static str,
     relay: Relay,
     timeout: Duration,
+    /// The export file and its text, while an earlier run's is still there. A finished job that is run again logs nothing.
+    unwritten: Option<(PathBuf, String)>,
 }
 
 impl Client {
@@ -30,7 +32,12 @@ impl Client {
     ) -> Result<Self> {
         create_folder_of(export)?;
         let seconds = timeout_seconds.unwrap_or(TIMEOUT_SECONDS);
-        let mut client = Self { package, relay: Relay::start(package)?, timeout: Duration::from_secs(seconds.into()) };
+        let mut client = Self {
+            package,
+            relay: Relay::start(package)?,
+            timeout: Duration::from_secs(seconds.into()),
+            unwritten: None,
+        };
         client.relay.send(&json!({
             "name": job.run_name,
             "parameters": parameters(job),
@@ -45,6 +52,10 @@ impl Client {
             None => bail!("{}", client.late("open a run")),
         };
         tracing::info!("{package} run: {}", printable(&place));
+        if export.is_file() {
+            client.unwritten = Some((export.into(), identity.to_string()));
+            return Ok(client);
+        }
         let written = write_atomically(export, identity.to_string());
         if written.is_err() {
             // Otherwise the server would show it as running.
@@ -74,6 +85,7 @@ impl Tracker for Client {
         numbers.retain(|name, value| value.is_number() && name != "step");
         let step = entry.get("step").and_then(Value::as_u64).unwrap_or(0);
         self.relay.send(&json!({"step": step, "numbers": numbers}));
+        self.unwritten.take().map_or(Ok(()), |(export, identity)| write_atomically(&export, identity))?;
         match self.relay.reply_within(Duration::ZERO) {
             Some(Reply::Failed(cause)) => bail!("{cause}"),
             Some(Reply::Gone) => bail!("{}", self.stopped()),

@@ -52,7 +52,9 @@ impl Framework {
     }
 
     fn among(registered: &[Registration], job: &Job, config: &Config, device: Device, ranks: usize) -> Result<Self> {
-        check_objective_keys(job, registered)?;
+        let mut faults = crate::job::Faults::default();
+        check_objective_keys(job, registered, &mut faults);
+        faults.into_result()?;
         let sections = Sections::of(job, registered)?;
         let mut setup = plain_setup(job, config, device, ranks);
         let plugins = fitting_plugins(registered, &sections, &setup)?;

@@ -1,41 +1,45 @@
 //! Checks a job's `objective` against the plugins that are linked in, and against the rest of the job.
 
 use anyhow::Result;
-use flashover_files::refuse;
+use flashover_files::{mistake, refuse};
 
+use crate::job::Faults;
 use crate::{Job, Objective, Registration, Setup};
 
 /// The losses of TRL's supervised trainer that are ours too.
 const CROSS_ENTROPY: [&str; 2] = ["nll", "chunked_nll"];
 
 /// Before any plugin is built.
-pub(crate) fn check_objective_keys(job: &Job, registered: &[Registration]) -> Result<()> {
+pub(crate) fn check_objective_keys(job: &Job, registered: &[Registration], faults: &mut Faults) {
     let objectives = || registered.iter().filter_map(|plugin| Some((plugin.objective?, plugin)));
     let known = Vec::from_iter([Job::SUPERVISED].into_iter().chain(objectives().map(|(name, _)| name)));
     if !known.iter().any(|name| job.has_objective(name)) {
-        refuse!("objective is `{:.40}`; it must be one of {}", job.objective, known.join(", "));
+        faults.add(mistake!("objective is `{:.40}`; it must be one of {}", job.objective, known.join(", ")));
+        return;
     }
     for (name, plugin) in objectives().filter(|(name, _)| !job.has_objective(name)) {
-        if let Some(key) = plugin.keys.iter().map(|it| it.key.name).find(|key| job.is_changed(key)) {
-            refuse!("{key} is for `objective: {name}`; set that, or remove the key");
+        for key in plugin.keys.iter().map(|it| it.key.name).filter(|key| job.is_changed(key)) {
+            faults.add(mistake!("{key} is for `objective: {name}`; set that, or remove the key"));
         }
     }
     if job.has_objective(Job::SUPERVISED) {
         if let Some(other) = job.loss_type.iter().find(|it| !CROSS_ENTROPY.contains(&it.to_lowercase().as_str())) {
-            refuse!(
+            faults.add(mistake!(
                 "`loss_type: {other}` asks for a loss other than cross-entropy; set its `objective`, or remove the key"
-            );
-        } else if job.beta.is_some() {
-            refuse!("beta is for training on preferences; set an `objective` such as dpo, or remove the key");
+            ));
+        }
+        if job.beta.is_some() {
+            faults.add(mistake!(
+                "beta is for training on preferences; set an `objective` such as dpo, or remove the key"
+            ));
         }
     } else if let Some(key) =
         ["packing", "enable_reduce_loss_sum", "do_dataprocessing_only", "label_smoothing_factor", "neftune_noise_alpha"]
             .into_iter()
             .find(|key| job.is_changed(key))
     {
-        refuse!("{key} is for supervised tuning, and the objective is {}; remove the key", job.objective);
+        faults.add(mistake!("{key} is for supervised tuning, and the objective is {}; remove the key", job.objective));
     }
-    Ok(())
 }
 
 /// Once all plugins have had their turn.

@@ -27,6 +27,7 @@ impl Job {
         settings.validation_data_path = self.validation_data_path.clone();
         settings.data_config_path = self.data_config_path.clone();
         settings.dataset_text_field = self.dataset_text_field.clone();
+        settings.default_text_field = self.default_text_field.clone();
         settings.dataset_conversation_field = self.dataset_conversation_field.clone();
         settings.data_formatter_template = self.data_formatter_template.clone();
         settings.response_template = self.response_template.clone();

@@ -30,10 +30,13 @@ impl Faults {
     pub(super) fn lose(&mut self, key: Option<&str>, error: Error) {
         self.errors.push(error);
         self.lost_keys.extend(key.map(Into::into));
+        self.lost_keys.extend((key == Some("dataset_name")).then(|| "validation_data_path".into()));
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.errors.is_empty()
+    pub(super) fn add_unless_alone(&mut self, others: Self) {
+        if self.errors.len() + others.errors.len() > 1 {
+            others.errors.into_iter().for_each(|error| self.add(error));
+        }
     }
 
     pub(crate) fn into_result(mut self) -> Result<()> {

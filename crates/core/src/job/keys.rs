@@ -44,6 +44,9 @@ job! {
         data_config_path: Option<PathBuf>,
         /// The column that holds an example's whole text.
         dataset_text_field: Option<String>,
+        /// A column that is learned whole in any row that has it and is no chat, no `prompt` with its `completion`, and no
+        /// tokens. That is what `dataset_text_field` means to TRL.
+        default_text_field: Option<String>,
         /// The column that holds a chat. A `messages` or ShareGPT column is found without it.
         dataset_conversation_field: Option<String>,
         /// A Jinja template that makes the text from a row's columns.

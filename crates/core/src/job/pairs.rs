@@ -2,18 +2,17 @@
 
 use std::cmp::Ordering;
 
-use anyhow::Result;
-use flashover_files::refuse;
+use flashover_files::mistake;
 
-use super::{Interval, Job, PeftMethod};
+use super::{Faults, Interval, Job, PeftMethod};
 
 /// Which source last named a key; a later one has a higher number.
 type Sources<'a> = &'a dyn Fn(&str) -> Option<usize>;
 
 impl Job {
     /// Leaves no key in the job that has lost to another, so that what is saved and shown is what applies.
-    pub(super) fn settle_pairs(&mut self, sources: Sources) -> Result<()> {
-        self.settle_intervals(sources)?;
+    pub(super) fn settle_pairs(&mut self, sources: Sources, faults: &mut Faults) {
+        self.settle_intervals(sources, faults);
         let skips_model = !self.save_final_model;
         for (keys, are_at_odds, why) in [
             (
@@ -37,7 +36,7 @@ impl Job {
                 _ if !are_at_odds => {}
                 Ordering::Less => self.unset(keys[0]),
                 Ordering::Greater => self.unset(keys[1]),
-                Ordering::Equal => refuse!("{} and {} {why}; remove one of them", keys[0], keys[1]),
+                Ordering::Equal => faults.add(mistake!("{} and {} {why}; remove one of them", keys[0], keys[1])),
             }
         }
         // In one source `max_steps` is the usual way to cut a job short, so there it wins.
@@ -48,10 +47,9 @@ impl Job {
             let overridden = Self::lora_keys().filter(|key| sources(key) < sources("peft_method"));
             overridden.for_each(|key| self.unset(key));
         }
-        Ok(())
     }
 
-    fn settle_intervals(&mut self, sources: Sources) -> Result<()> {
+    fn settle_intervals(&mut self, sources: Sources, faults: &mut Faults) {
         for (event, strategy, steps) in self.intervals() {
             let [steps_key, strategy_key] = ["steps", "strategy"].map(|end| format!("{event}_{end}"));
             if strategy == Interval::Steps || steps.0 == 0.0 || !self.is_given(&steps_key) {
@@ -69,13 +67,12 @@ impl Job {
                 }
                 _ if has_other_use || !self.is_changed(&steps_key) => {}
                 Ordering::Less => self.unset(&steps_key),
-                Ordering::Equal => refuse!(
+                Ordering::Equal => faults.add(mistake!(
                     "{steps_key} is {}, but {strategy_key} is `{strategy}`; remove the one that you do not mean",
                     steps.0
-                ),
+                )),
             }
         }
-        Ok(())
     }
 
     /// A key that is not given is less than any that is.

@@ -44,8 +44,7 @@ impl Job {
         }
         let from_environment = file.is_none() && !keys.ours.is_empty();
         keys.add(&flags, "command line");
-        let of_flags = keys.sources.iter().filter(|(_, source)| **source == keys.source_count);
-        keys.origin.flags = of_flags.map(|(key, _)| key.clone()).collect();
+        keys.flag_source = Some(keys.source_count);
         let every_gpu = variable(EVERY_GPU_VARIABLE).map(|text| from_value(&text.into(), EVERY_GPU_VARIABLE));
         keys.origin.wants_every_gpu = from_environment && every_gpu.transpose()?.unwrap_or(true);
         let mut job = keys.into_job(more)?;
@@ -101,6 +100,8 @@ struct Keys {
     /// Which source each of `ours` is from, counting from 1.
     sources: BTreeMap<String, usize>,
     source_count: usize,
+    /// Which of them is the command line.
+    flag_source: Option<usize>,
     /// Those of other tools, each with its value and the name of its source.
     foreign: Vec<(String, Value, String)>,
     trl: TrlKeys,
@@ -158,7 +159,7 @@ impl Keys {
             }
             return Ok(Some((name, with_home(known, value))));
         } else if trl::KEYS.iter().any(|(key, _)| *key == name) {
-            self.trl.0.insert(name.to_owned(), value.clone());
+            self.trl.insert(name, value, self.source_count + 1).with_context(|| origin.to_owned())?;
         } else if !upstream::CPU_SWITCHES.contains(&name) {
             self.foreign.retain(|(earlier, ..)| earlier != name);
             self.foreign.extend(is_set(value).then(|| (name.to_owned(), value.clone(), origin.to_owned())));
@@ -176,7 +177,17 @@ impl Keys {
 
     fn into_job(mut self, more: fn(&Job, &mut Faults)) -> Result<Job> {
         let mut faults = self.faults;
-        faults.note(self.trl.translate(&mut self.ours));
+        faults.note(self.trl.check());
+        for (key, value, source) in self.trl.translate(&mut self.ours) {
+            if !self.ours.contains_key(key) || self.sources[key] < source {
+                self.ours.insert(key.into(), value.into());
+                self.sources.insert(key.into(), source);
+            }
+        }
+        // TRL's scripts go by `eval_strategy` alone.
+        self.foreign.retain(|(key, ..)| key != "do_eval" || !self.trl.make_a_job());
+        let of_flags = self.sources.iter().filter(|(_, source)| Some(**source) == self.flag_source);
+        self.origin.flags = of_flags.map(|(key, _)| key.clone()).collect();
         // Each value was typed as it came, but for those of the translation.
         self.ours
             .retain(|key, value| check_type(key, value, "").map_err(|error| faults.lose(Some(key), error)).is_ok());
@@ -185,8 +196,8 @@ impl Keys {
         job.origin.given = self.ours.iter().filter(|(_, value)| is_set(value)).map(|(key, _)| key.clone()).collect();
         job.save_total_limit = job.save_total_limit.filter(|&limit| limit > 0);
         job.validation_split = job.validation_split.filter(|&share| share != 0.0);
-        let sources = |key: &str| self.sources.get(key).copied().or(self.ours.contains_key(key).then_some(0));
-        faults.note(job.settle_pairs(&sources));
+        let sources = |key: &str| self.sources.get(key).copied();
+        job.settle_pairs(&sources, &mut faults);
         self.trl.set_defaults(&mut job);
         let fsdp_config =
             self.foreign.iter().find(|(key, ..)| key == "fsdp_config").map_or(&Value::Null, |(_, it, _)| it);

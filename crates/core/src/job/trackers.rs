@@ -1,9 +1,8 @@
 //! The names in `trackers` and `report_to`.
 
-use anyhow::Result;
-use flashover_files::{did_you_mean, refuse};
+use flashover_files::{mistake, nearest};
 
-use super::Job;
+use super::{Faults, Job};
 use crate::Registration;
 
 /// `none` is transformers' way to write an empty list.
@@ -24,13 +23,13 @@ impl Job {
         tracker == BUILT_IN[0] || self.trackers.iter().chain(&self.report_to).any(|name| is_named(name, tracker))
     }
 
-    pub(super) fn validate_trackers(&self) -> Result<()> {
+    pub(super) fn validate_trackers(&self, faults: &mut Faults) {
         for (key, names) in [("trackers", &self.trackers), ("report_to", &self.report_to)] {
-            if let Some(name) = names.iter().find(|name| !known().any(|tracker| is_named(name, tracker))) {
+            for name in names.iter().filter(|name| !known().any(|tracker| is_named(name, tracker))) {
+                let hint = nearest(name, known()).map(|it| format!("; did you mean `{it}`?")).unwrap_or_default();
                 let all = known().collect::<Vec<_>>().join(", ");
-                refuse!("{key}: `{name}` is none of {all}{}", did_you_mean(name, known()));
+                faults.add(mistake!("{key}: `{name}` is none of {all}{hint}"));
             }
         }
-        Ok(())
     }
 }

@@ -26,7 +26,7 @@ impl Job {
         }
         faults.note(self.sampling_keys().over(Default::default()).map(drop));
         self.validate_evaluation(faults);
-        faults.note(self.validate_trackers());
+        self.validate_trackers(faults);
         for (key, name) in [
             ("training_logs_filename", &self.training_logs_filename),
             ("scanner_output_filename", &self.scanner_output_filename),
@@ -151,7 +151,8 @@ impl Job {
     /// which knows more.
     pub(super) fn check_ahead(&self, faults: &mut Faults) {
         let registered = Vec::from_iter(inventory::iter::<Registration>().copied());
-        let mut found = Vec::from_iter(crate::framework::check_objective_keys(self, &registered).err());
+        let mut found = Faults::default();
+        crate::framework::check_objective_keys(self, &registered, &mut found);
         // A name on the Hub has no extension, and neither starts with a dot or a slash.
         let is_path = |text: &str| text.starts_with(['.', '/']) || (!text.contains('/') && text.contains('.'));
         let is_file = |text: &str| [".json", ".csv", ".tsv", ".parquet", ".txt"].iter().any(|end| text.contains(end));
@@ -162,15 +163,13 @@ impl Job {
         let model =
             Some(("model_name_or_path", &self.model_name_or_path[..])).filter(|it| it.1.starts_with(['.', '/']));
         // A data set's folder may be followed by the name of a config.
-        let is_config = |path: &Path| path.extension().is_none() && path.with_file_name("README.md").exists();
+        let is_config = |path: &Path| path.with_file_name("README.md").exists();
         for (key, path) in data.chain(model).map(|(key, text)| (key, text.into())).chain(self.input_files()) {
             if !path.exists() && !is_config(&path) {
-                found.push(mistake!("{key}: there is no file or folder {}", printable_path(&path)));
+                found.add(mistake!("{key}: there is no file or folder {}", printable_path(&path)));
             }
         }
-        if found.len() > 1 || !faults.is_empty() {
-            found.into_iter().for_each(|error| faults.add(error));
-        }
+        faults.add_unless_alone(found);
     }
 
     /// Refuses LoRA settings without `peft_method`. Call it for a model that is not an adapter already.

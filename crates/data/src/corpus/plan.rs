@@ -182,9 +182,11 @@ impl Planner<'_> {
         let starts_as_text =
             || recipe.first_rows(&files, &labeller).next().is_some_and(|row| Reader::is_plain_text(&row));
         let column = match plain_text {
-            None => {
-                (keys.first.is_none() && !keys.reads_prompts && (is_text || starts_as_text())).then_some(TEXT_COLUMN)
-            }
+            None => (keys.first.is_none()
+                && keys.default_text_field.is_none()
+                && !keys.reads_prompts
+                && (is_text || starts_as_text()))
+            .then_some(TEXT_COLUMN),
             Some(Value::Bool(is_on)) => is_on.then_some(TEXT_COLUMN),
             Some(Value::String(text)) => {
                 parse_bool(text).map_or(Some(text.as_str()), |is_on| is_on.then_some(TEXT_COLUMN))

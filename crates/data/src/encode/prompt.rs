@@ -34,7 +34,10 @@ impl Asked {
         let at_marker = |text: String, adds_special_tokens| {
             let found = markers.map(|markers| responses(markers, &text, &encoder.stop_texts())).transpose()?;
             let last = found.and_then(|mut answers| answers.pop());
-            let answer = last.clone().map(|answer| &text[answer]).filter(|answer| !answer.trim().is_empty());
+            let until_stop =
+                |answer| encoder.stop_texts().iter().fold(answer, |it: &str, stop| it.split(stop).next().unwrap_or(it));
+            let answer =
+                last.clone().map(|answer| until_stop(&text[answer])).filter(|answer| !answer.trim().is_empty());
             of_text(&text[..last.map_or(text.len(), |answer| answer.start)], adds_special_tokens, answer)
         };
         match sample {

@@ -42,9 +42,7 @@ impl Labeller {
             encoder,
             markers: keys.markers.clone(),
             prompting: settings.prompting.clone(),
-            learns_whole_text: settings.packing
-                || settings.padding_free
-                || settings.completion_only_loss == Some(false),
+            learns_whole_text: settings.packing || settings.padding_free || keys.default_text_field.is_some(),
             after_handlers: keys.after_handlers,
             assistant_only_loss: settings.assistant_only_loss,
             completion_only_loss: settings.completion_only_loss,
@@ -160,10 +158,10 @@ impl Texts {
         })
     }
 
-    /// With all of the last text as targets. Any earlier ones are the starts of the same chat.
+    /// The last text, with all of it as targets. Any earlier ones are the starts of the same chat.
     fn widened_if(mut self, is_whole: bool) -> Self {
-        if let Some(last) = self.targets.last_mut().filter(|_| is_whole) {
-            last.ranges = std::iter::once(0..last.text.len()).collect();
+        if let Some(last) = self.targets.pop_if(|_| is_whole) {
+            self.targets = vec![Targets { ranges: std::iter::once(0..last.text.len()).collect(), ..last }];
         }
         self
     }

@@ -10,6 +10,7 @@ use crate::settings::{Answers, DataSettings};
 
 pub(crate) struct Keys {
     pub text_field: Option<String>,
+    pub default_text_field: Option<String>,
     pub conversation_field: Option<String>,
     pub formatter: Option<Formatter>,
     pub markers: Option<Markers>,
@@ -75,6 +76,10 @@ impl Keys {
             markers: response.map(|response| Markers { response: unescape(&response), instruction }),
             after_handlers: settings.data_config_path.is_some(),
             text_field,
+            default_text_field: settings
+                .default_text_field
+                .clone()
+                .filter(|_| settings.prompting.is_none() && settings.answers.is_none()),
             conversation_field,
             first,
             template,

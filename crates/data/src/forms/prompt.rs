@@ -22,7 +22,10 @@ pub(super) fn unanswered(row: &Row, keys: &Keys) -> Result<Row> {
     if let Some((column, _)) = filled(row, &MEDIA).next() {
         refuse!("column `{column}` holds media, and the model sees only text; remove it if the answers do not need it");
     } else if keys.text_field.is_some() || keys.formatter.is_some() || row.has(super::tokens::IDS) {
-        return Ok(row.clone());
+        // What a formatter prints after the marker is cut off again.
+        let (mut whole, is_cut) = (row.clone(), keys.formatter.is_some() && keys.markers.is_some());
+        whole.0.extend(OWN_ANSWERS.into_iter().filter(|it| is_cut && !row.has(it)).map(|it| (it.into(), "".into())));
+        return Ok(whole);
     }
     let mut asked = without(row, &[&ANSWERS, &REASONING, &CHOSEN, &REJECTED, &VERDICTS]);
     if keys.conversation_field.is_some() || usual_column(row).is_some() {
@@ -37,6 +40,15 @@ pub(super) fn unanswered(row: &Row, keys: &Keys) -> Result<Row> {
     } else if ![&QUESTIONS[..], &PREAMBLES, &[TEXT_COLUMN]].into_iter().any(has_any) {
         let names = [&QUESTIONS[..], &[PREAMBLES[0], PROBLEM, TEXT_COLUMN, COLUMNS[0]]].concat().join("`, `");
         refuse!("cannot tell what to ask: {}. A question goes in one of `{names}`", row.describe_columns());
+    }
+    let texts = Vec::from_iter(filled(row, &QUESTIONS).filter_map(|(column, it)| Some((column, it.as_str()?.trim()))));
+    if let [(one, first), (other, second), ..] = texts[..]
+        && !first.contains(second)
+        && !second.contains(first)
+    {
+        refuse!(
+            "either `{one}` or `{other}` could be the question; remove one, or join them with `data_formatter_template`"
+        );
     }
     asked.0.insert(if row.has("prompt") { "completion" } else { "output" }.into(), "?".into());
     Ok(asked)

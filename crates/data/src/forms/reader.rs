@@ -269,8 +269,15 @@ fn form_of(row: &Row, keys: &Keys) -> Result<Form> {
         _ if keys.marks_turns() && !has_own_text => usual_column(row).map_or(Form::Columns, |it| Form::Chat(it.into())),
         (_, Some(column)) => Form::Text(column.clone()),
         _ if keys.formatter.is_some() => Form::Formatted,
-        _ => found_in(row)?.ok_or_else(|| unknown_form(row))?,
+        _ => match keys.default_text_field.as_ref().filter(|column| row.has(column) && !is_known_to_trl(row)) {
+            Some(column) => Form::Text(column.clone()),
+            None => found_in(row)?.ok_or_else(|| unknown_form(row))?,
+        },
     })
+}
+
+fn is_known_to_trl(row: &Row) -> bool {
+    usual_column(row).is_some() || (row.has("prompt") && row.has("completion"))
 }
 
 fn found_in(row: &Row) -> Result<Option<Form>> {

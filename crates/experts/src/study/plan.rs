@@ -16,7 +16,9 @@ pub(super) type Keys = Map<String, Value>;
 pub(super) const GENERAL: &str = "general";
 /// The folders and columns that are not a domain's or a variation's.
 const RESERVED: [&str; 7] = ["average", "cbtm", "all_layers", "same_layers", "data", "base", GENERAL];
-const SET_BY_THE_STUDY: [&str; 11] = [
+const SET_BY_THE_STUDY: [&str; 13] = [
+    "dataset_name",
+    "dataset_config",
     "output_dir",
     "save_model_dir",
     "save_final_model",
@@ -29,16 +31,21 @@ const SET_BY_THE_STUDY: [&str; 11] = [
     "do_dataprocessing_only",
     "push_to_hub",
 ];
-const OF_THE_BASE: [&str; 6] = [
+const OF_THE_BASE: [&str; 9] = [
     "model_name_or_path",
     "model_revision",
     "base_model_name_or_path",
     "tokenizer_name_or_path",
     "add_special_tokens",
     "embedding_size_multiple_of",
+    "eos_token",
+    "pad_token",
+    "chat_template_path",
 ];
 /// They make tokens of rows, and so do not apply to rows that are tokens already.
-const FORM_KEYS: [&str; 5] = [
+const FORM_KEYS: [&str; 7] = [
+    "chat",
+    "system_prompt",
     "dataset_text_field",
     "dataset_conversation_field",
     "data_formatter_template",

@@ -15,7 +15,7 @@ const FIRST_GROUPS: [&str; 4] = ["Model", "Data", "Training", "LoRA"];
 /// They say where the base is, which matters only if its fingerprint is not known.
 const BASE_NAMES: [&str; 3] = ["model_name_or_path", "model_revision", "base_model_name_or_path"];
 /// Beyond those of training and LoRA. The other data keys act only through the examples.
-const OTHER_SHAPING_KEYS: [&str; 9] = [
+const OTHER_SHAPING_KEYS: [&str; 11] = [
     "torch_dtype",
     "add_special_tokens",
     "embedding_size_multiple_of",
@@ -25,6 +25,8 @@ const OTHER_SHAPING_KEYS: [&str; 9] = [
     "early_stopping_patience",
     "early_stopping_threshold",
     "load_best_model_at_end",
+    "metric_for_best_model",
+    "greater_is_better",
 ];
 
 #[derive(Clone)]

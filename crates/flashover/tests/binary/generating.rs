@@ -109,6 +109,18 @@ fn accuracy_is_the_share_of_right_answers_on_any_number_of_ranks() {
         );
     }
     sandbox.run(&format!("{eval} final_number")).failed(1, "has no number");
+
+    let answer = alone(&sandbox, "--prompt abc:");
+    let marked = "--dataset_text_field text --response_template :";
+    let formatted = "--data_formatter_template {{question}}:{{answer}} --response_template :";
+    for (row, flags) in [
+        (json!({"problem": "abc:", "solution": answer}), ""),
+        (json!({"text": format!("abc:{answer}</s>")}), marked),
+        (json!({"question": "abc", "ground_truth": answer}), formatted),
+    ] {
+        sandbox.write("rows.jsonl", row.to_string());
+        assert_eq!(sandbox.run(&format!("{eval} exact_match {flags}")).json()["eval_accuracy"], 1.0, "{row}");
+    }
 }
 
 #[test]

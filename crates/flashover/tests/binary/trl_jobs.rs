@@ -16,7 +16,9 @@ fn sandbox() -> Sandbox {
 fn each_job_logs_what_trl_does() {
     for (name, expected) in fixture_json("../trl_jobs/expected.json").as_object().unwrap() {
         let sandbox = sandbox();
-        sandbox.run(&format!("{} --config {name}.yaml", expected["command"].as_str().unwrap())).succeeded();
+        sandbox
+            .run(&format!("{} --config {name}.yaml --dtype float32", expected["command"].as_str().unwrap()))
+            .succeeded();
         for (key, values) in expected["logged"].as_object().unwrap() {
             let values: Vec<f64> = serde_json::from_value(values.clone()).unwrap();
             assert_numbers_close(&sandbox.logged("out", key), &values, 1e-4, &format!("{name}: {key}"));
@@ -39,11 +41,26 @@ fn a_template_comes_from_another_model_with_its_tokens_and_four_bits_by_trls_key
         .run("sft answers.yaml --add_special_tokens <go> <end> <unused> --eos_token <end> --save_model_dir lender")
         .succeeded();
     let job = "sft answers.yaml --chat_template_path lender --output_dir other --use_peft --load_in_4bit --lora_r 2";
-    assert!(sandbox.run(&format!("{job} --dry_run")).succeeded().contains("bnb_qlora"));
     sandbox.run(job).succeeded();
+    assert_eq!(sandbox.read_json("other/flashover_job.json")["bnb_qlora"], "nf4");
+    std::fs::remove_dir_all(sandbox.path("lender")).unwrap();
+    sandbox.write("answers.yaml", sandbox.read("answers.yaml").replace("chat.jinja", "lender"));
+    let [by_job, by_name] = ["answers.yaml --output_dir other", "--model_name_or_path other"]
+        .map(|model| sandbox.run(&format!("eval {model} --validation_data_path rows/held_out.jsonl")).json());
+    assert_eq!(by_job["eval_loss"], by_name["eval_loss"]);
     let tokenizer = sandbox.read("other/tokenizer.json");
     assert!(tokenizer.contains("<go>") && !tokenizer.contains("<unused>"));
     assert_eq!(sandbox.read_json("other/tokenizer_config.json")["eos_token"], "<end>");
+}
+
+#[test]
+fn a_text_is_learned_whole_beside_other_columns_and_trls_flags_override_our_keys() {
+    let sandbox = sandbox();
+    sandbox.write("reviews/train.jsonl", r#"{"instruction": "a", "output": "b", "text": "whole text", "label": 0}"#);
+    sandbox
+        .write("job.yaml", "model_name_or_path: model\ntraining_data_path: rows/chats.jsonl\npeft_method: lora\nr: 2");
+    let ran = sandbox.run("sft job.yaml --dry_run --dataset_name reviews --use_peft false");
+    assert!(ran.succeeded().contains("w⟦hole text</s>⟧") && !ran.stderr.contains("parameters train"), "{ran:?}");
 }
 
 #[test]

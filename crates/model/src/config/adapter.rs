@@ -72,7 +72,8 @@ impl Adapter {
         self.is_decomposed() && self.targets.contains_key(&base.name)
     }
 
-    /// Those lengths, for the target whose first factor is `a`. They stay float32: at first they must equal the rows' own.
+    /// Those lengths, for the target whose first factor is `a`. They start as those of the exact rows, and stay
+    /// float32, since bf16 would move each by up to 0.4%.
     pub(crate) fn magnitude(&self, target: &Target, a: &ParameterSpec) -> Option<ParameterSpec> {
         let spell = |key: &String| Spelling::of([(format!("{key}.lora_magnitude_vector"), vec![target.rows.len()])]);
         self.is_decomposed().then(|| ParameterSpec {

@@ -53,7 +53,7 @@ impl<'a> Engine<'a> {
                 Reach::Recurrent(_) => text_bytes += mixing.remembered * size_of::<f32>(),
             }
         }
-        let memory = Memory::new(model, options.limits.cache_bytes / page_bytes.max(1));
+        let memory = Memory::new(model);
         let (waiting, running) = Default::default();
         Self { model, options, memory, page_bytes, text_bytes, postponed: None, waiting, running }
     }
@@ -75,11 +75,12 @@ impl<'a> Engine<'a> {
         loop {
             let admitted = outcome.and_then(|()| self.admit(&mut drafts, &mut listener));
             let is_busy = !self.waiting.is_empty() || !self.running.is_empty();
-            let is_any_busy = match is_in_lockstep {
-                true => mesh.world().agree(admitted).and_then(|()| mesh.world().gather(&is_busy))?.contains(&true),
-                false => admitted.map(|()| is_busy)?,
-            };
-            outcome = match (is_any_busy, is_busy) {
+            let own = (is_busy, admitted.is_err());
+            let all = if is_in_lockstep { mesh.world().gather(&own)? } else { vec![own] };
+            if all.iter().any(|&(_, has_failed)| has_failed) {
+                return if is_in_lockstep { mesh.world().agree(admitted) } else { admitted };
+            }
+            outcome = match (all.iter().any(|&(is_busy, _)| is_busy), is_busy) {
                 (false, _) => return Ok(()),
                 (true, false) => self.memory.idle(),
                 (true, true) if self.waiting.is_empty() => self.decode(&mut listener),
@@ -94,10 +95,10 @@ impl<'a> Engine<'a> {
         drafts: &mut impl Iterator<Item = Result<Numbered>>,
         listener: &mut impl FnMut(Generated) -> Result<()>,
     ) -> Result<()> {
-        let bytes_of = |draft: &Draft| draft.limit.div_ceil(PAGE_TOKENS) * self.page_bytes + self.text_bytes;
+        let pages_of = |draft: &Draft| draft.limit.div_ceil(PAGE_TOKENS);
         let waiting = self.waiting.iter().flat_map(|it| &it.drafts).map(|(_, draft)| draft);
         let admitted = waiting.chain(self.running.iter().map(|it| &it.draft));
-        let (mut count, mut bytes) = (admitted.clone().count(), admitted.map(bytes_of).sum::<usize>());
+        let (mut count, mut pages) = (admitted.clone().count(), admitted.map(pages_of).sum::<usize>());
         let limits = self.options.limits;
         // Reading prompts holds up all other texts, so they wait until several can join.
         if count > limits.batch_size - limits.batch_size.div_ceil(8) {
@@ -108,11 +109,13 @@ impl<'a> Engine<'a> {
                 listener(Generated::Done(number, draft.finish()))?;
                 continue;
             }
-            (count, bytes) = (count + 1, bytes + bytes_of(&draft));
+            (count, pages) = (count + 1, pages + pages_of(&draft));
+            let bytes = pages * self.page_bytes + count * self.text_bytes;
             if count > 1 && (count > limits.batch_size || bytes > limits.cache_bytes) {
                 self.postponed = Some((number, draft));
                 break;
             }
+            self.memory.page_limit = pages;
             match self.waiting.back_mut().filter(|last| last.drafts[0].1.ids == draft.ids) {
                 Some(last) => last.drafts.push((number, draft)),
                 None => self.waiting.push_back(Waiting { text: self.memory.begin(), drafts: vec![(number, draft)] }),

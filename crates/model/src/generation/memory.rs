@@ -37,17 +37,17 @@ pub(super) struct Memory<'a> {
     /// By layer and block.
     caches: Vec<Vec<Cache>>,
     free: Rc<RefCell<Vec<usize>>>,
-    /// The caches double as they grow, and stop at this unless one text needs more.
-    page_limit: usize,
+    /// The caches double as they grow, but stop at this, which is all that their texts can come to.
+    pub(super) page_limit: usize,
     page_count: usize,
     texts_begun: usize,
 }
 
 impl<'a> Memory<'a> {
-    pub(super) fn new(model: &'a Model, page_limit: usize) -> Self {
+    pub(super) fn new(model: &'a Model) -> Self {
         let layers = model.config().blueprint.layers.iter();
         let caches = layers.map(|layer| layer.0.iter().map(|_| Cache::default()).collect()).collect();
-        Self { model, caches, free: Rc::default(), page_limit, page_count: 0, texts_begun: 0 }
+        Self { model, caches, free: Rc::default(), page_limit: usize::MAX, page_count: 0, texts_begun: 0 }
     }
 
     pub(super) fn begin(&mut self) -> Text {
@@ -113,8 +113,7 @@ impl<'a> Memory<'a> {
         while text.pages.len() * PAGE_TOKENS < text.read + new_tokens {
             let mut free = self.free.borrow_mut();
             if free.is_empty() {
-                let most = if self.page_count < self.page_limit { self.page_limit } else { usize::MAX };
-                let grown = (2 * self.page_count).clamp(1, most);
+                let grown = (2 * self.page_count).min(self.page_limit).max(self.page_count + 1);
                 free.extend((self.page_count..grown).rev());
                 self.page_count = grown;
             }

@@ -14,7 +14,8 @@ use crate::weights::{GENERATION_FILE, eos_ids_of, read_generation_config};
 const USUAL_TOP_K: usize = 50;
 
 /// Keys of `generation_config.json` that would change the text, each with the number at which it does not.
-const UNFOLLOWED: [(&str, f64); 8] = [
+const UNFOLLOWED: [(&str, f64); 9] = [
+    ("min_length", 0.0),
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("no_repeat_ngram_size", 0.0),
@@ -121,13 +122,15 @@ impl SamplingKeys {
 impl ModelSource {
     /// What its `generation_config.json` says of sampling.
     pub fn sampling_keys(&self) -> Result<SamplingKeys> {
-        let config = self.generation_configs()?.pop().unwrap_or_default();
+        let mut config = self.generation_configs()?.pop().unwrap_or_default();
+        // vLLM's way to say "all".
+        config.entry("top_k").and_modify(|count| *count = if *count == -1 { 0.into() } else { count.take() });
         let mut keys: SamplingKeys = from_value(&Value::Object(config.clone()), GENERATION_FILE)?;
         keys.over(SamplingKeys::default()).context(GENERATION_FILE)?;
         if keys.do_sample == Some(true) && !config.contains_key("top_k") {
             keys.top_k = Some(USUAL_TOP_K);
         }
-        if let Some(key) = first_unfollowed(&config) {
+        for key in unfollowed(&config) {
             tracing::warn!("{GENERATION_FILE} has {key}, which is not followed");
         }
         Ok(keys)
@@ -144,9 +147,12 @@ impl ModelSource {
     }
 }
 
-fn first_unfollowed(config: &Map<String, Value>) -> Option<&'static str> {
+fn unfollowed(config: &Map<String, Value>) -> impl Iterator<Item = &'static str> {
     let matters = |value: &Value, neutral| !value.is_null() && *value != Value::Array(Vec::new()) && *value != neutral;
-    UNFOLLOWED.into_iter().find(|&(key, neutral)| config.get(key).is_some_and(|it| matters(it, neutral))).map(|it| it.0)
+    UNFOLLOWED
+        .into_iter()
+        .filter(move |&(key, neutral)| config.get(key).is_some_and(|it| matters(it, neutral)))
+        .map(|it| it.0)
 }
 
 impl GenerationOptions {

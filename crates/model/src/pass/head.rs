@@ -29,30 +29,22 @@ impl Default for Criterion<'_> {
 
 /// What one batch is scored against.
 pub(super) struct Goal<'a> {
+    pub(super) batch: Batch<'a>,
     pub(super) targets: Targets,
-    criterion: Criterion<'a>,
-    lesson: Option<(Lesson, &'a dyn Divergence)>,
-}
-
-impl<'a> Criterion<'a> {
-    /// It runs any teacher.
-    pub(super) fn goal(self, batch: &Batch, targets: Targets) -> Result<Goal<'a>> {
-        let teach = |(teacher, divergence): (&Model, &'a dyn Divergence)| {
-            let decoder = Decoder::of_batch(teacher, batch, Mode::Scoring)?;
-            let [_, hidden] = decoder.infer(teacher.config().layer_count(), &mut [])?;
-            let (hidden, head) = (rows_of(&hidden, batch.target_rows)?, teacher.head_weights(self.temperature));
-            anyhow::Ok((Lesson { hidden, head }, divergence))
-        };
-        Ok(Goal { targets, criterion: self, lesson: self.teacher.map(teach).transpose()? })
-    }
+    pub(super) criterion: Criterion<'a>,
 }
 
 impl Model {
     pub(super) fn head_loss(&self, [residual, hidden]: Stream<Tensor>, goal: &Goal) -> Result<HeadLoss> {
         drop(residual);
         let (blueprint, mut weights) = (&self.config().blueprint, self.head_weights(goal.criterion.temperature));
-        if let Some((lesson, divergence)) = &goal.lesson {
-            return divergence.loss(hidden, &weights, &goal.targets, lesson);
+        // The teacher runs only now, so that a round of many batches keeps nothing of it.
+        if let Some((teacher, divergence)) = goal.criterion.teacher {
+            let decoder = Decoder::of_batch(teacher, &goal.batch, Mode::Scoring)?;
+            let [_, of_teacher] = decoder.infer(teacher.config().layer_count(), &mut [])?;
+            let head = teacher.head_weights(goal.criterion.temperature);
+            let lesson = Lesson { hidden: rows_of(&of_teacher, goal.batch.target_rows)?, head };
+            return divergence.loss(hidden, &weights, &goal.targets, &lesson);
         }
         // An evaluation reports the plain cross-entropy, so that its perplexity means the same in every family.
         let Some(target_weights) = goal.targets.weights() else {

@@ -60,9 +60,14 @@ pub(super) fn of_run(session: &Session, account: &Account) -> ModelCard {
     card.heading("Training");
     if account.folders.is_some() && account.state.trainer.best_global_step == Some(account.step) {
         card.paragraph(&format!(
-            "These are the weights of step {}, which have the lowest validation loss of those that were kept. The run \
+            "These are the weights of step {}, which have the {} of those that were kept. The run \
              ended at step {}.",
-            account.step, account.state.trainer.global_step
+            account.step,
+            match job.ranking() {
+                ranking if ranking == Job::default().ranking() => "lowest validation loss".into(),
+                (key, sign) => format!("{} `{key}`", if sign < 0.0 { "highest" } else { "lowest" }),
+            },
+            account.state.trainer.global_step
         ));
     }
     card.table(["Measure", "Value"], progress(account, stages));

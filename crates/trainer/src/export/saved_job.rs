@@ -33,6 +33,8 @@ pub(crate) struct SavedModel {
     pub(crate) last_step: usize,
     /// Whether the job asked for its best weights.
     pub(crate) is_best: bool,
+    /// By which [`Job::ranking`], unless it was saved when that could only be the loss.
+    pub(crate) ranking: Option<(String, f64)>,
     /// Their fingerprint.
     pub(crate) weights: Option<String>,
     /// That of the configs and the tokenizer beside them.
@@ -71,6 +73,7 @@ pub(super) fn write(session: &Session, account: &Account, folder: &Path) -> Resu
         step: *step,
         last_step: state.trainer.global_step,
         is_best: ends_with_best(job),
+        ranking: Some(job.ranking()),
         weights: weights_fingerprint(folder)?,
         companions: companions_fingerprint(folder)?,
         files: file_names(folder)?,
@@ -102,8 +105,12 @@ fn repeatable(job: &Job, revision: Option<&str>) -> Value {
     let names_a_place = |key: &&str| ["_path", "_dir", "_file"].iter().any(|end| key.ends_with(end));
     for key in Job::keys().iter().map(|key| key.name).filter(names_a_place).chain(["chat_template"]) {
         // Anything else is a Hub name or a template's text.
-        let is_local =
-            |path: &&str| Path::new(path).exists() || (key.ends_with("_path") && path.contains(['*', '?', '[']));
+        let is_config = |path: &str| {
+            key.ends_with("data_path") && path.contains('/') && Path::new(path).with_file_name("README.md").exists()
+        };
+        let is_local = |path: &&str| {
+            Path::new(path).exists() || is_config(path) || (key.ends_with("_path") && path.contains(['*', '?', '[']))
+        };
         if let Some(path) = document[key].as_str().filter(is_local).and_then(|path| std::path::absolute(path).ok()) {
             document[key] = path.to_string_lossy().into();
         }

@@ -93,6 +93,8 @@ impl Rerun<'_> {
     fn is_current(&self, saved: &SavedModel, folder: &Path) -> Result<bool> {
         Ok(saved.last_step == self.resumed.step()
             && saved.is_best == ends_with_best(self.job)
+            && (!saved.is_best
+                || saved.ranking.clone().unwrap_or_else(|| Job::default().ranking()) == self.job.ranking())
             && saved.validation_data.as_deref() == Some(self.validation_data)
             && saved.files.iter().all(|name| folder.join(name).exists())
             && saved.weights == weights_fingerprint(folder)?)

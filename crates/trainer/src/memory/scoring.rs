@@ -51,8 +51,9 @@ impl ScoringPlan {
 
     /// The bytes that a resident model takes beside one that trains, with its own passes.
     pub(crate) fn beside_another(setup: &Setup, options: &LoadOptions) -> Result<usize> {
-        let (estimate, tokens) = (Estimate::tentative(setup, options)?, Habits::of(setup).ample_tokens);
-        let pass = Extent { tokens, longest: tokens.min(super::Workload::assumed_length(setup)) };
+        let (estimate, longest) = (Estimate::tentative(setup, options)?, super::Workload::assumed_length(setup));
+        let pass =
+            Extent { tokens: setup.job.token_budget.unwrap_or(Habits::of(setup).ample_tokens).max(longest), longest };
         Ok(estimate.scoring_peak(pass) - estimate.shared_overhead)
     }
 

@@ -32,7 +32,7 @@ impl Session {
             (distillation.teacher.clone(), distillation.teacher_revision.clone());
         (job.cache_dir, job.disable_tqdm, job.dry_run) = (own.cache_dir.clone(), own.disable_tqdm, own.dry_run);
         (job.device, job.memory_limit_gib, job.acceleration) = (own.device, own.memory_limit_gib, own.acceleration);
-        (job.zero_stage, job.max_seq_length) = (own.zero_stage, own.max_seq_length);
+        (job.zero_stage, job.max_seq_length, job.token_budget) = (own.zero_stage, own.max_seq_length, own.token_budget);
         if self.setup().context_size > 1 {
             job.set_plugin_key("context_parallel_size", &self.setup().context_size.into())?;
         }
