@@ -52,7 +52,7 @@ impl Objective {
         }
     }
 
-    /// Whether it compares the model with what that was before the run.
+    /// Whether it compares the model with a reference, which by default is that model before the run.
     pub fn needs_reference(&self) -> bool {
         match self {
             Self::Preference(_) => true,
@@ -79,6 +79,12 @@ impl Setup {
             self.job.learning_rate = LEARNING_RATE;
         }
         self.objective = Some(Arc::new(objective));
+    }
+
+    /// Whether the model's own first weights are kept, to serve as the reference.
+    #[doc(hidden)]
+    pub fn keeps_first_weights(&self) -> bool {
+        self.objective.as_ref().is_some_and(|it| it.needs_reference()) && self.job.ref_model_name_or_path.is_none()
     }
 
     /// How an objective's answers are sampled: as the job says, and otherwise from the model's own distribution. Its

@@ -96,9 +96,9 @@ pub struct Setup {
     pub mixing: Option<Arc<dyn Mixing>>,
     /// What the run minimizes. Without it, that is the cross-entropy of the targets.
     pub objective: Option<Arc<Objective>>,
-    /// The bytes of each rank's device that a teacher takes.
+    /// The bytes of each rank's device that a teacher or a named reference takes.
     #[doc(hidden)]
-    pub teacher_bytes: usize,
+    pub second_model_bytes: usize,
     /// Says what may lie on the host. It has no plain version: without it, everything stays on the device.
     pub offloading: Option<Arc<dyn Offloading>>,
     /// The bytes of each machine's memory that offloading and checkpoints' copies may take. Unset, they are the free ones.

@@ -130,7 +130,7 @@ fn launch(
     info!("memory: {memory}");
 
     let (first_weights, mut resumed_weights) = (world.agree(session.source.checkpoint())?, None);
-    world.agree(session.teacher.iter().try_for_each(|it| it.source.checkpoint().map(drop)).context("the teacher"))?;
+    world.agree(session.second.iter().try_for_each(|it| it.source.checkpoint().map(drop)))?;
     let mut record = RunRecord {
         flashover_commit: commit.to_owned(),
         started: settings.template_date,
@@ -172,7 +172,7 @@ fn launch(
         session.load(resumed_weights.as_ref().unwrap_or(&first_weights), options, memory.offloaded_tensors())?;
     let load_first = |spec: &_| session.framework.load_parameter(&first_weights, spec, options);
     let mut companions = session.companions(memory.generation_limits(setup))?;
-    if setup.objective.as_ref().is_some_and(|objective| objective.needs_reference()) {
+    if setup.keeps_first_weights() {
         companions.reference = Some(world.agree(model.reference(load_first))?);
     }
     drop((first_weights, resumed_weights));

@@ -31,7 +31,8 @@ pub(crate) struct Measures {
 #[derive(Default)]
 pub(crate) struct Companions {
     pub(crate) reference: Option<Reference>,
-    pub(crate) teacher: Option<Model>,
+    /// A teacher, or a reference that is another model.
+    pub(crate) second: Option<Model>,
     pub(crate) writer: Option<Writer>,
 }
 
@@ -62,7 +63,7 @@ impl<'a> Loss<'a> {
                 });
             }
             Some(Objective::Preference(_)) => return Ok(Criterion::default()),
-            Some(Objective::Distillation(it)) => self.companions.teacher.as_ref().zip(Some(&*it.divergence)),
+            Some(Objective::Distillation(it)) => self.companions.second.as_ref().zip(Some(&*it.divergence)),
             Some(_) => None,
         };
         Ok(Criterion { temperature: self.setup.rollout_options()?.temperature as f32, teacher, label_smoothing: 0.0 })
@@ -84,9 +85,12 @@ impl<'a> Loss<'a> {
         batches: &[Batch],
         in_a_round: usize,
     ) -> Result<(TargetScores, Option<Vec<f32>>)> {
-        let run = || numbered.score(self.model, self.criterion()?, batches, in_a_round);
-        let under_reference = |reference| self.model.as_reference(reference, run).map(|scores| scores.log_probs);
-        Ok((run()?, self.companions.reference.as_ref().map(under_reference).transpose()?))
+        let run = |model| numbered.score(model, self.criterion()?, batches, in_a_round);
+        let under_reference = match self.companions {
+            Companions { reference: Some(first), .. } => Some(self.model.as_reference(first, || run(self.model))?),
+            Companions { second, .. } => second.as_ref().map(run).transpose()?,
+        };
+        Ok((run(self.model)?, under_reference.map(|scores| scores.log_probs)))
     }
 
     /// The weights rest on the whole step, so that how it is split does not change the gradient.

@@ -121,8 +121,8 @@ impl MemoryPlan {
                 let peaks = estimate.activations.peaks(round, 0, &estimate.placement);
                 peaks.into_iter().all(|peak| peak <= estimate.resident().max(as_if_trained))
             };
-            // A teacher has room for ample passes only.
-            let may_exceed = habits.is_gpu && setup.teacher_bytes == 0;
+            // A second model has room for ample passes only.
+            let may_exceed = habits.is_gpu && setup.second_model_bytes == 0;
             let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (may_exceed && is_dwarfed(tokens));
             // Evaluation fills the budget even where a step does not.
             let fits = |tokens| {

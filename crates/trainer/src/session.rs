@@ -33,7 +33,8 @@ pub struct Session {
     resumed_tokens: Option<Vec<u32>>,
     pub(crate) framework: Framework,
     pub(crate) world: Group,
-    pub(crate) teacher: Option<Box<Session>>,
+    /// The objective's teacher, or its named reference.
+    pub(crate) second: Option<Box<Session>>,
 }
 
 impl Session {
@@ -42,7 +43,7 @@ impl Session {
         let mut job = job.clone();
         job.disable_tqdm |= !rank.leads();
         let mut session = rank.world.agree(Self::open_own(&job, rank))?;
-        session.open_teacher(rank).map(|()| session)
+        session.open_second(rank).map(|()| session)
     }
 
     fn open_own(job: &Job, rank: &Rank) -> Result<Self> {
@@ -75,7 +76,7 @@ impl Session {
             resumed_tokens: None,
             framework,
             world: rank.world.clone(),
-            teacher: None,
+            second: None,
         })
     }
 

@@ -114,9 +114,9 @@ impl Framework {
         self.setup.ep_degree = degree;
     }
 
-    /// Keeps room in the memory plan for the objective's teacher.
-    pub fn set_teacher_bytes(&mut self, bytes: usize) {
-        self.setup.teacher_bytes = bytes;
+    /// Keeps room in the memory plan for the objective's teacher, or its named reference.
+    pub fn set_second_model_bytes(&mut self, bytes: usize) {
+        self.setup.second_model_bytes = bytes;
     }
 
     /// The active plugins, in order.
@@ -227,7 +227,7 @@ fn plain_setup(job: &Job, config: &Config, device: Device, ranks: usize) -> Setu
         sampling,
         mixing: None,
         objective: None,
-        teacher_bytes: 0,
+        second_model_bytes: 0,
         offloading: None,
         host_memory_limit: None,
         loader: None,

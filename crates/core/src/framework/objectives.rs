@@ -46,6 +46,8 @@ pub(crate) fn check_objective_keys(job: &Job, registered: &[Registration], fault
 pub(super) fn check_setup(setup @ Setup { job, config, objective, .. }: &Setup) -> Result<()> {
     if objective.is_none() && !job.has_objective(Job::SUPERVISED) {
         refuse!("the plugin of the objective {} has given the run none; do not turn it off", job.objective);
+    } else if job.ref_model_name_or_path.is_some() && !objective.as_ref().is_some_and(|it| it.needs_reference()) {
+        refuse!("this job has no use for ref_model_name_or_path; it is for DPO, KTO, and GRPO with a beta above 0");
     } else if objective.is_some() && config.has_capacity() {
         refuse!(
             "{} drops other tokens in training than in scoring, so it takes no objective but sft",

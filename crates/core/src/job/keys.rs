@@ -96,6 +96,8 @@ job! {
         /// How closely an objective holds the model to its reference. Unset, it is 0.1 in DPO and KTO, and 0 in GRPO. In
         /// distillation it goes from the forward KL divergence at 0 to the reverse one at 1, the default.
         beta: Option<f64>,
+        /// The folder or Hub name of an objective's reference. Unset, that is the model as the run finds it.
+        ref_model_name_or_path: Option<String>,
         /// The objective's loss, by TRL's name. DPO can add up several.
         loss_type: Vec<String>,
         /// Moves this share of each label's probability to all tokens evenly. Evaluations use none.

@@ -134,7 +134,11 @@ impl Job {
     /// The settings of all objectives, which mean nothing outside training.
     pub fn objective_keys() -> impl Iterator<Item = &'static str> {
         let objectives = inventory::iter::<Registration>().filter(|plugin| plugin.objective.is_some());
-        objectives.flat_map(|plugin| plugin.keys).map(|it| it.key.name).chain(["beta", "loss_type"])
+        objectives.flat_map(|plugin| plugin.keys).map(|it| it.key.name).chain([
+            "beta",
+            "loss_type",
+            "ref_model_name_or_path",
+        ])
     }
 
     pub(crate) fn ignored_framework_file(&self) -> Option<&Path> {

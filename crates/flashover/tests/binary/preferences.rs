@@ -104,6 +104,23 @@ fn the_reference_does_not_move() {
 }
 
 #[test]
+fn a_named_reference_takes_the_place_of_the_model_as_it_was() {
+    assert_matches_trl("dpo", "--ref_model_name_or_path model");
+    let (sandbox, expected) = sandbox_of("dpo");
+    sandbox.run("train job.json --max_steps 2 --save_model_dir tuned").succeeded();
+    let job =
+        "train job.json --max_steps 1 --model_name_or_path tuned --output_dir next --ref_model_name_or_path model";
+    sandbox.run(job).succeeded();
+    assert_numbers_close(
+        &sandbox.logged("next", "loss"),
+        &[expected["logged"]["loss"][2].as_f64().unwrap()],
+        1e-3,
+        job,
+    );
+    sandbox.run(&format!("{job} --objective sft")).failed(1, "no use for ref_model_name_or_path");
+}
+
+#[test]
 fn an_evaluation_gives_what_the_next_step_would_log_and_eval_needs_no_reference() {
     let (sandbox, expected) = sandbox_of("dpo");
     let job = "job.json --validation_data_path rows.jsonl --save_model_dir tuned --per_device_eval_batch_size 3";

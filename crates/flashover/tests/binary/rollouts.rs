@@ -28,9 +28,28 @@ fn several_ranks_match_trl() {
         ("dapo", "--per_device_train_batch_size 4 --num_processes 4 --zero_stage 3 --context_parallel_size 2"),
         ("adapter", "--per_device_train_batch_size 2 --num_processes 4 --zero_stage 3 --fast_moe 2"),
         ("jensen_shannon", "--per_device_train_batch_size 4 --num_processes 4 --fast_moe 2 --context_parallel_size 2"),
+        ("dapo", "--per_device_train_batch_size 4 --num_processes 2 --zero_stage 3 --ref_model_name_or_path model"),
         ("reverse_kl", "--per_device_train_batch_size 4 --num_processes 2 --zero_stage 3"),
     ] {
         assert_matches_trl(&format!("rollouts/{case}"), flags);
+    }
+}
+
+#[cfg(all(unix, feature = "mpi"))]
+#[test]
+fn ranks_that_have_no_prompt_take_part_all_the_same() {
+    let losses = |flags: &str| {
+        let (sandbox, _) = sandbox_of("rollouts/jensen_shannon");
+        sandbox.run(&format!("train job.json --per_device_train_batch_size 1 {flags}")).succeeded();
+        sandbox.logged("out", "loss")
+    };
+    for flags in [&rehearsing("all"), "--fast_moe 2"] {
+        assert_numbers_close(
+            &losses(&format!("--num_processes 2 --context_parallel_size 2 {flags}")),
+            &losses(""),
+            1e-4,
+            flags,
+        );
     }
 }
 

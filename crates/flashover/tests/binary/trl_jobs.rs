@@ -42,7 +42,7 @@ fn a_template_comes_from_another_model_with_its_tokens_and_four_bits_by_trls_key
         .succeeded();
     let job = "sft answers.yaml --chat_template_path lender --output_dir other --use_peft --load_in_4bit --lora_r 2";
     sandbox.run(job).succeeded();
-    assert_eq!(sandbox.read_json("other/flashover_job.json")["bnb_qlora"], "nf4");
+    assert_eq!(sandbox.read_json("other/flashover_job.json")["bnb_qlora"][0], "nf4");
     std::fs::remove_dir_all(sandbox.path("lender")).unwrap();
     sandbox.write("answers.yaml", sandbox.read("answers.yaml").replace("chat.jinja", "lender"));
     let [by_job, by_name] = ["answers.yaml --output_dir other", "--model_name_or_path other"]

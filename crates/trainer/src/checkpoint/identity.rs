@@ -28,9 +28,9 @@ impl Identity {
             (Self::PACKING, session.packing().unwrap_or("none").to_owned()),
             ("objective", job.objective.to_lowercase()),
             (
-                "teacher",
+                "teacher or reference",
                 session
-                    .teacher
+                    .second
                     .iter()
                     .flat_map(|it| it.source.repositories())
                     .map(fingerprint)

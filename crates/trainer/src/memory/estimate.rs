@@ -129,7 +129,7 @@ impl Estimate {
         let nccl = if habits.is_gpu && sharding.ranks() > 1 { NCCL_BYTES + buffers } else { 0 };
         let activations = ActivationMemory::new(config, slots, options, Hardware::new(habits.is_gpu, habits.compute));
         Ok(Self {
-            overhead: habits.overhead + nccl + holdings.unreduced + holdings.gathered() + setup.teacher_bytes,
+            overhead: habits.overhead + nccl + holdings.unreduced + holdings.gathered() + setup.second_model_bytes,
             shared_overhead: habits.overhead + nccl,
             activations: activations.building(holdings.built),
             holdings,

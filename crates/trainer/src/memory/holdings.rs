@@ -44,7 +44,7 @@ impl Holdings {
             false => (master + 2 * master.max(value)) * count,
         };
         // An objective with a reference keeps what trains a second time, as it was at first.
-        let references = usize::from(setup.objective.as_ref().is_some_and(|it| it.needs_reference()));
+        let references = usize::from(setup.keeps_first_weights());
         let (mut groups, mut immovable, mut built) = (vec![Held::default(); layers + 1], 0, 0);
         let (mut token_matrix, mut whole_gradients, mut previous_bytes) = (0, vec![0; layers], [0; 2]);
         for spec in config.parameters() {
