@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 const REASONING_STARTS: [&str; 3] = ["<think>", "[THINK]", "<|channel|>analysis"];
 const REASONING_ENDS: [&str; 3] = ["</think>", "[/THINK]", "<|channel|>final<|message|>"];
+const BOX: &str = "\\boxed{";
 /// How LaTeX dresses a number up.
 static DRESSING: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\\(?:text|mathrm)\{[^0-9{}]*\}|\\[$%,!]|\{,\}|[$% ]").expect("the pattern is valid"));
@@ -35,9 +36,16 @@ impl Grading {
         let [generated, answer] = [generated, answer].map(without_reasoning);
         match self {
             Self::ExactMatch => generated == answer,
-            Self::FinalNumber => final_number(generated)
-                .zip(final_number(answer))
-                .is_some_and(|(own, right)| own == right || (own - right).abs() <= 1e-12 * right.abs().min(1e3)),
+            Self::FinalNumber => are_equal(final_number(generated), final_number(answer)),
+        }
+    }
+
+    /// The same for a text that was cut short. Its last number is chance, so only a whole, marked result counts.
+    pub fn accepts_unfinished(self, generated: &str, answer: &str) -> bool {
+        let whole = without_reasoning(generated.trim_end_matches(|it: char| it.is_ascii_digit() || ",./".contains(it)));
+        match self {
+            Self::ExactMatch => self.accepts(generated, answer),
+            Self::FinalNumber => are_equal(marked_number(whole), final_number(without_reasoning(answer))),
         }
     }
 
@@ -48,6 +56,12 @@ impl Grading {
     }
 }
 
+/// Whether `prompt` opens a reasoning that its `continuation` does not end.
+pub fn leaves_reasoning_open(prompt: &str, continuation: &str) -> bool {
+    REASONING_STARTS.iter().any(|start| prompt.trim_end().ends_with(start))
+        && !REASONING_ENDS.iter().any(|end| continuation.contains(end))
+}
+
 /// Reasoning that has not ended leaves nothing.
 fn without_reasoning(text: &str) -> &str {
     let rest =
@@ -55,8 +69,16 @@ fn without_reasoning(text: &str) -> &str {
     if REASONING_STARTS.iter().any(|start| rest.starts_with(start)) { "" } else { rest }
 }
 
+fn are_equal(own: Option<f64>, right: Option<f64>) -> bool {
+    own.zip(right).is_some_and(|(own, right)| own == right || (own - right).abs() <= 1e-12 * right.abs().min(1e3))
+}
+
 fn final_number(text: &str) -> Option<f64> {
-    if let Some((_, rest)) = text.rsplit_once("\\boxed{") {
+    marked_number(text).or_else(|| value_of(&NUMBER.captures_iter(text).last().filter(|_| !text.contains(BOX))?))
+}
+
+fn marked_number(text: &str) -> Option<f64> {
+    if let Some((_, rest)) = text.rsplit_once(BOX) {
         // A box that holds more than a number, such as `2\sqrt{3}`, has no result that can be compared.
         let rest = DRESSING.replace_all(rest, "");
         return value_of(&at_start(&rest).filter(|found| rest[found[0].len()..].starts_with('}'))?);
@@ -64,7 +86,7 @@ fn final_number(text: &str) -> Option<f64> {
     // In Markdown, `####` opens a heading, which may be numbered.
     let marked = text.rsplit_once("####").map(|(_, rest)| rest.trim_start_matches([' ', '$', '*']));
     let marked = marked.and_then(|rest| at_start(rest).filter(|found| !rest[found[0].len()..].starts_with(". ")));
-    value_of(&marked.or_else(|| NUMBER.captures_iter(text).last())?)
+    value_of(&marked?)
 }
 
 fn at_start(text: &str) -> Option<Captures<'_>> {
@@ -108,6 +130,23 @@ mod tests {
         }
         assert!(Grading::ExactMatch.accepts("<think>Hm</think>\nParis ", " Paris"));
         assert!(!Grading::ExactMatch.accepts("paris", "Paris"));
+    }
+
+    #[test]
+    fn an_unfinished_answer_counts_only_by_a_whole_marked_result() {
+        for (text, is_right) in [
+            ("2 + 2", false),
+            ("It is 2, and so", false),
+            ("#### 2", false),
+            ("#### 2,", false),
+            ("\\boxed{2", false),
+            ("#### 2\nQuestion 3", true),
+            ("\\boxed{2}", true),
+        ] {
+            assert_eq!(Grading::FinalNumber.accepts_unfinished(text, "2"), is_right, "{text}");
+        }
+        assert!(leaves_reasoning_open("assistant\n<think>\n", "\\boxed{2}, or"));
+        assert!(!leaves_reasoning_open("<think>", "Hm</think>2") && !leaves_reasoning_open("<think></think>", "2"));
     }
 
     proptest! {

@@ -37,5 +37,5 @@ pub use feed::batch::{Batch, BatchLimits, Batching, PaddedBatching};
 pub use feed::dealing::{Dealing, RoundRobinDealing, Share};
 pub use feed::sampling::{RandomSampling, Sampling, SequentialSampling};
 pub use feed::steps::{Step, StepSize, Steps};
-pub use grading::Grading;
+pub use grading::{Grading, leaves_reasoning_open};
 pub use settings::{Answers, DataSettings, Prompting, Purpose, TemplateDate};

@@ -163,7 +163,11 @@ impl FromArgMatches for JobArguments {
 }
 
 fn negatable_keys() -> impl Iterator<Item = &'static str> {
-    Job::keys().iter().filter(|key| key.default_text().as_deref() == Some("true")).map(|key| key.name)
+    const ON_IN_TRL: &str = "gradient_checkpointing remove_unused_columns dataloader_pin_memory skip_memory_metrics \
+        logging_nan_inf_filter log_on_each_node average_tokens_across_devices disable_dropout shuffle_dataset";
+    let ours = Job::keys().iter().map(|key| (key.name, key.default_text().as_deref() == Some("true")));
+    let all = ours.chain(Job::other_names().map(|name| (name, false)));
+    all.filter(|(name, is_on)| *is_on || ON_IN_TRL.split(' ').any(|it| it == *name)).map(|(name, _)| name)
 }
 
 fn flag(name: &str) -> Arg {

@@ -10,6 +10,7 @@ use flashover_experts::Ensemble;
 use flashover_files::{is_mistake, refuse};
 use flashover_model::{Generated, GenerationOptions, Request};
 use flashover_trainer::{Generator, Rank, Session};
+use rustyline::error::ReadlineError;
 use tracing::{info, warn};
 
 use crate::console::{print, print_line};
@@ -96,7 +97,9 @@ impl Speaker<'_> {
         session.answer(self.generator, &self.options, rows, |completion| {
             (tokens, unfinished) = (tokens + completion.ids.len(), unfinished + usize::from(completion.is_truncated));
             let mut row = completion.prompt.row.clone();
-            row.insert("completion".into(), completion.text.into());
+            if let Some(own) = row.insert("completion".into(), completion.text.into()) {
+                row.entry("original_completion").or_insert(own);
+            }
             print_line(serde_json::Value::from(row))
         })?;
         let seconds = started.elapsed().as_secs_f64();
@@ -118,6 +121,11 @@ impl Speaker<'_> {
                 print_line(text.rest()?)?;
                 if continuation.stop.is_none() && continuation.ids.len() < self.options.max_new_tokens {
                     warn!("stopped at the model's limit on positions");
+                } else if continuation.stop.is_none() && self.is_chat {
+                    info!(
+                        "stopped at the limit of {} tokens, which --max_new_tokens raises",
+                        self.options.max_new_tokens
+                    );
                 }
                 self.tokenizer.decode(&continuation.ids, false).map(|text| whole = text)
             }
@@ -127,11 +135,17 @@ impl Speaker<'_> {
 
     fn converse(&self) -> Result<()> {
         let what = if self.is_chat { "Type a message, or /clear for a new chat" } else { "Type a text to continue" };
-        write!(io::stderr(), "{what}. Ctrl-D ends it.\n> ")?;
-        let mut turns = Vec::new();
-        for (stream, line) in (0..).zip(io::stdin().lines()) {
-            match line?.trim() {
+        writeln!(io::stderr(), "{what}. Ctrl-D or /exit ends it.")?;
+        let config = rustyline::Config::builder().auto_add_history(true).behavior(rustyline::Behavior::PreferTerm);
+        let (mut editor, mut turns) = (rustyline::DefaultEditor::with_config(config.build())?, Vec::new());
+        for stream in 0.. {
+            let line = match editor.readline("> ") {
+                Err(ReadlineError::Eof | ReadlineError::Interrupted) => break,
+                line => line?,
+            };
+            match line.trim() {
                 "" => {}
+                "/exit" => break,
                 "/clear" => turns.clear(),
                 message => match self.reply(&[&turns[..], &[message.into()]].concat(), stream) {
                     Ok(answer) => turns.extend([message.into(), answer]),
@@ -139,9 +153,8 @@ impl Speaker<'_> {
                     Err(error) => return Err(error),
                 },
             }
-            write!(io::stderr(), "> ")?;
         }
-        Ok(writeln!(io::stderr())?)
+        Ok(())
     }
 }
 

@@ -138,9 +138,9 @@ impl Session {
         }
         options.limits = limits;
         let world = &self.world;
-        world.agree(self.answer(model, &options, sets, |Completion { prompt, text, is_truncated, .. }| {
-            let is_right = prompt.answer.as_ref().is_some_and(|answer| grading.accepts(&text, answer));
-            counts.iter_mut().zip([is_right, true, is_truncated]).for_each(|(count, it)| *count += f64::from(it));
+        world.agree(self.answer(model, &options, sets, |completion| {
+            let facts = [completion.is_right(grading) == Some(true), true, completion.is_truncated];
+            counts.iter_mut().zip(facts).for_each(|(count, it)| *count += f64::from(it));
             Ok(())
         }))?;
         let [right, answers, unfinished] = sum_over(world, counts)?;
@@ -165,5 +165,9 @@ pub(crate) fn completion_of(
         Some(text) => text.to_owned(),
         None => tokenizer.decode(ids, false)?,
     };
-    Ok(Completion::new(prompt.clone(), text, ids.iter().chain(stop).copied().collect(), stop.is_none()))
+    let mut completion =
+        Completion::new(prompt.clone(), text, ids.iter().chain(stop).copied().collect(), stop.is_none());
+    let prompt_end = tokenizer.decode(&prompt_ids[prompt_ids.len().saturating_sub(16)..], false)?;
+    completion.is_only_reasoning = flashover_data::leaves_reasoning_open(&prompt_end, &completion.text);
+    Ok(completion)
 }

@@ -215,7 +215,7 @@ impl Sums {
             _ if num_targets == 0 => refuse!("the validation data has no good answer to score"),
             Some(Objective::Preference(objective)) => score.metrics = self.answers.metrics(&**objective),
             Some(Objective::Policy(_)) => match score.metrics.get("reward") {
-                Some(reward) => score.eval_loss = -reward,
+                Some(reward) => score.eval_loss = 0.0 - reward,
                 None => refuse!("no reward applies to any answer to the validation data"),
             },
             Some(_) => score.perplexity = f64::NAN,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Once;
 
 use anyhow::Result;
 use flashover_core::{Completion, PolicyLoss, Rewarded, Setup, TokenScores};
@@ -148,6 +149,7 @@ impl PolicyLoss for Grpo {
             even_groups += usize::from(deviation < 1e-8);
         }
         metrics.insert("frac_reward_zero_std".into(), (even_groups * self.generations) as f64 / rewards.len() as f64);
+        warn_once_if_futile(completions, &advantages);
         if self.logs_completions {
             log_extremes(&completions[..self.generations], &rewards);
         }
@@ -173,6 +175,25 @@ impl PolicyLoss for Grpo {
             LossType::DrGrpo => self.longest_answer as f64 * answers as f64,
         };
         Ok((losses * ratio * scores.for_each_token(|at| counts(at) / divisor(at))).sum())
+    }
+}
+
+fn warn_once_if_futile(completions: &[Completion], advantages: &[f64]) {
+    static WARNINGS: [Once; 2] = [const { Once::new() }; 2];
+    if advantages.iter().all(|advantage| advantage.abs() < 1e-8) {
+        WARNINGS[0].call_once(|| {
+            tracing::warn!(
+                "in this batch all answers to a prompt have the same reward, or none, which teaches nothing. If \
+                 frac_reward_zero_std stays at 1, look at the answers and their rewards with log_completions"
+            )
+        });
+    }
+    if completions.iter().all(|it| it.is_truncated) {
+        WARNINGS[1].call_once(|| {
+            tracing::warn!(
+                "no answer of this batch ended by itself; if they need more room, raise max_completion_length"
+            )
+        });
     }
 }
 

@@ -21,8 +21,7 @@ struct Graded(Grading);
 
 impl Reward for Graded {
     fn score(&self, completions: &[Completion]) -> Result<Vec<Option<f64>>> {
-        let grade = |it: &Completion| Some(f64::from(self.0.accepts(&it.text, it.prompt.answer.as_ref()?)));
-        Ok(completions.iter().map(grade).collect())
+        Ok(completions.iter().map(|it| it.is_right(self.0).map(f64::from)).collect())
     }
 
     fn grading(&self) -> Option<Grading> {

@@ -241,7 +241,10 @@ fn fitting_plugins(registered: &[Registration], sections: &Sections, setup: &Set
         match selected.check(setup) {
             Ok(()) => plugins.push(selected),
             Err(reason) if selected.named => {
-                return Err(reason.context(format!("the plugin {} does not fit this job", registration.name)));
+                return Err(reason.context(match registration.objective {
+                    Some(objective) => format!("objective: {objective}"),
+                    None => format!("the plugin {} does not fit this job", registration.name),
+                }));
             }
             Err(reason) => unfitting.push(format!("{} ({reason:#})", registration.name)),
         }

@@ -29,9 +29,8 @@ pub(crate) fn check_objective_keys(job: &Job, registered: &[Registration], fault
             ));
         }
         if job.beta.is_some() {
-            faults.add(mistake!(
-                "beta is for training on preferences; set an `objective` such as dpo, or remove the key"
-            ));
+            faults
+                .add(mistake!("beta is not for supervised tuning; set an `objective` such as dpo, or remove the key"));
         }
     } else if let Some(key) =
         ["packing", "enable_reduce_loss_sum", "do_dataprocessing_only", "label_smoothing_factor", "neftune_noise_alpha"]

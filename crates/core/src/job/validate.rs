@@ -180,8 +180,8 @@ impl Job {
         if self.peft_method == PeftMethod::None && !changed.is_empty() {
             let keys = changed.join(", ");
             refuse!(
-                "the job sets {keys} but no peft_method, so the whole model would train; add `peft_method: lora`, or \
-                 remove {keys}"
+                "the job sets {keys} but no peft_method, so the whole model would train; add `peft_method: lora` or \
+                 TRL's `use_peft: true`, or remove the keys of LoRA"
             );
         }
         Ok(())

@@ -45,12 +45,23 @@ pub struct Completion {
     pub ids: Vec<u32>,
     /// Whether it reached the limit on its length instead.
     pub is_truncated: bool,
+    /// Whether all of it lies in a reasoning that the prompt opened.
+    pub is_only_reasoning: bool,
 }
 
 impl Completion {
     /// See the fields.
     pub fn new(prompt: Arc<Prompt>, text: String, ids: Vec<u32>, is_truncated: bool) -> Self {
-        Self { prompt, text, ids, is_truncated }
+        Self { prompt, text, ids, is_truncated, is_only_reasoning: false }
+    }
+
+    /// Whether it gives its row's answer, if the row has one.
+    pub fn is_right(&self, grading: Grading) -> Option<bool> {
+        let (text, answer) = (&self.text, self.prompt.answer.as_ref()?);
+        Some(match self.is_truncated {
+            true => !self.is_only_reasoning && grading.accepts_unfinished(text, answer),
+            false => grading.accepts(text, answer),
+        })
     }
 }
 

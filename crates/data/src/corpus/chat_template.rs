@@ -30,7 +30,7 @@ fn source_of(text: &str) -> Result<String> {
     if !path.is_file() {
         refuse!(
             "chat_template `{text:.80}` is no file, and as a Jinja template it prints no message; give a template's \
-             text, or the path of a file that holds one"
+             text, or the path of a file that holds one, or name a model in chat_template_path"
         );
     } else if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("json")) {
         return read_text(path).context("chat_template");

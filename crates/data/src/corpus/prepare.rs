@@ -121,7 +121,12 @@ pub fn prepare(
         if used_as.fractions.validation > 0.0 {
             let mut store = Store::collect((portions.validation.source)(), scratch)?;
             portions.validation.add_losses_to(&mut store.counts);
-            log_counts(&format!("Validation data `{}`", used_as.validation_name), store.counts);
+            match settings.prompting {
+                Some(_) => {
+                    tracing::info!("{} prompts, of {} tokens at most", store.counts.examples, store.counts.longest)
+                }
+                None => log_counts(&format!("Validation data `{}`", used_as.validation_name), store.counts),
+            }
             validation.push(ValidationSet { name: used_as.validation_name.clone(), store: Arc::new(store) });
         }
         if used_as.fractions.train > 0.0 && purpose == Purpose::Training && used_as.weight != Some(0.0) {

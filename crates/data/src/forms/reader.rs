@@ -250,7 +250,9 @@ fn unused_columns(row: &Row, form: &Form) -> Vec<String> {
         [&others[..], &chat::COLUMNS, &chat::SYSTEM, &chat::TOOLS, &chat::QUESTIONS, &PREAMBLES, &REASONING, &ANSWERS];
     let used: Vec<_> = known.concat().into_iter().filter_map(|column| row.name_of(column)).collect();
     let unused = row.0.keys().filter(|name| !used.contains(&name.as_str()));
-    unused.take(MOST_UNUSED_NAMED).map(|name| format!("`{:.60}`", printable(name))).collect()
+    let shown =
+        |name: &String| if name.is_empty() { "a nameless column".into() } else { format!("`{:.60}`", printable(name)) };
+    unused.take(MOST_UNUSED_NAMED).map(shown).collect()
 }
 
 /// As the job's keys say, or else as the row's columns do.

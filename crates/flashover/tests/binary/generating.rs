@@ -31,7 +31,7 @@ fn each_row_comes_back_in_order_with_what_its_prompt_gives_alone() {
     );
     for flags in ["", "--chat", "--system_prompt be --top_p 0.9 --seed 3"] {
         let rows = answered(&sandbox, &format!("--input rows.csv --batch_size 3 {flags}"));
-        let row = |word| json!({"prompt": word, "completion": alone(&sandbox, &format!("--prompt {word} {flags}")), "kept": "x"});
+        let row = |word| json!({"prompt": word, "completion": alone(&sandbox, &format!("--prompt {word} {flags}")), "kept": "x", "original_completion": "old"});
         let expected = words.map(row);
         assert!(rows.len() == 5 && [0, 1, 2, 4].iter().all(|&at| rows[at] == expected[at]), "{flags}: {rows:?}");
         assert_eq!(rows[3] == rows[0], !flags.contains("top_p"), "a prompt that comes again is drawn anew");

@@ -143,7 +143,7 @@ fn keys_that_do_not_go_together_are_refused() {
         ("--objective sft", "set `objective: dpo`"),
         ("--objective ppo", "one of sft, distillation, dpo, grpo, kto"),
         ("--objective sft --loss_type dft", "other than cross-entropy"),
-        ("--objective sft --beta 0.1", "beta is for training on preferences"),
+        ("--objective sft --beta 0.1", "beta is not for supervised tuning"),
         ("--beta 0", "must be above 0"),
         ("--loss_type sigmod", "sigmoid"),
         ("--loss_type sigmoid sft --loss_weights 1", "one for each of the 2 losses"),

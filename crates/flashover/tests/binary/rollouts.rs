@@ -139,3 +139,12 @@ fn jobs_that_cannot_learn_are_refused() {
         sandbox_of(&format!("rollouts/{case}")).0.run(&format!("train job.json --dry_run {flags}")).failed(1, cause);
     }
 }
+
+#[test]
+fn rewards_that_teach_nothing_are_warned_of() {
+    for (reward, is_futile) in [("null", true), ("1", true), ("$((n += 1))", false)] {
+        let ran = rewarded_by(&format!("while read line; do echo {reward}; done")).run("train job.json");
+        ran.succeeded();
+        assert_eq!(ran.stderr.matches("which teaches nothing").count(), usize::from(is_futile), "{ran:?}");
+    }
+}

@@ -59,7 +59,7 @@ fn a_text_is_learned_whole_beside_other_columns_and_trls_flags_override_our_keys
     sandbox.write("reviews/train.jsonl", r#"{"instruction": "a", "output": "b", "text": "whole text", "label": 0}"#);
     sandbox
         .write("job.yaml", "model_name_or_path: model\ntraining_data_path: rows/chats.jsonl\npeft_method: lora\nr: 2");
-    let ran = sandbox.run("sft job.yaml --dry_run --dataset_name reviews --use_peft false");
+    let ran = sandbox.run("sft job.yaml --dry_run --dataset_name reviews --use_peft false --no_remove_unused_columns --no_gradient_checkpointing");
     assert!(ran.succeeded().contains("w⟦hole text</s>⟧") && !ran.stderr.contains("parameters train"), "{ran:?}");
 }
 

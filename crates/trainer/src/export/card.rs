@@ -49,6 +49,9 @@ pub(super) fn of_run(session: &Session, account: &Account) -> ModelCard {
         card.paragraph(&format!("It started from the adapter {}.", escape(&public_name(&job.model_name_or_path))));
     }
     if is_adapter {
+        if job.hub_model_id.is_none() {
+            card.paragraph(&format!("Below, {} stands for this folder's path.", escape(&name)));
+        }
         card.paragraph(session.serving_notes(job.hub_model_id.as_ref().unwrap_or(&name)).trim());
     }
 

@@ -74,7 +74,7 @@ impl Estimate {
         // More digits would promise more than the estimate keeps.
         let unit = 10f64.powf((needs.tokens_per_second.log10().floor() - 1.0).max(0.0));
         cells.push(format!("{:.0}", (needs.tokens_per_second / unit).round() * unit));
-        cells.extend(needs.hours.map(|hours| format!("{hours:.*}", if hours < 1.0 { 2 } else { 1 })));
+        cells.extend(needs.hours.map(|hours| format!("{:.*}", if hours < 1.0 { 2 } else { 1 }, hours.max(0.01))));
         cells
     }
 }

@@ -61,7 +61,8 @@ impl ChatTemplate {
         };
         let Some(default) = compile("default", "the chat template")? else {
             refuse!(
-                "the tokenizer has no chat template; give one in `chat_template`, or use an instruction-tuned model"
+                "the tokenizer has no chat template; give one in `chat_template`, name a model that has one in \
+                 `chat_template_path`, or use an instruction-tuned model"
             );
         };
         let eos = tokenizer.eos_ids().into_iter().filter_map(|id| Some(Stop { id, text: tokenizer.token_of(id)? }));
