@@ -10,7 +10,6 @@ use flashover_experts::Ensemble;
 use flashover_files::{is_mistake, refuse};
 use flashover_model::{Generated, GenerationOptions, Request};
 use flashover_trainer::{Generator, Rank, Session};
-use rustyline::error::ReadlineError;
 use tracing::{info, warn};
 
 use crate::console::{print, print_line};
@@ -135,15 +134,10 @@ impl Speaker<'_> {
 
     fn converse(&self) -> Result<()> {
         let what = if self.is_chat { "Type a message, or /clear for a new chat" } else { "Type a text to continue" };
-        writeln!(io::stderr(), "{what}. Ctrl-D or /exit ends it.")?;
-        let config = rustyline::Config::builder().auto_add_history(true).behavior(rustyline::Behavior::PreferTerm);
-        let (mut editor, mut turns) = (rustyline::DefaultEditor::with_config(config.build())?, Vec::new());
-        for stream in 0.. {
-            let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof | ReadlineError::Interrupted) => break,
-                line => line?,
-            };
-            match line.trim() {
+        write!(io::stderr(), "{what}. Ctrl-D or /exit ends it.\n> ")?;
+        let mut turns = Vec::new();
+        for (stream, line) in (0..).zip(io::stdin().lines()) {
+            match line?.trim() {
                 "" => {}
                 "/exit" => break,
                 "/clear" => turns.clear(),
@@ -153,8 +147,9 @@ impl Speaker<'_> {
                     Err(error) => return Err(error),
                 },
             }
+            write!(io::stderr(), "> ")?;
         }
-        Ok(())
+        Ok(writeln!(io::stderr())?)
     }
 }
 

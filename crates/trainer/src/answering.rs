@@ -144,6 +144,11 @@ impl Session {
             Ok(())
         }))?;
         let [right, answers, unfinished] = sum_over(world, counts)?;
+        if unfinished > 0.0 {
+            tracing::warn!(
+                "{unfinished} of {answers} answers were cut short; if they need more room, raise max_new_tokens"
+            );
+        }
         Ok(Accuracy {
             eval_accuracy: right / answers,
             num_answers: answers as usize,

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::console::progress_bar;
 use crate::feed::{NumberedBatches, answered_batches, passes, scoring_batches};
+use crate::held_out;
 use crate::loss::{Loss, Weighed};
 use crate::memory::ScoringSize;
 use crate::preference::Scores;
@@ -107,7 +108,7 @@ struct Sums {
 
 /// Scores the job's model on its validation data. With a `grading`, it also answers the rows' questions.
 pub fn evaluate(job: &Job, rank: &Rank, grading: Option<Grading>) -> Result<Report> {
-    crate::trained::check_held_out(job)?;
+    held_out::check_share(job)?;
     let mut session = Session::open(job, rank)?;
     let graded = grading.map(|grading| session.prompts(Some(grading)).map(|prompts| (prompts, grading))).transpose()?;
     let sets = match session.data(Purpose::Evaluation) {
@@ -117,6 +118,8 @@ pub fn evaluate(job: &Job, rank: &Rank, grading: Option<Grading>) -> Result<Repo
         }
         data => data?.validation,
     };
+    let prompts = graded.as_ref().map(|(prompts, _)| prompts);
+    held_out::check_unchanged(job, prompts.filter(|_| sets.is_empty()).unwrap_or(&sets))?;
     session.score_and_grade(&sets, graded)
 }
 

@@ -52,23 +52,6 @@ pub fn trained_model(job: &Job) -> Result<Option<PathBuf>> {
     }
 }
 
-/// Refuses a `validation_split` that would score rows on which the job's model was trained.
-pub(crate) fn check_held_out(job: &Job) -> Result<()> {
-    let Some((asked, data)) = job.validation_split.zip(job.training_data_path.as_ref()) else { return Ok(()) };
-    let Ok(maker) = read_document(&Path::new(&job.model_name_or_path).join(JOB_FILE)) else { return Ok(()) };
-    let is_its_data =
-        maker["training_data_path"].as_str().is_some_and(|it| it == data || is_same(it.as_ref(), data.as_ref()));
-    let held_out = maker["validation_split"].as_f64().unwrap_or(0.0);
-    if is_its_data && asked > held_out {
-        refuse!(
-            "validation_split is {asked}, and {} was trained on all but {held_out} of {data}, so the score would not be \
-             a held-out one; lower it, or name other rows in validation_data_path",
-            job.model_name_or_path
-        );
-    }
-    Ok(())
-}
-
 fn refuse_anothers(job: &Job, maker: &Value, folder: &Path) -> Result<()> {
     if let Some(key) = job.key_apart_from(maker) {
         refuse!("{} holds the model of another job, whose {key} was {}; {REMEDY}", folder.display(), maker[key]);

@@ -43,12 +43,18 @@ pub struct PreparedData {
 pub struct ValidationSet {
     name: String,
     store: Arc<Store>,
+    split_files: Vec<PathBuf>,
 }
 
 impl ValidationSet {
     /// The data set's name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The files that it is a share of, if the job splits them.
+    pub fn split_files(&self) -> &[PathBuf] {
+        &self.split_files
     }
 
     /// How much there is.
@@ -127,7 +133,13 @@ pub fn prepare(
                 }
                 None => log_counts(&format!("Validation data `{}`", used_as.validation_name), store.counts),
             }
-            validation.push(ValidationSet { name: used_as.validation_name.clone(), store: Arc::new(store) });
+            let files = dataset.files.iter().filter(|_| !used_as.fractions.is_whole());
+            let split_files = files.map(|file| file.path.clone()).collect();
+            validation.push(ValidationSet {
+                name: used_as.validation_name.clone(),
+                store: Arc::new(store),
+                split_files,
+            });
         }
         if used_as.fractions.train > 0.0 && purpose == Purpose::Training && used_as.weight != Some(0.0) {
             assembly.add(portions.training, used_as)?;

@@ -300,8 +300,8 @@ fn unknown_form(row: &Row) -> anyhow::Error {
     }
     mistake!(
         "cannot tell what to learn: {}. Rows need `input` and `output`, `prompt` and `completion`, `question` and \
-         `answer`, `messages`, `text`, or `{IDS}`; rename the columns, or set `dataset_text_field` or \
-         `data_formatter_template`",
+         `answer`, `messages`, `text`, or `{IDS}`; give the columns such names, in a table's first line. For a text that is \
+         no chat, you may instead set `dataset_text_field` or `data_formatter_template`",
         row.describe_columns()
     )
 }

@@ -153,6 +153,14 @@ fn eval_holds_out_no_more_rows_than_training_did() {
     let eval = "eval job.json --save_model_dir tuned --validation_split";
     sandbox.run(&format!("{eval} 0.2")).succeeded();
     sandbox.run(&format!("{eval} 0.5")).failed(1, "would not be a held-out one");
+
+    sandbox.run(&format!("{eval} 0.1")).succeeded();
+    let rows = sandbox.read("rows.jsonl");
+    sandbox.write("rows.jsonl", rows.replace('\n', "\r\n"));
+    sandbox.run(&format!("{eval} 0.2")).succeeded();
+    sandbox.write("rows.jsonl", Vec::from_iter(rows.lines().rev()).join("\n"));
+    sandbox.run(&format!("{eval} 0.2")).failed(1, "rows.jsonl has changed since");
+    sandbox.run(&format!("{eval} 0.2 --model_name_or_path model")).succeeded();
 }
 
 #[test]

@@ -7,6 +7,8 @@ use flashover_files::card::{ModelCard, public_data_name};
 use flashover_files::read_document;
 use serde_json::Value;
 
+use crate::held_out::Split;
+
 /// What the validation data is called when it is the very training data.
 const NOT_HELD_OUT: &str = "training";
 
@@ -14,6 +16,7 @@ pub(crate) struct DataAccount {
     /// The job's `data_config`.
     pub(super) config: Option<Value>,
     sets: Vec<DataSet>,
+    pub(super) splits: Vec<Split>,
     /// It grows while a stream is read.
     pub(crate) skipped: SkippedRows,
 }
@@ -33,7 +36,7 @@ impl DataAccount {
             Some(entries) => (1..).zip(entries).map(|(number, entry)| DataSet::of_entry(number, entry)).collect(),
             None => DataSet::of_paths(job, data.validation.iter().any(|set| set.name() == NOT_HELD_OUT)),
         };
-        Ok(Self { config, sets, skipped: data.skipped.clone() })
+        Ok(Self { config, sets, splits: Split::all_of(&data.validation)?, skipped: data.skipped.clone() })
     }
 
     /// Whether the validation set of this name is no part of the training data.

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::Account;
 use crate::Session;
 use crate::checkpoint::Identity;
+use crate::held_out::Split;
 use crate::listing::file_names;
 use crate::model_files::{JOB_FILE, companions_fingerprint, weights_fingerprint};
 use crate::stages::Stage;
@@ -49,6 +50,8 @@ pub(crate) struct SavedModel {
     /// With the fingerprints of the base model and the training data.
     trained_on: Identity,
     pub(crate) validation_data: Option<String>,
+    #[serde(default)]
+    pub(crate) splits: Vec<Split>,
     data_config: Option<Value>,
     pub(crate) stages: Vec<Stage>,
 }
@@ -85,6 +88,7 @@ pub(super) fn write(session: &Session, account: &Account, folder: &Path) -> Resu
             None => run.identity.clone(),
         },
         validation_data: state.scores.data.clone(),
+        splits: data.splits.clone(),
         data_config: data.config.clone(),
         stages: run.stages.clone(),
     };
