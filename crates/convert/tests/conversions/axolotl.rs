@@ -123,7 +123,7 @@ fn another_objective_never_becomes_supervised_tuning() {
 #[test]
 fn what_changes_the_learning_is_listed() {
     for (theirs, key) in [
-        ("neftune_noise_alpha: 5", "neftune_noise_alpha"),
+        ("loraplus_lr_ratio: 4", "loraplus_lr_ratio"),
         ("optimizer: muon", "optimizer"),
         ("val_set_size: 100", "val_set_size"),
         ("deepspeed: zero.json", "deepspeed.scheduler"),
@@ -137,5 +137,5 @@ fn what_changes_the_learning_is_listed() {
     ] {
         assert_eq!(converted(theirs).lost(), [key]);
     }
-    assert_eq!(converted("{neftune_noise_alpha: 0, liger_rope: true}").keys(Effect::Harmless).len(), 2);
+    assert_eq!(converted("{loraplus_lr_ratio: 0, liger_rope: true}").keys(Effect::Harmless).len(), 2);
 }

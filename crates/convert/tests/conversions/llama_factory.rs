@@ -89,7 +89,7 @@ fn an_adapter_goes_on_with_its_own_settings() {
 #[test]
 fn what_changes_the_learning_is_listed() {
     for (theirs, key) in [
-        ("use_dora: true", "use_dora"),
+        ("pissa_init: true", "pissa_init"),
         ("quantization_bit: 8", "quantization_bit"),
         ("packing: true", "packing"),
         ("mask_history: true", "mask_history"),

@@ -50,9 +50,9 @@ fn upstreams_other_names_are_read() {
 
 #[test]
 fn harmless_keys_share_one_notice() {
-    let job = job("dataloader_num_workers: 4\npeft_method: None\nbias: none\nlabel_smoothing_factor: 0.0").unwrap();
+    let job = job("dataloader_num_workers: 4\npeft_method: None\nbias: none\ntask_type: CAUSAL_LM").unwrap();
     let [notice] = job.notices() else { panic!("{:?}", job.notices()) };
-    assert!(notice.ends_with("dataloader_num_workers, bias, label_smoothing_factor"), "{notice}");
+    assert!(notice.ends_with("dataloader_num_workers, bias, task_type"), "{notice}");
 }
 
 #[test]

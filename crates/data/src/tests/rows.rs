@@ -126,8 +126,9 @@ fn a_formatter_prints_a_number_as_the_file_spells_it_and_still_computes_with_it(
 fn keys_on_what_is_learned_hold_or_are_refused() {
     let (text, pair) = (json!({"text": "The sea"}), json!({"prompt": "Q", "completion": "A"}));
     Job::on_rows([text]).with(|it| it.assistant_only_loss = Some(true)).is_refused("`assistant_only_loss` is true");
-    assert_eq!(Job::on_rows([pair.clone()]).with(|it| it.completion_only_loss = Some(true)).shown(), ["Q⟦A<|end|>⟧"]);
-    Job::on_rows([pair]).with(|it| it.completion_only_loss = Some(false)).is_refused("asks to learn prompts too");
+    assert_eq!(Job::on_rows([pair]).with(|it| it.completion_only_loss = Some(true)).shown(), ["Q⟦A<|end|>⟧"]);
+    let pair = json!({"prompt": "Q R", "completion": "A"});
+    assert_eq!(Job::on_rows([pair]).with(|it| it.completion_only_loss = Some(false)).shown(), ["Q⟦ RA<|end|>⟧"]);
 }
 
 #[test]
