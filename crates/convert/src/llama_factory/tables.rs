@@ -59,7 +59,11 @@ pub(super) const JOB: &[Group] = &[
         "The model's own template writes tools and reasoning.",
         "See `chat_template`.",
     ),
-    changes("ref_model ref_model_*", "The reference is always the model that the job starts from.", ""),
+    changes(
+        "ref_model ref_model_*",
+        "The reference is the model that the job starts from.",
+        "Name another in `ref_model_name_or_path`.",
+    ),
     changes(
         "reward_model reward_model_* ppo_* simpo_gamma kto_chosen_weight kto_rejected_weight",
         "This belongs to an objective that the converted job does not have.",
