@@ -85,6 +85,16 @@ pub(crate) fn best_model(keys: &mut Keys, draft: &mut Draft, patience_key: &str)
     draft.copy(keys, "load_best_model_at_end metric_for_best_model greater_is_better");
 }
 
+pub(crate) fn checkpoint_to_resume(keys: &mut Keys, draft: &mut Draft) {
+    if keys.take("resume_from_checkpoint").is_some_and(|it| !is_off(&it)) {
+        draft.lose(
+            "resume_from_checkpoint",
+            "Another trainer's checkpoint cannot be resumed, so the job starts afresh.",
+            "To go on from its weights, name it in `model_name_or_path`.",
+        );
+    }
+}
+
 pub(crate) fn dpo_losses(draft: &mut Draft, key: &str, names: &[String]) {
     if let Some(name) = names.iter().find(|name| !is_among(name, DPO_LOSSES)) {
         let reason = format!("Flashover has no loss `{name}`, so `train` refuses the job.");

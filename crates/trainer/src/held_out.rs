@@ -1,10 +1,9 @@
 //! Keeps `eval` from scoring a model on rows that it was trained on. Which rows a split holds out depends on their number and
 //! their order.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_core::Job;
 use flashover_data::ValidationSet;
 use flashover_files::{printable_path, read_document, refuse};
@@ -13,6 +12,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::export::SavedModel;
 use crate::folder::is_same;
+use crate::hashing::hash_file;
 use crate::model_files::JOB_FILE;
 
 /// Fingerprints of a validation set that was split from training data.
@@ -80,8 +80,7 @@ fn path_fingerprint(path: &Path) -> String {
 fn bytes_fingerprint(files: &[PathBuf]) -> Result<String> {
     let mut hash = Xxh3::new();
     for path in files.iter().filter(|path| path.is_file()) {
-        let copied = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hash));
-        copied.with_context(|| format!("cannot read {}", printable_path(path)))?;
+        hash_file(path, &mut hash)?;
     }
     Ok(format!("{:032x}", hash.digest128()))
 }

@@ -15,6 +15,7 @@ mod expert_choice;
 mod export;
 mod feed;
 mod folder;
+mod hashing;
 mod held_out;
 mod launch;
 mod layout;

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flashover_data::Tokenizer;
 use flashover_model::{PROCESSOR_FILES, RECORD_FILE, hash_samples, is_weights_file};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::hashing::hash_file;
 use crate::listing::file_names;
 
 /// A model's, an adapter's and an ensemble's. A folder loads only if it has one of them.
@@ -51,7 +52,7 @@ pub(crate) fn companions_fingerprint(folder: &Path) -> Result<String> {
     for path in
         file_names(folder)?.into_iter().filter(is_companion).map(|name| folder.join(name)).filter(|it| it.is_file())
     {
-        hash.update(&std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        hash_file(&path, &mut hash)?;
     }
     Ok(format!("{:016x}", hash.digest()))
 }

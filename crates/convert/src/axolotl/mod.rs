@@ -98,13 +98,7 @@ fn saving(keys: &mut Keys, draft: &mut Draft, validates: bool) -> Result<()> {
     draft.extend("save_at_steps", keys.is_on("save_first_step")?.then_some(1));
     let resumes = keys.is_on("auto_resume_from_checkpoints")?;
     draft.set("resume_from_checkpoint", resumes);
-    if keys.take("resume_from_checkpoint").is_some_and(|it| !is_off(&it)) {
-        draft.lose(
-            "resume_from_checkpoint",
-            "Another trainer's checkpoint cannot be resumed, so the job starts afresh.",
-            "To go on from its weights, name it in `model_name_or_path`.",
-        );
-    }
+    training::checkpoint_to_resume(keys, draft);
     if let Some(repository) = keys.text("hub_model_id")? {
         draft.set("push_to_hub", true);
         draft.set("hub_model_id", repository);

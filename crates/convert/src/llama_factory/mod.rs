@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use crate::Read;
 use crate::data::Data;
 use crate::draft::Draft;
-use crate::keys::{Keys, is_off};
+use crate::keys::Keys;
 use crate::notes::Effect;
 use crate::training::{self, is_among};
 
@@ -131,13 +131,7 @@ fn saving(keys: &mut Keys, draft: &mut Draft, validates: bool) -> Result<()> {
         draft.set("overwrite_output_dir", true);
         draft.set("resume_from_checkpoint", false);
     }
-    if keys.take("resume_from_checkpoint").is_some_and(|it| !is_off(&it)) {
-        draft.lose(
-            "resume_from_checkpoint",
-            "Another trainer's checkpoint cannot be resumed, so the job starts afresh.",
-            "To go on from its weights, name it in `model_name_or_path`.",
-        );
-    }
+    training::checkpoint_to_resume(keys, draft);
     draft.copy(keys, "push_to_hub hub_model_id hub_revision hub_private_repo");
     Ok(())
 }

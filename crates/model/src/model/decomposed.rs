@@ -43,7 +43,7 @@ pub(crate) fn with_decomposed_factors(
     parts: &[Factors],
     dropout: Option<Dropout>,
 ) -> Result<Traced<1, 1>> {
-    let drop = move |x: &Tensor| dropout.map_or(Ok(x.clone()), |Dropout { rate, seed }| x.dropout(rate, seed));
+    let drop = Dropout::mask(dropout);
     let (output, parts) = (output.into_unique()?, parts.to_vec());
     product(&drop(&input)?, joined(&weight, &parts)?.0.t()).named(NAME).store(&output, true)?;
     Ok(Traced::new([output], move |[upstream]| {

@@ -27,6 +27,13 @@ pub(crate) struct Dropout {
     pub(crate) seed: u32,
 }
 
+impl Dropout {
+    /// Drops the same places each time, so that it serves an input and its gradient.
+    pub(super) fn mask(dropout: Option<Self>) -> impl Fn(&Tensor) -> Result<Tensor> {
+        move |x| dropout.map_or(Ok(x.clone()), |Self { rate, seed }| x.dropout(rate, seed))
+    }
+}
+
 /// Adds to what the frozen projection made of `input`.
 pub(crate) fn with_factors(
     input: Tensor,
@@ -34,7 +41,7 @@ pub(crate) fn with_factors(
     parts: &[Factors],
     dropout: Option<Dropout>,
 ) -> Result<Traced<1, 1>> {
-    let drop = move |x: &Tensor| dropout.map_or(Ok(x.clone()), |Dropout { rate, seed }| x.dropout(rate, seed));
+    let drop = Dropout::mask(dropout);
     let (output, parts) = (output.into_unique()?, parts.to_vec());
     let [a, b] = join(&parts, output.shape()[1])?;
     let thin = product(&drop(&input)?, a.t()).named(NAME).compute()?; // [T, R]

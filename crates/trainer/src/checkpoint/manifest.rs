@@ -1,8 +1,7 @@
 //! The file that makes a folder a checkpoint of ours: what run it belongs to, and which files it is made of.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::fs;
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::RunRecord;
 use crate::folder::{self};
+use crate::hashing::hash_file;
 use crate::listing::file_names;
 use crate::model_files::{CONFIG_FILES, is_weights};
 
@@ -149,8 +149,7 @@ impl Manifest {
 impl Digest {
     fn of(path: &Path) -> Result<Self> {
         let mut hash = Xxh3::new();
-        let read = File::open(path).and_then(|file| io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut hash));
-        let bytes = read.with_context(|| format!("cannot read {}", path.display()))?;
+        let bytes = hash_file(path, &mut hash)?;
         Ok(Self { bytes, xxh3: format!("{:016x}", hash.digest()) })
     }
 }
