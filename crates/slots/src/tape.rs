@@ -22,6 +22,12 @@ impl<const N: usize, const M: usize> Traced<N, M> {
     pub fn new(outputs: [Tensor; M], backward: impl FnOnce([Tensor; M]) -> Result<[Tensor; N]> + 'static) -> Self {
         Self { outputs, backward: Box::new(backward) }
     }
+
+    /// Runs `next` on the outputs, and joins the two backward passes.
+    pub fn then<const K: usize>(self, next: impl FnOnce([Tensor; M]) -> Result<Traced<M, K>>) -> Result<Traced<N, K>> {
+        let (Traced { outputs, backward: later }, earlier) = (next(self.outputs)?, self.backward);
+        Ok(Traced::new(outputs, |upstream| earlier(later(upstream)?)))
+    }
 }
 
 impl Traced<1, 1> {

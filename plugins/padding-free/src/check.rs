@@ -116,18 +116,15 @@ impl Case {
             };
             Ok(RotaryTable::new(of(f32::cos)?, of(f32::sin)?))
         };
-        let Traced { outputs: [rotated], backward: turn_back } =
-            Rotary::forward(&Plain, self.qkv.clone(), heads, &table(Device::Cpu)?, &on_cpu)?;
+        let turned = Rotary::forward(&Plain, self.qkv.clone(), heads, &table(Device::Cpu)?, &on_cpu)?;
         // Both sides attend to the same values.
-        let rotated = rotated.cast(DType::BF16)?;
+        let rotated = turned.outputs[0].cast(DType::BF16)?;
         let actual = self.results_of(device, |_, sequences| {
             slot.forward_after_rotary(&rotated.to_device(device)?, heads, options, None, &table(device)?, sequences)?
                 .with_context(|| format!("flash attention declined the rotary embedding of {heads:?}"))
         })?;
         let expected = self.results_of(Device::Cpu, |_, sequences| {
-            let Traced { outputs, backward } =
-                Attention::forward(&Plain, rotated.cast(DType::F32)?, heads, options, sequences)?;
-            Ok(Traced::new(outputs, |upstream| turn_back(backward(upstream)?)))
+            turned.then(|_| Attention::forward(&Plain, rotated.cast(DType::F32)?, heads, options, sequences))
         })?;
         Ok(self.findings("attention after rotary", device, actual, expected))
     }

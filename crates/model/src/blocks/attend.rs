@@ -79,16 +79,12 @@ pub(super) fn rotate_and_attend(
         let are_adjacent = !grows && scope.cache.is_none() && scope.context_size() == 1;
         if are_adjacent && scope.slots.rotary.is_standard() {
             return scope.apply([qkv], |slots, sequences, [qkv]| {
-                let Traced { outputs: [qkv], backward: turn_back } =
-                    slots.rotary.forward(qkv, heads, &table, sequences)?;
-                let sinks = sinks.as_ref();
-                if let Some(fused) =
-                    slots.attention.forward_after_rotary(&qkv, heads, options, sinks, &table, sequences)?
-                {
-                    return Ok(fused);
+                let (rotated, sinks) = (slots.rotary.forward(qkv, heads, &table, sequences)?, sinks.as_ref());
+                let [qkv] = &rotated.outputs;
+                match slots.attention.forward_after_rotary(qkv, heads, options, sinks, &table, sequences)? {
+                    Some(fused) => Ok(fused),
+                    None => rotated.then(|[qkv]| call_slot(slots, qkv, heads, options, sinks, sequences)),
                 }
-                let Traced { outputs, backward } = call_slot(slots, qkv, heads, options, sinks, sequences)?;
-                Ok(Traced::new(outputs, |upstream| turn_back(backward(upstream)?)))
             });
         }
         qkv = scope.apply([qkv], |slots, sequences, [qkv]| slots.rotary.forward(qkv, heads, &table, sequences))?;

@@ -180,12 +180,10 @@ fn gated_mlps(slot: &dyn Activation, device: Device) -> Result<Vec<Finding>> {
                     if let Some(fused) = slot.gated_mlp(&input, &projections, kind)? {
                         return trial.trace(["input"], fused);
                     }
-                    let Traced { outputs: [widened], backward: first } =
-                        Linear::forward(&Plain, input, &projections[0])?;
-                    let activated = if kind == SwiGlu { Plain.swiglu(widened) } else { Plain.geglu(widened) };
-                    let Traced { outputs: [activated], backward: second } = activated?;
-                    let Traced { outputs, backward: third } = Linear::forward(&Plain, activated, &projections[1])?;
-                    trial.trace(["input"], Traced::new(outputs, |upstream| first(second(third(upstream)?)?)))
+                    let whole = Linear::forward(&Plain, input, &projections[0])?
+                        .then(|[widened]| if kind == SwiGlu { Plain.swiglu(widened) } else { Plain.geglu(widened) })?
+                        .then(|[activated]| Linear::forward(&Plain, activated, &projections[1]))?;
+                    trial.trace(["input"], whole)
                 },
             )
         },
