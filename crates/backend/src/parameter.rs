@@ -299,7 +299,7 @@ impl Parameter {
             None => Ok(()),
             // cuBLASLt would round the sum to nearest.
             Some(write) if write.accumulate && write.tensor.dtype() == DType::BF16 => {
-                write.tensor.accumulate(&product.compute_as(DType::F32)?, Some(write.seed))
+                write.tensor.accumulate(&product.compute_as(DType::BF16)?, Some(write.seed))
             }
             Some(write) => product.store(&write.tensor, write.accumulate),
         }
