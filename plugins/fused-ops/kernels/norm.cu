@@ -1,5 +1,7 @@
 // RMSNorm or, if CENTRED, LayerNorm, with the residual add. A block holds a whole row in registers: VECTORS times eight
 // values in each thread. Only LayerNorm uses `bias`, `means` and `bias_partials`.
+//
+// The last rows go first: they were written last, so many are still in L2, and the next kernel starts with the first.
 #include "prelude.cuh"
 
 DEVICE int column_of(int vector) { return (vector * blockDim.x + threadIdx.x) * 8; }
@@ -10,7 +12,8 @@ DEVICE void forward(const floatX* input, const floatX* branch, float branch_scal
                     const floatX* bias, float epsilon, int hidden, floatX* sum, floatX* normed, float* means,
                     float* inverse_roots) {
     await_inputs();
-    i64 row = (i64)blockIdx.x * hidden;
+    const int token = gridDim.x - 1 - blockIdx.x;
+    i64 row = (i64)token * hidden;
     Float8 values[VECTORS] = {};
     float total = 0.0f, squares = 0.0f;
 #pragma unroll
@@ -34,7 +37,7 @@ DEVICE void forward(const floatX* input, const floatX* branch, float branch_scal
     }
     if (CENTRED) {
         float mean = block_sum(total) / hidden;
-        if (threadIdx.x == 0) means[blockIdx.x] = mean;
+        if (threadIdx.x == 0) means[token] = mean;
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
             if (column_of(v) >= hidden) continue;
@@ -46,7 +49,7 @@ DEVICE void forward(const floatX* input, const floatX* branch, float branch_scal
         }
     }
     float inverse_root = rsqrtf(block_sum(squares) / hidden + epsilon);
-    if (threadIdx.x == 0) inverse_roots[blockIdx.x] = inverse_root;
+    if (threadIdx.x == 0) inverse_roots[token] = inverse_root;
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) {
         int column = column_of(v);
@@ -75,7 +78,7 @@ DEVICE void backward(const floatX* input, const float* means, const float* inver
                      int tokens, int hidden, floatX* input_gradient, floatX* branch_gradient, float* weight_partials,
                      float* bias_partials) {
     Float8 weight_gradient[VECTORS] = {}, bias_gradient[VECTORS] = {};
-    for (int token = blockIdx.x; token < tokens; token += gridDim.x) {
+    for (int token = tokens - 1 - blockIdx.x; token >= 0; token -= gridDim.x) {
         i64 row = (i64)token * hidden;
         float inverse_root = inverse_roots[token], projection = 0.0f;
         float mean = CENTRED ? means[token] : 0.0f, drift = 0.0f;

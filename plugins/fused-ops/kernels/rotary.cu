@@ -9,6 +9,7 @@ extern "C" __global__ void rotary(floatX* qkv, const int* positions, const float
     i64 token = thread_index() / per_token;
     if (token >= tokens) return;
     int within = thread_index() - token * per_token, column = within % vectors * 8;
+    token = tokens - 1 - token;  // the last rows are still in L2
     floatX* first = qkv + token * width + within / vectors * head_size + column;
     i64 angle = (i64)positions[token] * pairs + column;
     Float8 x = load8(first), y = load8(first + pairs), cos = load8(cosines + angle), sin = load8(sines + angle);
