@@ -5,6 +5,7 @@ python real_slice.py check DIR                  needs only the 20 MB of DIR; on 
 
 The slice is a model of one layer: a real layer's norms, attention and busiest experts. Its embedding table holds the
 hidden states that enter that layer on the first rows of the pretokenized DATA, and its examples read them in order.
+A token whose routing is a tie within bf16's rounding has no target, since either choice is right and their gradients differ.
 """
 
 import copy
@@ -22,6 +23,8 @@ import peer
 import product
 
 LAYER, EXPERTS, TOP_K, EXAMPLES = 12, 4, 2, 4
+# Between router logits: four times the deviation of transformers' own in bf16.
+TIE = 0.01
 CASES: dict[str, dict[str, Any]] = {
     "this card's kernels": {},
     "the portable kernels": {"env": {"FLASHOVER_PORTABLE_KERNELS": "1"}},
@@ -29,10 +32,18 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_examples(path: Path, lengths: list[int]) -> None:
-    with path.open("w") as out:
+@torch.no_grad()
+def write_examples(folder: Path, lengths: list[int]) -> None:
+    model, routed = peer.load(folder, "stock", torch.float32), []
+    router = model.model.layers[0].block_sparse_moe.router
+    router.register_forward_pre_hook(lambda _, inputs: routed.append(inputs[0]))
+    with (folder / "examples.jsonl").open("w") as out:
         for ids in torch.arange(sum(lengths)).split(lengths):
-            print(json.dumps({"input_ids": ids.tolist(), "labels": ids.tolist()}), file=out)
+            model(input_ids=ids[None].to(model.device))
+            logits = (routed.pop() @ next(router.parameters()).T).topk(TOP_K + 1).values.cpu()
+            is_tied = logits[:, -2] - logits[:, -1] < TIE
+            labels = ids.masked_fill(is_tied.roll(1), -100)
+            print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}), file=out)
 
 
 @torch.no_grad()
@@ -59,7 +70,7 @@ def cut(folder: Path, model_name: str, data: Path) -> None:
     piece.model.layers[0].load_state_dict(kept)
     piece.model.embed_tokens.weight.copy_(states)
     piece.save_pretrained(folder)
-    write_examples(folder / "examples.jsonl", [len(example) for example in entering])
+    write_examples(folder, [len(example) for example in entering])
 
 
 def check(folder: Path) -> None:
