@@ -1,16 +1,9 @@
 // Conversions from bf16 to FP8 (E4M3). src/fp8.rs has the scheme. Widths are multiples of 16.
-#include "prelude.cuh"
-
-DEVICE u32 four_in_fp8(float a, float b, float c, float d, float inverse_scale) {
-    unsigned short low, high;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b * inverse_scale), "f"(a * inverse_scale));
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d * inverse_scale), "f"(c * inverse_scale));
-    return low | u32(high) << 16;
-}
+#include "fp8.cuh"
 
 DEVICE uint2 eight_in_fp8(uint4 raw, float inverse_scale) {
-    const Float8 v = unpack8(raw);
-    return make_uint2(four_in_fp8(v[0], v[1], v[2], v[3], inverse_scale), four_in_fp8(v[4], v[5], v[6], v[7], inverse_scale));
+    const Float8 v = scaled_by(unpack8(raw), inverse_scale);
+    return make_uint2(four_in_fp8(v[0], v[1], v[2], v[3]), four_in_fp8(v[4], v[5], v[6], v[7]));
 }
 
 // A running pair of largest magnitudes. They are compared as integers, among which a NaN is the largest of all.
@@ -23,11 +16,12 @@ DEVICE u32 widened(u32 pair, uint4 raw) {
 // The bits of the warp's largest, as a float's.
 DEVICE u32 largest_of(u32 pair) { return __reduce_max_sync(ALL_LANES, max(pair << 16, pair & 0xffff0000u)); }
 
-// A warp takes a row of so many `vectors` of eight, and reads it a second time from the cache.
+// A warp takes a row of so many `vectors` of eight, and reads it a second time from the cache. The first rows go last, so
+// that the product finds them in L2.
 extern "C" __global__ void __launch_bounds__(256)
     fp8_of_rows(uint2* __restrict__ output, u32* maxima, const uint4* __restrict__ input, int rows, int vectors) {
-    const i64 row = thread_index() / WARP_SIZE;
-    if (row >= rows) return;
+    const i64 row = rows - 1 - thread_index() / WARP_SIZE;
+    if (row < 0) return;
     input += row * vectors, output += row * vectors;
     u32 pair = 0;
 #pragma unroll 4
@@ -99,10 +93,11 @@ extern "C" __global__ void __launch_bounds__(256)
     if (row < rows && column < columns) {
         Float8 v[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) v[i] = load8(input + ((i64)blockIdx.z * rows + row + i) * columns + column);
+        for (int i = 0; i < 4; i++)
+            v[i] = scaled_by(load8(input + ((i64)blockIdx.z * rows + row + i) * columns + column), inverse_scale);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            words[threadIdx.x % 8 * 8 + i][threadIdx.x / 8] = four_in_fp8(v[0][i], v[1][i], v[2][i], v[3][i], inverse_scale);
+            words[threadIdx.x % 8 * 8 + i][threadIdx.x / 8] = four_in_fp8(v[0][i], v[1][i], v[2][i], v[3][i]);
     }
     __syncthreads();
     const int lane = threadIdx.x % WARP_SIZE, word = blockIdx.y * WARP_SIZE + lane;

@@ -20,6 +20,20 @@ DEVICE float reciprocal(float x) {
     return result;
 }
 
+// The same for a pair of bf16. It keeps a NaN.
+DEVICE u32 nonzero_pair(u32 pair) {
+    constexpr u32 TINY = 0x2b802b80;
+    asm("{ .reg .b32 size; and.b32 size, %0, 0x7fff7fff; max.NaN.bf16x2 size, size, %1;"
+        "  lop3.b32 %0, size, %0, 0x80008000, 0xf8; }" : "+r"(pair) : "r"(TINY));
+    return pair;
+}
+
+// With one special function where `sigmoid` has two. Its error is absolute, at most 2^-12, which suits only the slopes.
+DEVICE float quick_sigmoid(float x) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(0.5f * x));
+    return fmaf(0.5f, x, 0.5f);
+}
+
 // With weighted = weight * value, these are d ln(weighted) / d gate and d weighted / d up.
 struct Slopes {
     float log_by_gate, by_up;
@@ -29,6 +43,7 @@ struct Slopes {
 
 struct Gated {
     static constexpr int PARTS = 2;
+    static constexpr bool MARKS_GATES = false;  // whether `kept` changes them
     // What `slopes` is given of a `nonzero` gate. It is exact in bf16.
     static DEVICE float kept(float gate, float) { return gate; }
 };
@@ -36,7 +51,7 @@ struct Gated {
 struct SwiGlu : Gated {
     static DEVICE float of(float gate, float up) { return gate * sigmoid(gate) * up; }
     static DEVICE Slopes slopes(float gate, float, float weight) {
-        const float open = sigmoid(gate);
+        const float open = quick_sigmoid(gate);
         return {reciprocal(gate) + (1.0f - open), weight * gate * open};
     }
 };
@@ -58,10 +73,10 @@ struct SquaredRelu {
 struct GeGlu : Gated {
     static constexpr float LINEAR = 1.5957691f, CUBIC = 0.044715f * LINEAR;
 
-    static DEVICE float opening(float gate) { return sigmoid(gate * fmaf(CUBIC, gate * gate, LINEAR)); }
-    static DEVICE float of(float gate, float up) { return gate * opening(gate) * up; }
+    static DEVICE float stretched(float gate) { return gate * fmaf(CUBIC, gate * gate, LINEAR); }
+    static DEVICE float of(float gate, float up) { return gate * sigmoid(stretched(gate)) * up; }
     static DEVICE Slopes slopes(float gate, float, float weight) {
-        const float open = opening(gate), steepness = fmaf(3.0f * CUBIC, gate * gate, LINEAR);
+        const float open = quick_sigmoid(stretched(gate)), steepness = fmaf(3.0f * CUBIC, gate * gate, LINEAR);
         return {fmaf(1.0f - open, steepness, reciprocal(gate)), weight * gate * open};
     }
 };
@@ -69,6 +84,7 @@ struct GeGlu : Gated {
 struct ClampedSwiGlu : Gated {
     static constexpr float LIMIT = 7.0f, SHARPNESS = 1.702f;
     // A gate that is kept lies within WIDEST, and is multiplied by UP_IS_CUT to say so.
+    static constexpr bool MARKS_GATES = true;
     static constexpr float WIDEST = 1024.0f, UP_IS_CUT = 0x1p60f;
 
     static DEVICE float capped(float gate) { return gate > LIMIT ? LIMIT : gate; }
@@ -80,7 +96,7 @@ struct ClampedSwiGlu : Gated {
     }
     static DEVICE Slopes slopes(float marked, float, float weight) {
         const bool up_is_cut = fabsf(marked) > WIDEST;
-        const float gate = up_is_cut ? marked * (1.0f / UP_IS_CUT) : marked, open = sigmoid(SHARPNESS * capped(gate));
+        const float gate = up_is_cut ? marked * (1.0f / UP_IS_CUT) : marked, open = quick_sigmoid(SHARPNESS * capped(gate));
         const float log_by_gate = fmaf(SHARPNESS, 1.0f - open, reciprocal(gate));
         return {gate > LIMIT ? 0.0f : log_by_gate, up_is_cut ? 0.0f : weight * capped(gate) * open};
     }
@@ -99,14 +115,15 @@ struct Differentiated {
 template <class Activation>
 DEVICE Kept activate(uint4 raw_gates, uint4 raw_ups, float weight) {
     const Float8 ups = unpack8(raw_ups);
+    raw_gates = {nonzero_pair(raw_gates.x), nonzero_pair(raw_gates.y), nonzero_pair(raw_gates.z), nonzero_pair(raw_gates.w)};
     Float8 gates = unpack8(raw_gates), weighted;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        const float gate = nonzero(gates[i]);
+        const float gate = gates[i];
         gates[i] = Activation::kept(gate, ups[i]);
         weighted[i] = nonzero(weight) * Activation::of(gate, ups[i]);
     }
-    return {pack8(gates), pack8(weighted)};
+    return {Activation::MARKS_GATES ? pack8(gates) : raw_gates, pack8(weighted)};
 }
 
 template <class Activation>

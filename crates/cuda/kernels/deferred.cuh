@@ -12,7 +12,7 @@ struct Desk {
     u8 quarter[8 * STRIP_ROW_BYTES];
     // What the next piece needs. Loads into registers would not do: the compiler waits for those before each wgmma.
     uint4 chunks[Fetched::MOST_CHUNKS][WARP_SIZE];
-    float weights[2][WARP_SIZE];
+    float weights[WARP_SIZE];  // of the warp's rows, and of the 16 after them
 };
 
 template <class Product, class Problem>
@@ -29,11 +29,10 @@ struct DeferredEpilogue {
     u32 portion = PORTIONS;
     u32 quarters[4][16] = {};  // the first goes to the desk at once
     u32 scales = 0;            // in FP8, those of the lane's two rows of fragments
+    u32 first_row = 0, first_vector = 0;  // of the lane's first piece, in the result
 
-    DEVICE int row(u32 piece) const {
-        return tile.row + warp * WARP_ROWS + piece % STRIP_PIECES * PIECE_ROWS + lane / 8;
-    }
-    DEVICE int column(u32 piece) const { return tile.column + piece / STRIP_PIECES * STRIP_COLUMNS + lane % 8 * 8; }
+    DEVICE int row(u32 piece) const { return first_row + piece % STRIP_PIECES * PIECE_ROWS; }
+    DEVICE int column(u32 piece) const { return 8 * first_vector + piece / STRIP_PIECES * STRIP_COLUMNS; }
 
     DEVICE u32 scaled(u32 pair, int quarter) const {
         if (!Product::IS_FP8) return pair;
@@ -63,20 +62,21 @@ struct DeferredEpilogue {
 
     DEVICE void fetch(u32 portion) {
         const u32 piece = portion / SPLIT, part = portion % SPLIT;
-        if (portion < PORTIONS) {
 #pragma unroll
-            for (int index = 0; index < SOURCES; ++index) {
-                const int chunk = part * SOURCES + index;
-                const Source source = Product::source(problem, tile, row(piece), column(piece), chunk);
-                cp_async_or_zero(shared_address(&desk.chunks[chunk][lane]), source.start, source.wanted);
-            }
-            if constexpr (Product::WEIGHTED) {
-                const u32 target = shared_address(&desk.weights[part][lane]);
-                const float* weight = problem.row_weights + u32(min(row(piece), tile.span.end_row - 1));
-                asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(weight) : "memory");
-            }
+        for (int index = 0; index < SOURCES; ++index) {
+            const int chunk = part * SOURCES + index;
+            const Source source = Product::source(problem, tile, row(piece), column(piece), chunk);
+            cp_async_or_zero(shared_address(&desk.chunks[chunk][lane]), source.start, source.wanted && portion < PORTIONS);
         }
         if (FETCHES) cp_async_commit();
+    }
+
+    DEVICE void fetch_weights() {
+        if constexpr (Product::WEIGHTED) {
+            const float* weight = problem.row_weights + min(tile.row + warp * WARP_ROWS + lane, tile.span.end_row - 1);
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(desk.weights + lane)), "l"(weight)
+                         : "memory");
+        }
     }
 
     // All of the previous tile has been emitted.
@@ -91,36 +91,40 @@ struct DeferredEpilogue {
             if (quarter == 0) lay_out(0);
         }
         tile = finished, portion = 0;
+        first_row = tile.row + warp * WARP_ROWS + lane / 8, first_vector = tile.column / 8 + lane % 8;
+        // Else the compiler works both out again for every portion.
+        asm volatile("" : "+r"(first_row), "+r"(first_vector));
+        fetch_weights();
 #pragma unroll
         for (int part = 0; part < SPLIT; ++part) fetch(part);
     }
 
-    // Emits the portions that are left before `end`.
-    DEVICE void emit_until(u32 end) {
-#pragma unroll 1
-        for (; portion < end; ++portion) {
-            const u32 piece = portion / SPLIT, part = portion % SPLIT;
-            if (FETCHES) cp_async_wait<SPLIT - 1>();
-            Fetched fetched;
+    DEVICE int portions_left() const { return PORTIONS - portion; }
+
+    DEVICE void emit_portion() {
+        const u32 piece = portion / SPLIT, part = portion % SPLIT;
+        if (FETCHES) cp_async_wait<SPLIT - 1>();
+        Fetched fetched;
 #pragma unroll
-            for (int index = 0; index < SOURCES; ++index)
-                fetched.chunks[index] = desk.chunks[part * SOURCES + index][lane];
-            if (Product::WEIGHTED) fetched.weight = desk.weights[part][lane];
-            const u8* own = desk.quarter + swizzled<STRIP_ROW_BYTES>(piece % 2 * PIECE_ROWS + lane / 8, lane % 8);
-            const uint4 first = *reinterpret_cast<const uint4*>(own + part * 2 * HALF_STRIP);
-            if constexpr (Product::BY_HALVES) {
-                fetch(portion + SPLIT);
-                Product::emit_half(problem, tile, row(piece), column(piece) + part * HALF_STRIP, first, fetched.chunks,
-                                   fetched.weight);
-            } else {
-                const uint4 second = *reinterpret_cast<const uint4*>(own + 2 * HALF_STRIP);
-                fetch(portion + SPLIT);
-                Product::emit(problem, tile, row(piece), column(piece), first, second, fetched);
-            }
-            if ((portion + 1) % (2 * SPLIT) != 0) continue;
-            if (portion == 2 * SPLIT - 1) lay_out(1);
-            else if (portion == 4 * SPLIT - 1) lay_out(2);
-            else if (portion == 6 * SPLIT - 1) lay_out(3);
+        for (int index = 0; index < SOURCES; ++index) fetched.chunks[index] = desk.chunks[part * SOURCES + index][lane];
+        if (Product::WEIGHTED) {
+            __syncwarp();
+            fetched.weight = desk.weights[piece % STRIP_PIECES * PIECE_ROWS + lane / 8];
         }
+        const u8* own = desk.quarter + swizzled<STRIP_ROW_BYTES>(piece % 2 * PIECE_ROWS + lane / 8, lane % 8);
+        const uint4 first = *reinterpret_cast<const uint4*>(own + part * 2 * HALF_STRIP);
+        if constexpr (Product::BY_HALVES) {
+            fetch(portion + SPLIT);
+            Product::emit_half(problem, tile, row(piece), column(piece) + part * HALF_STRIP, first, fetched.chunks,
+                               fetched.weight);
+        } else {
+            const uint4 second = *reinterpret_cast<const uint4*>(own + 2 * HALF_STRIP);
+            fetch(portion + SPLIT);
+            Product::emit(problem, tile, row(piece), column(piece), first, second, fetched);
+        }
+        if (++portion % (2 * SPLIT) != 0) return;
+        if (portion == 2 * SPLIT) lay_out(1);
+        else if (portion == 4 * SPLIT) lay_out(2);
+        else if (portion == 6 * SPLIT) lay_out(3);
     }
 };

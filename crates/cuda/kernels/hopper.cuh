@@ -126,6 +126,23 @@ __device__ __forceinline__ u64 descriptor(u32 address, u32 panel_bytes = 16) {
     return SWIZZLE_128 | EIGHT_ROWS | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4);
 }
 
+// The same for a loop. Deriving each from its address would put a chain of slow scalar instructions between two products.
+struct Descriptor {
+    u32 low;  // the word that holds the address, in units of 16 bytes
+
+    static __device__ __forceinline__ Descriptor of(const void* operand, u32 panel_bytes) {
+        u32 low = descriptor(shared_address(operand), panel_bytes);
+        asm volatile("" : "+r"(low));
+        return {low};
+    }
+
+    __device__ __forceinline__ u64 moved(u32 distance) const {
+        u64 whole;
+        asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low + distance), "r"(u32(descriptor(0) >> 32)));
+        return whole;
+    }
+};
+
 // Added to a descriptor, moves it 16 along K. A K-major panel has four such steps.
 template <Major MAJOR>
 constexpr u64 K_STEP = (MAJOR == K_MAJOR ? 32 : 16 * PANEL_ROW_BYTES) >> 4;

@@ -1,13 +1,14 @@
 // Runs a product of tiled_product.cuh on wgmma and TMA. One block stays on each multiprocessor and draws tiles of
 // 128 x 256, by a counter at the problem's `tickets()`, which is zero between launches.
 //
-// A producer warpgroup fills a ring of stages: by TMA, or by cp.async where rows are gathered. Two consumer warpgroups
-// each multiply 64 rows. A consumer only rounds a finished tile and sets it aside; it emits it piece by piece while the
-// tensor cores work on the next one, so even the heaviest epilogue leaves them busy. Panels past a result's edge are not
-// multiplied.
+// In the first warpgroup, one warp draws the tiles, and the others fill a ring of stages: by TMA, or by cp.async where rows
+// are gathered. Two consumer warpgroups each multiply 64 rows. A consumer only rounds a finished tile and sets it aside; it
+// emits it piece by piece while the tensor cores work on the next one. Panels past a result's edge are not multiplied.
+//
+// Beside wgmma, a warp takes four to six cycles for each instruction, so about 200 of them fill a step's 1,024 cycles.
 #pragma once
-#include "copiers.cuh"
 #include "deferred.cuh"
+#include "gatherers.cuh"
 #include "hopper.cuh"
 
 namespace hopper {
@@ -25,6 +26,7 @@ struct Shared {
     u8 stages[STAGES][STAGE_BYTES];
     Desk desks[CONSUMER_WARPS];
     Tile tiles[TILE_SLOTS];
+    int tokens[TILE_ROWS];  // of the rows of the tile that was drawn last, if they are gathered
     u64 full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
@@ -38,37 +40,63 @@ DEVICE int panels_of(const Problem& problem, const Tile& tile) {
     return min(TILE_COLUMNS / 64, divide_up(Product::room(problem, tile).y, 64));
 }
 
+template <class Product>
+constexpr int LOADING_THREADS = (Product::GATHERS ? GATHERING_WARPS : 1) * WARP_SIZE;
+// At a full stage, one arrival announces TMA's bytes, and each gathering thread adds its own.
+template <class Product>
+constexpr int ARRIVALS = 1 + (Product::GATHERS ? LOADING_THREADS<Product> : 0);
+
+// Named barriers between the warp that draws and those that load.
+constexpr int TILE_IS_DRAWN = 1, TILE_IS_WANTED = 2;
+
+// It has a warp to itself because it waits for memory three times in a row. The consumers read a tile's slot once its first
+// stage is full.
 template <class Product, class Problem>
-struct Producer {
-    static constexpr int THREADS = Product::GATHERS ? WARPGROUP_THREADS : WARP_SIZE;
-    // One arrival announces TMA's bytes, and each gathering thread adds its own.
-    static constexpr int ARRIVALS = 1 + (Product::GATHERS ? THREADS : 0);
+DEVICE void draw_tiles(const Problem& problem, Shared& shared) {
+    constexpr int PARTIES = LOADING_THREADS<Product> + WARP_SIZE;
+    const int lane = threadIdx.x % WARP_SIZE, tile_count = Product::template tile_count<TILE_COLUMNS>(problem);
+    u32 round = 0;
+    for (int ticket = blockIdx.x; ticket < tile_count;) {
+        Tile tile = Product::template tile<TILE_COLUMNS>(problem, ticket, tile_count);
+        if constexpr (Product::GATHERS && !Product::LEFT_DEPTH_IN_ROWS) {
+            // Rows past the end repeat the last one, and their results are dropped.
+#pragma unroll
+            for (int row = 0; row < TILE_ROWS; row += WARP_SIZE)
+                shared.tokens[row + lane] = __ldg(problem.row_tokens + min(tile.row + row + lane, tile.span.end_row - 1));
+        }
+        do {
+            if (lane == 0) shared.tiles[round++ % TILE_SLOTS] = tile;
+            __syncwarp();
+            named_sync(TILE_IS_DRAWN, PARTIES);
+            named_sync(TILE_IS_WANTED, PARTIES);
+        } while (Product::move_to_next_part(tile));
+        // Each tile draws once, and the last draw wraps the counter to zero.
+        if (lane == 0) ticket = gridDim.x + atomicInc(problem.tickets(), tile_count - 1);
+        ticket = __shfl_sync(ALL_LANES, ticket, 0);
+    }
+    if (lane == 0) shared.tiles[round % TILE_SLOTS].depth = NO_MORE_TILES;
+    __syncwarp();
+    named_sync(TILE_IS_DRAWN, PARTIES);
+}
+
+template <class Product, class Problem>
+struct Loader {
+    static constexpr int PARTIES = LOADING_THREADS<Product> + WARP_SIZE;
+    // The next tile is wanted so many steps before this one ends: late, so that it goes to the block that is free first.
+    static constexpr int NOTICE = 7;
 
     const Problem& problem;
     const TensorMap &left_map, &right_map;
     Shared& shared;
+    const int warp;
     Ring<STAGES> ring;
-    int tile_count;
-    u32 round, drawn;
-
-    DEVICE const int* row_tokens() const {
-        if constexpr (Product::GATHERS) return problem.row_tokens;
-        else return nullptr;
-    }
-
-    // The consumers read the slot once the tile's first stage is full.
-    DEVICE void announce(u32 round, int ticket) {
-        Tile& slot = shared.tiles[round % TILE_SLOTS];
-        if (ticket < tile_count) slot = Product::template tile<TILE_COLUMNS>(problem, ticket, tile_count);
-        else slot.depth = NO_MORE_TILES;
-    }
 
     template <bool DEPTH_IN_ROWS, int BYTES>
     static DEVICE void load_panels(u32 slab, const TensorMap& map, u32 full, const Operand& operand, int step,
                                    int panels = BYTES / PANEL_BYTES) {
 #pragma unroll
         for (int panel = 0; panel < BYTES / PANEL_BYTES; ++panel) {
-            if (panel >= panels) break;
+            if (panel > 0 && panel >= panels) break;
             const int column = operand.first_column + (DEPTH_IN_ROWS ? panel : step) * 64;
             tma_load(slab + panel * PANEL_BYTES, map, full, column, operand.row((DEPTH_IN_ROWS ? step : panel) * 64));
         }
@@ -77,47 +105,57 @@ struct Producer {
     // Terms past the end of a sum are zeros in a gathered operand and outside a tensor map, so whatever TMA finds for
     // them in the other operand does not count.
     template <bool GATHER_LEFT, bool GATHER_RIGHT>
-    DEVICE void load_tile(const Operand& left, const Operand& right, int steps, int panels) {
-        constexpr bool LEFT_ROWS = Product::LEFT_DEPTH_IN_ROWS, RIGHT_ROWS = Product::RIGHT_DEPTH_IN_ROWS;
-        Copier<LEFT_ROWS, WARPGROUP_THREADS, GATHER_RIGHT ? TILE_COLUMNS : TILE_ROWS, DEPTH> gatherer(
-            row_tokens(), GATHER_RIGHT ? right : left);
-        const bool issues = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0) == 0;
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, ring.advance()) {
+    struct Steps {
+        static constexpr bool LEFT_ROWS = Product::LEFT_DEPTH_IN_ROWS, RIGHT_ROWS = Product::RIGHT_DEPTH_IN_ROWS;
+        Loader& loader;
+        const Operand left, right;
+        const int count, panels;
+
+        template <class Copy>
+        DEVICE void take(int step, Copy copy) const {
+            Shared& shared = loader.shared;
+            Ring<STAGES>& ring = loader.ring;
             const u32 slab = shared_address(shared.stages[ring.stage]), full = shared_address(&shared.full[ring.stage]);
-            // The next tile is drawn late, so that it goes to the block that is free first, and in two goes, so that
-            // neither wait drains the ring. Each tile draws once, and the last draw wraps the counter to zero.
-            if (threadIdx.x == 0 && step == max(steps - 7, 0)) drawn = atomicInc(problem.tickets(), tile_count - 1);
-            if (threadIdx.x == 0 && step == max(steps - 4, 0)) announce(round + 1, gridDim.x + drawn);
             barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
             __syncwarp();
-            if (issues && elect_one()) {
-                barrier_arrive_expecting(full, (GATHER_LEFT ? 0 : LEFT_BYTES) + (GATHER_RIGHT ? 0 : panels * PANEL_BYTES));
-                if (!GATHER_LEFT) load_panels<LEFT_ROWS, LEFT_BYTES>(slab, left_map, full, left, step);
-                if (!GATHER_RIGHT)
-                    load_panels<RIGHT_ROWS, RIGHT_BYTES>(slab + LEFT_BYTES, right_map, full, right, step, panels);
-            }
-            if (GATHER_LEFT || GATHER_RIGHT) {
-                gatherer.copy(GATHER_LEFT ? slab : slab + LEFT_BYTES);
+            if (Product::GATHERS) {
+                copy(GATHER_LEFT ? slab : slab + LEFT_BYTES);
                 barrier_arrive_after_copies(full);
-                gatherer.look_ahead();
+            }
+            if ((!Product::GATHERS || loader.warp == GATHERING_WARPS - 1) && elect_one()) {
+                barrier_arrive_expecting(full, (GATHER_LEFT ? 0 : LEFT_BYTES) + (GATHER_RIGHT ? 0 : panels * PANEL_BYTES));
+                if (!GATHER_LEFT) load_panels<LEFT_ROWS, LEFT_BYTES>(slab, loader.left_map, full, left, step);
+                if (!GATHER_RIGHT)
+                    load_panels<RIGHT_ROWS, RIGHT_BYTES>(slab + LEFT_BYTES, loader.right_map, full, right, step, panels);
+            }
+            __syncwarp();
+            if (step == max(count - NOTICE, 0)) named_arrive(TILE_IS_WANTED, PARTIES);
+            ring.advance();
+        }
+
+        DEVICE void run() const {
+            if constexpr (!Product::GATHERS) {
+#pragma unroll 1
+                for (int step = 0; step < count; ++step) take(step, [](u32) {});
+            } else if constexpr (LEFT_ROWS) {
+                gather_down_rows<(GATHER_LEFT ? LEFT_BYTES : RIGHT_BYTES) / PANEL_BYTES>(
+                    GATHER_LEFT ? left : right, loader.problem.row_tokens, loader.warp, *this);
+            } else {
+                gather_along_rows(left, loader.shared.tokens, loader.warp, *this);
             }
         }
-    }
+    };
 
     DEVICE void run() {
-        tile_count = Product::template tile_count<TILE_COLUMNS>(problem);
-        if (threadIdx.x == 0) announce(0, blockIdx.x);
-        for (round = 0;; ++round) {
-            const Tile& slot = shared.tiles[round % TILE_SLOTS];
-            named_sync(1, THREADS);
-            if (slot.depth == NO_MORE_TILES) break;
-            const Tile tile = slot;
+        for (u32 round = 0;; ++round) {
+            named_sync(TILE_IS_DRAWN, PARTIES);
+            const Tile tile = shared.tiles[round % TILE_SLOTS];
+            if (tile.depth == NO_MORE_TILES) break;
             const Operand left = Product::left(problem, tile), right = Product::right(problem, tile);
             const int steps = steps_of(tile), panels = panels_of<Product>(problem, tile);
-            if (left.gathered) load_tile<true, false>(left, right, steps, panels);
-            else if (right.gathered) load_tile<false, true>(left, right, steps, panels);
-            else if (!Product::GATHERS) load_tile<false, false>(left, right, steps, panels);
+            if (left.gathered) Steps<true, false>{*this, left, right, steps, panels}.run();
+            else if (Product::GATHERS) Steps<false, true>{*this, left, right, steps, panels}.run();
+            else Steps<false, false>{*this, left, right, steps, panels}.run();
         }
         cp_async_commit();
         cp_async_wait<0>();
@@ -129,9 +167,8 @@ struct Producer {
 
 template <class Product, class Problem>
 struct Consumer {
-    static constexpr Major LEFT = Product::LEFT_DEPTH_IN_ROWS ? MN_MAJOR : K_MAJOR;
-    static constexpr Major RIGHT = Product::RIGHT_DEPTH_IN_ROWS ? MN_MAJOR : K_MAJOR;
-    static constexpr int PORTIONS = DeferredEpilogue<Product, Problem>::PORTIONS;
+    static constexpr Major LEFT = Product::LEFT_DEPTH_IN_ROWS && !Product::IS_FP8 ? MN_MAJOR : K_MAJOR;
+    static constexpr Major RIGHT = Product::RIGHT_DEPTH_IN_ROWS && !Product::IS_FP8 ? MN_MAJOR : K_MAJOR;
 
     Shared& shared;
     const int index;
@@ -139,41 +176,41 @@ struct Consumer {
     Ring<STAGES> ring;
     float sums[128] = {};
 
-    DEVICE void release_previous_stage() {
-        if (epilogue.lane == 0) barrier_arrive(shared_address(&shared.empty[(ring.stage + STAGES - 1) % STAGES]));
+    DEVICE void release_stage() {
+        __syncwarp();
+        if (epilogue.lane == 0) barrier_arrive(shared_address(&shared.empty[ring.stage]));
+        ring.advance();
     }
 
-    // The first COLUMNS of a tile whose first stage is full.
+    // The first COLUMNS of a tile. Its last stage is left to release.
     template <int COLUMNS>
     DEVICE void multiply(const Tile& tile, int steps) {
+        const Descriptor lefts = Descriptor::of(shared.stages[0] + index * PANEL_BYTES, PANEL_BYTES);
+        const Descriptor rights = Descriptor::of(shared.stages[0] + LEFT_BYTES, PANEL_BYTES);
         // The portions are spread evenly over the steps, and the two consumers take turns, so that one keeps multiplying.
-        // These count them in 65,536ths.
-        const u32 pace = divide_up(PORTIONS << 16, steps);
-        u32 due = index << 15;
+        const int portions = epilogue.portions_left();
+        int credit = index * steps / 2 - steps;
 #pragma unroll 1
-        for (int step = 0; step < steps; ++step) {
-            if (step > 0) barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
+        for (int step = 0;; ++step) {
+            barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
             if constexpr (COLUMNS > 0) {
-                const u32 slab = shared_address(shared.stages[ring.stage]);
-                const u64 left = descriptor(slab + index * PANEL_BYTES, PANEL_BYTES);
-                const u64 right = descriptor(slab + LEFT_BYTES, PANEL_BYTES);
+                const u32 stage = ring.stage * (STAGE_BYTES >> 4);
                 auto& own = reinterpret_cast<float(&)[COLUMNS / 2]>(sums);
                 wgmma_fence();
 #pragma unroll
                 for (int k = 0; k < DEPTH / 16; ++k) {
-                    const u64 a = left + k * K_STEP<LEFT>, b = right + k * K_STEP<RIGHT>;
+                    const u64 a = lefts.moved(stage + k * K_STEP<LEFT>), b = rights.moved(stage + k * K_STEP<RIGHT>);
                     if constexpr (Product::IS_FP8) wgmma_fp8(own, a, b, step > 0 || k > 0);
                     else wgmma<LEFT, RIGHT>(own, a, b, step > 0 || k > 0);
                 }
                 wgmma_commit();
-                wgmma_wait<1>();
-            } else {
-                __syncwarp();
             }
-            if (step > 0) release_previous_stage();
-            ring.advance();
-            due += pace;
-            epilogue.emit_until(min(due >> 16, PORTIONS));
+#pragma unroll 1
+            for (credit += portions; credit >= 0; credit -= steps) epilogue.emit_portion();
+            if (step + 1 == steps) break;
+            // The other consumer covers this wait, and the stage is free sooner than after the next step's start.
+            wgmma_wait<0>();
+            release_stage();
         }
         epilogue.find_scales(tile);
         wgmma_wait<0>();
@@ -194,11 +231,11 @@ struct Consumer {
             else if (panels == 1) multiply<64>(slot, steps);
             else multiply<0>(slot, steps);
             const Tile tile = slot;
-            __syncwarp();
-            release_previous_stage();
+            release_stage();
             epilogue.take(tile, sums);
         }
-        epilogue.emit_until(PORTIONS);
+#pragma unroll 1
+        while (epilogue.portions_left() > 0) epilogue.emit_portion();
     }
 };
 
@@ -207,7 +244,7 @@ DEVICE void run_product(const Problem& problem, const TensorMap& left_map, const
     extern __shared__ __align__(PANEL_ALIGNMENT) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x < STAGES) {
-        barrier_init(shared_address(&shared.full[threadIdx.x]), Producer<Product, Problem>::ARRIVALS);
+        barrier_init(shared_address(&shared.full[threadIdx.x]), ARRIVALS<Product>);
         barrier_init(shared_address(&shared.empty[threadIdx.x]), CONSUMER_WARPS);
         fence_barrier_init();
     }
@@ -217,13 +254,15 @@ DEVICE void run_product(const Problem& problem, const TensorMap& left_map, const
         __syncthreads();
     }
 
-    // A block starts with 168 registers a thread. Gathering along the sum takes the larger producer.
-    constexpr int PRODUCER_REGISTERS = Product::LEFT_DEPTH_IN_ROWS ? 56 : 40;
+    // A block starts with 168 registers a thread. Gathering takes the larger producer.
+    constexpr int PRODUCER_REGISTERS = Product::GATHERS ? 56 : 40;
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (threadIdx.x < Producer<Product, Problem>::THREADS)
-            Producer<Product, Problem>{problem, left_map, right_map, shared}.run();
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0);
+        if (warp == GATHERING_WARPS) draw_tiles<Product>(problem, shared);
+        else if (warp * WARP_SIZE < LOADING_THREADS<Product>)
+            Loader<Product, Problem>{problem, left_map, right_map, shared, warp}.run();
     } else {
         grow_registers<(3 * 168 - PRODUCER_REGISTERS) / 2>();
         const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE - 4, 0), lane = threadIdx.x % WARP_SIZE;

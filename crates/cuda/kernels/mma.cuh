@@ -28,8 +28,8 @@ __device__ __forceinline__ void cp_async(u32 destination, const void* source) {
 
 // The same, but unless `valid` it reads nothing and writes zeros.
 __device__ __forceinline__ void cp_async_or_zero(u32 destination, const void* source, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid ? 16 : 0)
-                 : "memory");
+    asm volatile("{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+                 ::"r"(destination), "l"(source), "r"(u32(valid)) : "memory");
 }
 
 // Closes the group of the copies that this thread has started since the last commit.

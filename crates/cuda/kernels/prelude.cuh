@@ -100,9 +100,6 @@ DEVICE PackedX8 load_packed8(const floatX* source) { return *reinterpret_cast<co
 DEVICE PackedX8 packX8(const Float8& values) { return pack8(values); }
 #endif
 
-// What a group of values is divided by for FP8: the power of two that brings the `largest` to between 128 and 256.
-DEVICE float fp8_scale(float largest) { return __int_as_float(max((__float_as_int(largest) >> 23) - 7, 1) << 23); }
-
 // Every lane receives the result.
 DEVICE float warp_sum(float value) {
 #pragma unroll

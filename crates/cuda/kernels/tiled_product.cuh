@@ -7,8 +7,9 @@
 // is fetched for it early, to hide the latency: SOURCES chunks of eight values, and if WEIGHTED the problem's
 // `row_weights`. A heavy epilogue is BY_HALVES: `emit_half` then takes `low` and `high` apart, each with half the chunks.
 //
-// A product that IS_FP8 runs on Hopper only. Its operands have the sum along their rows, and count two values as one of
-// bf16, in `depth` too. Each row of its result is multiplied by its `scale`, which is a power of two.
+// A product that IS_FP8 runs on Hopper only. The panels of its operands have the sum along their rows, wherever they
+// lie, and count two values as one of bf16, in `depth` too.
+// Each row of its result is multiplied by its `scale`, which is a power of two.
 #pragma once
 #include "prelude.cuh"
 
@@ -18,14 +19,23 @@ constexpr int TILE_ROWS = 128;
 // Consecutive rows of one expert. A dense product has a single expert.
 struct alignas(16) Span {
     int expert, first_row, end_row;
+    int first_block;  // how many blocks of at most TILE_ROWS the earlier rows make
 };
 
 DEVICE int divide_up(int count, int size) { return (count + size - 1) / size; }
 
-// A place in a row-major matrix. Unsigned factors take fewer instructions.
+// A place in a row-major matrix, counted in vectors of eight values. In 32 bits, an address takes two instructions; so
+// a matrix has at most `MOST_PRODUCT_VALUES` of src/tiled_product.rs.
+DEVICE u32 vector_at(u32 columns, u32 row, u32 column) { return row * (columns / 8) + column / 8; }
+
+template <class Value>
+DEVICE Value* address_of(Value* matrix, u32 vector) {
+    return matrix + u64(vector) * 8;
+}
+
 template <class Value>
 DEVICE Value* address_in(Value* matrix, u32 columns, u32 row, u32 column) {
-    return matrix + (u64(row) * columns + column);
+    return address_of(matrix, vector_at(columns, row, column));
 }
 
 constexpr int STRIP_COLUMNS = 128;
@@ -37,6 +47,7 @@ struct Tile {
     int column;
     int matrix;  // which result it belongs to, if a product has several
     int depth;   // the length of its sums
+    int part;    // how many tiles before it have made earlier terms of the same sums
 };
 
 // The part of a row-major matrix that one tile reads.
@@ -86,6 +97,10 @@ struct UsualProduct {
         return {};
     }
 
+    // On Hopper, moves a tile on to the next terms of its sums, if they come in parts. The same threads emit all of those, in
+    // their order.
+    static DEVICE bool move_to_next_part(Tile&) { return false; }
+
     // On Hopper, other work that a block's THREADS may do first, in BYTES of shared memory. It returns whether they did.
     // The other blocks take more tiles meanwhile.
     template <int THREADS, int BYTES, class Problem>
@@ -132,8 +147,17 @@ DEVICE uint4 added(uint4 first, uint4 second) {
     return pack8(sum);
 }
 
-// Results are far larger than L2, and are marked to leave it before the operands do.
-DEVICE void store_streaming(bf16* target, uint4 values) { __stcs(reinterpret_cast<uint4*>(target), values); }
+// Results are far larger than L2, and are marked to leave it before the operands do. Unlike a branch around the work,
+// `wanted` lets the compiler interleave all of an epilogue.
+DEVICE void store_streaming(bf16* target, uint4 values, bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+                 "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w), "r"(u32(wanted)));
+}
+
+DEVICE void store_streaming(float* target, float value, bool wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(target), "f"(value),
+                 "r"(u32(wanted)));
+}
 
 template <class Product, class Problem>
 DEVICE void emit_strip(const Problem& problem, const Tile& tile, int row, int column, uint4 low, uint4 high,

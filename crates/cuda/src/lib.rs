@@ -37,4 +37,6 @@ pub use nccl::{Communicator, Invitation, Transfer};
 pub use profile::{KernelTime, Profile};
 pub use tensor_map::{Swizzle, TensorMap};
 #[doc(hidden)]
+pub use tiled_product::MOST_PRODUCT_VALUES;
+#[doc(hidden)]
 pub use transfer::{Direction, InFlight, PinnedBuffer};

@@ -15,14 +15,15 @@ use crate::{Element, nvrtc};
 pub const ARCHITECTURES: [(u32, u32); 6] = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)];
 
 /// Headers that any module may include.
-const SHARED_HEADERS: [(&str, &str); 9] = [
+const SHARED_HEADERS: [(&str, &str); 10] = [
     ("activations.cuh", include_str!("../kernels/activations.cuh")),
     ("fragments.cuh", include_str!("../kernels/fragments.cuh")),
     ("prelude.cuh", include_str!("../kernels/prelude.cuh")),
     ("mma.cuh", include_str!("../kernels/mma.cuh")),
     ("hopper.cuh", include_str!("../kernels/hopper.cuh")),
     ("tiled_product.cuh", include_str!("../kernels/tiled_product.cuh")),
-    ("copiers.cuh", include_str!("../kernels/copiers.cuh")),
+    ("fp8.cuh", include_str!("../kernels/fp8.cuh")),
+    ("gatherers.cuh", include_str!("../kernels/gatherers.cuh")),
     ("deferred.cuh", include_str!("../kernels/deferred.cuh")),
     ("hopper_product.cuh", include_str!("../kernels/hopper_product.cuh")),
 ];

@@ -9,6 +9,9 @@ const SHARED_BYTES: usize = 227 << 10;
 const TILE: [usize; 2] = [128, 256];
 const PANEL: [usize; 2] = [64, 64];
 
+/// A tiled product takes matrices of at most so many values, since it numbers their vectors in 32 bits.
+pub const MOST_PRODUCT_VALUES: usize = 8 << 32;
+
 impl Launch {
     /// For a product of at most so many `tiles`.
     pub fn of_hopper_product(gpu: &Gpu, tiles: usize) -> Self {

@@ -32,6 +32,18 @@ impl Projection {
         Self { float32_output: true, precision: Precision::default(), ..self }
     }
 
+    /// The plain backward pass: it adds to the parameters' gradients, and returns the input's, on top of any `earlier` one.
+    pub fn backward(&self, input: &Tensor, upstream: Tensor, earlier: Option<Tensor>) -> Result<Tensor> {
+        let (upstream, Self { weight, float32_output, precision, .. }) = (upstream.cast(input.dtype())?, self);
+        self.add_gradients(input, &upstream)?;
+        let name = if *float32_output { "float32 projection, input gradient" } else { "projection, input gradient" };
+        let (rows, matrix) = (precision.of_rows(&upstream)?, precision.of_weights(&weight.value()?)?);
+        let gradient = product(&rows, &matrix).named(name);
+        let Some(sum) = earlier.map(Tensor::into_unique).transpose()? else { return gradient.compute() };
+        gradient.store(&sum, true)?;
+        Ok(sum)
+    }
+
     /// Adds the gradients of its weight and bias. `upstream` is that of the output, in the format of `input`.
     pub fn add_gradients(&self, input: &Tensor, upstream: &Tensor) -> Result<()> {
         let name =

@@ -11,7 +11,8 @@ pub enum Precision {
     /// The device's compute format.
     #[default]
     Compute,
-    /// [`Fp8`](flashover_backend::Fp8), for the output and for the input's gradient. A weight's gradient is not rounded.
+    /// [`Fp8`](flashover_backend::Fp8), for the output and for the input's gradient. Among the weights' gradients, only
+    /// those of routed experts have rounded operands.
     Fp8,
 }
 

@@ -1,4 +1,5 @@
 // output = input * matrix^T + bias, from operands in FP8.
+#include "fp8.cuh"
 #include "hopper_product.cuh"
 
 // Mirrored by `Problem` in src/linear.rs.
@@ -30,8 +31,8 @@ struct Projected : DenseProduct {
                             const Fetched& fetched) {
         if (BIASED) low = added(low, fetched.chunks[0]), high = added(high, fetched.chunks[1]);
         bf16* target = projection.output + i64(row) * projection.columns + column;
-        if (row < projection.rows && column < projection.columns) store_streaming(target, low);
-        if (row < projection.rows && column + HALF_STRIP < projection.columns) store_streaming(target + HALF_STRIP, high);
+        store_streaming(target, low, row < projection.rows && column < projection.columns);
+        store_streaming(target + HALF_STRIP, high, row < projection.rows && column + HALF_STRIP < projection.columns);
     }
 };
 

@@ -33,19 +33,22 @@ struct Head {
 // The approximation is good to 2^-11, which is finer than a logit in bf16.
 template <bool CAPPED>
 struct Logit {
-    float value, slope = 1.0f;
+    float unit, multiple, slope = 1.0f;
 
-    DEVICE Logit(const Head& head, float product) : value(product * head.scale) {
+    DEVICE Logit(const Head& head, float product) : unit(head.scale), multiple(product) {
         if (!CAPPED) return;
-        float ratio = product * __fdividef(head.scale, head.cap);
-        asm("tanh.approx.f32 %0, %0;" : "+f"(ratio));
-        value = head.cap * ratio, slope = fmaxf(1.0f - ratio * ratio, 0.0f);
+        asm("tanh.approx.f32 %0, %1;" : "=f"(multiple) : "f"(product * __fdividef(head.scale, head.cap)));
+        unit = head.cap, slope = fmaxf(1.0f - multiple * multiple, 0.0f);
     }
+
+    DEVICE float value() const { return unit * multiple; }
+    // Of E, in base 2.
+    DEVICE float exponent(float shift) const { return fmaf(multiple, unit * LOG2_E, -LOG2_E * shift); }
 };
 
 DEVICE Logit<true> logit_of(const Head& head, float product) {
     Logit<true> logit(head, product);
-    if (head.cap == 0.0f) logit.value = product * head.scale, logit.slope = 1.0f;
+    if (head.cap == 0.0f) logit.unit = head.scale, logit.multiple = product, logit.slope = 1.0f;
     return logit;
 }
 
@@ -55,8 +58,18 @@ extern "C" __global__ void head_shifts(Head head, Row* shifts, const bf16* hidde
     if (thread_index() < 2) head.counters[thread_index()] = 0;
     if (row >= head.rows) return;
     const float sum = warp_dot<4>(hidden + i64(row) * head.depth, weight + i64(ids[row]) * head.depth, head.depth);
-    const Row own = {logit_of(head, to_float(to_bf16(sum))).value + HEADROOM, ids[row]};
+    const Row own = {logit_of(head, to_float(to_bf16(sum))).value() + HEADROOM, ids[row]};
     if (threadIdx.x % WARP_SIZE == 0) shifts[row] = own, head.raised[row] = own;
+}
+
+DEVICE float highest_of(uint4 low, uint4 high) {
+    const auto higher = [](u32 a, u32 b) {
+        asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        return a;
+    };
+    const auto of_four = [&](uint4 pairs) { return higher(higher(pairs.x, pairs.y), higher(pairs.z, pairs.w)); };
+    const u32 pair = higher(of_four(low), of_four(high));
+    return fmaxf(unpack_low(pair), unpack_high(pair));
 }
 
 template <bool CAPPED>
@@ -73,7 +86,7 @@ struct Exponentials : DenseProduct {
         return {reinterpret_cast<const bf16*>(head.shifts + row), row < head.rows};
     }
 
-    // Stores E of eight products, and adds them to the strip's sum and maximum.
+    // Stores E of eight products, and adds them to the strip's sum, and at an edge to its maximum.
     template <bool IS_EDGE>
     static DEVICE void take(const Head& head, int row, int column, uint4 products, float shift, float2& strip) {
         Float8 values = unpack8(products);
@@ -81,8 +94,9 @@ struct Exponentials : DenseProduct {
         for (int i = 0; i < 8; ++i) {
             const bool exists = !IS_EDGE || column + i < head.vocabulary;
             const Logit<CAPPED> logit(head, values[i]);
-            const float exponential = exists ? fast_exp2(fmaf(logit.value, LOG2_E, -LOG2_E * shift)) : 0.0f;
-            strip.x += exponential, strip.y = exists ? fmaxf(strip.y, values[i]) : strip.y;
+            const float exponential = exists ? fast_exp2(logit.exponent(shift)) : 0.0f;
+            strip.x += exponential;
+            if (IS_EDGE && exists) strip.y = fmaxf(strip.y, values[i]);
             values[i] = CAPPED && exists ? exponential * logit.slope : exponential;
         }
         if (head.exponentials && (!IS_EDGE || column < head.columns))
@@ -96,6 +110,7 @@ struct Exponentials : DenseProduct {
         const bool exists = row < head.rows && index * STRIP_COLUMNS < head.columns;
         float2 strip = make_float2(0.0f, -INFINITE_FLOAT);
         if (exists && (index + 1) * STRIP_COLUMNS <= head.vocabulary) {
+            strip.y = highest_of(low, high);
             take<false>(head, row, column, low, shift, strip);
             take<false>(head, row, column + HALF_STRIP, high, shift, strip);
         } else if (exists) {
@@ -113,7 +128,7 @@ struct Exponentials : DenseProduct {
         }
         if (!exists || u32(column) % STRIP_COLUMNS != 0) return;
         head.strips[i64(index) * head.rows + row] = strip;
-        const float highest = Logit<CAPPED>(head, strip.y).value;
+        const float highest = Logit<CAPPED>(head, strip.y).value();
         if (highest - shift > LARGEST_EXPONENT) {
             // As integers, positive floats rise and negative ones fall.
             if (highest >= 0.0f) atomicMax(reinterpret_cast<int*>(&head.raised[row].shift), __float_as_int(fabsf(highest)));
@@ -169,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE * WARP_SIZE)
     for (int column = lane; column < id % STRIP_COLUMNS; column += WARP_SIZE) is_first &= to_float(beside[column]) != product;
     is_first = __all_sync(ALL_LANES, is_first);
     const Logit<true> target = logit_of(head, product);
-    const float exponent = fmaf(target.value, LOG2_E, -LOG2_E * shift), exponential = fast_exp2(exponent);
+    const float exponent = target.exponent(shift), exponential = fast_exp2(exponent);
     if (lane == 0) {
         // Near zero, only the ratio is exact enough.
         losses[row] = exponential > 0.5f * own.total ? logf(own.total / exponential) : (log2f(own.total) - exponent) / LOG2_E;

@@ -22,10 +22,10 @@ struct GateUp : DenseProduct {
 
     static DEVICE void emit(const Mlp& mlp, const Tile&, int row, int column, uint4 low, uint4 high, const Fetched&) {
         const int unit = unit_of(column);
-        if (row >= mlp.rows || unit >= mlp.size) return;
+        const bool exists = row < mlp.rows && unit < mlp.size;
         const Kept kept = activate<Activation>(low, high, 1.0f);
-        store_streaming(address_in(mlp.gates, mlp.size, row, unit), kept.gates);
-        store_streaming(address_in(mlp.activations, mlp.size, row, unit), kept.weighted);
+        store_streaming(address_in(mlp.gates, mlp.size, row, unit), kept.gates, exists);
+        store_streaming(address_in(mlp.activations, mlp.size, row, unit), kept.weighted, exists);
     }
 };
 
@@ -45,11 +45,10 @@ struct ProjectionGradient : DenseProduct {
     }
 
     static DEVICE void emit_half(const Mlp& mlp, const Tile&, int row, int column, uint4 values, const uint4* kept, float) {
-        if (row >= mlp.rows || column >= mlp.size) return;
+        const bool exists = row < mlp.rows && column < mlp.size;
         const Differentiated found = differentiate<Activation>(values, {kept[0], kept[1]}, 1.0f);
-        bf16* gradients = address_in(mlp.gradients, 2 * mlp.size, row, column);
-        store_streaming(gradients, found.of_gates);
-        store_streaming(gradients + mlp.size, found.of_ups);
+        store_streaming(address_in(mlp.gradients, mlp.size, 2 * row, column), found.of_gates, exists);
+        store_streaming(address_in(mlp.gradients, mlp.size, 2 * row + 1, column), found.of_ups, exists);
     }
 };
 

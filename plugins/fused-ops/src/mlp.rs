@@ -1,8 +1,10 @@
 //! A gated MLP on Hopper, with its activation in the epilogues of the products of `mlp_hopper.cu`.
 
 use anyhow::Result;
-use flashover_backend::{DType, Device, Tensor, product};
-use flashover_cuda::{DevicePointer, Gpu, Launch, Module, TensorMap, kernel_module, plain_arguments};
+use flashover_backend::{DType, Device, Tensor};
+use flashover_cuda::{
+    DevicePointer, Gpu, Launch, MOST_PRODUCT_VALUES, Module, TensorMap, kernel_module, plain_arguments,
+};
 use flashover_slots::{ExpertActivation, Linear, Plain, Projection, Traced};
 
 use crate::odd_size;
@@ -48,8 +50,9 @@ pub(crate) fn gated(
     };
     let ([gate_up, down], [tokens, hidden], device) = (projections.clone(), input.dims(), input.device());
     let size = down.weight.shape()[1];
+    let activations = FEWEST_ACTIVATIONS..=MOST_PRODUCT_VALUES / 2;
     let suits =
-        gate_up.bias.is_none() && tokens * size >= FEWEST_ACTIVATIONS && odd_size(true, &[hidden, size]).is_none();
+        gate_up.bias.is_none() && activations.contains(&(tokens * size)) && odd_size(true, &[hidden, size]).is_none();
     let Some(gpu) = gpu_of(device).filter(|_| suits) else { return Ok(None) };
     input.assert_is(device, &[tokens, hidden], DType::BF16);
     let (input, weight) = (input.clone(), gate_up.weight.value()?);
@@ -67,8 +70,7 @@ pub(crate) fn gated(
         // SAFETY: as above.
         unsafe { multiply(gpu, backward, [&upstream, &weight], &kept, Some(&gradients)) }?;
         drop((kept, weight));
-        gate_up.add_gradients(&input, &gradients)?;
-        Ok([product(&gradients, &gate_up.weight.value()?).named("projection, input gradient").compute()?])
+        Ok([gate_up.backward(&input, gradients, None)?])
     })))
 }
 

@@ -44,21 +44,15 @@ struct Tiles {
     }
 };
 
-// Descriptors of the parts of an array of tiles. Each is the first one plus a constant: deriving it from its address
-// would put a chain of slow scalar instructions between two products.
+// Descriptors of the parts of an array of tiles.
 template <int TOKENS>
-struct Descriptors {
+struct Descriptors : Descriptor {
     static constexpr u32 PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
-    u32 low;  // the word that holds the address, in units of 16 bytes
 
-    static DEVICE Descriptors of(const void* tiles) {
-        u32 low = descriptor(shared_address(tiles), PANEL_BYTES);
-        asm volatile("" : "+r"(low));
-        return {low};
-    }
-    DEVICE Descriptors operand(int index) const { return {low + panels_before(index) * (PANEL_BYTES >> 4)}; }
+    static DEVICE Descriptors of(const void* tiles) { return {Descriptor::of(tiles, PANEL_BYTES)}; }
+    DEVICE Descriptors operand(int index) const { return {{low + panels_before(index) * (PANEL_BYTES >> 4)}}; }
     // In an array of pairs of operands.
-    DEVICE Descriptors stage(u32 index) const { return {low + index * (panels_before(2) * (PANEL_BYTES >> 4))}; }
+    DEVICE Descriptors stage(u32 index) const { return {{low + index * (panels_before(2) * (PANEL_BYTES >> 4))}}; }
 
     // Columns 16k to 16k + 15, for a product over the head's dimension.
     DEVICE u64 columns(int k) const {
@@ -67,12 +61,6 @@ struct Descriptors {
 
     // Rows 16k to 16k + 15, for a product over tokens.
     DEVICE u64 rows(int k) const { return moved(k * K_STEP<MN_MAJOR>); }
-
-    DEVICE u64 moved(u32 distance) const {
-        u64 whole;
-        asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low + distance), "r"(u32(descriptor(0) >> 32)));
-        return whole;
-    }
 };
 
 // The barriers of a ring of buffers.

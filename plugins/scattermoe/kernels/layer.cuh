@@ -35,10 +35,11 @@ struct Layer {
     bf16* activations;            // [R, I], times the row's weight
     bf16* projection_gradients;   // [R, 2I]: of the gate, then of up
     bf16* row_results;            // [R, H]: summed over a token's rows, the output or the gradient of `hidden`
-    float* row_weight_gradients;  // [R, I / 8], to be summed along the row and divided by its weight
+    float* row_weight_gradients;  // [R, I / 64 rounded up], to be summed along the row and divided by its weight
     const bf16* fp8_input;        // a product's left operand in FP8, with the largest magnitude of each of its rows,
     const float* input_maxima;    // and of each expert's matrix
     const float* weight_maxima;
+    const int* sum_exponents;     // [2, E]: of the scales of the weights' gradients in FP8
     const int* token_rows;        // [T, k]: each choice's row, or -1
     bf16* token_sums;             // [T, H], of `row_results`
     Gradient gradients[2];        // of `gate_up` and `down`
@@ -47,6 +48,7 @@ struct Layer {
     int token_count, top_k;
     int summing_blocks;  // how many of a launch's blocks, at most, write `token_sums` before they multiply
     int padding;
+    int first_strips[2][2];  // where each of those has its operand by token and that by row, in transposes.cu's output
 
     DEVICE u32* tickets() const { return &plan->tickets; }
 };

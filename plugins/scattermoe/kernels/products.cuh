@@ -2,6 +2,7 @@
 // result. How a tile is multiplied is left to portable.cu and hopper.cu; tiled_product.cuh has the terms.
 #pragma once
 #include "activations.cuh"
+#include "fp8.cuh"
 #include "layer.cuh"
 #include "token_sums.cuh"
 
@@ -64,11 +65,11 @@ struct GateUp : RowProduct<GateUp<Activation, BIASED>> {
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
                             const Fetched& fetched) {
         const int size = layer.intermediate_size, unit = unit_of(column);
-        if (row >= tile.span.end_row || unit >= size) return;
+        const bool exists = row < tile.span.end_row && unit < size;
         if (BIASED) low = added(low, fetched.chunks[0]), high = added(high, fetched.chunks[1]);
         const Kept kept = activate<Activation>(low, high, fetched.weight);
-        store_streaming(address_in(layer.gates, size, row, unit), kept.gates);
-        store_streaming(address_in(layer.activations, size, row, unit), kept.weighted);
+        store_streaming(address_in(layer.gates, size, row, unit), kept.gates, exists);
+        store_streaming(address_in(layer.activations, size, row, unit), kept.weighted, exists);
     }
 };
 
@@ -112,10 +113,9 @@ struct StoredProduct : RowProduct<Self> {
 
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
                             const Fetched&) {
-        bf16* target = layer.row_results + i64(row) * layer.hidden_size + column;
-        if (row < tile.span.end_row && column < layer.hidden_size) store_streaming(target, low);
-        if (row < tile.span.end_row && column + HALF_STRIP < layer.hidden_size)
-            store_streaming(target + HALF_STRIP, high);
+        bf16* target = address_in(layer.row_results, layer.hidden_size, row, column);
+        store_streaming(target, low, row < tile.span.end_row && column < layer.hidden_size);
+        store_streaming(target + HALF_STRIP, high, row < tile.span.end_row && column + HALF_STRIP < layer.hidden_size);
     }
 };
 
@@ -161,12 +161,16 @@ struct ProjectionGradient : RowProduct<ProjectionGradient<Activation>> {
     static DEVICE void emit_half(const Layer& layer, const Tile& tile, int row, int column, uint4 values,
                                  const uint4* kept, float weight) {
         const u32 size = layer.intermediate_size;
-        if (row >= tile.span.end_row || column >= size) return;
+        const bool exists = row < tile.span.end_row && column < size;
         const Differentiated found = differentiate<Activation>(values, {kept[0], kept[PARTS - 1]}, weight);
-        bf16* gradients = address_in(layer.projection_gradients, PARTS * size, row, column);
-        if (PARTS == 2) store_streaming(gradients, found.of_gates);
-        store_streaming(gradients + (PARTS - 1) * size, found.of_ups);
-        *address_in(layer.row_weight_gradients, size / 8, row, u32(column) / 8) = found.of_weight;
+        const auto gradients = [&](int part) { return address_in(layer.projection_gradients, size, PARTS * row + part, column); };
+        if (PARTS == 2) store_streaming(gradients(0), found.of_gates, exists);
+        store_streaming(gradients(PARTS - 1), found.of_ups, exists);
+        float of_weight = exists ? found.of_weight : 0.0f;
+#pragma unroll
+        for (int distance = 4; distance > 0; distance /= 2) of_weight += __shfl_xor_sync(ALL_LANES, of_weight, distance);
+        const u32 part = row * ((size + HALF_STRIP - 1) / HALF_STRIP) + u32(column) / HALF_STRIP;
+        store_streaming(layer.row_weight_gradients + part, of_weight, exists && threadIdx.x % 8 == 0);
     }
 };
 
@@ -234,11 +238,13 @@ struct WeightGradients : UsualProduct {
                 tile.matrix != DOWN};
     }
 
+    static DEVICE bool accumulates(const Gradient& gradient, const Tile& tile) { return gradient.accumulate || tile.part > 0; }
+
     static DEVICE Source source(const Layer& layer, const Tile& tile, int row, int column, int half) {
         const int2 size = shape(layer, tile.matrix);
         const Gradient& gradient = layer.gradients[tile.matrix];
         return {gradient.values + i64(tile.span.expert * size.x + row) * size.y + column + half * HALF_STRIP,
-                gradient.accumulate && row < size.x && column + half * HALF_STRIP < size.y};
+                accumulates(gradient, tile) && row < size.x && column + half * HALF_STRIP < size.y};
     }
 
     static DEVICE void emit(const Layer& layer, const Tile& tile, int row, int column, uint4 low, uint4 high,
@@ -249,12 +255,12 @@ struct WeightGradients : UsualProduct {
         for (int half = 0; half < 2; ++half) {
             if (row >= size.x || column + half * HALF_STRIP >= size.y) continue;
             const i64 index = i64(tile.span.expert * size.x + row) * size.y + column + half * HALF_STRIP;
-            if (gradient.accumulate) {
+            if (accumulates(gradient, tile)) {
                 const Float8 earlier = unpack8(fetched.chunks[half]);
                 Float8 sum = unpack8(half ? high : low);
 #pragma unroll
                 for (int i = 0; i < 8; ++i) sum[i] += earlier[i];
-                store8_stochastic(gradient.values + index, sum, gradient.seed, index);
+                store8_stochastic(gradient.values + index, sum, gradient.seed + tile.part, index);
             } else {
                 store_streaming(gradient.values + index, half ? high : low);
             }
@@ -286,6 +292,48 @@ struct InFp8 : Product {
     static DEVICE float scale(const Layer& layer, const Tile& tile, int row) {
         const float largest = __ldg(layer.input_maxima + (Product::GATHERS ? __ldg(layer.row_tokens + row) : row));
         return fp8_scale(largest) * fp8_scale(__ldg(layer.weight_maxima + tile.span.expert));
+    }
+};
+
+// The same on the output of transposes.cu, where each of the plan's blocks of rows is one step.
+struct WeightGradientsInFp8 : WeightGradients {
+    static constexpr bool IS_FP8 = true, GATHERS = false;
+    // In FP8 the tensor cores keep only 14 bits of a sum, and truncate each term to them. So long sums come in parts.
+    static constexpr int PART_BLOCKS = 32;
+
+    static DEVICE int depth_of(const Span& span) {
+        return min(divide_up(span.end_row - span.first_row, TILE_ROWS), PART_BLOCKS) * TILE_ROWS / 2;
+    }
+
+    template <int COLUMNS>
+    static DEVICE Tile tile(const Layer& layer, int ticket, int tile_count) {
+        Tile tile = WeightGradients::tile<COLUMNS>(layer, ticket, tile_count);
+        tile.depth = depth_of(tile.span);
+        return tile;
+    }
+
+    static DEVICE bool move_to_next_part(Tile& tile) {
+        tile.span.first_row += PART_BLOCKS * TILE_ROWS, tile.span.first_block += PART_BLOCKS;
+        tile.depth = depth_of(tile.span), ++tile.part;
+        return tile.span.first_row < tile.span.end_row;
+    }
+
+    // An idle expert reads before the first row, where TMA finds zeros.
+    static DEVICE Operand operand(const Layer& layer, const Tile& tile, bool is_by_row, int column) {
+        const int block = tile.depth > 0 ? tile.span.first_block : -1;
+        return {nullptr, 0, block * TILE_ROWS / 2, 0, layer.first_strips[tile.matrix][is_by_row] * STRIP_COLUMNS + column};
+    }
+
+    static DEVICE Operand left(const Layer& layer, const Tile& tile) {
+        return operand(layer, tile, tile.matrix == GATE_UP, tile.row);
+    }
+
+    static DEVICE Operand right(const Layer& layer, const Tile& tile) {
+        return operand(layer, tile, tile.matrix == DOWN, tile.column);
+    }
+
+    static DEVICE float scale(const Layer& layer, const Tile& tile, int) {
+        return power_of_two(__ldg(layer.sum_exponents + tile.matrix * layer.expert_count + tile.span.expert));
     }
 };
 

@@ -66,9 +66,9 @@ extern "C" __global__ void __launch_bounds__(SORTING_THREADS)
         const int end_row = first_row + size, block_count = divide_up(size, TILE_ROWS);
         for (int index = blockIdx.x; index < block_count; index += gridDim.x) {
             const int row = first_row + index * TILE_ROWS;
-            plan->blocks(expert_count)[block + index] = {expert, row, min(row + TILE_ROWS, end_row)};
+            plan->blocks(expert_count)[block + index] = {expert, row, min(row + TILE_ROWS, end_row), block + index};
         }
-        if (blockIdx.x == 0) plan->experts()[rank] = {expert, first_row, end_row};
+        if (blockIdx.x == 0) plan->experts()[rank] = {expert, first_row, end_row, block};
         if (blockIdx.x == 0 && expert == expert_count - 1) *plan = {block + block_count, busy_experts, 0};
     }
     __syncthreads();

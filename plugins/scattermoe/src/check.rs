@@ -66,12 +66,13 @@ pub fn self_test(device: Device) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// The [`RESULTS`] of a case whose weights both train, with those of the plain experts on the CPU.
+/// The [`RESULTS`] that a case has, with those of the plain experts on the CPU.
 fn compare(label: &str, device: Device, tolerance: f64, case: impl Fn(Device) -> Result<Case>) -> Result<Vec<Finding>> {
     let (actual, expected) = (case(device)?.run(&GroupedExperts)?, case(Device::Cpu)?.run(&Plain)?);
-    let pairs = actual.iter().flatten().zip(expected.iter().flatten()).zip(RESULTS);
-    pairs
-        .map(|((actual, expected), name)| Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance))
+    let named = actual.iter().zip(&expected).zip(RESULTS);
+    named
+        .filter_map(|((actual, expected), name)| Some((actual.as_ref()?, expected.as_ref()?, name)))
+        .map(|(actual, expected, name)| Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance))
         .collect()
 }
 
@@ -85,10 +86,20 @@ fn in_fp8(device: Device) -> Result<Vec<Finding>> {
         (150, [3, 1104, 528], 2),
         (6001, [70, 144, 48], 4),
         (40, [2, 2064, 1072], 2),
+        // Sums in three parts, and idle experts.
+        (8400, [2, 48, 32], 2),
+        (2, [9, 48, 32], 2),
     ] {
         let label = format!("experts in FP8, {tokens} tokens, sizes {dims:?}");
         findings.extend(compare(&label, device, TOLERANCE, |device| {
             let mut case = Case::random(device, tokens, dims, top_k, [true; 2])?;
+            case.weights.precision = Precision::Fp8;
+            Ok(case)
+        })?);
+    }
+    for trainable in [[true, false], [false, true], [false, false]] {
+        findings.extend(compare(&format!("experts in FP8, training {trainable:?}"), device, TOLERANCE, |device| {
+            let mut case = Case::random(device, 300, [4, 144, 80], 2, trainable)?;
             case.weights.precision = Precision::Fp8;
             Ok(case)
         })?);
@@ -225,7 +236,7 @@ mod tests {
         assert_passed(&self_test(Device::Cpu).unwrap());
     }
 
-    /// Each of the two products rounds two operands by about 2.7%. A weight's gradient rounds none of its own.
+    /// Each of the two products rounds two operands by about 2.7%.
     #[test]
     fn the_plain_experts_in_fp8_are_off_by_its_rounding() {
         let [rounded, exact] = [Precision::Fp8, Precision::Compute].map(|precision| {

@@ -78,9 +78,13 @@ impl Experts for GroupedExperts {
             value * top_k * (hidden + 3 * intermediate),
         );
         if sizes.precision == Precision::Fp8 {
-            // A byte for each value of the larger product's operands.
+            // A byte for each value of the inputs, of the gradients, and of all four transposed; and for each of the larger
+            // stack, or of the transposes' padding.
             let projections = sizes.activation.projections() * intermediate;
-            (needs.scratch, needs.fixed) = (needs.scratch + top_k * projections, sizes.held * projections * hidden);
+            let transposed = cuda::transposed_width([hidden, projections, hidden, intermediate]);
+            needs.kept += hidden + top_k * intermediate;
+            needs.scratch += hidden + top_k * (projections + transposed);
+            needs.fixed = sizes.held * (projections * hidden).max(cuda::TILE_ROWS * transposed);
         }
         needs
     }

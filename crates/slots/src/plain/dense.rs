@@ -14,13 +14,13 @@ use crate::{Activation, Feature, Footprint, Gelu, Hardware, Linear, Norm, NormWe
 impl Linear for Plain {
     fn forward(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>> {
         let (output, projection) = (project(&input, projection)?, projection.clone());
-        Ok(Traced::new([output], move |[upstream]| Ok([project_backward(&input, &projection, upstream, None)?])))
+        Ok(Traced::new([output], move |[upstream]| Ok([projection.backward(&input, upstream, None)?])))
     }
 
     fn forward_passing_on(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 2>> {
         let (output, projection) = (project(&input, projection)?, projection.clone());
         Ok(Traced::new([output, input.clone()], move |[upstream, passed]| {
-            Ok([project_backward(&input, &projection, upstream, Some(passed))?])
+            Ok([projection.backward(&input, upstream, Some(passed))?])
         }))
     }
 
@@ -41,23 +41,6 @@ fn project(input: &Tensor, projection: &Projection) -> Result<Tensor> {
         None => unbiased.store(&output, false),
     }?;
     Ok(output)
-}
-
-/// Adds to the parameters' gradients, and returns the input's, on top of any `earlier` one.
-fn project_backward(
-    input: &Tensor,
-    projection: &Projection,
-    upstream: Tensor,
-    earlier: Option<Tensor>,
-) -> Result<Tensor> {
-    let (upstream, Projection { weight, float32_output, precision, .. }) = (upstream.cast(input.dtype())?, projection);
-    projection.add_gradients(input, &upstream)?;
-    let name = if *float32_output { "float32 projection, input gradient" } else { "projection, input gradient" };
-    let (rows, matrix) = (precision.of_rows(&upstream)?, precision.of_weights(&weight.value()?)?);
-    let gradient = product(&rows, &matrix).named(name);
-    let Some(sum) = earlier.map(Tensor::into_unique).transpose()? else { return gradient.compute() };
-    gradient.store(&sum, true)?;
-    Ok(sum)
 }
 
 /// Of `[input, weight]`.

@@ -67,11 +67,12 @@ impl Mixture {
                 let of_rows = zeros(&rows, rows.shape())?;
                 let of_stack = stack.is_trainable().then(|| zeros(&rows, stack.shape())).transpose()?;
                 for (expert, own) in groups.iter().cloned() {
-                    let (upstream, rows) = (upstream.rows(own.clone()), rows.rows(own.clone()));
-                    product(&precision.of_rows(&upstream)?, &matrices.entry(expert))
+                    let upstream = precision.of_rows(&upstream.rows(own.clone()))?;
+                    product(&upstream, &matrices.entry(expert))
                         .named("plain experts")
-                        .store(&of_rows.rows(own), false)?;
+                        .store(&of_rows.rows(own.clone()), false)?;
                     if let Some(of_stack) = &of_stack {
+                        let rows = precision.of_rows(&rows.rows(own))?;
                         product(upstream.t(), &rows).named("plain experts").store(&of_stack.entry(expert), false)?;
                     }
                 }

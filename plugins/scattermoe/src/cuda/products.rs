@@ -8,6 +8,7 @@ use flashover_slots::ExpertActivation;
 
 use super::HEADERS;
 use super::sorting::{Sorting, most_blocks};
+use super::transposes::Transposes;
 use crate::slot::Sizes;
 
 const fn portable(name: &'static str, defines: &'static [&'static str]) -> Module {
@@ -42,9 +43,9 @@ fn modules(activation: ExpertActivation) -> [&'static Module; 3] {
     }
 }
 
-pub(super) const TILE_ROWS: usize = 128;
+pub(crate) const TILE_ROWS: usize = 128;
 /// Also the width of a portable kernel's tile.
-const STRIP_COLUMNS: usize = 128;
+pub(super) const STRIP_COLUMNS: usize = 128;
 /// As in `token_sums.cuh`.
 const MOST_SUMMED_ROWS: usize = 8;
 const PORTABLE_THREADS: usize = 128;
@@ -83,6 +84,31 @@ pub(super) enum Product<'a> {
     },
 }
 
+/// A product's operands in FP8.
+pub(super) enum Rounded<'a> {
+    /// Its input, and its weights with the sum along their rows.
+    Rows(&'a Fp8, &'a Fp8),
+    /// Those of the weights' gradients.
+    Transposed(&'a Transposes),
+}
+
+impl<'a> Rounded<'a> {
+    /// Returns the left and right operands.
+    fn describe(self, layer: &mut Layer) -> [&'a Tensor; 2] {
+        match self {
+            Self::Rows(input, weights) => {
+                [layer.fp8_input, layer.input_maxima, layer.weight_maxima] =
+                    [input.pairs(), input.maxima(), weights.maxima()].map(Tensor::pointer);
+                [input.pairs(), weights.pairs()]
+            }
+            Self::Transposed(Transposes { pairs, exponents, first_strips }) => {
+                (layer.sum_exponents, layer.first_strips) = (exponents.pointer(), *first_strips);
+                [pairs; 2]
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Gradient {
@@ -119,6 +145,7 @@ struct Layer {
     fp8_input: DevicePointer,
     input_maxima: DevicePointer,
     weight_maxima: DevicePointer,
+    sum_exponents: DevicePointer,
     token_rows: DevicePointer,
     token_sums: DevicePointer,
     gradients: [Gradient; 2],
@@ -130,6 +157,7 @@ struct Layer {
     top_k: i32,
     summing_blocks: i32,
     padding: i32,
+    first_strips: [[i32; 2]; 2],
 }
 
 plain_arguments!(Layer);
@@ -146,12 +174,11 @@ struct Call<'a> {
 }
 
 impl<'a> Product<'a> {
-    /// Queues it, in FP8 if its weights are given so `rounded`, with the sum along their rows. `kept` is the
-    /// activations, and then any gates.
+    /// Queues it, in FP8 if its operands are given so `rounded`. `kept` is the activations, and then any gates.
     ///
     /// # Safety
     /// Every tensor is on the sorting's GPU, with the shape and format that `layer.cuh` gives it.
-    pub(super) unsafe fn launch(self, sorting: &Sorting, kept: &Tensor, rounded: Option<Fp8>) -> Result<()> {
+    pub(super) unsafe fn launch(self, sorting: &Sorting, kept: &Tensor, rounded: Option<Rounded>) -> Result<()> {
         let (&Sorting { gpu, sizes, .. }, activations) = (sorting, &kept.entry(0));
         let mut layer = Layer {
             plan: sorting.plan.pointer(),
@@ -168,23 +195,14 @@ impl<'a> Product<'a> {
             top_k: sizes.top_k as i32,
             ..Layer::default()
         };
-        let in_fp8 =
-            rounded.map(|weights| Fp8::of_rows(self.input(activations)).map(|input| [input, weights])).transpose()?;
         let Call { kernel, mapped, tiles, matrices } = self.describe(sizes, activations, &mut layer);
         let flops = 2 * matrices * sizes.rows * sizes.hidden * sizes.intermediate;
         let [portable, hopper, fp8] = modules(sizes.activation);
-        if let Some([input, weights]) = &in_fp8 {
-            [layer.fp8_input, layer.input_maxima, layer.weight_maxima] =
-                [input.pairs(), input.maxima(), weights.maxima()].map(Tensor::pointer);
-            let (launch, [left, right]) =
-                (Launch::of_hopper_product(gpu, tiles), [input, weights].map(|it| panels(it.pairs())));
-            // SAFETY: as below, with each operand converted from such a tensor.
-            unsafe { gpu.launch(fp8, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
-        } else if gpu.use_hopper_kernels() {
-            let launch = Launch::of_hopper_product(gpu, tiles);
-            let [left, right] = mapped.map(panels);
+        if gpu.use_hopper_kernels() {
+            let (module, mapped) = rounded.map_or((hopper, mapped), |operands| (fp8, operands.describe(&mut layer)));
+            let (launch, [left, right]) = (Launch::of_hopper_product(gpu, tiles), mapped.map(panels));
             // SAFETY: the caller vouches for the tensors, and the sorting's indices lie within them.
-            unsafe { gpu.launch(hopper, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
+            unsafe { gpu.launch(module, kernel, launch.flops(flops), &[&layer, &left?, &right?]) }
         } else {
             let launch = Launch::new(tiles, PORTABLE_THREADS).shared_bytes(PORTABLE_SHARED_BYTES);
             // SAFETY: as above.
@@ -193,12 +211,12 @@ impl<'a> Product<'a> {
     }
 
     /// What the weights multiply.
-    fn input(&self, activations: &'a Tensor) -> &'a Tensor {
+    pub(super) fn input(&self, kept: &Tensor) -> Tensor {
         match *self {
-            Self::GateUp { hidden, .. } => hidden,
-            Self::Down { .. } => activations,
-            Self::ProjectionGradient { upstream, .. } => upstream,
-            Self::HiddenGradient { of_projections, .. } => of_projections,
+            Self::GateUp { hidden, .. } => hidden.clone(),
+            Self::Down { .. } => kept.entry(0),
+            Self::ProjectionGradient { upstream, .. } => upstream.clone(),
+            Self::HiddenGradient { of_projections, .. } => of_projections.clone(),
             Self::WeightGradients { .. } => unreachable!("it reads no weights"),
         }
     }
