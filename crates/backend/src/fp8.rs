@@ -32,7 +32,12 @@ impl Fp8 {
     /// Whether `device` multiplies in FP8 matrices with these `sizes`.
     pub fn has_kernels(device: Device, sizes: &[usize]) -> bool {
         let is_hopper = matches!(device, Device::Cuda(gpu) if gpu.use_hopper_kernels());
-        is_hopper && device.compute_dtype() == DType::BF16 && sizes.iter().all(|size| size.is_multiple_of(ALIGNMENT))
+        is_hopper && device.compute_dtype() == DType::BF16 && Self::takes_sizes(sizes)
+    }
+
+    /// Whether a card with the kernels does.
+    pub fn takes_sizes(sizes: &[usize]) -> bool {
+        sizes.iter().all(|size| size.is_multiple_of(ALIGNMENT))
     }
 
     /// Of a matrix, with a scale for each row.
@@ -124,18 +129,37 @@ impl Tensor {
         values.par_chunks_mut(group.max(1)).for_each(round_group);
         Self::from_slice(self.device(), self.shape(), &values)?.cast(self.dtype())
     }
+
+    /// The same for a matrix whose rows are multiplied by those of `other` and summed. Both have a scale for each row, but
+    /// the sum has only that of its largest term, so these rows are rounded again to make up for it.
+    pub fn rounded_to_fp8_beside(&self, other: &Self) -> Result<Self> {
+        let ([_, width], [_, other_width], mut values) = (self.dims(), other.dims(), self.to_vec::<f32>()?);
+        let others = Vec::from_iter(other.to_vec::<f32>()?.chunks(other_width).map(scale_exponent));
+        let of_sum = values.chunks(width).zip(&others).map(|(row, other)| scale_exponent(row) + other).max();
+        values.par_chunks_mut(width).zip(others).for_each(|(row, other)| {
+            round_group(row);
+            round_at_scale(row, of_sum.expect("there is a row") - other);
+        });
+        Self::from_slice(self.device(), self.shape(), &values)?.cast(self.dtype())
+    }
+}
+
+/// As `fp8_exponent` of `fp8.cuh`. A GPU has rounded the values to bf16 before.
+fn scale_exponent(values: &[f32]) -> i32 {
+    let binade_of = |&value: &f32| i32::from(bf16::from_f32(value.abs()).to_bits() >> 7);
+    values.iter().map(|value| binade_of(value) - 7).fold(1, i32::max) - 127
 }
 
 fn round_group(values: &mut [f32]) {
-    let binade_of = |value: f32| (value.abs().to_bits() >> 23) as i32;
-    let power_of_two = |binade: i32| f32::from_bits((binade as u32) << 23);
-    // A GPU has rounded them to bf16 before.
-    values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).into());
-    let scale = power_of_two(values.iter().map(|&value| binade_of(value) - 7).fold(1, i32::max));
+    round_at_scale(values, scale_exponent(values));
+}
+
+fn round_at_scale(values: &mut [f32], exponent: i32) {
+    let (scale, smallest_normal) = (2f64.powi(exponent), 2f64.powi(-6));
     for value in values {
-        let scaled = *value / scale;
-        let step = power_of_two(binade_of(scaled).max(binade_of(1.0 / 64.0)) - 3);
-        *value = (scaled / step).round_ties_even() * step * scale;
+        let scaled = bf16::from_f32(*value).to_f64() / scale;
+        let step = f64::from_bits(scaled.abs().max(smallest_normal).to_bits() >> 52 << 52) / 8.0;
+        *value = ((scaled / step).round_ties_even() * step * scale) as f32;
     }
 }
 
@@ -144,7 +168,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::round_group;
+    use super::*;
 
     #[test]
     fn ties_go_to_even_and_small_values_lose_bits_and_faults_stay() {
@@ -156,6 +180,17 @@ mod tests {
             round_group(&mut values);
             assert!(!values[1].is_finite());
         }
+    }
+
+    #[test]
+    fn a_row_of_a_sum_loses_range_only_beside_a_far_larger_term() {
+        let matrix = |values: &[f32]| Tensor::from_slice(Device::Cpu, &[2, values.len() / 2], values).unwrap();
+        let beside = |other: [f32; 2]| {
+            matrix(&[1.0, 0.0, 1.75, 0.25]).rounded_to_fp8_beside(&matrix(&other)).unwrap().to_vec::<f32>().unwrap()
+        };
+        assert_eq!(beside([4096.0, 1.0]), [1.0, 0.0, 1.75, 0.25]);
+        assert_eq!(beside([65536.0, 1.0]), [1.0, 0.0, 2.0, 0.0]);
+        assert_eq!(beside([0.0, 1.0]), [0.0, 0.0, 1.75, 0.25]);
     }
 
     proptest! {

@@ -94,6 +94,8 @@ struct DeferredEpilogue {
         first_row = tile.row + warp * WARP_ROWS + lane / 8, first_vector = tile.column / 8 + lane % 8;
         // Else the compiler works both out again for every portion.
         asm volatile("" : "+r"(first_row), "+r"(first_vector));
+        // The last portions have fetched zeros into the same places, and copies have no order.
+        if (SOURCES > 0) cp_async_wait<0>();
         fetch_weights();
 #pragma unroll
         for (int part = 0; part < SPLIT; ++part) fetch(part);

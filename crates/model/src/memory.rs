@@ -7,6 +7,7 @@ use crate::blueprint::Layer;
 use crate::config::Config;
 use crate::options::LoadOptions;
 use crate::placement::Placement;
+use crate::spec::Part;
 
 /// The peak memory of a training pass, as a function of its size. Each block counts the tensors between its slots, and
 /// asks each slot for the rest.
@@ -58,8 +59,18 @@ impl ActivationMemory {
         let trains_head = changes_tokens || trained.iter().any(|spec| spec.has_a_row_per_token());
         let (value, vocabulary) = (hardware.compute.bytes(), config.padded_vocabulary());
         let (ep_degree, sparse_layers) = (options.sharding.ep_degree(), config.sparse_layer_count());
+        let trains_experts =
+            trained.iter().any(|spec| spec.is_expert() && !matches!(spec.part, Some(Part::A | Part::B)));
         let (sizing, stream) = (
-            Sizing { slots, hardware, value, ep_degree, context_size: options.sharding.context_size(), sparse_layers },
+            Sizing {
+                slots,
+                hardware,
+                value,
+                ep_degree,
+                context_size: options.sharding.context_size(),
+                sparse_layers,
+                trains_experts,
+            },
             value * config.hidden,
         );
         let head = HeadSizes::new(vocabulary, config.hidden, trains_head, config.needs_float32());

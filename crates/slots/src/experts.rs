@@ -165,6 +165,8 @@ pub struct ExpertSizes {
     pub activation: ExpertActivation,
     /// That of their products.
     pub precision: Precision,
+    /// Whether their stacks get gradients, as frozen and adapted ones do not.
+    pub are_trained: bool,
 }
 
 impl ExpertSizes {
@@ -178,6 +180,7 @@ impl ExpertSizes {
             intermediate,
             activation: ExpertActivation::SwiGlu,
             precision: Precision::default(),
+            are_trained: true,
         }
     }
 }

@@ -27,6 +27,12 @@ impl Precision {
         self.rounded(weights, 2)
     }
 
+    /// Those of the two operands of an expert's weight gradient: rows of tokens or of their gradients, and the expert's own.
+    pub(crate) fn of_terms(self, of_tokens: &Tensor, own: &Tensor) -> Result<[Tensor; 2]> {
+        let own = if self == Self::Fp8 { own.rounded_to_fp8_beside(of_tokens)? } else { own.clone() };
+        Ok([self.of_rows(of_tokens)?, own])
+    }
+
     /// The last `axes` share a scale.
     fn rounded(self, operand: &Tensor, axes: usize) -> Result<Tensor> {
         match self {

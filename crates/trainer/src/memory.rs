@@ -20,6 +20,7 @@ use flashover_data::{Batch, BatchLimits};
 use flashover_distributed::Group;
 use flashover_files::refuse;
 use flashover_model::{GenerationLimits, LoadOptions, Placement, Round};
+use flashover_slots::Precision;
 use tracing::info;
 
 pub(crate) use self::estimate::Habits;
@@ -33,6 +34,8 @@ pub(crate) use self::workload::Workload;
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 const LARGEST_BUDGET: usize = 1 << 16;
+/// In FP8 every pass converts all the weights, so passes of up to so many tokens pay.
+const WORTHWHILE_IN_FP8: usize = 1 << 15;
 
 /// How a run's steps are split and what they keep. It displays as its line of the log.
 #[derive(Clone, Debug)]
@@ -124,7 +127,9 @@ impl MemoryPlan {
             };
             // A second model has room for ample passes only.
             let may_exceed = habits.is_gpu && setup.second_model_bytes == 0;
-            let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (may_exceed && is_dwarfed(tokens));
+            let pays =
+                |tokens| (setup.slots.precision == Precision::Fp8 && tokens <= WORTHWHILE_IN_FP8) || is_dwarfed(tokens);
+            let is_worthwhile = |tokens| tokens <= habits.ample_tokens || (may_exceed && pays(tokens));
             // Evaluation fills the budget even where a step does not.
             let fits = |tokens| {
                 estimate.fits(pass_of(tokens), recomputed_layers)

@@ -48,7 +48,7 @@ struct Layer {
     int token_count, top_k;
     int summing_blocks;  // how many of a launch's blocks, at most, write `token_sums` before they multiply
     int padding;
-    int first_strips[2][2];  // where each of those has its operand by token and that by row, in transposes.cu's output
+    int first_strips[2][2];  // of each weight's operand by token and that by row, in the output of transposes.cu
 
     DEVICE u32* tickets() const { return &plan->tickets; }
 };

@@ -295,7 +295,7 @@ struct InFp8 : Product {
     }
 };
 
-// The same on the output of transposes.cu, where each of the plan's blocks of rows is one step.
+// The weights' gradients from the output of transposes.cu, where each of the plan's blocks of rows is one step.
 struct WeightGradientsInFp8 : WeightGradients {
     static constexpr bool IS_FP8 = true, GATHERS = false;
     // In FP8 the tensor cores keep only 14 bits of a sum, and truncate each term to them. So long sums come in parts.

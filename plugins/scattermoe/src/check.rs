@@ -71,7 +71,10 @@ fn compare(label: &str, device: Device, tolerance: f64, case: impl Fn(Device) ->
     let (actual, expected) = (case(device)?.run(&GroupedExperts)?, case(Device::Cpu)?.run(&Plain)?);
     let named = actual.iter().zip(&expected).zip(RESULTS);
     named
-        .filter_map(|((actual, expected), name)| Some((actual.as_ref()?, expected.as_ref()?, name)))
+        .filter_map(|((actual, expected), name)| {
+            assert_eq!(actual.is_some(), expected.is_some(), "{label}: {name}");
+            Some((actual.as_ref()?, expected.as_ref()?, name))
+        })
         .map(|(actual, expected, name)| Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance))
         .collect()
 }
@@ -97,6 +100,23 @@ fn in_fp8(device: Device) -> Result<Vec<Finding>> {
             Ok(case)
         })?);
     }
+    findings.extend(compare(
+        "experts in FP8, a second pass with gradients of many sizes",
+        device,
+        TOLERANCE,
+        |device| {
+            let mut case = Case::random(device, 900, [4, 144, 80], 2, [true; 2])?;
+            case.weights.precision = Precision::Fp8;
+            case.run(&GroupedExperts)?;
+            let mut values = case.upstream.to_vec::<f32>()?;
+            for (row, factor) in values.chunks_mut(144).zip([4.0, 0.0, 0.5, 1e-3, 2.0, 1e-9].iter().cycle()) {
+                row.iter_mut().for_each(|value| *value *= factor);
+            }
+            case.upstream =
+                Tensor::from_slice(device, &[900, 144], &values)?.cast(DType::BF16)?.cast(device.compute_dtype())?;
+            Ok(case)
+        },
+    )?);
     for trainable in [[true, false], [false, true], [false, false]] {
         findings.extend(compare(&format!("experts in FP8, training {trainable:?}"), device, TOLERANCE, |device| {
             let mut case = Case::random(device, 300, [4, 144, 80], 2, trainable)?;
@@ -248,6 +268,25 @@ mod tests {
             let finding = Finding::of_tensors(name, rounded, exact, 0.1).unwrap();
             assert!(finding.passed() && finding.error > 0.04, "{finding}");
         }
+    }
+
+    /// With one token, it is an outer product, whose columns are multiples of the output's gradient.
+    #[test]
+    fn a_weights_gradient_in_fp8_has_rounded_operands() {
+        let mut case = Case::random(Device::Cpu, 1, [1, 64, 16], 1, [true; 2]).unwrap();
+        case.weights.precision = Precision::Fp8;
+        let [.., Some(of_down)] = case.run(&GroupedExperts).unwrap() else { panic!("it trains") };
+        let of_down = of_down.to_vec::<f32>().unwrap();
+        let rounded = case.upstream.rounded_to_fp8(64).unwrap().to_vec::<f32>().unwrap();
+        for (row, upstream) in of_down.chunks(16).zip(rounded).filter(|(_, upstream)| *upstream != 0.0) {
+            assert!(row.iter().all(|value| (value / upstream).to_bits().trailing_zeros() >= 20), "{row:?}");
+        }
+    }
+
+    #[test]
+    fn the_kernels_decline_rows_with_more_values_than_they_can_number() {
+        let obstacle = |tokens| crate::cuda::obstacle(flashover_slots::ExpertSizes::new(8, 2, 4096, 1024), tokens);
+        assert!(obstacle(1 << 22).is_none() && obstacle((1 << 22) + 1).is_some());
     }
 
     proptest! {

@@ -77,14 +77,17 @@ impl Experts for GroupedExperts {
             value * top_k * sizes.activation.projections() * intermediate + routing,
             value * top_k * (hidden + 3 * intermediate),
         );
-        if sizes.precision == Precision::Fp8 {
-            // A byte for each value of the inputs, of the gradients, and of all four transposed; and for each of the larger
-            // stack, or of the transposes' padding.
+        if sizes.precision == Precision::Fp8 && Fp8::takes_sizes(&[hidden, intermediate]) {
+            // A byte for each value of the larger product's operands.
             let projections = sizes.activation.projections() * intermediate;
-            let transposed = cuda::transposed_width([hidden, projections, hidden, intermediate]);
-            needs.kept += hidden + top_k * intermediate;
-            needs.scratch += hidden + top_k * (projections + transposed);
-            needs.fixed = sizes.held * (projections * hidden).max(cuda::TILE_ROWS * transposed);
+            (needs.scratch, needs.fixed) = (needs.scratch + top_k * projections, sizes.held * projections * hidden);
+            if sizes.are_trained {
+                // And for each of both inputs, of the output's gradient, and of all four transposed, with their padding.
+                let transposed = cuda::transposed_width([hidden, projections, hidden, intermediate]);
+                needs.kept += hidden + top_k * intermediate;
+                needs.scratch += hidden + top_k * transposed;
+                needs.fixed = needs.fixed.max(sizes.held * cuda::TILE_ROWS * transposed);
+            }
         }
         needs
     }

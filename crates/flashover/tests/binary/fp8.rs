@@ -1,6 +1,7 @@
 //! The FP8 plugin, which on the CPU runs its plain version.
 
 use flashover_backend::check::Finding;
+use serde_json::json;
 
 use crate::encoded;
 use crate::preferences::sandbox_of;
@@ -33,10 +34,36 @@ fn gradients_are_as_near_the_exact_ones_as_four_bits_allow() {
 }
 
 #[test]
-fn the_split_of_a_step_changes_nothing() {
+fn without_outliers_the_split_of_a_step_hardly_matters() {
     let sandbox = Sandbox::with_fixture("granite_moe");
     let apart = distance(&gradients(&sandbox, "--fp8 --token_budget 5"), &gradients(&sandbox, "--fp8"));
     assert!(apart < 0.01, "{apart}");
+}
+
+#[test]
+fn the_plan_takes_larger_passes_and_counts_what_trained_experts_keep() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model/config.json", fixture_json("../benchmark_speeds.json")["granite-3b"]["config"].to_string());
+    sandbox.write("rows.jsonl", format!("{}\n", json!({"input_ids": vec![5; 4096]})).repeat(8));
+    let plan = |flags: &str| {
+        let job = "train --model_name_or_path model --training_data_path rows.jsonl --per_device_train_batch_size 8";
+        let ran = sandbox.run(&format!("{job} --dry_run --device cuda --memory_limit_gib 79 {flags}"));
+        ["needs about ", "passes of up to "].map(|phrase| {
+            ran.succeeded().split_once(phrase).unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+        })
+    };
+    // An H100's driver reported 70.3 GiB.
+    let [gib, tokens] = plan("--fp8");
+    assert!((70.3..75.0).contains(&gib) && tokens == 32768.0 && plan("")[1] < tokens, "{gib}, {tokens}");
+    let extra = |flags: &str| {
+        let [with, without] = [true, false].map(|fp8| plan(&format!("--token_budget 16384 --fp8 {fp8} {flags}"))[0]);
+        with - without
+    };
+    assert!(extra("") > 3.0);
+    for frozen in ["--peft_method lora", "--peft_method lora --target_parameters experts.gate_up_proj --lora_dropout 0"]
+    {
+        assert!(extra(frozen) < 0.3, "{frozen}");
+    }
 }
 
 #[test]

@@ -102,6 +102,8 @@ pub struct Sizing<'a> {
     pub(crate) ep_degree: usize,
     pub(crate) context_size: usize,
     pub(crate) sparse_layers: usize,
+    /// Whether any stack of experts gets a gradient of its own.
+    pub(crate) trains_experts: bool,
 }
 
 impl Sizing<'_> {

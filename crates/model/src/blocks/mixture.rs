@@ -214,6 +214,7 @@ impl Mixture {
         let mut sizes = ExpertSizes::new(self.router.count, self.router.rule.top_k, experts.width, self.intermediate);
         (sizes.held, sizes.activation, sizes.precision) =
             (self.router.count / ep_degree, self.activation, slots.precision);
+        sizes.are_trained = sizing.trains_experts;
         let mut routed = slots.experts.memory(hardware, sizes);
         if ep_degree > 1 {
             let copies = ep_degree as f64 * experts.chance_of_visiting(ep_degree);

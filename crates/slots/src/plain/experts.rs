@@ -25,6 +25,13 @@ struct Mixture {
     marks: Option<Tensor>,
 }
 
+/// Which side of a stack has the width of a token.
+#[derive(Clone, Copy)]
+enum Way {
+    FromTokens,
+    ToTokens,
+}
+
 impl Mixture {
     fn new(routing: &Routing, weights: &ExpertWeights) -> Result<Self> {
         let ([held, ..], device) = (weights.dims(), routing.experts().device());
@@ -52,7 +59,7 @@ impl Mixture {
     }
 
     /// Each group of `rows` times its expert's transposed matrix in `stack`. Rows of no group give zeros.
-    fn project<B: Backend>(&self, rows: Matrix<B>, stack: &Parameter) -> Matrix<B> {
+    fn project<B: Backend>(&self, rows: Matrix<B>, stack: &Parameter, way: Way) -> Matrix<B> {
         let (groups, stack, precision) = (self.groups.clone(), stack.clone(), self.weights.precision);
         differentiable([rows], move |[rows]| {
             let (rows, matrices) = (in_compute_format(&rows)?, precision.of_weights(&stack.value()?)?);
@@ -67,12 +74,17 @@ impl Mixture {
                 let of_rows = zeros(&rows, rows.shape())?;
                 let of_stack = stack.is_trainable().then(|| zeros(&rows, stack.shape())).transpose()?;
                 for (expert, own) in groups.iter().cloned() {
-                    let upstream = precision.of_rows(&upstream.rows(own.clone()))?;
-                    product(&upstream, &matrices.entry(expert))
+                    let (upstream, rows) = (upstream.rows(own.clone()), rows.rows(own.clone()));
+                    product(&precision.of_rows(&upstream)?, &matrices.entry(expert))
                         .named("plain experts")
-                        .store(&of_rows.rows(own.clone()), false)?;
+                        .store(&of_rows.rows(own), false)?;
                     if let Some(of_stack) = &of_stack {
-                        let rows = precision.of_rows(&rows.rows(own))?;
+                        let [rows, upstream] = match way {
+                            Way::FromTokens => precision.of_terms(&rows, &upstream)?,
+                            Way::ToTokens => {
+                                precision.of_terms(&upstream, &rows).map(|[first, second]| [second, first])?
+                            }
+                        };
                         product(upstream.t(), &rows).named("plain experts").store(&of_stack.entry(expert), false)?;
                     }
                 }
@@ -94,14 +106,14 @@ impl Formula for Mixture {
             let (marks, bias) = self.marks.as_ref().zip(inputs.get(2 + index))?;
             Some(times_transposed(share(marks), bias.clone().transpose()))
         };
-        let projections = bias(0).into_iter().fold(self.project(sorted, gate_up), Add::add);
+        let projections = bias(0).into_iter().fold(self.project(sorted, gate_up, Way::FromTokens), Add::add);
         let activations = match self.weights.activation {
             ExpertActivation::GeGlu => GeGlu.apply(&[projections]),
             ExpertActivation::ClampedSwiGlu => clamped_swiglu(projections),
             ExpertActivation::SwiGlu => swiglu(projections),
             ExpertActivation::SquaredRelu => SquaredRelu.apply(&[projections]),
         };
-        let results = self.project(activations * shares.clone(), down);
+        let results = self.project(activations * shares.clone(), down, Way::ToTokens);
         let results = bias(1).map(|bias| bias * shares).into_iter().fold(results, Add::add);
         self.sorting.inverse().move_rows(results).reshape([tokens, *top_k, width]).sum_dim(1).reshape([tokens, width])
     }

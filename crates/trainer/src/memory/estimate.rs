@@ -7,7 +7,7 @@ use flashover_backend::{DType, Device};
 use flashover_core::Setup;
 use flashover_distributed::Mesh;
 use flashover_model::{ActivationMemory, LoadOptions, Placement, Round};
-use flashover_slots::{Hardware, Precision};
+use flashover_slots::Hardware;
 use tracing::warn;
 
 use super::capacity::capacity;
@@ -66,8 +66,6 @@ impl Habits {
         match setup.is_for_a_gpu() {
             false => Self::CPU,
             true if setup.config.needs_float32() => Self { compute: DType::F32, ..Self::GPU },
-            // Every pass converts all the weights.
-            true if setup.slots.precision == Precision::Fp8 => Self { ample_tokens: 32768, ..Self::GPU },
             true => Self::GPU,
         }
     }
