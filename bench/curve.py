@@ -2,6 +2,7 @@
 
 DATA is pretokenized for Granite's vocabulary. PyTorch keeps fp32 master weights. Exits 1 if the loss curves part.
 With `fp8`, it compares Flashover's held-out loss after training with and without FP8, on the rows that follow.
+Rounding alone moves that by about 1% from run to run, so it takes the mean over several seeds.
 """
 
 import json
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,7 +33,7 @@ SHAPE = dict(
 )
 STEPS, EXAMPLES, LEARNING_RATE = 300, 8, 1e-3
 WINDOW, TOLERANCE = 25, 0.01
-HELD_OUT_ROWS = 200
+HELD_OUT_ROWS, SEEDS = 200, 4
 
 
 def pytorch_losses(folder: Path, rows: list[peer.Row]) -> list[float]:
@@ -49,18 +51,22 @@ def pytorch_losses(folder: Path, rows: list[peer.Row]) -> list[float]:
     return losses
 
 
+def held_out_loss(folder: Path, data: Path, held_out: Path, seed: int, fp8: bool) -> float:
+    with tempfile.TemporaryDirectory() as saved:
+        keys: dict[str, Any] = dict(max_steps=STEPS, learning_rate=LEARNING_RATE, seed=seed, fp8=fp8)
+        product.train(folder, data, EXAMPLES, save_model_dir=saved, **keys)
+        scoring = [product.BINARY, "eval", "--model_name_or_path", saved, "--validation_data_path", str(held_out)]
+        return float(json.loads(subprocess.check_output(scoring))["eval_loss"])
+
+
 def compare_fp8(folder: Path, data: Path) -> None:
-    held_out, losses = folder / "held_out.jsonl", []
+    held_out, means = folder / "held_out.jsonl", []
     held_out.write_text("".join(data.read_text().splitlines(keepends=True)[STEPS * EXAMPLES :][:HELD_OUT_ROWS]))
-    for fp8 in (False, True):
-        with tempfile.TemporaryDirectory() as saved:
-            product.train(
-                folder, data, EXAMPLES, max_steps=STEPS, learning_rate=LEARNING_RATE, fp8=fp8, save_model_dir=saved
-            )
-            scoring = [product.BINARY, "eval", "--model_name_or_path", saved, "--validation_data_path", str(held_out)]
-            losses.append(json.loads(subprocess.check_output(scoring))["eval_loss"])
-    print(f"the held-out loss is {losses[0]:.4f}, and {losses[1]:.4f} after training in FP8")
-    sys.exit(not abs(losses[1] / losses[0] - 1) <= TOLERANCE)
+    for name, fp8 in (("bf16", False), ("FP8", True)):
+        losses = [held_out_loss(folder, data, held_out, seed, fp8) for seed in range(SEEDS)]
+        means.append(statistics.mean(losses))
+        print(f"{name}: the held-out loss is {means[-1]:.4f}, from {min(losses):.4f} to {max(losses):.4f}", flush=True)
+    sys.exit(not abs(means[1] / means[0] - 1) <= TOLERANCE)
 
 
 def compare_pytorch(folder: Path, data: Path) -> None:
@@ -74,5 +80,7 @@ def compare_pytorch(folder: Path, data: Path) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
     write_model(Path(sys.argv[1]), SHAPE)
     (compare_fp8 if "fp8" in sys.argv[3:] else compare_pytorch)(Path(sys.argv[1]), Path(sys.argv[2]))
