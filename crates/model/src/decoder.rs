@@ -219,6 +219,10 @@ impl Host for Decoder<'_> {
         Ok(Traced::new([unsafe { ops::rows_by_id(table, &continued.ids, scale) }?], |_| Ok([])))
     }
 
+    fn precision(&self) -> Precision {
+        self.model.precision_in(self.mode)
+    }
+
     fn project(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>> {
         let (Model { slots, factors, .. }, adapter) = (self.model, &self.model.config().adapter);
         let Some(parts) = factors.get(projection.weight.name()) else { return slots.linear.forward(input, projection) };

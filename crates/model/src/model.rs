@@ -5,6 +5,7 @@ mod decomposed;
 mod divided;
 mod factors;
 mod offload;
+mod precision;
 mod reference;
 mod replicas;
 mod supply;
@@ -14,6 +15,7 @@ mod updating;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use flashover_backend::{DType, Device, HostMemory, LowRank, Parameter, Update};
@@ -48,6 +50,8 @@ pub struct Model {
     host_memory: HostMemory,
     /// One that the layers have yet to get.
     owed_update: Mutex<Option<Update>>,
+    /// Set within [`Model::without_fp8`].
+    fp8_is_suspended: AtomicBool,
     pub(crate) surplus: Surplus,
     /// What the blocks compute with, by name.
     pub(crate) weights: HashMap<String, Parameter>,
@@ -180,6 +184,7 @@ impl Model {
             placement: options.placement.clone(),
             host_memory: options.host_memory.clone(),
             owed_update: Mutex::default(),
+            fp8_is_suspended: AtomicBool::default(),
             surplus: Surplus::default(),
             weights,
             held,

@@ -115,7 +115,9 @@ pub fn plan(job: &Job, cards: &[Card]) -> Result<Estimates> {
         return Err(left_out.swap_remove(0).1);
     }
     let mut left_out = Vec::from_iter(left_out.into_iter().map(|(method, reason)| format!("{method}: {reason:#}")));
-    left_out.extend(is_fp8.then(|| "FP8, which needs an H100 or H200; the speeds are those without it".to_owned()));
+    left_out.extend(
+        is_fp8.then(|| "FP8's gain in speed; its memory is counted, but only an H100 or H200 runs it".to_owned()),
+    );
     let examples_per_gpu =
         (job.per_device_train_batch_size * job.gradient_accumulation_steps) as f64 / context_size as f64;
     Ok(Estimates { model: job.model_name_or_path.clone(), examples_per_gpu, assumed_length, rows, left_out })

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::encoded;
 use crate::preferences::sandbox_of;
 use crate::sandbox::{Sandbox, fixture, fixture_json};
-use crate::tensors::{Tensors, assert_numbers_close};
+use crate::tensors::{Tensors, assert_numbers_close, edit_weights};
 
 const DUMPING: &str = "train job.json --max_steps 1 --dump_gradients gradients.safetensors";
 
@@ -60,10 +60,7 @@ fn the_plan_takes_larger_passes_and_counts_what_trained_experts_keep() {
         with - without
     };
     assert!(extra("") > 3.0);
-    for frozen in ["--peft_method lora", "--peft_method lora --target_parameters experts.gate_up_proj --lora_dropout 0"]
-    {
-        assert!(extra(frozen) < 0.3, "{frozen}");
-    }
+    assert!(extra("--peft_method lora") < 0.3);
 }
 
 #[test]
@@ -76,12 +73,13 @@ fn its_checkpoints_resume_without_it() {
 }
 
 #[test]
-fn the_card_tells_of_it_and_eval_scores_without_it() {
+fn the_card_tells_of_it_and_evaluations_score_without_it() {
     let sandbox = Sandbox::with_fixture("llama");
     sandbox.write_first_rows("first.jsonl", 4);
     sandbox.write("fp8.yaml", "plugins: {training: {precision: {fp8: {}}}}");
     for (flags, folder) in [("--fp8", "tuned"), ("--acceleration_framework_config_file fp8.yaml", "of_file")] {
-        sandbox.run(&format!("train job.json {flags} --max_steps 1 --output_dir {folder}")).succeeded();
+        let job = "train job.json --max_steps 1 --validation_data_path first.jsonl";
+        sandbox.run(&format!("{job} {flags} --output_dir {folder}")).succeeded();
         assert!(sandbox.read(&format!("{folder}/README.md")).contains("| fp8 | true |"), "{folder}");
     }
     let [plain, of_file, asked] = ["", "--acceleration_framework_config_file fp8.yaml", "--fp8"].map(|flags| {
@@ -89,6 +87,7 @@ fn the_card_tells_of_it_and_eval_scores_without_it() {
         sandbox.run(&scoring).json()["eval_loss"].as_f64().unwrap()
     });
     assert!(plain == of_file && plain != asked, "{plain}, {of_file}, {asked}");
+    assert_numbers_close(&sandbox.logged("tuned", "eval_loss"), &[plain], 1e-6, "the run's own evaluation");
 }
 
 #[test]
@@ -100,12 +99,30 @@ fn it_is_refused_where_it_would_not_act_or_would_do_harm() {
         sandbox.run("train job.json --fp8").failed(1, "would undo small updates");
     });
     let plain = "train job.json --fp8 --acceleration listed --dry_run --device cuda --memory_limit_gib 8";
-    Sandbox::with_fixture("mixtral").run(plain).failed(1, "turn on the plugin scattermoe");
+    let sandbox = Sandbox::with_fixture("mixtral");
+    sandbox
+        .run("train job.json --fp8 --peft_method lora --target_parameters experts.down_proj --lora_dropout 0")
+        .failed(1, "nothing in this job would use FP8");
+    let with_width = |width: usize| {
+        let mut config = fixture_json("mixtral/model/config.json");
+        config["intermediate_size"] = width.into();
+        sandbox.write("shape/config.json", config.to_string());
+        sandbox.run(&format!("{plain} --model_name_or_path shape"))
+    };
+    with_width(32).failed(1, "turn on the plugin scattermoe");
+    with_width(40).failed(1, "needs multiples of 16");
 }
 
 #[test]
 fn attention_and_adapted_experts_are_not_rounded() {
-    let sandbox = encoded::sandbox("mxfp4");
+    // The shared experts are rounded, so they are silenced.
+    let sandbox = Sandbox::with_fixture("qwen2_moe");
+    sandbox.write_first_rows("first.jsonl", 4);
+    edit_weights(&sandbox.path("model/model.safetensors"), |name, values| {
+        if name.contains("shared_expert.down_proj") {
+            values.fill(0.0);
+        }
+    });
     let [exact, rounded] = ["false", "true"].map(|fp8| {
         let adapter = "--peft_method lora --target_parameters experts.gate_up_proj experts.down_proj --lora_dropout 0";
         let steps = "--training_data_path first.jsonl --learning_rate 1e-4 --max_steps 12";

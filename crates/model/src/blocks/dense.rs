@@ -63,7 +63,7 @@ impl Dense {
         let mut projection = Projection::new(parameter("weight"), self.bias.then(|| parameter("bias")));
         // A softmax magnifies the rounding of queries and keys: in FP8, a real Granite's gradients have cosines of 0.97.
         if self.kind != Kind::Attention {
-            projection.precision = scope.precision();
+            projection.precision = scope.host.precision();
         }
         projection
     }

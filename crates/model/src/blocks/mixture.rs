@@ -186,7 +186,7 @@ impl Mixture {
             &self.router.rule,
         );
         weights.biases = self.has_biases.then(|| BIASES.map(|name| scope.parameter(name)));
-        weights.precision = precision_of(&weights, scope.precision());
+        weights.precision = precision_of(&weights, scope.host.precision());
         let host = scope.host;
         let sum = scope.apply([x, logits], |slots, _, inputs| {
             let (slots, experts) = (slots.clone(), slots.experts.clone());

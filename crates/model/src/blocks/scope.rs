@@ -28,6 +28,9 @@ pub(crate) trait Host {
     /// `scale` times the rows of `table` that the batch's ids name.
     fn look_up(&self, table: &Parameter, scale: f32) -> Result<Traced<0, 1>>;
 
+    /// That of the products of MLPs and experts.
+    fn precision(&self) -> Precision;
+
     /// The linear slot, and any adapter on that weight.
     fn project(&self, input: Tensor, projection: &Projection) -> Result<Traced<1, 1>>;
 
@@ -80,11 +83,6 @@ impl Scope<'_> {
     pub(super) fn parameter(&self, name: &str) -> Parameter {
         let name = self.layer.map_or(name.to_owned(), |layer| name_in_layer(layer, name));
         self.host.parameter(&name).clone()
-    }
-
-    /// Generation multiplies too few rows to pay for converting a weight.
-    pub(super) fn precision(&self) -> Precision {
-        if self.mode == Mode::Generating { Precision::default() } else { self.slots.precision }
     }
 
     /// Records an operation with one output.

@@ -7,6 +7,7 @@ use flashover_slots::{Feature, Slot};
 
 use super::Config;
 use crate::blocks::Need;
+use crate::spec::{Kind, ParameterSpec, Part};
 
 impl Config {
     /// Whether bf16 is too coarse for this model, so that it computes in float32 on a GPU as on the CPU.
@@ -34,6 +35,20 @@ impl Config {
     #[doc(hidden)]
     pub fn bypasses(&self, slot: Slot) -> bool {
         self.blueprint.needs().any(|need| need == Need::Own(slot))
+    }
+
+    /// The rows and columns of the matrices that FP8 is asked for: those of MLPs, and of experts that have no adapter.
+    #[doc(hidden)]
+    pub fn matrices_for_fp8(&self) -> Vec<[usize; 2]> {
+        let specs = self.parameters();
+        let is_adapted = |layer| specs.iter().any(|it| it.layer == layer && it.is_expert() && it.part == Some(Part::A));
+        let is_rounded = |spec: &&ParameterSpec| match spec.kind {
+            // Routers and gates, whose outputs are float32, are never packed either.
+            Kind::Projection => spec.is_packable || spec.is_whole(),
+            Kind::Experts => self.uses(Slot::Experts) && !spec.is_factor() && !is_adapted(spec.layer),
+            _ => false,
+        };
+        specs.iter().filter(is_rounded).filter_map(|spec| spec.shape.last_chunk().copied()).collect()
     }
 
     /// Refuses a number of ranks that cannot share a batch.

@@ -79,11 +79,13 @@ impl Run<'_> {
         if scores.at(self.progress.step).is_some() && scores.is_as_saved { Ok(()) } else { self.evaluate(true) }
     }
 
-    /// `None` if a signal cuts it short.
+    /// As `eval` does, and so without FP8. `None` if a signal cuts it short.
     fn score(&self) -> Result<Option<Evaluation>> {
         let Plan { setup, validation, memory, .. } = self.plan;
         let is_signalled = || self.signals.received().is_some();
         let loss = Loss { setup, model: &self.model, companions: &self.companions };
-        evaluation::score(loss, validation, memory.scoring_size(), is_signalled)
+        let score =
+            || self.model.without_fp8(|| evaluation::score(loss, validation, memory.scoring_size(), is_signalled));
+        self.companions.second.as_ref().map_or_else(score, |second| second.without_fp8(score))
     }
 }
