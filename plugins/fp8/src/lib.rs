@@ -38,7 +38,7 @@ struct Fp8Plugin {}
 
 impl AccelerationPlugin for Fp8Plugin {
     fn check(&self, setup: &Setup) -> Result<()> {
-        let (Setup { config, device, .. }, matrices) = (setup, setup.config.matrices_for_fp8());
+        let (Setup { config, device, .. }, parts) = (setup, setup.config.widths_for_fp8());
         if config.needs_float32() {
             refuse!("{} needs float32, and FP8 is coarser than bf16; remove fp8", config.architecture());
         } else if config.encoding.is_some() && config.adapter.is_none() {
@@ -46,15 +46,12 @@ impl AccelerationPlugin for Fp8Plugin {
                 "the model's weights are published in MXFP4 or FP8, so rounding them to FP8 would undo small updates; \
                  remove fp8, or train an adapter"
             );
-        } else if matrices.is_empty() {
+        } else if parts.is_empty() {
             refuse!(
                 "nothing in this job would use FP8, which leaves attention and experts with an adapter alone; remove fp8"
             );
-        } else if setup.is_for_a_gpu() && !matrices.iter().any(|sizes| Fp8::takes_sizes(sizes)) {
-            refuse!(
-                "nothing in this job would use FP8, which needs multiples of 16, not {:?}; remove fp8",
-                matrices[0]
-            );
+        } else if setup.is_for_a_gpu() && !parts.iter().any(|sizes| Fp8::takes_sizes(sizes)) {
+            refuse!("nothing in this job would use FP8, which needs multiples of 16, not {:?}; remove fp8", parts[0]);
         }
         match device {
             Device::Cuda(gpu) if !gpu.use_hopper_kernels() => {

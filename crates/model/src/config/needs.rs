@@ -7,7 +7,7 @@ use flashover_slots::{Feature, Slot};
 
 use super::Config;
 use crate::blocks::Need;
-use crate::spec::{Kind, ParameterSpec, Part};
+use crate::spec::{Kind, Part};
 
 impl Config {
     /// Whether bf16 is too coarse for this model, so that it computes in float32 on a GPU as on the CPU.
@@ -37,18 +37,18 @@ impl Config {
         self.blueprint.needs().any(|need| need == Need::Own(slot))
     }
 
-    /// The rows and columns of the matrices that FP8 is asked for: those of MLPs, and of experts that have no adapter.
+    /// The widths of each part that FP8 is asked for: a matrix of an MLP, or a layer's experts unless they have an adapter.
     #[doc(hidden)]
-    pub fn matrices_for_fp8(&self) -> Vec<[usize; 2]> {
+    pub fn widths_for_fp8(&self) -> Vec<Vec<usize>> {
         let specs = self.parameters();
-        let is_adapted = |layer| specs.iter().any(|it| it.layer == layer && it.is_expert() && it.part == Some(Part::A));
-        let is_rounded = |spec: &&ParameterSpec| match spec.kind {
-            // Routers and gates, whose outputs are float32, are never packed either.
-            Kind::Projection => spec.is_packable || spec.is_whole(),
-            Kind::Experts => self.uses(Slot::Experts) && !spec.is_factor() && !is_adapted(spec.layer),
-            _ => false,
-        };
-        specs.iter().filter(is_rounded).filter_map(|spec| spec.shape.last_chunk().copied()).collect()
+        // Routers and gates, whose outputs are float32, are never packed either.
+        let dense = specs.iter().filter(|spec| spec.kind == Kind::Projection && (spec.is_packable || spec.is_whole()));
+        let stacks = Vec::from_iter(specs.iter().filter(|spec| spec.kind == Kind::Experts));
+        let experts = stacks
+            .chunk_by(|one, next| one.layer == next.layer)
+            .filter(|layer| !self.bypasses(Slot::Experts) && layer.iter().all(|spec| spec.part != Some(Part::A)))
+            .map(|layer| layer.iter().flat_map(|spec| &spec.shape[1..]).copied().collect());
+        dense.map(|spec| spec.shape.clone()).chain(experts).collect()
     }
 
     /// Refuses a number of ranks that cannot share a batch.
