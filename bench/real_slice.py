@@ -5,7 +5,7 @@ python real_slice.py check DIR                  needs only the 20 MB of DIR; on 
 
 The slice is a model of one layer: a real layer's norms, attention and busiest experts. Its embedding table holds the
 hidden states that enter that layer on the first rows of the pretokenized DATA, and its examples read them in order.
-A token whose routing is a tie within bf16's rounding has no target, since either choice is right and their gradients differ.
+A token whose routing is a tie within bf16's rounding has no target: either choice is right, and their gradients differ.
 """
 
 import copy
