@@ -1,7 +1,6 @@
 """The suite that compares Flashover with Unsloth."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,12 @@ CASES = [("lora", "long", ["8", "--padded"]), ("lora", "instruct", ["128"]), ("f
 
 
 def time_unsloth(folder: Path, *case: str) -> dict[str, Any]:
-    python, *arguments = command("peer_unsloth.py", folder, *case)
-    printed = subprocess.check_output([os.environ.get("UNSLOTH_PYTHON", python), *arguments], text=True)
+    printed = subprocess.check_output(command("peer_unsloth.py", folder, *case), text=True)
     return dict(json.loads(printed.splitlines()[-1]))
 
 
 def unsloth(benchmark: Benchmark) -> None:
-    """LoRA and a full fine-tune beside Unsloth's. UNSLOTH_PYTHON names a Python with requirements-unsloth.txt."""
+    """LoRA and a full fine-tune beside Unsloth's. It needs requirements-unsloth.txt on PYTHONPATH."""
     folder = benchmark.workload(SHAPE)
     write_words(folder, SHAPE)
     for mode, data, options in CASES:
