@@ -48,9 +48,7 @@ fn the_plan_takes_larger_passes_and_counts_what_trained_experts_keep() {
     let plan = |flags: &str| {
         let job = "train --model_name_or_path model --training_data_path rows.jsonl --per_device_train_batch_size 8";
         let ran = sandbox.run(&format!("{job} --dry_run --device cuda --memory_limit_gib 79 {flags}"));
-        ["needs about ", "passes of up to "].map(|phrase| {
-            ran.succeeded().split_once(phrase).unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
-        })
+        ["needs about ", "passes of up to "].map(|phrase| ran.number_after(phrase))
     };
     // An H100's driver reported 70.3 GiB.
     let [gib, tokens] = plan("--fp8");

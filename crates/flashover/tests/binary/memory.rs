@@ -100,7 +100,7 @@ fn pythia_is_planned_in_float32_on_a_gpu() {
         sandbox.write("rows.jsonl", rows([10]));
         let job = "train --model_name_or_path model --training_data_path rows.jsonl --dry_run --memory_limit_gib 80";
         let ran = sandbox.run(&format!("{job} --device {device}"));
-        ran.succeeded().split_once("allowed, ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+        ran.number_after("allowed, ")
     };
     assert_eq!(["cpu", "cuda"].map(|device| resident("gpt_neox", "GPTNeoXForCausalLM", device)), [12.0, 12.0]);
     assert_eq!(["cpu", "cuda"].map(|device| resident("llama", "LlamaForCausalLM", device)), [16.0, 8.0]);

@@ -16,8 +16,7 @@ fn plan(sandbox: &Sandbox, flags: &str) -> (f64, String) {
         "train --model_name_or_path model --training_data_path rows.jsonl --output_dir out --dry_run --device cuda \
          --per_device_train_batch_size 1 --gradient_checkpointing true --memory_limit_gib 10000 {flags}"
     ));
-    let (_, needs) = ran.succeeded().split_once("it needs about ").unwrap();
-    (needs.split_once(' ').unwrap().0.parse().unwrap(), ran.stderr.clone())
+    (ran.number_after("it needs about "), ran.stderr)
 }
 
 fn row_of(name: &str, model: &Value) -> String {

@@ -146,6 +146,12 @@ impl Ran {
         serde_json::from_str(self.succeeded()).unwrap()
     }
 
+    /// Asserts success, and parses the word that follows `phrase` in standard output.
+    #[track_caller]
+    pub fn number_after(&self, phrase: &str) -> f64 {
+        self.succeeded().split_once(phrase).unwrap().1.split(' ').next().unwrap().parse().unwrap()
+    }
+
     /// Asserts the exit status, and that the closing error gives `cause`.
     #[track_caller]
     pub fn failed(&self, status: i32, cause: &str) {

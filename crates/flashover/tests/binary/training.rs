@@ -136,9 +136,7 @@ fn memory_is_fitted_to_the_limit_and_a_job_that_cannot_fit_says_what_would_help(
         |flags: &str| sandbox.run(&format!("train --model_name_or_path model --training_data_path rows.jsonl {flags}"));
     let plan = |flags: &str| {
         let ran = run(&format!("--dry_run {flags}"));
-        let after =
-            |phrase| ran.succeeded().split_once(phrase).unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap();
-        (after("needs about "), after("passes of up to "), after("tokens and "))
+        (ran.number_after("needs about "), ran.number_after("passes of up to "), ran.number_after("tokens and "))
     };
     let (roomy, tight, tighter) =
         (plan("--memory_limit_gib 30"), plan("--memory_limit_gib 6"), plan("--memory_limit_gib 4.7"));
