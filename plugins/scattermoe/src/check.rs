@@ -35,12 +35,8 @@ pub fn self_test(device: Device) -> Result<Vec<Finding>> {
         let (actual, expected) = (case(device)?.run(&GroupedExperts)?, case(Device::Cpu)?.run(&Plain)?);
         let again = case(device)?.run(&GroupedExperts)?;
         let label = format!("experts, {tokens} tokens, top {top_k}, sizes {dims:?}, trainable {trainable:?}");
-        for (index, name) in RESULTS.into_iter().enumerate() {
-            if let [Some(actual), Some(expected), Some(again)] = [&actual[index], &expected[index], &again[index]] {
-                findings.push(Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance(device))?);
-                findings.push(Finding::of_tensors(format!("{label}: {name}, on a second run"), again, actual, 0.0)?);
-            }
-        }
+        findings.extend(differences(|name| format!("{label}: {name}"), &actual, &expected, tolerance(device))?);
+        findings.extend(differences(|name| format!("{label}: {name}, on a second run"), &again, &actual, 0.0)?);
     }
     // Tokens, [experts, hidden, intermediate], top_k, rank.
     for (tokens, dims, top_k, rank) in [(1, [4, 8, 8], 2, 1), (700, [5, 200, 72], 3, 16), (90, [70, 40, 24], 2, 37)] {
@@ -69,14 +65,24 @@ pub fn self_test(device: Device) -> Result<Vec<Finding>> {
 /// The [`RESULTS`] that a case has, with those of the plain experts on the CPU.
 fn compare(label: &str, device: Device, tolerance: f64, case: impl Fn(Device) -> Result<Case>) -> Result<Vec<Finding>> {
     let (actual, expected) = (case(device)?.run(&GroupedExperts)?, case(Device::Cpu)?.run(&Plain)?);
-    let named = actual.iter().zip(&expected).zip(RESULTS);
-    named
-        .filter_map(|((actual, expected), name)| {
-            assert_eq!(actual.is_some(), expected.is_some(), "{label}: {name}");
-            Some((actual.as_ref()?, expected.as_ref()?, name))
-        })
-        .map(|(actual, expected, name)| Finding::of_tensors(format!("{label}: {name}"), actual, expected, tolerance))
-        .collect()
+    differences(|name| format!("{label}: {name}"), &actual, &expected, tolerance)
+}
+
+/// Between two runs, which must have the same of the [`RESULTS`].
+fn differences(
+    label_of: impl Fn(&str) -> String,
+    actual: &[Option<Tensor>; 5],
+    expected: &[Option<Tensor>; 5],
+    tolerance: f64,
+) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for ((actual, expected), label) in actual.iter().zip(expected).zip(RESULTS.map(label_of)) {
+        assert_eq!(actual.is_some(), expected.is_some(), "{label}");
+        if let (Some(actual), Some(expected)) = (actual, expected) {
+            findings.push(Finding::of_tensors(label, actual, expected, tolerance)?);
+        }
+    }
+    Ok(findings)
 }
 
 fn in_fp8(device: Device) -> Result<Vec<Finding>> {
@@ -95,9 +101,7 @@ fn in_fp8(device: Device) -> Result<Vec<Finding>> {
     ] {
         let label = format!("experts in FP8, {tokens} tokens, sizes {dims:?}");
         findings.extend(compare(&label, device, TOLERANCE, |device| {
-            let mut case = Case::random(device, tokens, dims, top_k, [true; 2])?;
-            case.weights.precision = Precision::Fp8;
-            Ok(case)
+            Case::random(device, tokens, dims, top_k, [true; 2]).map(Case::in_fp8)
         })?);
     }
     findings.extend(compare(
@@ -105,8 +109,7 @@ fn in_fp8(device: Device) -> Result<Vec<Finding>> {
         device,
         TOLERANCE,
         |device| {
-            let mut case = Case::random(device, 900, [4, 144, 80], 2, [true; 2])?;
-            case.weights.precision = Precision::Fp8;
+            let mut case = Case::random(device, 900, [4, 144, 80], 2, [true; 2])?.in_fp8();
             case.run(&GroupedExperts)?;
             let mut values = case.upstream.to_vec::<f32>()?;
             for (row, factor) in values.chunks_mut(144).zip([4.0, 0.0, 0.5, 1e-3, 2.0, 1e-9].iter().cycle()) {
@@ -119,9 +122,7 @@ fn in_fp8(device: Device) -> Result<Vec<Finding>> {
     )?);
     for trainable in [[true, false], [false, true], [false, false]] {
         findings.extend(compare(&format!("experts in FP8, training {trainable:?}"), device, TOLERANCE, |device| {
-            let mut case = Case::random(device, 300, [4, 144, 80], 2, trainable)?;
-            case.weights.precision = Precision::Fp8;
-            Ok(case)
+            Case::random(device, 300, [4, 144, 80], 2, trainable).map(Case::in_fp8)
         })?);
     }
     Ok(findings)
@@ -233,6 +234,11 @@ impl Case {
         })
     }
 
+    fn in_fp8(mut self) -> Self {
+        self.weights.precision = Precision::Fp8;
+        self
+    }
+
     /// The [`RESULTS`], less the gradient of a frozen weight.
     fn run(&self, slot: &dyn Experts) -> Result<[Option<Tensor>; 5]> {
         let Traced { outputs: [output], backward } =
@@ -273,8 +279,7 @@ mod tests {
     /// With one token, it is an outer product, whose columns are multiples of the output's gradient.
     #[test]
     fn a_weights_gradient_in_fp8_has_rounded_operands() {
-        let mut case = Case::random(Device::Cpu, 1, [1, 64, 16], 1, [true; 2]).unwrap();
-        case.weights.precision = Precision::Fp8;
+        let case = Case::random(Device::Cpu, 1, [1, 64, 16], 1, [true; 2]).unwrap().in_fp8();
         let [.., Some(of_down)] = case.run(&GroupedExperts).unwrap() else { panic!("it trains") };
         let of_down = of_down.to_vec::<f32>().unwrap();
         let rounded = case.upstream.rounded_to_fp8(64).unwrap().to_vec::<f32>().unwrap();
